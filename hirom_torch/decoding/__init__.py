@@ -1,0 +1,7 @@
+"""From probabilities or scores to closed label sets."""
+
+from .best_set import best_set
+from .cssa import cssa, cssa_order
+from .rules import RULES, Decoder, decode, decode_marginals
+
+__all__ = ["RULES", "Decoder", "best_set", "cssa", "cssa_order", "decode", "decode_marginals"]

@@ -1,0 +1,38 @@
+"""What every rule does around its work: flatten the batch, bound the memory, stay out of autograd."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+
+CHUNK_CELLS = 1 << 19  # float64 intermediates of this size stay in the processor's cache
+GPU_CHUNK_CELLS = 1 << 25
+
+P = ParamSpec("P")
+
+
+def in_chunks(rule: Callable[[Tensor, slice], Tensor], values: Tensor) -> Tensor:
+    """Apply `rule(chunk, its rows)` to (rows, labels) chunks, and give the result the shape of `values`."""
+    rows = values.detach().reshape(-1, values.shape[-1])
+    cells = CHUNK_CELLS if rows.device.type == "cpu" else GPU_CHUNK_CELLS
+    step = max(cells // rows.shape[1], torch.get_num_threads())
+    parts = [slice(start, start + step) for start in range(0, max(len(rows), 1), step)]
+    return torch.cat([rule(rows[part], part) for part in parts]).reshape(values.shape)
+
+
+def eager(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """Keep a function whose steps depend on the values out of recorded graphs."""
+
+    @wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            raise InputError("only the default rule, at one miss_cost and with no budget, can be exported")
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(function)(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return run

@@ -1,0 +1,103 @@
+"""The closed set of largest total gain, for any gains, with or without a label budget."""
+
+import math
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import limits
+from ..checks import check_count, check_scores
+from ..errors import InputError, TimeLimitWarning, some
+from ..graph import LabelGraph, by_label, graph_of, widest_float
+from ..hierarchy import Hierarchy
+from . import kernels
+from .batching import eager, in_chunks
+from .integer_program import solve_budget
+
+TIME_LIMIT = 10.0
+SEARCH_WORK = 20_000_000  # table cells, or some tens of milliseconds, before the solver takes over a row
+
+
+@eager
+def best_set(
+    gains: Tensor, hierarchy: Hierarchy, max_labels: int | None = None, *, time_limit: float = TIME_LIMIT
+) -> Tensor:
+    """The closed label set with the largest sum of `gains`; among equals, the smallest.
+
+    A tree takes O(labels) a row, or O(labels * max_labels); a DAG takes a minimum cut. A budget on a DAG
+    is NP-hard: a row that is not settled in `time_limit` seconds gets the best set found, and a
+    `TimeLimitWarning` lists such rows.
+
+    >>> h = Hierarchy.from_edges([("a", "c"), ("b", "c")])
+    >>> h.names_of(best_set(torch.tensor([1.0, -2.0, 3.0]), h))
+    ['a', 'b', 'c']
+    >>> h.names_of(best_set(torch.tensor([1.0, -2.0, 3.0]), h, max_labels=2))
+    ['a']
+    """
+    gains = check_scores(gains, "gains", len(hierarchy))
+    return best_set_of(lambda chunk: chunk, gains, hierarchy, max_labels, time_limit)
+
+
+def best_set_of(
+    to_gains: Callable[[Tensor], Tensor],
+    values: Tensor,
+    hierarchy: Hierarchy,
+    max_labels: int | None,
+    time_limit: float,
+) -> Tensor:
+    """`best_set(to_gains(values))`, without ever holding the gains of the whole batch."""
+    budget = len(hierarchy) if max_labels is None else check_count(max_labels, "max_labels")
+    if not 0 <= time_limit <= math.inf:
+        raise InputError(f"time_limit must be a number of seconds, 0 or more; found {time_limit}")
+    late: list[int] = []
+
+    def solve(chunk: Tensor, rows: slice) -> Tensor:
+        gains = to_gains(chunk).to(widest_float(chunk.device))
+        if budget >= len(hierarchy) and hierarchy.is_tree and not kernels.preferred_for(gains):
+            return _best_subtree(gains, graph_of(hierarchy, gains.device))
+        if budget >= len(hierarchy):
+            return kernels.run(kernels.best_set_rows, gains.cpu().double(), hierarchy).to(gains.device)
+        pred, unproved = _within_budget(gains.cpu().double(), hierarchy, budget, time_limit)
+        late.extend(rows.start + row for row in unproved)
+        return pred.to(gains.device)
+
+    pred = in_chunks(solve, values)
+    if late:
+        message = f"rows {some(late)} passed the time limit of {time_limit:g} s and got the best set found"
+        warnings.warn(TimeLimitWarning(message, late), stacklevel=4)
+    return pred
+
+
+def _best_subtree(gains: Tensor, graph: LabelGraph) -> Tensor:
+    worth = by_label(gains).clone()
+    for level in graph.levels[:0:-1]:
+        worth.index_add_(0, graph.main_parent[level], worth[level].clamp(min=0))
+    return graph.prune(worth.T > 0)
+
+
+def _within_budget(
+    gains: Tensor, hierarchy: Hierarchy, budget: int, time_limit: float
+) -> tuple[Tensor, list[int]]:
+    status = np.zeros(len(gains), np.int64)
+    work = int(min(SEARCH_WORK, time_limit * 5e8))
+    pred = kernels.run(
+        kernels.budget_rows, gains, hierarchy, budget, limits.KNAPSACK_CELLS, work, per_row=status
+    )
+    if (status == kernels.TOO_LARGE).any():
+        raise InputError(
+            f"max_labels ({budget:,}) times the number of labels worth predicting in one row "
+            f"is above the limit of {limits.KNAPSACK_CELLS:,}; rule='cssa' has no such limit"
+        )
+    unproved = []
+    for row in np.flatnonzero(status == kernels.UNPROVED).tolist():
+        helpful = kernels.run(kernels.best_set_rows, gains[row, None], hierarchy)[0]
+        found, proved = solve_budget(gains[row], helpful, hierarchy, budget, time_limit)
+        if gains[row, found].sum() > gains[row, pred[row]].sum():
+            # The solver is indifferent to labels that gain nothing, so drop them.
+            pred[row] = kernels.run(kernels.best_set_rows, gains[row, None].where(found, -1.0), hierarchy)[0]
+        if not proved:
+            unproved.append(row)
+    return pred, unproved

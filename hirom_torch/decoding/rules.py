@@ -1,0 +1,144 @@
+"""`decode`: one entrance to every rule."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..checks import check_count, check_floats, check_probabilities
+from ..costs import PerLabel, check_miss_cost, prices
+from ..errors import InputError
+from ..functional import gains_at, require_tree
+from ..graph import LabelGraph, graph_of
+from ..hierarchy import Hierarchy
+from .batching import eager, in_chunks
+from .best_set import TIME_LIMIT, best_set_of
+from .cssa import select_prefix
+from .f1 import SAMPLES, best_expected_f1
+from .h_loss import least_h_loss
+from .single_path import best_path, most_probable_leaf
+from .threshold import above_threshold
+
+RULES = ("hirom", "cssa", "top_down", "h_loss", "path", "leaf", "f1")
+
+
+def decode(
+    probs: Tensor,
+    hierarchy: Hierarchy,
+    miss_cost: PerLabel = 1.0,
+    max_labels: int | None = None,
+    rule: str = "hirom",
+    *,
+    costs: PerLabel | None = None,
+    time_limit: float = TIME_LIMIT,
+    samples: int = SAMPLES,
+    seed: int = 0,
+) -> Tensor:
+    """Turn conditional probabilities into closed label sets, by default those of least expected HMC-loss.
+
+    Args:
+        probs: P(label | its parents are all on), of shape (..., labels), on any device.
+        miss_cost: How many times worse a miss is than a false alarm: one number, or one per label.
+        max_labels: The most labels in a row, ancestors included. `hirom`, `cssa` and `f1` choose within
+            it; the other rules keep the most probable labels of their answer.
+        rule: `hirom`, `cssa`, `top_down`, `h_loss`, `path`, `leaf` or `f1`.
+        costs: Label costs to use in place of `hierarchy.costs`.
+        time_limit: Seconds per row for a budget on a DAG; see `best_set`.
+        samples: With `seed`, the draws per row from which `f1` is estimated on a DAG.
+
+    >>> h = Hierarchy.from_edges([("animal", "dog"), ("pet", "dog")])
+    >>> probs = torch.tensor([0.9, 0.5, 0.8])
+    >>> h.names_of(decode(probs, h)), h.names_of(decode(probs, h, miss_cost=3))
+    (['animal'], ['animal', 'pet', 'dog'])
+    """
+    if rule not in RULES:
+        raise InputError(f"rule must be one of {', '.join(RULES)}; found {rule!r}")
+    probs = check_floats(probs, "probs", len(hierarchy))
+    miss_cost = check_miss_cost(miss_cost, hierarchy)
+    if rule == "hirom" and isinstance(miss_cost, float) and max_labels is None and costs is None:
+        return above_threshold(probs, hierarchy, miss_cost)
+    return _apply_rule(probs, hierarchy, miss_cost, max_labels, rule, costs, time_limit, samples, seed)
+
+
+@eager
+def _apply_rule(
+    probs: Tensor,
+    hierarchy: Hierarchy,
+    miss_cost: PerLabel,
+    max_labels: int | None,
+    rule: str,
+    costs: PerLabel | None,
+    time_limit: float,
+    samples: int,
+    seed: int,
+) -> Tensor:
+    check_probabilities(probs, "probs", len(hierarchy))
+    most = len(hierarchy) if max_labels is None else min(check_count(max_labels, "max_labels"), len(hierarchy))
+    graph = graph_of(hierarchy, probs.device)
+    miss, false_alarm = prices(hierarchy, probs.device, miss_cost, costs)
+    if rule == "h_loss":
+        require_tree(hierarchy)
+    if check_count(samples, "samples") == 0:
+        raise InputError("samples must be 1 or more")
+
+    def gains(chunk: Tensor) -> Tensor:
+        return gains_at(graph.accumulate(chunk.to(miss.dtype), torch.mul).contiguous(), miss, false_alarm)
+
+    def apply(chunk: Tensor, _: slice) -> Tensor:
+        if rule == "cssa":
+            return select_prefix(gains(chunk), hierarchy, torch.full((len(chunk),), most), best_prefix=True)
+        if rule == "f1":
+            return best_expected_f1(chunk, hierarchy, most, samples, check_count(seed, "seed"))
+        if rule == "top_down":
+            pred = graph.prune(chunk >= 0.5)
+        elif rule == "h_loss":
+            pred = least_h_loss(chunk, graph, miss, false_alarm)
+        elif rule == "path":
+            pred = best_path(gains(chunk), graph, hierarchy.leaves)
+        else:
+            pred = most_probable_leaf(chunk, graph, hierarchy.leaves)
+        return pred if most == len(hierarchy) else _keep_most_probable(pred, chunk, graph, most)
+
+    if rule == "hirom":
+        return best_set_of(gains, probs, hierarchy, most, time_limit)
+    return in_chunks(apply, probs)
+
+
+def _keep_most_probable(pred: Tensor, probs: Tensor, graph: LabelGraph, most: int) -> Tensor:
+    order = graph.marginals(probs).masked_fill(~pred, -1).argsort(dim=1, descending=True, stable=True)
+    return graph.prune(pred & torch.zeros_like(pred).scatter_(1, order[:, :most], True))
+
+
+@eager
+def decode_marginals(
+    marginals: Tensor,
+    hierarchy: Hierarchy,
+    miss_cost: PerLabel = 1.0,
+    max_labels: int | None = None,
+    *,
+    costs: PerLabel | None = None,
+    time_limit: float = TIME_LIMIT,
+) -> Tensor:
+    """The closed set of least risk under a flat model's probabilities, which may ignore the hierarchy.
+
+    >>> h = Hierarchy.from_paths(["animal > dog"])
+    >>> h.names_of(decode_marginals(torch.tensor([0.4, 0.9]), h))
+    ['animal', 'animal > dog']
+    """
+    marginals = check_probabilities(marginals, "marginals", len(hierarchy))
+    price = prices(hierarchy, marginals.device, miss_cost, costs)
+    return best_set_of(lambda chunk: gains_at(chunk, *price), marginals, hierarchy, max_labels, time_limit)
+
+
+class Decoder(nn.Module):
+    """`decode` as a layer with fixed options. It has no parameters and passes no gradient."""
+
+    def __init__(self, hierarchy: Hierarchy, **options: Any) -> None:
+        super().__init__()
+        self.hierarchy, self.options = hierarchy, options
+
+    def forward(self, probs: Tensor) -> Tensor:
+        return decode(probs, self.hierarchy, **self.options)
+
+    def extra_repr(self) -> str:
+        return ", ".join([repr(self.hierarchy), *(f"{key}={value!r}" for key, value in self.options.items())])

@@ -1,0 +1,55 @@
+"""What the package raises and warns when the input, not the program, is at fault."""
+
+import difflib
+import importlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """A mistake in a file or an argument. The message names the place and, if known, the remedy."""
+
+
+class InputWarning(UserWarning):
+    """Input that could be used, though perhaps not as its owner meant."""
+
+
+class TimeLimitWarning(UserWarning):
+    """Some rows got the best label set found in time, which may not be the best there is."""
+
+    def __init__(self, message: str, rows: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.rows = list(rows)
+
+
+@contextmanager
+def at(place: object) -> Iterator[None]:
+    """Put `place` in front of any InputError raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A clause that names the known word nearest to `word`."""
+    nearest = difflib.get_close_matches(word[:200], list(known), n=1, cutoff=0.0)
+    return f"; the nearest is {nearest[0]!r}" if nearest else ""
+
+
+def some(items: Iterable[object], most: int = 5) -> str:
+    """The first few items, for a message."""
+    shown = [repr(item) for item in items]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a module that comes with one of the package's extras."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InputError(
+            f'this needs {module}, which is not installed: run pip install ".[{extra}]" '
+            "in your clone of hirom_torch"
+        ) from None

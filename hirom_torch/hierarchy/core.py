@@ -1,0 +1,312 @@
+"""The immutable `Hierarchy`: names, edges, ancestors and costs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from .. import limits
+from ..errors import InputError, at, suggest
+from .lookup import PATH_SEPARATOR, Lookup, join_path, split_path
+from .structure import Structure, build_structure, find_depths, share_costs
+
+if TYPE_CHECKING:
+    import networkx
+
+
+class Hierarchy:
+    """Labels in a tree, a forest or a DAG, below an implicit root that has no column.
+
+    `names` gives the column order of every tensor: level by level, and within a level as first mentioned.
+
+    Args:
+        names: Every label.
+        edges: (parent, child) names.
+        titles: Display names, for labels whose names are ids.
+        aliases: Other ids that data may use, each mapped to a name.
+
+    >>> h = Hierarchy.from_edges([("animal", "dog"), ("pet", "dog")])
+    >>> h
+    Hierarchy(3 labels, DAG, depth 2)
+    >>> target = h.encode([["dog"], []])
+    >>> h.names_of(target), h.names_of(target, most_specific=True)
+    ([['animal', 'pet', 'dog'], []], [['dog'], []])
+    """
+
+    def __init__(
+        self,
+        names: Iterable[str],
+        edges: Iterable[Sequence[str]] = (),
+        titles: Mapping[str, str] | None = None,
+        aliases: Mapping[str, str] | None = None,
+    ) -> None:
+        given = list(dict.fromkeys(names))
+        if not given:
+            raise InputError("the hierarchy has no labels")
+        limits.check("the number of labels", len(given), limits.LABELS)
+        if not all(isinstance(name, str) and name.strip() for name in given):
+            raise InputError("every label needs a name that is text and not empty")
+        number = {name: i for i, name in enumerate(given)}
+        try:
+            codes = np.fromiter((number[parent] * len(given) + number[child] for parent, child in edges), int)
+        except KeyError as error:
+            raise InputError(f"an edge mentions {error}, which is not among the names") from None
+        pairs = np.stack(np.divmod(np.unique(codes), len(given)), axis=1)
+        depths = find_depths(given, pairs)
+        order = np.argsort(depths, kind="stable")
+        self._names = tuple(given[i] for i in order.tolist())
+        self._depths = depths[order]
+        self._structure = build_structure(np.argsort(order)[pairs], self._depths)
+        self._titles = {name: t for name, t in (titles or {}).items() if name in number and t and t != name}
+        self._aliases = {alias: name for alias, name in (aliases or {}).items() if name in number}
+
+    @classmethod
+    def from_edges(
+        cls,
+        edges: Iterable[Sequence[Any]],
+        titles: Mapping[str, str] | None = None,
+        aliases: Mapping[str, str] | None = None,
+    ) -> "Hierarchy":
+        """Build from (parent, child) pairs. A parent of None only declares the child.
+
+        A sole top label called `root`, in any letter case, is taken for the implicit root.
+        """
+        names: dict[str, None] = {}
+        pairs = []
+        for edge in edges:
+            if isinstance(edge, str) or len(edge) != 2 or edge[1] is None:
+                raise InputError(f"an edge is a (parent, child) pair; found {edge!r}")
+            parent, child = edge
+            if parent is not None:
+                names[str(parent)] = None
+                pairs.append((str(parent), str(child)))
+            names[str(child)] = None
+        tops = names.keys() - {child for _, child in pairs}
+        if len(tops) == 1 and pairs and (top := tops.pop()).casefold() == "root":
+            del names[top]
+            pairs = [pair for pair in pairs if pair[0] != top]
+        return cls(names, pairs, titles, aliases)
+
+    @classmethod
+    def from_paths(
+        cls,
+        paths: Iterable[str | Sequence[str]],
+        separator: str = PATH_SEPARATOR,
+        aliases: Mapping[str, str] | None = None,
+    ) -> "Hierarchy":
+        """Build a tree whose labels are named by their paths.
+
+        >>> Hierarchy.from_paths(["Home>Knives", ["Sport", "Knives"]]).names
+        ('Home', 'Sport', 'Home > Knives', 'Sport > Knives')
+        """
+        if isinstance(paths, str):
+            raise InputError(f"expected a list of paths; found the single text {paths!r}")
+        split = [
+            split_path(path, separator) if isinstance(path, str) else [str(part).strip() for part in path]
+            for path in paths
+        ]
+        split = [parts for parts in split if parts]
+        if {parts[0].casefold() for parts in split} == {"root"} and any(parts[1:] for parts in split):
+            split = [parts[1:] for parts in split]
+            aliases = {alias: join_path(split_path(name)[1:]) for alias, name in (aliases or {}).items()}
+        parent_of: dict[str, str | None] = {}
+        for parts in split:
+            limits.check("the depth of the hierarchy", len(parts), limits.DEPTH)
+            parent = None
+            for part in parts:
+                name: str = part if parent is None else join_path([parent, part])
+                parent_of[name] = parent
+                parent = name
+        edges = [(parent, name) for name, parent in parent_of.items() if parent is not None]
+        return cls(parent_of, edges, aliases=aliases)
+
+    @classmethod
+    def from_networkx(cls, graph: "networkx.DiGraph") -> "Hierarchy":
+        """Build from a directed graph whose edges run from parent to child."""
+        if not graph.is_directed():
+            raise InputError("the graph must be directed, with edges from parent to child")
+        if len({str(node) for node in graph}) < len(graph):
+            raise InputError("two nodes of the graph have the same name once written as text")
+        return cls.from_edges([*((None, node) for node in graph), *graph.edges()])
+
+    def to_networkx(self) -> "networkx.DiGraph":
+        import networkx
+
+        graph = networkx.DiGraph()
+        graph.add_nodes_from(self.names)
+        graph.add_edges_from(self.edges)
+        return graph
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data from which `Hierarchy(**data)` rebuilds this hierarchy."""
+        edges = [list(edge) for edge in self.edges]
+        titles, aliases = dict(self._titles), dict(self._aliases)
+        return {"names": list(self.names), "edges": edges, "titles": titles, "aliases": aliases}
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self._names
+
+    @cached_property
+    def titles(self) -> tuple[str, ...]:
+        """What reports call each label: its display name if it has one."""
+        return tuple(self._titles.get(name, name) for name in self.names)
+
+    @property
+    def edges(self) -> tuple[tuple[str, str], ...]:
+        """(parent, child) names, without the root's edges."""
+        children = np.repeat(np.arange(len(self)), np.diff(self._structure.parent_start))
+        pairs = zip(self._structure.parents.tolist(), children.tolist())
+        return tuple((self.names[parent], self.names[child]) for parent, child in pairs)
+
+    @property
+    def costs(self) -> Tensor:
+        """Each label's share of the root's cost of 1, in float64."""
+        return torch.tensor(self._costs)
+
+    @property
+    def depths(self) -> Tensor:
+        """Each label's level by its longest path, from 1 at the top."""
+        return torch.tensor(self._depths, dtype=torch.int64)
+
+    @property
+    def depth(self) -> int:
+        return len(self._structure.level_start) - 1
+
+    @property
+    def leaves(self) -> Tensor:
+        """A mask of the labels that have no children."""
+        return torch.from_numpy(np.diff(self._structure.child_start) == 0)
+
+    @property
+    def is_tree(self) -> bool:
+        """Whether no label has several parents. A forest is a tree below the root."""
+        return len(self._structure.parents) == len(self) - int(self._structure.level_start[1])
+
+    @property
+    def structure(self) -> Structure:
+        """Integer arrays for algorithms, which must not write to them."""
+        return self._structure
+
+    def find(self, label: object) -> int | None:
+        """The column of a label given by name, other id, display name or path; None if there is none."""
+        return self._lookup.find(str(label))
+
+    def index(self, label: object) -> int:
+        """Like `find`, but an unknown label is an error."""
+        column = self.find(label)
+        if column is None:
+            known = [*self.names, *self._titles.values()]
+            raise InputError(f"the label {str(label)!r} is not in the hierarchy{suggest(str(label), known)}")
+        return column
+
+    def parents(self, label: str) -> list[str]:
+        return [self.names[i] for i in self._parents_of(self.index(label))]
+
+    def children(self, label: str) -> list[str]:
+        column, start = self.index(label), self._structure.child_start
+        return [self.names[i] for i in self._structure.children[start[column] : start[column + 1]]]
+
+    def ancestors(self, label: str) -> list[str]:
+        return [self.names[i] for i in self._lineage([self.index(label)])[:-1]]
+
+    def subset(self, names: Iterable[str]) -> "Hierarchy":
+        """Those labels and their ancestors, with costs shared afresh."""
+        kept = self._lineage(self.index(name) for name in _as_labels(names))
+        edges = [(self.names[parent], self.names[i]) for i in kept for parent in self._parents_of(i)]
+        return Hierarchy([self.names[i] for i in kept], edges, self._titles, self._aliases)
+
+    def encode(self, rows: Iterable[Iterable[str]]) -> Tensor:
+        """Turn each row's label names into a bool row, with their ancestors filled in."""
+        if isinstance(rows, str):
+            raise InputError(f"expected one list of labels per row, as in [[{rows!r}]]")
+        columns = []
+        for number, row in enumerate(rows):
+            with at(f"row {number}"):
+                columns.append([self.index(label) for label in _as_labels(row)])
+        return torch.from_numpy(self.close(columns).toarray())
+
+    def close(self, rows: Sequence[Sequence[int]]) -> scipy.sparse.csr_array:
+        """Turn each row's columns into a sparse bool row, with their ancestors filled in."""
+        picks = _sparse_rows(rows, len(self))
+        used = np.unique(picks.indices)
+        lineages = _sparse_rows([self._lineage([label]) for label in used.tolist()], len(self))
+        return (picks[:, used] @ lineages).sorted_indices()
+
+    def names_of(self, pred: Tensor | np.ndarray, most_specific: bool = False) -> list[Any]:
+        """The names in each row's set, nested like `pred`; with `most_specific`, without their ancestors."""
+        sets = torch.as_tensor(pred).detach().cpu()
+        if sets.ndim == 0 or sets.shape[-1] != len(self) or not ((sets == 0) | (sets == 1)).all():
+            raise InputError(
+                f"pred must be label sets of shape (..., {len(self)}); "
+                f"found {sets.dtype} values of shape {tuple(sets.shape)}"
+            )
+        return self._names_of(sets.bool().numpy(), most_specific)
+
+    def _names_of(self, sets: np.ndarray, most_specific: bool) -> list[Any]:
+        if sets.ndim > 1:
+            return [self._names_of(row, most_specific) for row in sets]
+        columns = np.flatnonzero(sets).tolist()
+        implied = {parent for i in columns for parent in self._parents_of(i)} if most_specific else ()
+        return [self.names[i] for i in columns if i not in implied]
+
+    def _parents_of(self, column: int) -> list[int]:
+        start = self._structure.parent_start
+        return self._structure.parents[start[column] : start[column + 1]].tolist()
+
+    def _lineage(self, columns: Iterable[int]) -> list[int]:
+        found = set(columns)
+        stack = list(found)
+        while stack:
+            fresh = set(self._parents_of(stack.pop())) - found
+            found |= fresh
+            stack += fresh
+        return sorted(found)
+
+    @cached_property
+    def _costs(self) -> np.ndarray:
+        return share_costs(self._structure)
+
+    @cached_property
+    def _lookup(self) -> Lookup:
+        return Lookup(self.names, self._titles, self._aliases, self._parents_of)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((len(self), int(self._structure.parents.sum())))
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, label: object) -> bool:
+        return self.find(label) is not None
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Hierarchy)
+            and self.names == other.names
+            and all(map(np.array_equal, self._structure, other._structure))
+        )
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Hierarchy":
+        return self
+
+    def __repr__(self) -> str:
+        return f"Hierarchy({len(self):,} labels, {'tree' if self.is_tree else 'DAG'}, depth {self.depth})"
+
+
+def _as_labels(row: Iterable[str]) -> Iterable[str]:
+    return [row] if isinstance(row, str) or not isinstance(row, Iterable) else row
+
+
+def _sparse_rows(rows: Sequence[Sequence[int]], width: int) -> scipy.sparse.csr_array:
+    start = np.cumsum([0, *map(len, rows)], dtype=np.int32)
+    columns = np.fromiter((column for row in rows for column in row), np.int32, start[-1])
+    return scipy.sparse.csr_array((np.ones(len(columns), bool), columns, start), shape=(len(rows), width))

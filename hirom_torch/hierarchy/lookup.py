@@ -1,0 +1,72 @@
+"""From the ways that people write a label to its column."""
+
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+
+from ..errors import InputError, some
+
+PATH_SEPARATOR = ">"
+
+
+def split_path(path: str, separator: str = PATH_SEPARATOR) -> list[str]:
+    return [part.strip() for part in path.split(separator) if part.strip()]
+
+
+def join_path(parts: Iterable[str]) -> str:
+    return f" {PATH_SEPARATOR} ".join(parts)
+
+
+def fold(text: str) -> str:
+    """One spelling for texts that differ only in letter case, spacing or Unicode composition."""
+    parts = split_path(unicodedata.normalize("NFC", text).casefold())
+    return join_path(" ".join(part.split()) for part in parts)
+
+
+class Lookup:
+    """Tries the exact name, other ids, display names, the end of a path, and then a path of names."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        titles: Mapping[str, str],
+        aliases: Mapping[str, str],
+        parents_of: Callable[[int], Sequence[int]],
+    ) -> None:
+        self.columns = {name: column for column, name in enumerate(names)}
+        self.names, self.titles, self.aliases, self.parents_of = names, titles, aliases, parents_of
+
+    def find(self, text: str) -> int | None:
+        if text in self.columns:
+            return self.columns[text]
+        found = self._matches(text)
+        parts = split_path(text)
+        if not found and len(parts) > 1:
+            if parts[0].casefold() == "root":
+                return self.find(join_path(parts[1:]))
+            found = self._matches(parts[0])
+            for part in parts[1:]:
+                found = {label for label in self._matches(part) if found.intersection(self.parents_of(label))}
+        if len(found) > 1:
+            raise InputError(f"the label {text!r} could be {some(self.names[i] for i in sorted(found))}")
+        return next(iter(found), None)
+
+    def _matches(self, text: str) -> set[int]:
+        name = self.aliases.get(text, text)
+        if name in self.columns:
+            return {self.columns[name]}
+        folded = fold(text)
+        found = next((table[folded] for table in self._spellings if folded in table), set())
+        return {label for label in found if self.titles.get(self.names[label]) == text} or found
+
+    @cached_property
+    def _spellings(self) -> list[dict[str, set[int]]]:
+        whole: dict[str, set[int]] = {}
+        ends: dict[str, set[int]] = {}
+        titled = ((title, name) for name, title in self.titles.items())
+        for text, name in [*zip(self.names, self.names), *self.aliases.items(), *titled]:
+            folded = fold(text)
+            whole.setdefault(folded, set()).add(self.columns[name])
+            if PATH_SEPARATOR in folded:
+                ends.setdefault(split_path(folded)[-1], set()).add(self.columns[name])
+        return [whole, ends]

@@ -1,0 +1,108 @@
+"""A hierarchy as integer arrays. Labels are numbered level by level, so parents come first."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import limits
+from ..errors import InputError
+
+
+class Structure(NamedTuple):
+    """Lists per label are packed: label i owns `parents[parent_start[i]:parent_start[i + 1]]`.
+
+    Each label has a *main* parent in the level just above it (-1 at the top), and these edges form a
+    spanning forest. Its *extras* are the ancestors that are neither its main parent nor above that parent.
+    A marginal is the main parent's marginal, times the label's probability, times those of its extras.
+    """
+
+    parent_start: np.ndarray
+    parents: np.ndarray
+    child_start: np.ndarray
+    children: np.ndarray
+    level_start: np.ndarray
+    main_parent: np.ndarray
+    extra_start: np.ndarray
+    extras: np.ndarray
+
+
+def pack(owners: np.ndarray, values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Group `values` by owner, as (start of each owner's run, values)."""
+    start = np.concatenate([[0], np.cumsum(np.bincount(owners, minlength=count))])
+    return start.astype(np.int32), values[np.lexsort((values, owners))].astype(np.int32)
+
+
+def find_depths(names: Sequence[str], edges: np.ndarray) -> np.ndarray:
+    """The longest way down to each label, counting the top level as 1. Refuses a cycle."""
+    start, children = pack(edges[:, 0], edges[:, 1], len(names))
+    waiting = np.bincount(edges[:, 1], minlength=len(names))
+    depths = np.zeros(len(names), dtype=np.int32)
+    level, depth = np.flatnonzero(waiting == 0), 0
+    while len(level):
+        depth += 1
+        limits.check("the depth of the hierarchy", depth, limits.DEPTH)
+        depths[level] = depth
+        sizes = start[level + 1] - start[level]
+        below = children[np.repeat(start[level] - np.cumsum(sizes) + sizes, sizes) + np.arange(sizes.sum())]
+        reached, times = np.unique(below, return_counts=True)
+        waiting[reached] -= times
+        level = reached[waiting[reached] == 0]
+    if not depths.all():
+        cycle = _find_cycle(edges[(depths[edges] == 0).all(axis=1)])
+        raise InputError("the hierarchy has a cycle: " + " -> ".join(names[label] for label in cycle))
+    return depths
+
+
+def _find_cycle(edges: np.ndarray) -> list[int]:
+    # Every label that is left has a parent that is left, so walking up must come round.
+    parent_of = dict(edges[:, ::-1].tolist())
+    label, visited = min(parent_of), dict[int, int]()
+    while label not in visited:
+        visited[label] = len(visited)
+        label = parent_of[label]
+    return [label, *reversed(list(visited)[visited[label] :])]
+
+
+def build_structure(edges: np.ndarray, depths: np.ndarray) -> Structure:
+    """Index (parent, child) pairs of labels that are already sorted by depth."""
+    count = len(depths)
+    parent_start, parents = pack(edges[:, 1], edges[:, 0], count)
+    child_start, children = pack(edges[:, 0], edges[:, 1], count)
+    level_start = np.searchsorted(depths, np.arange(1, depths[-1] + 2)).astype(np.int32)
+    main_parent = np.full(count, -1, dtype=np.int32)
+    main_parent[level_start[1] :] = parents[parent_start[level_start[1] + 1 :] - 1]
+    extra_start, extras = _find_extras(parent_start, parents)
+    return Structure(
+        parent_start, parents, child_start, children, level_start, main_parent, extra_start, extras
+    )
+
+
+def _find_extras(parent_start: np.ndarray, parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    count = len(parent_start) - 1
+    sizes, found = np.zeros(count + 1, dtype=np.int32), [np.zeros(0, dtype=np.int32)]
+    lineages: list[np.ndarray] = []
+    pairs = 0
+    joins = np.flatnonzero(np.diff(parent_start) > 1)
+    for label in range(joins[-1] + 1 if len(joins) else 0):
+        above = [lineages[parent] for parent in parents[parent_start[label] : parent_start[label + 1]]]
+        if len(above) > 1:
+            found.append(np.setdiff1d(np.concatenate(above[:-1]), above[-1]))
+            sizes[label + 1] = len(found[-1])
+            above = [above[-1], found[-1]]
+        lineages.append(np.concatenate([*above, np.array([label], dtype=np.int32)]))
+        pairs += len(lineages[-1]) - 1
+        limits.check("the number of ancestor pairs so far", pairs, limits.ANCESTOR_PAIRS)
+    return np.cumsum(sizes, dtype=np.int32), np.concatenate(found)
+
+
+def share_costs(structure: Structure) -> np.ndarray:
+    """The root costs 1, each node shares its cost among its children, and a child adds up its shares."""
+    start, levels = structure.parent_start, structure.level_start
+    child_counts = np.diff(structure.child_start)
+    costs = np.full(len(child_counts), 1 / levels[1])
+    for first, last in zip(levels[1:-1], levels[2:]):
+        parents = structure.parents[start[first] : start[last]]
+        shares = costs[parents] / child_counts[parents]
+        costs[first:last] = np.add.reduceat(shares, start[first:last] - start[first])
+    return costs

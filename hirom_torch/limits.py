@@ -1,0 +1,19 @@
+"""Sizes past which input is refused at once, before it can exhaust time or memory."""
+
+from .errors import InputError
+
+LABELS = 2_000_000
+DEPTH = 10_000
+ANCESTOR_PAIRS = 50_000_000  # DAGs only: a tree never lists its pairs
+IMAGE_PIXELS = 150_000_000
+IMAGE_SIZE = 2_048  # the side that images are resized to
+SPARSE_FEATURES = 100_000_000
+HEAD_WEIGHTS = 1_000_000_000
+KNAPSACK_CELLS = 100_000_000  # labels worth predicting in one row, times max_labels
+F1_LABELS = 50_000
+F1_EXPECTED_SIZE = 1_000
+
+
+def check(what: str, found: float, limit: int) -> None:
+    if found > limit:
+        raise InputError(f"{what} is {found:,.0f}, above the limit of {limit:,}")
