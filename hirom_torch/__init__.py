@@ -24,6 +24,9 @@ _MODULES = {
         "risk",
     ],
     "decoding": ["Decoder", "best_set", "cssa", "cssa_order", "decode", "decode_marginals"],
+    "data.hierarchies": ["read_hierarchy"],
+    "data.options": ["ReadOptions"],
+    "data.reading": ["read_data"],
     "metrics": [
         "calibration_error",
         "hierarchical_f1",

@@ -1,0 +1,1 @@
+"""Reading users' files, turning rows into tensors, and writing predictions."""

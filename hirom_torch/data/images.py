@@ -1,0 +1,109 @@
+"""Image files, and folders whose nesting gives the labels."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from .. import limits
+from ..errors import InputError, InputWarning, at, some
+from ..files import PathLike
+from ..hierarchy import join_path
+from .frames import batched
+from .options import ReadOptions
+from .rows import CHUNK_ROWS, Rows, Schema, object_array, require_kind
+
+# Pillow opens more, but hands some of it (EPS) to outside programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+EXTENSIONS = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}
+UNSUPPORTED = {".heic", ".heif"}  # listed all the same, so that they are reported and not passed over
+
+
+def read_image_folder(path: PathLike, options: ReadOptions, schema: Schema | None, labelled: bool) -> Iterator[Rows]:
+    """Also takes a single image."""
+    require_kind(schema, path, "image")
+    schema = schema or Schema("image", {}, options)
+    top = Path(path) if Path(path).is_dir() else Path(path).parent
+    for files in batched(_walk(top, set()) if Path(path).is_dir() else [Path(path)], CHUNK_ROWS):
+        within = [file.relative_to(top) for file in files]
+        labels: list[Any] = [[join_path(file.parent.parts)] if file.parent.parts else None for file in within]
+        places = list(map(str, files))
+        ids = [os.fsencode(file.as_posix()).decode(errors="replace") for file in within]
+        yield Rows(schema, object_array(places), labels, ids, places)
+
+
+def check_images(rows: Rows, skip: bool) -> Rows:
+    """Open each header, so that a bad file is named before the long work. With `skip`, decode and drop."""
+    good, bad = [], []
+    for row, file in enumerate(rows.inputs):
+        try:
+            with _opened(file) as image:
+                if skip:
+                    image.load()
+            good.append(row)
+        except InputError as error:
+            if not skip:
+                where = "" if rows.places[row] == file else f"{rows.places[row]}: "
+                raise InputError(f"{where}{error}") from None
+            bad.append(file)
+    if bad:
+        warnings.warn(f"skipped {len(bad):,} unreadable images: {some(bad)}", InputWarning, stacklevel=2)
+    return rows.take(good)
+
+
+def load_image(source: Any, size: int) -> Image.Image:
+    """A path, a PIL image or a (height, width[, channels]) array as upright RGB, on white if transparent."""
+    if isinstance(source, str | os.PathLike):
+        with _opened(source) as image:
+            image.draft(None, (2 * size, 2 * size))  # a JPEG decodes much faster at a fraction of its size
+            return _as_rgb(image)
+    if isinstance(source, Image.Image):
+        return _as_rgb(source)
+    pixels = np.asarray(source)
+    if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in [(), (3,), (4,)]:
+        raise InputError(
+            "an image must be a path, a PIL image or a uint8 array of (height, width, channels); "
+            f"found {pixels.dtype} of shape {pixels.shape}"
+        )
+    return _as_rgb(Image.fromarray(pixels))
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # converting 16-bit grey directly would clip it to white
+        image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+@contextmanager
+def _opened(path: PathLike) -> Iterator[Image.Image]:
+    Image.init()
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN])
+        with image, at("its size"):
+            limits.check("the number of pixels", image.width * image.height, limits.IMAGE_PIXELS)
+            yield image
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        cause = "not an image of a known format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise InputError(f"cannot read the image {path} ({cause}); skip_unreadable leaves such files out") from None
+
+
+def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
+    if folder.resolve() in above:  # a link back up
+        return
+    for name in sorted(os.listdir(folder)):
+        entry = folder / name
+        if name.startswith(".") or name == "__MACOSX":
+            continue
+        if entry.is_dir():
+            yield from _walk(entry, above | {folder.resolve()})
+        elif entry.suffix.lower() in EXTENSIONS | UNSUPPORTED:
+            yield entry

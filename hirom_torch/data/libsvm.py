@@ -1,0 +1,86 @@
+"""Multilabel LIBSVM files, read in chunks and with line numbers for mistakes."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import scipy.sparse
+
+from .. import limits
+from ..errors import InputError, at
+from ..files import PathLike, open_text
+from ..progress import log
+from .frames import batched
+from .options import ReadOptions
+from .rows import CHUNK_ROWS, Rows, Schema, require_kind
+
+
+def read_libsvm(path: PathLike, options: ReadOptions, schema: Schema | None, labelled: bool) -> Iterator[Rows]:
+    require_kind(schema, path, "sparse")
+    names, first = _label_names(path, options, look_beside=schema is None), options.first_feature
+    if first is None:
+        uses_zero = schema is None and any(" 0:" in f" {' '.join(tokens)}" for _, tokens in _lines(path, options))
+        first = 0 if uses_zero else 1
+    schema = schema or Schema("sparse", {}, replace(options, label_names=names, first_feature=first))
+    done = 0
+    for batch in batched(_lines(path, options), CHUNK_ROWS):
+        labels: list[list[str] | None] = []
+        columns, values = [], []
+        for place, tokens in batch:
+            with at(place):
+                split = next((i for i, token in enumerate(tokens) if ":" in token), len(tokens))
+                labels.append(_labels(",".join(tokens[:split]), names) if labelled else None)
+                numbers, found = _features(tokens[split:], first)
+            columns.append(numbers)
+            values.append(found)
+        indices, start = np.concatenate(columns), np.cumsum([0, *map(len, columns)], dtype=np.int32)
+        shape = (len(batch), int(indices.max(initial=0)) + 1)
+        inputs = scipy.sparse.csr_array((np.concatenate(values), indices, start), shape)
+        ids = [str(done + number + 1) for number in range(len(batch))]
+        yield Rows(schema, inputs, labels, ids, [place for place, _ in batch])
+        done += len(batch)
+
+
+def _lines(path: PathLike, options: ReadOptions) -> Iterator[tuple[str, list[str]]]:
+    with open_text(path, options.encoding) as stream:
+        for number, line in enumerate(stream, start=1):
+            if tokens := line.partition("#")[0].split():
+                yield f"{path}, line {number}", tokens
+
+
+def _label_names(path: PathLike, options: ReadOptions, look_beside: bool) -> list[str] | None:
+    source, beside = options.label_names, Path(path).with_name("labels.txt")
+    if source is None and look_beside and beside.is_file():
+        log.info("Taking label names from %s.", beside)
+        source = str(beside)
+    if not isinstance(source, str):
+        return source
+    with open_text(source, options.encoding) as stream:
+        return [line.strip() for line in stream if line.strip()]
+
+
+def _labels(text: str, names: list[str] | None) -> list[str]:
+    labels = list(filter(None, text.split(",")))
+    if names is None:
+        return labels
+    for label in labels:
+        if not (label.isdecimal() and len(label) < 10 and int(label) < len(names)):
+            raise InputError(f"the label {label[:40]!r} must be a number from 0 to {len(names) - 1}")
+    return [names[int(label)] for label in labels]
+
+
+def _features(tokens: list[str], first: int) -> tuple[np.ndarray, np.ndarray]:
+    numbers, values = [], []
+    for token in tokens:
+        number, _, value = token.partition(":")
+        if number != "qid":
+            try:
+                numbers.append(int(number) - first)
+                values.append(float(value))
+            except ValueError:
+                raise InputError(f"expected feature:value; found {token[:40]!r}") from None
+            if numbers[-1] < 0 or not abs(values[-1]) < 1e38:
+                raise InputError(f"features count from {first} and values are finite; found {token[:40]!r}")
+    limits.check("a feature's number", min(max(numbers, default=0), 10**18), limits.SPARSE_FEATURES)
+    return np.array(numbers, np.int32), np.array(values, np.float32)

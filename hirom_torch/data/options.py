@@ -1,0 +1,57 @@
+"""The choices that reading a file can need."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How to read data files. The defaults suit most files.
+
+    Args:
+        label_column: The column of labels. Default: labels.
+        level_columns: One label column per level, from the top down, in place of label_column.
+        text_columns: The columns to read as text, joined in this order. Default: text.
+        image_column: The column of image paths, relative to the file. Default: image.
+        id_column: The column that is carried to the output. Default: id.
+        ignore_columns: Columns that are not features.
+        categorical: Columns that are categories even where they look like numbers.
+        label_separator: What stands between the labels in a cell.
+        path_separator: What stands between the levels of a label.
+        label_names: For LIBSVM, a file with one name a line, or the names. Default: labels.txt beside it.
+        first_feature: For LIBSVM, the number of the first feature. Default: 1, or 0 if training rows use it.
+        format: csv, xlsx, parquet, json, jsonl, arff or libsvm, if the extension does not say.
+        delimiter: The character between cells, if the header does not show it.
+        decimal: The decimal mark, "." or ",", for numbers such as 1,234 that could be read in two ways.
+        quotes: False if quotation marks in a delimited file are ordinary characters.
+        encoding: The encoding of text files.
+        sheet: The worksheet to read. Default: the first that has the expected columns.
+        skip_unreadable: Leave out images that cannot be read, with a warning, and go on.
+    """
+
+    label_column: str | None = None
+    level_columns: list[str] | None = None
+    text_columns: list[str] | str | None = None
+    image_column: str | None = None
+    id_column: str | None = None
+    ignore_columns: list[str] | str | None = None
+    categorical: list[str] | str | None = None
+    label_separator: str = "|"
+    path_separator: str = ">"
+    label_names: list[str] | str | None = None
+    first_feature: int | None = None
+    format: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    quotes: bool = True
+    encoding: str = "utf-8-sig"
+    sheet: str | None = None
+    skip_unreadable: bool = False
+
+    def for_other_files(self) -> "ReadOptions":
+        """Without the choices that describe how one file was saved."""
+        saved_as = ("format", "delimiter", "decimal", "quotes", "encoding", "sheet", "skip_unreadable")
+        return replace(self, **{name: getattr(ReadOptions, name) for name in saved_as})
+
+
+def as_list(names: list[str] | str | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or [])

@@ -1,0 +1,95 @@
+"""What every reader returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+
+from ..errors import InputError
+from ..hierarchy import Hierarchy
+from .options import ReadOptions
+
+Kind = Literal["table", "text", "image", "sparse"]
+CHUNK_ROWS = 10_000
+CHUNK_CELLS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What the first file turned out to hold, and so what later files must hold.
+
+    `columns` maps each feature to "number" or "category", or each text or image column to its kind.
+    """
+
+    kind: Kind
+    columns: dict[str, str] = field(default_factory=dict)
+    options: ReadOptions = ReadOptions()
+
+
+@dataclass
+class Rows:
+    """Rows of data with their labels as written.
+
+    Attributes:
+        inputs: A DataFrame, a CSR array, or an object array of texts or image paths.
+        labels: Per row, or None where the file does not give them.
+        ids: The file's own, or else the rows' numbers from 1.
+        places: Where each row stands, for messages.
+        hierarchy: The one that the file declares, if it does.
+    """
+
+    schema: Schema
+    inputs: Any
+    labels: list[list[str] | None]
+    ids: list[str]
+    places: list[str]
+    hierarchy: Hierarchy | None = None
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def take(self, picks: Sequence[int] | np.ndarray) -> "Rows":
+        lists: dict[str, Any] = {name: [getattr(self, name)[i] for i in picks] for name in _LISTS}
+        return replace(self, inputs=take(self.inputs, np.asarray(picks, dtype=int)), **lists)
+
+
+_LISTS = ("labels", "ids", "places")
+
+
+def take(inputs: Any, picks: np.ndarray | slice) -> Any:
+    return inputs.iloc[picks] if isinstance(inputs, pd.DataFrame) else inputs[picks]
+
+
+def object_array(items: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(items, dtype=object, count=len(items))
+
+
+def chunk_rows(columns: int) -> int:
+    return max(1, min(CHUNK_ROWS, CHUNK_CELLS // max(columns, 1)))
+
+
+def concatenate(parts: Sequence[Rows]) -> Rows:
+    inputs = [part.inputs for part in parts]
+    if parts[0].schema.kind == "table":
+        joined = pd.concat(inputs, ignore_index=True)
+    elif parts[0].schema.kind == "sparse":
+        width = max(block.shape[1] for block in inputs)
+        for block in inputs:
+            block.resize((block.shape[0], width))
+        joined = scipy.sparse.vstack(inputs, format="csr")
+    else:
+        joined = np.concatenate(inputs)
+    lists: dict[str, Any] = {name: [x for part in parts for x in getattr(part, name)] for name in _LISTS}
+    declared = list(dict.fromkeys(part.hierarchy for part in parts if part.hierarchy))
+    if len(declared) > 1:
+        names = [name for hierarchy in declared for name in hierarchy.names]
+        declared = [Hierarchy(names, [edge for hierarchy in declared for edge in hierarchy.edges])]
+    return Rows(parts[0].schema, joined, hierarchy=next(iter(declared), None), **lists)
+
+
+def require_kind(schema: Schema | None, source: object, *kinds: Kind) -> None:
+    if schema and schema.kind not in kinds:
+        raise InputError(f"{source} holds {kinds[0]} data, but the model takes {schema.kind} data")
