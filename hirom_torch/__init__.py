@@ -35,6 +35,11 @@ _MODULES = {
         "macro_f1",
         "micro_average_precision",
     ],
+    "backbones": ["MLP", "Linear"],
+    "model": ["HierarchicalClassifier", "load"],
+    "evaluation": ["evaluate"],
+    "prediction": ["predict_file"],
+    "training": ["Task", "fit"],
 }
 _HOME = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOME)

@@ -56,9 +56,23 @@ def eligible_cells(target: Tensor, graph: LabelGraph) -> Tensor:
 
 
 def masked_cross_entropy(logits: Tensor, target: Tensor, mask: Tensor) -> Tensor:
-    # Selecting, not multiplying by the mask: an infinite loss times zero is NaN.
-    wrongness = torch.where(mask, torch.where(target, -logits, logits), -torch.inf)
-    return F.softplus(wrongness).sum(-1)
+    """Per row. `logits` may have a leading dimension that `target` lacks."""
+    if is_capturing():
+        return F.softplus(torch.where(mask, torch.where(target, -logits, logits), -torch.inf)).sum(-1)
+    # Picking the few eligible cells is faster than masking, and an infinite loss times zero would be NaN.
+    cells = mask.flatten().nonzero()[:, 0]
+    leading = logits.shape[: logits.ndim - target.ndim]
+    picked = logits.reshape(*leading, target.numel()).index_select(-1, cells)
+    losses = F.softplus(picked * (1 - 2 * target.flatten()[cells].to(picked.dtype)))
+    totals = losses.new_zeros(*leading, target.shape[:-1].numel()).index_add(-1, cells // target.shape[-1], losses)
+    return totals.reshape(logits.shape[:-1])
+
+
+def marginal_cross_entropy(logits: Tensor, target: Tensor, graph: LabelGraph, known: Tensor | None) -> Tensor:
+    """Per row, the cross-entropy of the marginals over all `known` cells."""
+    log_on = graph.accumulate(F.logsigmoid(logits), torch.add)
+    log_right = torch.where(target, log_on, torch.log(1e-7 - torch.expm1(log_on)))
+    return -(log_right if known is None else log_right * known).sum(-1)
 
 
 def hmc_loss_parts(

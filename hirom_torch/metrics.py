@@ -116,9 +116,13 @@ def f1_of(counts: Tensor) -> Tensor:
 def reliability_bins(marginals: Tensor, target: Tensor) -> Tensor:
     """Cells, expected true labels and actual true labels per bin, as (3, bins)."""
     values = marginals.detach().cpu().flatten().double()
-    bins = (values * CALIBRATION_BINS).long().clamp_(max=CALIBRATION_BINS - 1)
+    bins = bin_of(values)
     sums = [(bins, None), (bins, values), (bins[target.cpu().flatten()], None)]
     return torch.stack([torch.bincount(at, weights, CALIBRATION_BINS).double() for at, weights in sums])
+
+
+def bin_of(marginals: Tensor) -> Tensor:
+    return (marginals * CALIBRATION_BINS).long().clamp_(max=CALIBRATION_BINS - 1)
 
 
 def calibration_error_of(bins: Tensor) -> Tensor:

@@ -33,11 +33,11 @@ def read_table(path: PathLike, options: ReadOptions, schema: Schema | None, labe
                 require_column(options.id_column, list(frame), path)
             ignored = [require_column(name, list(frame), path) for name in as_list(options.ignore_columns)]
             others = [name for name in frame if name not in {*label_columns, id_column, *ignored}]
-            schema = _infer_schema(frame[others], options, path)
+            schema = infer_schema(frame[others], options, path)
         numbers = range(done + 1, done + len(frame) + 1)
         ids = list(map(cell_text, numbers if id_column is None else frame[id_column].tolist()))
         labels: list[Any] = _labels(chunk, label_columns, options) if labelled else [None] * len(frame)
-        yield Rows(schema, _inputs(chunk, schema, options, path), labels, ids, chunk.places)
+        yield Rows(schema, frame_inputs(chunk, schema, options, path), labels, ids, chunk.places)
         done += len(frame)
 
 
@@ -53,7 +53,7 @@ def _label_columns(frame: pd.DataFrame, options: ReadOptions, path: PathLike) ->
     return [require_column(name, list(frame), path, "; set label_column to the right one") for name in names]
 
 
-def _infer_schema(frame: pd.DataFrame, options: ReadOptions, path: PathLike) -> Schema:
+def infer_schema(frame: pd.DataFrame, options: ReadOptions, path: PathLike) -> Schema:
     if options.text_columns and options.image_column:
         raise InputError("give text_columns or image_column, not both")
     if options.text_columns or (not options.image_column and find_column("text", frame)):
@@ -79,7 +79,7 @@ def _is_prose(column: pd.Series) -> bool:
     return len(distinct) > min(len(texts) / 2, 100) and sum(" " in t for t in distinct) > len(distinct) / 2
 
 
-def _inputs(chunk: Chunk, schema: Schema, options: ReadOptions, path: PathLike) -> Any:
+def frame_inputs(chunk: Chunk, schema: Schema, options: ReadOptions, path: PathLike) -> Any:
     frame = chunk.frame
     if schema.kind == "table":
         return conform(frame, schema.columns, path, chunk.places.__getitem__, options.decimal, chunk.likely_decimal)
@@ -95,7 +95,7 @@ def _labels(chunk: Chunk, columns: list[str], options: ReadOptions) -> list[list
         raise InputError("label_separator and path_separator must differ, and neither can be empty")
     rows = zip(*(chunk.frame[column].tolist() for column in columns))
     if not options.level_columns:
-        return [_parse_labels(cell, options, place) for (cell,), place in zip(rows, chunk.places)]
+        return [parse_labels(cell, options, place) for (cell,), place in zip(rows, chunk.places)]
     labels = []
     for cells, place in zip(rows, chunk.places):
         parts = [cell_text(cell) for cell in cells]
@@ -106,7 +106,7 @@ def _labels(chunk: Chunk, columns: list[str], options: ReadOptions) -> list[list
     return labels
 
 
-def _parse_labels(cell: Any, options: ReadOptions, place: str) -> list[str]:
+def parse_labels(cell: Any, options: ReadOptions, place: str) -> list[str]:
     if isinstance(cell, str) and cell.strip().startswith(("['", '["', "[]")):  # a list saved into a CSV cell
         try:
             cell = ast.literal_eval(cell.strip().replace("' '", "', '"))

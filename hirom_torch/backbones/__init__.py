@@ -1,0 +1,44 @@
+"""Backbones that a model folder can name. Each has `out_features`, and a `config` that rebuilds it."""
+
+from typing import Any
+
+from torch import nn
+
+from ..errors import InputError
+from .frozen import Features, Frozen
+from .image import ImageEncoder
+from .mlp import MLP, Linear, SparseMLP
+from .text import TextEncoder
+
+__all__ = ["MLP", "Features", "Frozen", "ImageEncoder", "Linear", "SparseMLP", "TextEncoder", "describe", "rebuild"]
+
+# A closed table, so that opening a model never imports or calls something that the folder names.
+BACKBONES: dict[str, type[nn.Module]] = {
+    "linear": Linear,
+    "mlp": MLP,
+    "sparse": SparseMLP,
+    "image": ImageEncoder,
+    "transformer": TextEncoder,
+}
+
+
+def describe(backbone: nn.Module) -> dict[str, Any]:
+    if type(backbone) is Frozen:
+        return {"type": "frozen", "encoder": describe(backbone.encoder), "top": describe(backbone.top)}
+    for name, kind in BACKBONES.items():
+        if type(backbone) is kind:
+            return {"type": name, "config": backbone.config}
+    return {"type": "custom", "class": type(backbone).__qualname__}
+
+
+def rebuild(description: dict[str, Any]) -> nn.Module:
+    """The described backbone with fresh weights. Nothing is downloaded."""
+    if description["type"] == "frozen":
+        return Frozen(rebuild(description["encoder"]), rebuild(description["top"]))
+    if description["type"] == "custom":
+        raise InputError(
+            f"its backbone is your own {description['class']}: build one and call hr.load(folder, backbone=...)"
+        )
+    if description["type"] not in BACKBONES:
+        raise InputError(f"its backbone is of the unknown type {description['type']!r}")
+    return BACKBONES[description["type"]](**description["config"])

@@ -1,0 +1,136 @@
+"""Backbones for rows of numbers, dense or sparse."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..errors import InputError
+
+
+class Linear(nn.Module):
+    """Hands the features straight to the heads, which makes each label a logistic regression."""
+
+    def __init__(self, in_features: int) -> None:
+        super().__init__()
+        self.config, self.out_features = {"in_features": in_features}, in_features
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _check_width(x, self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.out_features}"
+
+
+class MLP(nn.Module):
+    """A multilayer perceptron, or an ensemble of them that trains in the same matrix products.
+
+    The output holds the members' features side by side, and the model gives each member its own heads.
+
+    Args:
+        in_features: The width of the input.
+        hidden: The width of each layer of one member.
+        dropout: After each layer.
+        input_dropout: On the input.
+        input_noise: The deviation of normal noise added to the input in training.
+        members: The size of the ensemble.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden: Sequence[int] = (256, 256),
+        dropout: float = 0.2,
+        input_dropout: float = 0.0,
+        input_noise: float = 0.0,
+        members: int = 1,
+    ) -> None:
+        super().__init__()
+        self.config = _config(in_features, hidden, dropout, input_dropout, members) | {"input_noise": input_noise}
+        self.members, self.out_features = members, members * hidden[-1]
+        self.layers = _layers([in_features, *hidden], members)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = _check_width(x, self.config["in_features"]).reshape(-1, x.shape[-1])
+        features = _drop(rows.expand(self.members, -1, -1), self.config["input_dropout"] * self.training)
+        if self.training and self.config["input_noise"]:
+            features = features + self.config["input_noise"] * torch.randn_like(features)
+        for layer in self.layers:
+            features = _drop(F.gelu(layer(features)), self.config["dropout"] * self.training)
+        return features.transpose(0, 1).reshape(*x.shape[:-1], self.out_features)
+
+
+class SparseMLP(nn.Module):
+    """An `MLP` whose first layer sums the embeddings of the features that a row has.
+
+    The input is (feature numbers, where each row's run of them starts, values). With `linear`, that layer
+    has no activation, so that a single layer makes a linear model of low rank.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden: Sequence[int] = (128,),
+        dropout: float = 0.2,
+        input_dropout: float = 0.0,
+        members: int = 1,
+        linear: bool = False,
+    ) -> None:
+        super().__init__()
+        self.config = _config(in_features, hidden, dropout, input_dropout, members) | {"linear": linear}
+        self.members, self.out_features = members, members * hidden[-1]
+        self.embeddings = nn.Parameter(torch.randn(in_features, members * hidden[0]) * 0.01)
+        self.bias = nn.Parameter(torch.zeros(members * hidden[0]))
+        self.layers = _layers(hidden, members)
+
+    def forward(self, x: Sequence[Tensor]) -> Tensor:
+        indices, starts, values = x
+        values = _drop(values, self.config["input_dropout"] * self.training).to(self.embeddings.dtype)
+        features = F.embedding_bag(indices, self.embeddings, starts, mode="sum", per_sample_weights=values) + self.bias
+        features = features.unflatten(1, (self.members, -1)).transpose(0, 1)
+        rate = self.config["dropout"] * self.training
+        features = _drop(features if self.config["linear"] else F.gelu(features), rate)
+        for layer in self.layers:
+            features = _drop(F.gelu(layer(features)), rate)
+        return features.transpose(0, 1).flatten(1)
+
+
+class MemberLinear(nn.Module):
+    """One linear map per member, from (members, rows, inputs) to (members, rows, outputs)."""
+
+    def __init__(self, members: int, inputs: int, outputs: int, gain: float = 1.0) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(members, inputs, outputs).uniform_(-1, 1).mul_(gain / inputs**0.5))
+        self.bias = nn.Parameter(torch.zeros(members, 1, outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, x.to(self.weight.dtype), self.weight)
+
+    def extra_repr(self) -> str:
+        return "members={}, inputs={}, outputs={}".format(*self.weight.shape)
+
+
+def _config(width: int, hidden: Sequence[int], dropout: float, input_dropout: float, members: int) -> dict[str, Any]:
+    if not hidden or min(width, members, *hidden) < 1:
+        raise InputError(f"widths and members must be 1 or more; found hidden={hidden}, members={members}")
+    if not (0 <= dropout < 1 and 0 <= input_dropout < 1):
+        raise InputError(f"dropout must be at least 0 and below 1; found {dropout} and {input_dropout}")
+    rates = {"dropout": dropout, "input_dropout": input_dropout}
+    return {"in_features": width, "hidden": list(hidden), "members": members, **rates}
+
+
+def _layers(widths: Sequence[int], members: int) -> nn.ModuleList:
+    return nn.ModuleList(MemberLinear(members, inputs, outputs) for inputs, outputs in zip(widths, widths[1:]))
+
+
+def _drop(x: Tensor, rate: float) -> Tensor:
+    # On a CPU this is several times faster than F.dropout.
+    return x * torch.rand(x.shape, device=x.device).gt_(rate).div_(1 - rate) if rate else x
+
+
+def _check_width(x: Tensor, width: int) -> Tensor:
+    if x.shape[-1] != width:
+        raise InputError(f"x must have shape (..., {width}); found {tuple(x.shape)}")
+    return x

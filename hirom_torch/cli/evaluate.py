@@ -1,0 +1,48 @@
+"""`hirom evaluate`."""
+
+import json
+from argparse import Namespace
+
+from ..data.reading import read_data
+from ..errors import some
+from ..evaluation import evaluate
+from ..model import load
+from ..prediction import schema_of
+from .shared import decoding_options, files, print_table, read_options
+
+SHOWN = {
+    "micro_ap": "micro average precision",
+    "hmc_loss": "HMC-loss",
+    "false_negative_cost": "  from misses",
+    "false_positive_cost": "  from false alarms",
+    "risk": "  as predicted (risk)",
+    "micro_f1": "micro-F1",
+    "precision": "  precision",
+    "recall": "  recall",
+    "macro_f1": "macro-F1",
+    "exact_match": "rows exactly right",
+    "labels_per_row": "labels per row",
+    "calibration_error": "calibration error",
+}
+
+
+def run(options: Namespace) -> None:
+    model = load(options.model, device=options.device)
+    schema = schema_of(model)
+    decoding = decoding_options(options, model.hierarchy, model.resolve_miss_cost(options.miss_cost))
+    rows = read_data(files(options), read_options(options, schema), schema)
+    scores = evaluate(model, rows, **decoding, ignore=options.ignore_labels, batch_size=options.batch_size)
+    if options.json:
+        print(json.dumps(scores, indent=2))
+        return
+    miss_cost = "per label" if scores["miss_cost"] is None else f"{scores['miss_cost']:.4g}"
+    print(f"{scores['rows']:,} rows, rule {options.rule}, miss cost {miss_cost}\n")
+    baseline = scores["baseline"] or {}
+    print_table(["", "model", "feature-blind baseline"], [[t, scores[k], baseline.get(k)] for k, t in SHOWN.items()])
+    if scores["ignored_in_micro_ap"]:
+        print(f"\nLeft out of average precision: {some(scores['ignored_in_micro_ap'])}")
+    if scores["unknown_labels"]:
+        print(
+            f"\nLabels unknown to the model: {scores['unknown_labels']:,}, used {scores['unknown_label_uses']:,} "
+            "times. Their known ancestors count."
+        )

@@ -1,0 +1,195 @@
+"""The options of every command but the training ones, which LightningCLI describes."""
+
+import argparse
+from typing import Any, NoReturn
+
+from .. import __version__
+from ..errors import InputError
+
+TRAINING_COMMANDS = {
+    "fit": "train a model: hirom fit --data.train FILE --out DIR",
+    "validate": "score a model or checkpoint on a config's validation rows",
+    "test": "score a model or checkpoint on a config's test rows",
+}
+READING = {
+    "label_column": "the column of labels",
+    "image_column": "the column of image paths",
+    "id_column": "the column that identifies a row",
+    "label_separator": "what stands between the labels in a cell",
+    "path_separator": "what stands between the levels of a label",
+    "label_names": "for LIBSVM, a file with one label name a line",
+}
+SAVED_AS = {
+    "format": "csv, xlsx, parquet, json, jsonl, arff or libsvm, if the extension does not say",
+    "delimiter": "the character between cells",
+    "decimal": "the decimal mark, . or ,",
+    "encoding": "the encoding of a text file, if it is not UTF-8",
+    "sheet": "the worksheet to read",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} ({self.prog} --help lists the options)")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="hirom", description="Hierarchical multilabel classification at least expected cost.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+
+    demo = command("demo", "train on handwritten digits, and see what the miss cost does")
+    demo.add_argument("--out", help="a folder for the model, its data and a picture")
+    for name, summary in TRAINING_COMMANDS.items():
+        command(name, summary)
+
+    evaluate = command("evaluate", "score a model on labelled rows, beside a baseline that ignores the features")
+    _add_model_and_file(evaluate)
+    _add_decoding(evaluate)
+    evaluate.add_argument("--ignore_labels", type=names, help="labels to leave out of average precision, in place of the three top Gene Ontology terms")
+    _add_json(evaluate)
+
+    predict = command("predict", "label the rows of a file")
+    _add_model_and_file(predict)
+    predict.add_argument("--out", required=True, help="a .csv, .tsv, .jsonl, .parquet or .npz file")
+    _add_decoding(predict)
+    predict.add_argument("--time_limit", type=float, default=10.0, help="seconds a row, for a budget on a DAG")
+
+    _add_diagnose(command("diagnose", "show how a model behaves at each miss cost, and recommend one"))
+    _add_tree(command("tree", "fit a readable tree at each penalty, and recommend one"))
+
+    inspect = command("inspect", "summarise a hierarchy, a data file or a model")
+    inspect.add_argument("source", metavar="HIERARCHY_OR_MODEL")
+    inspect.add_argument("data", nargs="?", metavar="FILE", help="labelled rows, to count rare and unseen labels")
+    inspect.add_argument("--data", dest="data_option", metavar="FILE", help="the same")
+    inspect.add_argument("--rare", type=count, default=5, help="a label with fewer rows than this is rare")
+    inspect.add_argument("--hierarchy_format", help="edges, table, paths, children, json, yaml, obo or arff")
+    inspect.add_argument("--subtree", help="keep only this label and those below it")
+    inspect.add_argument("--namespace", help="for OBO, keep only this namespace")
+    _add_flag(inspect, "--path_names", "for nested files, name labels by their paths")
+    _add_reading(inspect)
+    _add_json(inspect)
+
+    export = command("export", "write a model and its default decoder as one graph")
+    export.add_argument("model", metavar="MODEL")
+    export.add_argument("--out", required=True, help="an .onnx file, or a .pt2 file for torch.export")
+    export.add_argument("--miss_cost", type=miss_cost, help="default: the model's own")
+
+    download = command("download", "fetch a public data set into the cache")
+    download.add_argument("name", nargs="?", metavar="NAME", help="leave it out to list the sets")
+    download.add_argument("--out", help="another folder than the cache")
+    download.add_argument("--mirror", help="an address that serves the same files")
+    return parser
+
+
+def _add_diagnose(parser: argparse.ArgumentParser) -> None:
+    _add_model_and_file(parser)
+    parser.add_argument("--out", default="report.html", help="the HTML report (default: %(default)s)")
+    goal = parser.add_mutually_exclusive_group()
+    goal.add_argument("--mean_labels", type=float, help="goal: this many labels a row, in place of best micro-F1")
+    goal.add_argument("--miss_rate", type=float, help="goal: miss at most this share of a row's labels, as 0.1")
+    parser.add_argument("--miss_costs", type=numbers, help="the miss costs to try, as [0.5, 1, 2]")
+    parser.add_argument("--rows", type=names, help="the ids of rows to draw")
+    _add_flag(parser, "--save", "make the recommended miss cost the model's default")
+    _add_json(parser)
+
+
+def _add_tree(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE")
+    target = parser.add_mutually_exclusive_group(required=True)
+    target.add_argument("--target", metavar="COLUMN", help="a column with two values")
+    target.add_argument("--label", help="in hierarchical data, one label; rows that lack its parents are left out")
+    parser.add_argument("--hierarchy", help="with --label, a hierarchy file")
+    parser.add_argument("--positive", help="the target's value that means presence")
+    parser.add_argument("--penalties", type=numbers, help="as [1, 5, 20]; default: 14 from 1 to 200")
+    parser.add_argument("--penalised", choices=["fn", "fp"], default="fn", help="misses, or false alarms")
+    parser.add_argument("--criterion", choices=["information", "gini"], default="information")
+    parser.add_argument("--predictors", type=names, help="the columns to use; default: all others")
+    parser.add_argument("--categorical", type=names, help="columns of numbers that are categories")
+    parser.add_argument("--minsplit", type=count, default=20, help="the fewest rows in a node that is split")
+    parser.add_argument("--minbucket", type=count, default=7, help="the fewest rows in a leaf")
+    parser.add_argument("--maxdepth", type=count, default=30)
+    parser.add_argument("--maxsurrogate", type=int, default=5)
+    parser.add_argument("--cp", type=float, default=0.01, help="the share of the root's cost that a split must save")
+    parser.add_argument("--folds", type=int, default=10, help="for cross-validation; 0 for none")
+    parser.add_argument("--max_error", type=float, default=0.01, help="the largest iPrCMT of an eligible penalty")
+    parser.add_argument("--coverage", type=float, default=0.95, help="the share of the best iLCPT that is enough")
+    parser.add_argument("--compare", type=numbers, help="two penalties whose trees are drawn side by side")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--out", help="the HTML report (default: report.html, or none with --json)")
+    _add_reading(parser)
+    _add_json(parser)
+
+
+def _add_model_and_file(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder that hirom fit wrote")
+    parser.add_argument("file", metavar="FILE", nargs="+", help="data files or image folders")
+    parser.add_argument("--device", default="auto", help="default: a GPU if there is one")
+    parser.add_argument("--batch_size", type=count, help="rows at a time")
+    _add_reading(parser)
+
+
+def _add_reading(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading the file", "Columns default to those that a model was trained on.")
+    for name, summary in (READING | SAVED_AS).items():
+        group.add_argument(f"--{name}", help=summary)
+    group.add_argument("--text_columns", type=names, help="the columns to read as text")
+    group.add_argument("--level_columns", type=names, help="one label column per level")
+    group.add_argument("--quotes", type=yes_or_no, help="false if quotation marks are ordinary characters")
+    _add_flag(group, "--skip_unreadable", "leave out images that cannot be read")
+
+
+def _add_decoding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--miss_cost", type=miss_cost, help="a number, balanced or best_f1; default: the model's own")
+    parser.add_argument("--max_labels", type=int, help="the most labels in a row, ancestors included")
+    parser.add_argument("--rule", default="hirom", help="hirom, cssa, top_down, h_loss, path, leaf or f1")
+    parser.add_argument("--label_costs", help="a table with the column label, and cost or miss_cost or both")
+
+
+def _add_json(parser: argparse.ArgumentParser) -> None:
+    _add_flag(parser, "--json", "print JSON in place of a table")
+
+
+def _add_flag(parser: Any, name: str, summary: str) -> None:
+    parser.add_argument(name, action="store_true", default=None, help=summary)
+
+
+def names(text: str) -> list[str]:
+    """`[a, b]`, or one name. Every item stays text, so that the id 01 is not the number 1."""
+    if not text.lstrip().startswith("["):
+        return [text]
+    import yaml
+
+    try:
+        items = yaml.load(text, yaml.BaseLoader)
+    except yaml.YAMLError:
+        raise ValueError(text) from None
+    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+        raise ValueError(text)
+    return items
+
+
+def numbers(text: str) -> list[float]:
+    return [float(item) for item in text.strip("[] ").replace(",", " ").split()]
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be 1 or more; found {text}")
+    return int(text)
+
+
+def miss_cost(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def yes_or_no(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"must be true or false; found {text}")
+    return text.lower() == "true"

@@ -1,0 +1,32 @@
+"""`hirom predict`."""
+
+import os
+from argparse import Namespace
+
+import torch
+import torch.distributed as dist
+
+from ..devices import choose_device
+from ..model import load
+from ..prediction import predict_file, schema_of
+from .shared import decoding_options, files, read_options
+
+
+def run(options: Namespace) -> None:
+    is_sharded = "TORCHELASTIC_RUN_ID" in os.environ
+    device = choose_device(options.device)
+    if is_sharded and device.type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    model = load(options.model, device=str(device))
+    reading = read_options(options, schema_of(model))
+    decoding = decoding_options(options, model.hierarchy, model.resolve_miss_cost(options.miss_cost))
+    if is_sharded:
+        dist.init_process_group("gloo")
+    rows = predict_file(
+        model, files(options), options.out, reading, options.batch_size, time_limit=options.time_limit, **decoding
+    )
+    if is_sharded:
+        dist.barrier()
+        dist.destroy_process_group()
+    if rows:
+        print(f"Wrote {rows:,} rows to {options.out}")

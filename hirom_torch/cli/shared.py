@@ -1,0 +1,49 @@
+"""What several commands do with their options and their results."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from ..data.label_costs import read_label_costs
+from ..data.options import ReadOptions
+from ..data.rows import Schema
+from ..errors import InputError
+from ..hierarchy import Hierarchy
+from .parser import names
+
+
+def files(options: Namespace) -> list[str]:
+    try:
+        return [path for given in options.file for path in ([given] if Path(given).exists() else names(given))]
+    except ValueError as error:
+        raise InputError(f"cannot read the list of files {error}") from None
+
+
+def read_options(options: Namespace, schema: Schema | None = None) -> ReadOptions:
+    given = {field.name: getattr(options, field.name, None) for field in fields(ReadOptions)}
+    base = schema.options.for_other_files() if schema else ReadOptions()
+    if given["label_column"]:
+        base = replace(base, level_columns=None)
+    return replace(base, **{name: value for name, value in given.items() if value is not None})
+
+
+def decoding_options(options: Namespace, hierarchy: Hierarchy, miss_cost: Any) -> dict[str, Any]:
+    costs, miss_costs = read_label_costs(options.label_costs, hierarchy) if options.label_costs else ({}, {})
+    if miss_costs:
+        miss_cost = [miss_costs.get(name, miss_cost) for name in hierarchy.names]
+    return {"miss_cost": miss_cost, "max_labels": options.max_labels, "rule": options.rule, "costs": costs or None}
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    cells = [list(header), *([_shown(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    for first, *others in cells:
+        print("  ".join([first.ljust(widths[0]), *(cell.rjust(w) for cell, w in zip(others, widths[1:]))]).rstrip())
+
+
+def _shown(cell: Any) -> str:
+    if isinstance(cell, float):
+        return "-" if cell != cell else f"{cell:.4f}"
+    return "-" if cell is None else str(cell)

@@ -1,0 +1,101 @@
+"""Numbers scaled, missing values filled and flagged, categories one-hot."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ...errors import InputError
+from ..cells import conform
+from .base import Preprocessor
+
+MOST_LEVELS = 256
+OFTEN_MISSING = 0.02
+HEAVY_TAIL = 5  # a deviation this many times what the quartiles suggest comes from a few huge values
+SOFT_LIMIT = 4
+
+
+@dataclass(eq=False, repr=False)
+class TablePreprocessor(Preprocessor):
+    """`scaling` has a row per numeric column: median, tail scale (0 for none), mean and deviation."""
+
+    columns: list[str]
+    levels: dict[str, list[str]]
+    flagged: list[str]
+    scaling: np.ndarray
+    centre: np.ndarray
+
+    @classmethod
+    def fit(cls, frame: pd.DataFrame, types: dict[str, str]) -> "TablePreprocessor":
+        levels, flagged, scaling = {}, [], []
+        for name, kind in types.items():
+            if kind == "category":
+                counts = Counter(filter(None, frame[name].tolist()))
+                common = sorted(counts, key=lambda level: (-counts[level], level))[:MOST_LEVELS]
+                levels[name] = [level for level in common if counts[level] > 1 or len(counts) < 20]
+                present = frame[name].notna().to_numpy()
+            else:
+                values = frame[name].to_numpy()
+                present = np.isfinite(values)
+                scaling.append(_fit_scaling(values[present]))
+            if 1 - present.mean() > OFTEN_MISSING:
+                flagged.append(name)
+        fitted = cls(list(types), levels, flagged, np.array(scaling).reshape(-1, 4), np.zeros(1, np.float32))
+        fitted.centre = fitted.prepare(frame.iloc[:: len(frame) // 50_000 + 1]).mean(0)
+        if not fitted.width:
+            raise InputError("no column can be learned from: every value is different. Is it text? Set text_columns")
+        return fitted
+
+    @property
+    def width(self) -> int:
+        return len(self.centre)
+
+    def accept(self, raw: Any) -> pd.DataFrame:
+        if isinstance(raw, dict) or (isinstance(raw, list) and raw and isinstance(raw[0], dict)):
+            raw = pd.DataFrame([raw] if isinstance(raw, dict) else raw)
+        if not isinstance(raw, pd.DataFrame):
+            array = raw.detach().cpu().numpy() if isinstance(raw, Tensor) else raw
+            array = array if isinstance(array, np.ndarray) else np.array(array, dtype=object)
+            if array.ndim > 2 or (array.shape[-1:] != (len(self.columns),) and array.shape != (0,)):
+                raise InputError(f"the input must have shape (rows, {len(self.columns)}); found {array.shape}")
+            raw = pd.DataFrame(array.reshape(-1, len(self.columns)), columns=self.columns)
+        return conform(raw, {name: "category" if name in self.levels else "number" for name in self.columns})
+
+    def prepare(self, inputs: pd.DataFrame) -> np.ndarray:
+        numeric = [name for name in self.columns if name not in self.levels]
+        values = inputs[numeric].to_numpy(float)
+        median, tail, mean, deviation = self.scaling.T
+        scaled = (_tamed(np.where(np.isfinite(values), values, np.nan), median, tail) - mean) / deviation
+        scaled = np.nan_to_num(scaled).clip(-1e6, 1e6).astype(np.float32)
+        blocks = [scaled / np.sqrt(1 + (scaled / SOFT_LIMIT) ** 2)]
+        for name, levels in self.levels.items():
+            code = {**{level.casefold(): i for i, level in enumerate(levels)}, **{v: i for i, v in enumerate(levels)}}
+            found = [code.get(cell, code.get(cell.casefold(), -1)) if cell else -1 for cell in inputs[name].tolist()]
+            blocks.append(np.array(found, dtype=int)[:, None] == np.arange(len(levels)))
+        for name in self.flagged:
+            column = inputs[name].to_numpy()
+            blocks.append((pd.isna(column) if name in self.levels else ~np.isfinite(column))[:, None])
+        return np.ascontiguousarray(np.hstack(blocks, dtype=np.float32) - self.centre)
+
+    def batch(self, prepared: np.ndarray, training: bool = False) -> Tensor:
+        return torch.from_numpy(prepared)
+
+
+def _fit_scaling(values: np.ndarray) -> list[float]:
+    if not len(values) or values.min() == values.max():
+        return [0, 0, 0, np.inf]  # nothing was learned about this column, so it must stay silent
+    low, median, high = np.quantile(values, [0.25, 0.5, 0.75])
+    spread = (high - low) / 1.35
+    tail = spread if values.std() > HEAVY_TAIL * spread else 0
+    tamed = _tamed(values, median, tail)
+    # Dividing a rare yes-or-no by its deviation would make it shout.
+    two_valued = np.isin(tamed, [tamed.min(), tamed.max()]).all()
+    return [median, tail, tamed.mean(), np.ptp(tamed) / 0.7 if two_valued else tamed.std()]
+
+
+def _tamed(values: np.ndarray, median: Any, tail: Any) -> np.ndarray:
+    return np.where(tail > 0, np.arcsinh((values - median) / np.where(tail > 0, tail, 1)), values)

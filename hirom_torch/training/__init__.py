@@ -1,0 +1,21 @@
+"""Training with Lightning. Nothing outside this package imports Lightning or torchmetrics."""
+
+from .data import DataModule
+from .experiment import Experiment, fit
+from .metrics import HLoss, HierarchicalF1, HierarchicalPrecision, HierarchicalRecall, HMCLoss, MacroF1, MicroAP, Risk
+from .task import Task
+
+__all__ = [
+    "DataModule",
+    "Experiment",
+    "HLoss",
+    "HMCLoss",
+    "HierarchicalF1",
+    "HierarchicalPrecision",
+    "HierarchicalRecall",
+    "MacroF1",
+    "MicroAP",
+    "Risk",
+    "Task",
+    "fit",
+]

@@ -1,0 +1,111 @@
+"""From data and a recipe to an untrained model, with the data prepared for it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from .. import backbones
+from ..backbones.text import load_transformer
+from ..data import preprocessing
+from ..errors import InputError
+from ..model import HierarchicalClassifier
+from ..progress import log
+from .data import DataModule, as_features
+from .encoding import encode_once
+from .heldout import count_labels
+from .loading import Split
+from .recipe import FOLD_ROWS, Recipe, for_dense, for_fine_tuning, for_sparse
+
+DEFAULT_BACKBONES = {"table": "mlp", "sparse": "mlp", "text": "ngram", "image": "timm/vit_small_patch14_dinov2.lvd142m"}
+
+
+def assemble(data: DataModule, recipe: Recipe, device: torch.device) -> tuple[HierarchicalClassifier, Recipe]:
+    """The model, and the recipe with every choice made."""
+    kind, inputs, target = data.schema.kind, data.train_rows.inputs, data.train_target
+    recipe = recipe.filled(backbone=DEFAULT_BACKBONES[kind])
+    learn, held = data.draw_held_out()
+    preprocessor: preprocessing.Preprocessor
+    backbone: Any
+    if kind == "image" or (kind == "text" and recipe.backbone not in ("ngram", "mlp", "linear")):
+        recipe = recipe.filled(freeze=recipe.pretrained and device.type == "cpu")
+        encoder, preprocessor = _pretrained(kind, recipe, device)
+        if recipe.freeze:
+            log.info("%s is frozen, and its features are computed once. --model.freeze false fine-tunes it, which is slow without a GPU.", recipe.backbone)
+            features = encode_once(encoder, preprocessor, inputs, device)
+            split = Split(features, as_features, target, learn)
+            top, recipe = _dense(data, recipe, features, split)
+            backbone = backbones.Frozen(encoder, top)
+            backbone.standardize(torch.from_numpy(features[learn]))
+        else:
+            lengths = np.array([len(text) for text in inputs]) if kind == "text" else None
+            split = Split(inputs, preprocessor.batch, target, learn, lengths=lengths)
+            data.batch_size = data.batch_size or 32
+            backbone, recipe = encoder, for_fine_tuning(recipe, len(learn), data.batch_size)
+    else:
+        if recipe.backbone not in (DEFAULT_BACKBONES[kind], "mlp", "linear") and not (
+            kind == "table" and isinstance(recipe.backbone, nn.Module)
+        ):
+            raise InputError(f"for {kind} data the backbone must be mlp or linear; found {recipe.backbone!r}")
+        preprocessor, width = _fitted_preprocessor(data)
+        split = Split(preprocessor.prepare(inputs), preprocessor.batch, target, learn)
+        backbone, recipe = _dense(data, recipe, split.prepared, split) if kind == "table" else _sparse(data, recipe, width)
+
+    model = HierarchicalClassifier(backbone, data.hierarchy, preprocessor=preprocessor, unknown_below=data.unknown_below)
+    model.schema = data.schema
+    if model.members >= 3 and not data.val_rows and model.members <= len(data.train_rows) <= FOLD_ROWS:
+        # Each member leaves out its own fold, so every row is both learned from and held out.
+        split.rows = held = np.arange(len(data.train_rows))
+        split.folds = np.random.default_rng(data.seed).permutation(len(held)) % model.members
+    model.start_at_base_rates(*count_labels(model, target, split.rows))
+    data.attach(model, split, held, device)
+    return model, recipe
+
+
+def _fitted_preprocessor(data: DataModule) -> tuple[preprocessing.Preprocessor, int]:
+    inputs, kind = data.train_rows.inputs, data.schema.kind
+    fitted: Any
+    if kind == "table":
+        fitted = preprocessing.TablePreprocessor.fit(inputs, data.schema.columns)
+    else:
+        fitted = (preprocessing.NgramPreprocessor if kind == "text" else preprocessing.SparsePreprocessor).fit(inputs)
+    return fitted, fitted.width
+
+
+def _pretrained(kind: str, recipe: Recipe, device: torch.device) -> tuple[Any, preprocessing.Preprocessor]:
+    if not isinstance(recipe.backbone, str):
+        raise InputError(f"for {kind} data, name a backbone; to train a module of your own, use hr.Task")
+    if kind == "text":
+        return load_transformer(recipe.backbone, recipe.max_tokens, recipe.pretrained)
+    # The default takes 14-pixel patches, and on a CPU 12 x 12 of them take half the time of 16 x 16.
+    is_slow = recipe.backbone == DEFAULT_BACKBONES["image"] and device.type == "cpu"
+    size = recipe.image_size or (168 if is_slow else 224)
+    encoder = backbones.ImageEncoder(recipe.backbone, size, recipe.pretrained)
+    return encoder, preprocessing.ImagePreprocessor(size, **encoder.normalization, augment=recipe.augment)
+
+
+def _dense(data: DataModule, recipe: Recipe, x: np.ndarray, split: Split) -> tuple[nn.Module, Recipe]:
+    data.batch_size = data.batch_size or _batch_size(data, 128)
+    if isinstance(recipe.backbone, nn.Module):
+        own = recipe.filled(members=1, lr=2e-3, weight_decay=0.01)
+        return recipe.backbone, for_dense(own, x, split.target, data.batch_size)
+    if recipe.backbone == "linear":
+        plain = recipe.filled(members=1, marginal_weight=0.0)
+        return backbones.Linear(x.shape[1]), for_dense(plain, x, split.target, data.batch_size)
+    chosen: Any = for_dense(recipe, x, split.target, data.batch_size)
+    rates = chosen.dropout, chosen.input_dropout, chosen.input_noise
+    return backbones.MLP(x.shape[1], chosen.hidden, *rates, chosen.members), chosen
+
+
+def _sparse(data: DataModule, recipe: Recipe, width: int) -> tuple[nn.Module, Recipe]:
+    data.batch_size = data.batch_size or _batch_size(data, 128)
+    chosen: Any = for_sparse(recipe, len(data.train_rows), width, len(data.hierarchy), data.batch_size)
+    rates = chosen.dropout, chosen.input_dropout
+    return backbones.SparseMLP(width, chosen.hidden, *rates, chosen.members, recipe.backbone == "linear"), chosen
+
+
+def _batch_size(data: DataModule, usual: int) -> int:
+    rows = len(data.train_rows)
+    size = 4 * usual if rows > FOLD_ROWS else usual if rows > 500 else 32
+    return max(8, min(size, (1 << 22) // len(data.hierarchy)))

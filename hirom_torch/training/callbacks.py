@@ -1,0 +1,105 @@
+"""Early stopping, resumable checkpoints and progress."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.callbacks import Callback, Checkpoint, ProgressBar
+from torch import Tensor
+
+from ..progress import progress
+from .loading import mix
+
+
+class KeepBest(Callback):
+    """Remembers the weights with the best held-out average precision, and stops when it no longer rises."""
+
+    def __init__(self, patience: int) -> None:
+        self.patience = patience
+        self.state: dict[str, Any] = {"score": -1.0, "loss": 0.0, "waited": 0, "checked_step": -1, "weights": {}}
+
+    def on_fit_start(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
+        trainer.should_stop = self.state["waited"] >= self.patience
+
+    def on_validation_end(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
+        if trainer.sanity_checking or trainer.state.fn != "fit":
+            return
+        score, loss = (float(trainer.callback_metrics[name]) for name in ("val_micro_ap", "val_loss"))
+        self.state["checked_step"] = trainer.global_step
+        # A few rows are soon ranked perfectly. While the loss still falls, training is still helping.
+        if score > self.state["score"] or loss < self.state["loss"]:
+            weights = {name: t.to("cpu", copy=True) for name, t in _changing(task).items()}
+            self.state |= {"score": score, "loss": loss, "waited": 0, "weights": weights}
+        else:
+            self.state["waited"] += 1
+        trainer.should_stop |= trainer.strategy.broadcast(self.state["waited"] >= self.patience)
+
+    def restore(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
+        """Weights from after the last check are not known to be worse, so they stay."""
+        if self.state["checked_step"] == trainer.global_step:
+            task.load_state_dict(self.state["weights"], strict=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.state = state_dict
+
+
+class SeedEachEpoch(Callback):
+    """Makes an epoch's random numbers independent of what came before, so a resumed run repeats them."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
+        torch.manual_seed(mix(self.seed, trainer.current_epoch, trainer.global_rank))
+
+
+class LastCheckpoint(Checkpoint):
+    """Replaces one checkpoint at the end of an epoch, if the last is at least `seconds` old."""
+
+    def __init__(self, path: Path, seconds: float) -> None:
+        self.path, self.seconds, self.saved_at = path, seconds, -float("inf")
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
+        is_last = trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs
+        if trainer.strategy.broadcast(is_last or time.monotonic() - self.saved_at >= self.seconds):
+            scratch = self.path.with_suffix(".partial")
+            trainer.save_checkpoint(scratch, weights_only=False)
+            if trainer.is_global_zero:
+                os.replace(scratch, self.path)
+            self.saved_at = time.monotonic()
+
+
+class StepBar(ProgressBar):
+    """One bar for the whole run, on standard error."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.enabled = True
+
+    def disable(self) -> None:
+        self.enabled = False
+
+    def enable(self) -> None:
+        self.enabled = True
+
+    def on_train_start(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
+        total = trainer.estimated_stepping_batches
+        self.bar = progress("Training", total=total, initial=trainer.global_step, disable=not self.enabled)
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
+        self.bar.set_postfix(epoch=trainer.current_epoch + 1, refresh=False, **trainer.progress_bar_metrics)
+        self.bar.update(trainer.global_step - self.bar.n)
+
+    def on_train_end(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
+        self.bar.close()
+
+
+def _changing(task: pl.LightningModule) -> dict[str, Tensor]:
+    frozen = {name for name, parameter in task.named_parameters() if not parameter.requires_grad}
+    return {name: tensor for name, tensor in task.state_dict().items() if name not in frozen}

@@ -1,0 +1,111 @@
+"""`fit`, `validate` and `test` on LightningCLI."""
+
+import pickle
+from pathlib import Path
+from typing import Any, NoReturn
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from torch import nn
+
+from .. import storage
+from ..errors import InputError
+from ..model import load
+from ..progress import log
+from .data import DataModule
+from .experiment import CHECKPOINT, CHECKPOINT_SECONDS, Experiment, quiet_lightning
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise InputError(f"{' '.join(message.split())} (--help lists the options)")
+
+
+class TrainingCLI(LightningCLI):
+    model: Experiment
+    datamodule: DataModule
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        offered = LightningCLI.subcommands()
+        return {name: offered[name] | {"weights_only"} for name in ("fit", "validate", "test")}
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--out", type=str, required=True, help="The model folder. Logs and a checkpoint go below it.")
+        parser.add_argument("--resume", type=bool, default=False, nargs="?", const=True, help="Go on from the checkpoint under --out, if there is one.")
+        parser.add_argument("--checkpoint_seconds", type=float, default=CHECKPOINT_SECONDS, help="The least time between checkpoints.")
+        parser.link_arguments("data", "model.data", apply_on="instantiate")
+        parser.link_arguments("trainer.accelerator", "model.accelerator")
+        parser.set_defaults({"trainer.check_val_every_n_epoch": None})
+
+    def before_instantiate_classes(self) -> None:
+        self.out = Path(self._get(self.config, "out"))
+        if self.subcommand == "fit":
+            storage.check_writable(self.out)
+        self.checkpoint = self._find_checkpoint()
+
+    def instantiate_trainer(self, **kwargs: Any) -> pl.Trainer:
+        given = {**self._get(self.config_init, "trainer", default={}), **kwargs}
+        options = self.model.trainer_options(given, self.out, self._get(self.config, "checkpoint_seconds"))
+        if not options["logger"] or self.subcommand != "fit":
+            self.save_config_callback = None
+        return self._instantiate_trainer(options, [])
+
+    def fit(self, **_: Any) -> None:
+        if self.checkpoint:
+            log.info("Resuming from %s", self.checkpoint)
+        self.trainer.fit(self.model, self.datamodule, ckpt_path=self.checkpoint, weights_only=True)
+        model = self.model.model
+        if self.trainer.is_global_zero and model.miss_costs:
+            costs = ", ".join(f"{name} {value:.3g}" for name, value in model.miss_costs.items())
+            print(f"Saved the model in {self.out}. Its miss cost is {model.miss_cost:.3g} ({costs}).")
+
+    def validate(self, verbose: bool = True, **_: Any) -> None:
+        self._load_weights()
+        self.trainer.validate(self.model, self.datamodule, self.checkpoint, verbose, weights_only=True)
+
+    def test(self, verbose: bool = True, **_: Any) -> None:
+        self._load_weights()
+        self.trainer.test(self.model, self.datamodule, self.checkpoint, verbose, weights_only=True)
+
+    def _load_weights(self) -> None:
+        """Without a checkpoint, score the finished model in --out."""
+        if self.checkpoint is None:
+            own = self.model.recipe.backbone
+            saved = load(self.out, own if isinstance(own, nn.Module) else None)
+            if saved.hierarchy != self.datamodule.hierarchy:
+                raise InputError(f"the model in {self.out} has other labels than this data")
+            self.model.model = saved
+            self.datamodule.use(saved)
+
+    def _find_checkpoint(self) -> Path | None:
+        given, last = self._get(self.config, "ckpt_path"), self.out / CHECKPOINT
+        if given is None:
+            if not (self._get(self.config, "resume") and last.exists()):
+                return None
+            given = last
+        path = last if str(given) == "last" else Path(given)
+        try:
+            torch.load(path, map_location="cpu", weights_only=True, mmap=True)["state_dict"]
+        except (OSError, RuntimeError, KeyError, TypeError, pickle.UnpicklingError):
+            raise InputError(f"the checkpoint {path} is missing or damaged") from None
+        return path
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would take options from the checkpoint here. Ours hold none."""
+
+
+def run(arguments: list[str]) -> None:
+    with quiet_lightning():
+        TrainingCLI(
+            Experiment,
+            DataModule,
+            args=arguments,
+            seed_everything_default=0,
+            parser_class=_Parser,
+            parser_kwargs={"prog": "hirom"},
+            save_config_kwargs={"overwrite": True},
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )

@@ -1,0 +1,168 @@
+"""The LightningDataModule that reads users' files."""
+
+import os
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import lightning.pytorch as pl
+import numpy as np
+import scipy.sparse
+import torch
+from torch.utils.data import DataLoader
+
+from ..backbones import Features, Frozen
+from ..data import datasets
+from ..data.hierarchies import read_hierarchy
+from ..data.options import ReadOptions
+from ..data.reading import read_data
+from ..data.rows import Rows
+from ..data.targets import encode_targets, hierarchy_of
+from ..errors import InputError, InputWarning, some
+from ..hierarchy import Hierarchy
+from ..model import HierarchicalClassifier
+from ..progress import log
+from .encoding import encode_once
+from .loading import Split
+
+MOST_HELD_OUT = 10_000
+
+
+class DataModule(pl.LightningDataModule):
+    def __init__(
+        self,
+        train: str | list[str] | None = None,
+        val: str | list[str] | None = None,
+        test: str | list[str] | None = None,
+        dataset: str | None = None,
+        hierarchy: str | None = None,
+        hierarchy_options: dict[str, Any] | None = None,
+        unknown_below: bool = False,
+        val_fraction: float = 0.1,
+        batch_size: int | None = None,
+        workers: int | None = None,
+        **options: Any,
+    ) -> None:
+        """Files to learn from.
+
+        Args:
+            train: A table, an ARFF or LIBSVM file or an image folder, or a list of them.
+            val: Rows for early stopping and calibration. Default: rows held out from train.
+            test: Rows for the test command. Fitting never reads them.
+            dataset: The name of a public set, such as eisen_FUN, in place of the files.
+            hierarchy: A hierarchy file. Default: the one that the data declares, or the tree of its paths.
+            hierarchy_options: For read_hierarchy, such as {format: edges} or {namespace: molecular_function}.
+            unknown_below: Take a label that stops at an inner node for "unknown below", not "none below".
+            val_fraction: The share of rows to hold out, where ensemble members do not hold out a fold each.
+            batch_size: Rows per step and process. Default: chosen for the backbone.
+            workers: Processes that prepare batches. Default: none on a CPU, several for images on a GPU.
+        """
+        super().__init__()
+        self.options = ReadOptions(**options)
+        named: Any = datasets.locate(dataset) if dataset else (None, None, None)
+        train, val, self._test_source = (given or found for given, found in zip((train, val, test), named))
+        if not train:
+            raise InputError("name the training data with --data.train FILE")
+        if not 0 < val_fraction < 1 or (batch_size is not None and batch_size < 1):
+            raise InputError("val_fraction must lie between 0 and 1, and batch_size must be 1 or more")
+        self.unknown_below, self.val_fraction = unknown_below, val_fraction
+        self.batch_size, self.workers = batch_size, workers
+        given = self._given_hierarchy(hierarchy, hierarchy_options or {})
+        self.train_rows = train if isinstance(train, Rows) else read_data(train, self.options)
+        self.schema = self.train_rows.schema
+        self.hierarchy = given or hierarchy_of(self.train_rows)
+        self.train_target = encode_targets(self.train_rows, self.hierarchy, strict=True).closed
+        self.val_rows = self._read(val) if val else None
+        if self.val_rows:
+            self.val_target = self._target(self.val_rows, strict=given is not None)
+        if len(self.train_rows) < 2 or not self.train_target.nnz:
+            raise InputError("training needs at least two rows, and at least one label among them")
+        unseen = np.flatnonzero(np.bincount(self.train_target.indices, minlength=len(self.hierarchy)) == 0)
+        if len(unseen):
+            names = some((self.hierarchy.titles[label] for label in unseen), most=3)
+            message = f"{len(unseen):,} of {len(self.hierarchy):,} labels have no training row: {names}"
+            warnings.warn(message, InputWarning, stacklevel=2)
+        self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+    def draw_held_out(self) -> tuple[np.ndarray, np.ndarray]:
+        """The training file's rows to learn from, and those to hold out."""
+        count = len(self.train_rows)
+        order = np.random.default_rng(self.seed).permutation(count)
+        held = 0 if self.val_rows else min(max(round(count * self.val_fraction), 1), MOST_HELD_OUT, count - 1)
+        if held:
+            # Never take the only row that shows a label, if others will do.
+            alone = np.bincount(self.train_target.indices, minlength=len(self.hierarchy)) == 1
+            order = order[np.argsort((self.train_target @ alone)[order], kind="stable")]
+        return np.sort(order[held:]), np.sort(order[:held])
+
+    def attach(self, model: HierarchicalClassifier, train: Split, held: np.ndarray, device: torch.device) -> None:
+        """Make the validation rows, once the model has settled how inputs are prepared."""
+        self.model, self.train_split, self._device = model, train, device
+        if self.val_rows:
+            self.val_split = self.split_for(model, self.val_rows.inputs, self.val_target, device)
+        else:
+            self.val_split = replace(train, rows=held)
+        if self.workers is None:
+            is_busy = self.schema.kind == "image" and device.type != "cpu" and not isinstance(model.backbone, Frozen)
+            self.workers = min(8, os.cpu_count() or 1) if is_busy else 0
+
+    def use(self, model: HierarchicalClassifier) -> None:
+        """Prepare rows for a model that was saved earlier, in place of the one that was assembled."""
+        train = replace(
+            self.split_for(model, self.train_rows.inputs, self.train_target, self._device), folds=self.train_split.folds
+        )
+        self.attach(model, train, self.val_split.rows, self._device)
+
+    @staticmethod
+    def split_for(model: HierarchicalClassifier, inputs: Any, target: scipy.sparse.csr_array, device: torch.device) -> Split:
+        assert model.preprocessor is not None
+        rows = np.arange(target.shape[0])
+        if isinstance(model.backbone, Frozen):
+            return Split(encode_once(model.backbone.encoder, model.preprocessor, inputs, device), as_features, target, rows)
+        return Split(model.preprocessor.prepare(inputs), model.preprocessor.batch, target, rows)
+
+    def train_dataloader(self) -> DataLoader:
+        assert self.trainer is not None
+        return self._loader(self.train_split, self.batch_size or 1, (self.seed, self.trainer.current_epoch))
+
+    def val_dataloader(self) -> DataLoader:
+        return self._loader(self.val_split, self.scoring_batch_size)
+
+    def test_dataloader(self) -> DataLoader:
+        if not self._test_source:
+            raise InputError("name the test data with --data.test FILE")
+        rows = self._read(self._test_source)
+        split = self.split_for(self.model, rows.inputs, self._target(rows, strict=False), self._device)
+        return self._loader(split, self.scoring_batch_size)
+
+    @property
+    def scoring_batch_size(self) -> int:
+        return max(self.batch_size or 1, self.model.batch_size // self.model.members)
+
+    def _loader(self, split: Split, batch_size: int, shuffle: tuple[int, int] | None = None) -> DataLoader:
+        place = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        return split.loader(batch_size, self.workers or 0, *place, shuffle)
+
+    def _given_hierarchy(self, source: Any, options: dict[str, Any]) -> Hierarchy | None:
+        if source is None or isinstance(source, Hierarchy):
+            return source
+        known = ("format", "subtree", "namespace", "path_names", "separator", "encoding")
+        if odd := options.keys() - set(known):
+            raise InputError(f"hierarchy_options takes {', '.join(known)}; found {some(odd)}")
+        hierarchy = read_hierarchy(source, **{"separator": self.options.path_separator, **options})
+        log.info("%s: %r", source, hierarchy)
+        return hierarchy
+
+    def _read(self, source: Any) -> Rows:
+        return source if isinstance(source, Rows) else read_data(source, self.schema.options, self.schema)
+
+    def _target(self, rows: Rows, strict: bool) -> scipy.sparse.csr_array:
+        target, unknown = encode_targets(rows, self.hierarchy, strict)
+        if unknown:
+            message = f"{len(unknown):,} labels that training lacks count only by their ancestors: {some(unknown)}"
+            warnings.warn(message, InputWarning, stacklevel=2)
+        return target
+
+
+def as_features(values: np.ndarray, training: bool) -> Features:
+    return Features(torch.from_numpy(values))

@@ -1,0 +1,91 @@
+"""What `fit` does with held-out rows once training is over: calibrate, and work out the named miss costs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from ..calibration import Cells, base_logits, best_f1_miss_cost, fit_calibration
+from ..devices import to_device
+from ..errors import InputError
+from ..functional import balance
+from ..metrics import PrecisionCurve
+from ..model import BATCH_CELLS, HierarchicalClassifier, evaluating
+from ..progress import progress
+from .loading import Split
+from .task import Task
+
+MOST_CELLS = 1 << 26
+MOST_ELIGIBLE = 4_000_000
+
+
+def count_labels(model: HierarchicalClassifier, target: scipy.sparse.csr_array, rows: np.ndarray) -> Tensor:
+    """Per label, how many of these rows have it, and how many have all its parents."""
+    structure, chosen = model.hierarchy.structure, target[rows]
+    needed, labels = np.diff(structure.parent_start), len(model.hierarchy)
+    positives = np.bincount(chosen.indices, minlength=labels)
+    eligible = np.where(needed, positives[structure.main_parent], len(rows))
+    joins = np.flatnonzero(needed > 1)
+    ones = np.ones(len(structure.parents), np.int32)
+    parents = scipy.sparse.csr_array((ones, structure.parents, structure.parent_start), (labels, labels))[joins]
+    eligible[joins] = 0
+    for start in range(0, len(rows) if len(joins) else 0, 10_000):
+        parents_on = chosen[start : start + 10_000] @ parents.T
+        complete = parents_on.indices[parents_on.data == needed[joins][parents_on.indices]]
+        eligible[joins] += np.bincount(complete, minlength=len(joins))
+    return torch.from_numpy(np.stack([positives, eligible]))
+
+
+def finish(task: Task, split: Split, batch_size: int, calibrate: bool) -> None:
+    model = task.model
+    most = max(1, MOST_CELLS // len(model.hierarchy))
+    if len(split) > most:
+        split = replace(split, rows=np.random.default_rng(0).permutation(split.rows)[:most])
+    model.slope.fill_(1)
+    model.shift.fill_(0)
+    with evaluating(model):
+        batches = (to_device(batch, model.slope.device) for batch in progress("Calibrating", split.loader(batch_size)))
+        logits = torch.cat([task.held_out_logits(batch).cpu() for batch in batches])
+    if not logits.isfinite().all():
+        raise InputError("training diverged: the model's output is not finite. Try a lower lr")
+    if calibrate:
+        base = base_logits(*model.label_counts.cpu())
+        slope, shift = fit_calibration(_cells(model, split, logits, base), model.hierarchy.depths.numpy(), base.numpy())
+        model.slope.copy_(torch.from_numpy(slope))
+        model.shift.copy_(torch.from_numpy(shift))
+    true_scores = []
+    for part, target in _parts(split):
+        marginals = model.marginals(model.calibrated(logits[part].to(model.slope.device)).sigmoid())
+        logits[part] = marginals  # in place, to save memory
+        true_scores.append(logits[part][target].numpy())
+    curve = PrecisionCurve(np.concatenate(true_scores))
+    for part, _ in _parts(split):
+        curve.count(logits[part].numpy())
+    cells = model.training_rows * len(model.hierarchy)
+    model.miss_costs = {"balanced": balance(int(model.label_counts[0].sum()), cells), "best_f1": best_f1_miss_cost(curve)}
+
+
+def _parts(split: Split) -> Iterator[tuple[slice, Tensor]]:
+    step = max(1, BATCH_CELLS // split.target.shape[1])
+    for start in range(0, len(split), step):
+        part = slice(start, start + step)
+        yield part, torch.from_numpy(split.target[split.rows[part]].toarray())
+
+
+def _cells(model: HierarchicalClassifier, split: Split, logits: Tensor, base: Tensor) -> Cells:
+    folds, bases = torch.zeros(len(split), dtype=torch.int64), base[None]
+    if split.folds is not None:
+        # A row must not see itself in the base rate, or a label's only row would look easy to predict.
+        folds = torch.from_numpy(split.folds[split.rows])
+        others = (np.flatnonzero(split.folds != fold) for fold in range(model.members))
+        bases = torch.stack([base_logits(*count_labels(model, split.target, rows)) for rows in others])
+    found, count = [], 0
+    for part, target in _parts(split):
+        row, label = model.learned_cells(target.to(model.slope.device))[0].cpu().nonzero().T
+        found.append((label, logits[part][row, label], bases[folds[part][row], label], target[row, label]))
+        if (count := count + len(row)) > MOST_ELIGIBLE:
+            break
+    return Cells(*(torch.cat(column).numpy() for column in zip(*found)))

@@ -1,0 +1,84 @@
+"""Batches of prepared rows, in an order that depends only on the seed and the epoch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+
+@dataclass
+class Split(Dataset):
+    """Rows to train or score on. Targets stay sparse until a batch is made.
+
+    Attributes:
+        rows: Which rows of `prepared` and `target` belong to the split.
+        folds: For each row of `prepared`, the ensemble member that must not learn from it.
+        lengths: If given, training batches hold rows of like length, which saves padding.
+    """
+
+    prepared: Any
+    to_batch: Callable[[Any, bool], Any]
+    target: scipy.sparse.csr_array
+    rows: np.ndarray
+    folds: np.ndarray | None = None
+    lengths: np.ndarray | None = None
+    shuffler: "Shuffler | None" = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitems__(self, picks: list[int]) -> list[Any]:
+        rows = self.rows[picks]
+        if self.shuffler is None:
+            x = self.to_batch(self.prepared[rows], False)
+        else:
+            # Seeded by the batch, so that augmentation is the same after a resume and in any worker.
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(mix(self.shuffler.seed, self.shuffler.epoch, picks[0]))
+                x = self.to_batch(self.prepared[rows], True)
+        target = torch.from_numpy(self.target[rows].toarray())
+        return [x, target] if self.folds is None else [x, target, torch.from_numpy(self.folds[rows])]
+
+    def loader(
+        self, batch_size: int, workers: int = 0, rank: int = 0, processes: int = 1, shuffle: tuple[int, int] | None = None
+    ) -> DataLoader:
+        """`shuffle` is (seed, first epoch), for training."""
+        sampler: DistributedSampler = DistributedSampler(self, processes, rank, shuffle=False)
+        split = self
+        if shuffle:
+            sampler = Shuffler(self, processes, rank, shuffle[0], batch_size)
+            sampler.set_epoch(shuffle[1])
+            split = replace(self, shuffler=sampler)
+        # With a generator of its own, starting a loader leaves the random numbers of dropout alone.
+        return DataLoader(
+            split, batch_size, sampler=sampler, collate_fn=_as_is, num_workers=workers, generator=torch.Generator()
+        )
+
+
+class Shuffler(DistributedSampler):
+    def __init__(self, split: Split, processes: int, rank: int, seed: int, batch_size: int) -> None:
+        super().__init__(split, processes, rank, seed=mix(seed))
+        self.batch_size = batch_size
+        self.lengths = None if split.lengths is None else split.lengths[split.rows]
+
+    def __iter__(self) -> Iterator[int]:
+        order = np.fromiter(super().__iter__(), int)
+        if self.lengths is not None:
+            whole = len(order) - len(order) % self.batch_size
+            pools = np.arange(whole) // (20 * self.batch_size)
+            batches = order[np.lexsort((self.lengths[order[:whole]], pools))].reshape(-1, self.batch_size)
+            order[:whole] = np.random.default_rng([self.seed, self.epoch]).permutation(batches).ravel()
+        return iter(order.tolist())
+
+
+def mix(*numbers: int) -> int:
+    """One seed from several numbers."""
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
+
+
+def _as_is(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,156 @@
+"""The package's scores as torchmetrics metrics, which add up over batches and processes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
+
+from .. import functional, metrics
+from ..checks import check_same_shape, check_scores, check_sets
+from ..costs import PerLabel
+from ..hierarchy import Hierarchy
+
+EXACT_CELLS = 1 << 24
+
+
+class _RowMean(Metric):
+    higher_is_better, full_state_update = False, False
+    total: Tensor
+    rows: Tensor
+
+    def __init__(self, hierarchy: Hierarchy, miss_cost: PerLabel = 1.0, **options: Any) -> None:
+        own = {name: options.pop(name) for name in ("alpha", "beta", "costs") if name in options}
+        super().__init__(**options)
+        self.options = {"hierarchy": hierarchy, "miss_cost": miss_cost, "reduction": "none", **own}
+        self.add_state("total", torch.tensor(0.0), dist_reduce_fx="sum")
+        self.add_state("rows", torch.tensor(0), dist_reduce_fx="sum")
+
+    def _add(self, values: Tensor) -> None:
+        self.total += values.sum().to(self.total.dtype)
+        self.rows += values.numel()
+
+    def compute(self) -> Tensor:
+        return self.total / self.rows.clamp(min=1)
+
+
+class HMCLoss(_RowMean):
+    """`hr.hmc_loss`, or with `part` only its `false_negative` or `false_positive` term."""
+
+    def __init__(self, hierarchy: Hierarchy, miss_cost: PerLabel = 1.0, part: str | None = None, **options: Any) -> None:
+        super().__init__(hierarchy, miss_cost, **options)
+        self.part = part
+
+    def update(self, pred: Tensor, target: Tensor) -> None:
+        parts = functional.hmc_loss_parts(pred, target, **self.options)
+        self._add(getattr(parts, self.part) if self.part else parts.false_negative + parts.false_positive)
+
+
+class HLoss(_RowMean):
+    """`hr.h_loss`."""
+
+    def update(self, pred: Tensor, target: Tensor) -> None:
+        self._add(functional.h_loss(pred, target, **self.options))
+
+
+class Risk(_RowMean):
+    """`hr.risk`."""
+
+    def update(self, pred: Tensor, marginals: Tensor) -> None:
+        self._add(functional.risk(pred, marginals, **self.options))
+
+
+class _Outcomes(Metric):
+    higher_is_better, full_state_update = True, False
+    counts: Tensor
+
+    def __init__(self, hierarchy: Hierarchy, **options: Any) -> None:
+        super().__init__(**options)
+        self.hierarchy = hierarchy
+        self.add_state("counts", torch.zeros(3, len(hierarchy), dtype=torch.int64), dist_reduce_fx="sum")
+
+    def update(self, pred: Tensor, target: Tensor) -> None:
+        self.counts += metrics.count_outcomes(*functional.check_pair(pred, target, self.hierarchy))
+
+
+class HierarchicalPrecision(_Outcomes):
+    """`hr.hierarchical_precision`."""
+
+    def compute(self) -> Tensor:
+        return metrics.precision_of(self.counts).float()
+
+
+class HierarchicalRecall(_Outcomes):
+    """`hr.hierarchical_recall`."""
+
+    def compute(self) -> Tensor:
+        return metrics.recall_of(self.counts).float()
+
+
+class HierarchicalF1(_Outcomes):
+    """`hr.hierarchical_f1`."""
+
+    def compute(self) -> Tensor:
+        return metrics.f1_of(self.counts.sum(1)).float()
+
+
+class MacroF1(_Outcomes):
+    """`hr.macro_f1`."""
+
+    def compute(self) -> Tensor:
+        return metrics.f1_of(self.counts).mean().float()
+
+
+class MicroAP(Metric):
+    """`hr.micro_average_precision`.
+
+    It is exact up to 16 million cells in a process. Past that, scores are kept to five digits so that equal
+    ones can be merged, which bounds the memory. `hirom evaluate` reads the rows twice and is always exact.
+    """
+
+    higher_is_better, full_state_update = True, False
+    true_scores: list[Tensor]
+    scores: list[Tensor]
+    merged: Tensor | list[Tensor]
+
+    def __init__(self, hierarchy: Hierarchy, ignore: Iterable[str] = (), **options: Any) -> None:
+        super().__init__(**options)
+        self.kept = metrics.kept_labels(hierarchy, ignore)
+        for name in ("true_scores", "scores", "merged"):
+            self.add_state(name, [], dist_reduce_fx="cat")
+
+    def update(self, marginals: Tensor, target: Tensor) -> None:
+        marginals = check_scores(marginals, "marginals", len(self.kept)).detach().float()
+        target, kept = check_sets(target, "target", len(self.kept)), self.kept.to(marginals.device)
+        check_same_shape(marginals=marginals, target=target)
+        self.true_scores.append(marginals[target & kept])
+        self.scores.append((marginals if kept.all() else marginals[..., kept]).flatten().clone())
+        if not self.merged:  # every process must have something to gather
+            self.merged = [marginals.new_zeros(0, 2, dtype=torch.int64)]
+        if sum(map(len, self.scores)) > EXACT_CELLS:
+            self._merge()
+
+    def compute(self) -> Tensor:
+        if isinstance(self.scores, list) and not self.scores:
+            return torch.tensor(0.0)
+        true_scores, scores, merged = (dim_zero_cat(s).cpu() for s in (self.true_scores, self.scores, self.merged))
+        if len(merged):
+            true_scores, scores = (_coarse_bits(part).view(torch.float32) for part in (true_scores, scores))
+        curve = metrics.PrecisionCurve(true_scores.numpy())
+        curve.count(scores.numpy())
+        curve.count_repeated(merged[:, 0].int().view(torch.float32).numpy(), merged[:, 1].numpy())
+        return torch.tensor(curve.average_precision(), dtype=torch.float32)
+
+    def _merge(self) -> None:
+        bits, times = np.unique(_coarse_bits(torch.cat(self.scores)).cpu().numpy(), return_counts=True)
+        pairs = torch.cat([dim_zero_cat(self.merged), torch.tensor(np.stack([bits, times], 1), device=self.device)])
+        distinct, place = pairs[:, 0].unique(return_inverse=True)
+        self.merged = [torch.stack([distinct, torch.zeros_like(distinct).index_add_(0, place, pairs[:, 1])], 1)]
+        self.scores = [self.scores[0].new_zeros(0)]
+
+
+def _coarse_bits(scores: Tensor) -> Tensor:
+    return scores.view(torch.int32) & ~0x7F
