@@ -39,7 +39,11 @@ _MODULES = {
     "model": ["HierarchicalClassifier", "load"],
     "evaluation": ["evaluate"],
     "prediction": ["predict_file"],
+    "exporting": ["export"],
     "training": ["Task", "fit"],
+    "estimators": ["HiromClassifier", "PerLabelClassifier", "hmc_scorer"],
+    "diagnostics": ["CostSensitiveTree", "diagnose", "penalty_sweep"],
+    "data.memory": ["make_rows"],
 }
 _HOME = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOME)

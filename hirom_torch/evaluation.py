@@ -147,7 +147,7 @@ def _baseline(
     tally = _Tally(len(pred))
     tally.rows = rows
     tally.exact = int(((scored.target @ np.where(pred.numpy(), 1, -1)) == int(pred.sum())).sum())
-    tally.outcomes = torch.stack([positives * pred, (rows - positives) * pred, positives * ~pred])
+    tally.outcomes = metrics.constant_outcomes(pred, positives, rows)
     tally.expected = rows * torch.stack([frequencies * ~pred, frequencies * pred])
     per_label = torch.stack([torch.full_like(frequencies, rows), rows * frequencies, positives])
     tally.bins.index_add_(1, metrics.bin_of(frequencies), per_label)

@@ -101,6 +101,11 @@ def count_outcomes(pred: Tensor, target: Tensor) -> Tensor:
     return torch.stack([hits, pred.sum(0) - hits, target.sum(0) - hits])
 
 
+def constant_outcomes(pred: Tensor, positives: Tensor, rows: int) -> Tensor:
+    """`count_outcomes` if every row gets the same set, from the number of rows that have each label."""
+    return torch.stack([positives * pred, (rows - positives) * pred, positives * ~pred])
+
+
 def precision_of(counts: Tensor) -> Tensor:
     return _ratio(counts[0].sum(), counts[0].sum() + counts[1].sum())
 

@@ -17,7 +17,6 @@ from .calibration import base_logits
 from .checks import as_tensor, check_probabilities, check_same_shape, check_sets
 from .costs import PerLabel, check_miss_cost
 from .data.memory import select_inputs
-from .data.options import ReadOptions
 from .data.preprocessing import PREPROCESSORS, Preprocessor
 from .data.rows import Schema, take
 from .decoding import decode
@@ -260,8 +259,7 @@ def load(folder: PathLike, backbone: nn.Module | None = None, device: str = "cpu
                 unknown_below=saved["unknown_below"],
             )
             model.miss_costs, model.settings = saved["miss_costs"], saved["settings"]
-            if schema := saved["schema"]:
-                model.schema = Schema(schema["kind"], schema["columns"], ReadOptions(**schema["options"]))
+            model.schema = Schema.from_dict(saved["schema"])
             model.load_state_dict(tensors)
         except InputError:
             raise

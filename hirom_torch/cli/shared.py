@@ -1,10 +1,13 @@
 """What several commands do with their options and their results."""
 
+import textwrap
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from ..data.label_costs import read_label_costs
 from ..data.options import ReadOptions
@@ -47,3 +50,14 @@ def _shown(cell: Any) -> str:
     if isinstance(cell, float):
         return "-" if cell != cell else f"{cell:.4f}"
     return "-" if cell is None else str(cell)
+
+
+def print_findings(paragraphs: Sequence[str], table: pd.DataFrame) -> None:
+    print("\n".join(textwrap.fill(paragraph, 100) for paragraph in paragraphs) + "\n")
+    print_table(list(table), list(table.itertuples(index=False)))
+
+
+def check_report_name(path: str) -> None:
+    """Also keeps a slip of the keyboard from writing over the data."""
+    if Path(path).suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"the report's name must end in .html; found {path}")

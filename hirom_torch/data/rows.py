@@ -28,6 +28,10 @@ class Schema:
     columns: dict[str, str] = field(default_factory=dict)
     options: ReadOptions = ReadOptions()
 
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any] | None) -> "Schema | None":
+        return cls(saved["kind"], saved["columns"], ReadOptions(**saved["options"])) if saved else None
+
 
 @dataclass
 class Rows:

@@ -1,10 +1,12 @@
 """From rows' labels as written to closed sparse targets."""
 
+import hashlib
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import scipy.sparse
 
 from ..errors import InputError, InputWarning, at, some
@@ -54,6 +56,19 @@ def encode_targets(rows: Rows, hierarchy: Hierarchy, strict: bool) -> Targets:
                 unknown[label] += 1
         columns.append(list({column for label in labels for column in known[label]}))
     return Targets(hierarchy.close(columns), unknown)
+
+
+def warn_of_unseen(target: scipy.sparse.csr_array, hierarchy: Hierarchy) -> None:
+    unseen = np.flatnonzero(np.bincount(target.indices, minlength=len(hierarchy)) == 0)
+    if len(unseen):
+        names = some((hierarchy.titles[label] for label in unseen), most=3)
+        message = f"{len(unseen):,} of {len(hierarchy):,} labels have no training row: {names}"
+        warnings.warn(message, InputWarning, stacklevel=3)
+
+
+def fingerprint(target: scipy.sparse.csr_array) -> str:
+    """A digest by which to recognise the same rows later."""
+    return hashlib.sha256(np.concatenate([target.indptr, target.indices]).astype("<i8").tobytes()).hexdigest()[:16]
 
 
 def _labelled(rows: Rows) -> Iterator[tuple[str, list[str]]]:

@@ -17,7 +17,7 @@ from ..data.hierarchies import read_hierarchy
 from ..data.options import ReadOptions
 from ..data.reading import read_data
 from ..data.rows import Rows
-from ..data.targets import encode_targets, hierarchy_of
+from ..data.targets import encode_targets, hierarchy_of, warn_of_unseen
 from ..errors import InputError, InputWarning, some
 from ..hierarchy import Hierarchy
 from ..model import HierarchicalClassifier
@@ -77,11 +77,7 @@ class DataModule(pl.LightningDataModule):
             self.val_target = self._target(self.val_rows, strict=given is not None)
         if len(self.train_rows) < 2 or not self.train_target.nnz:
             raise InputError("training needs at least two rows, and at least one label among them")
-        unseen = np.flatnonzero(np.bincount(self.train_target.indices, minlength=len(self.hierarchy)) == 0)
-        if len(unseen):
-            names = some((self.hierarchy.titles[label] for label in unseen), most=3)
-            message = f"{len(unseen):,} of {len(self.hierarchy):,} labels have no training row: {names}"
-            warnings.warn(message, InputWarning, stacklevel=2)
+        warn_of_unseen(self.train_target, self.hierarchy)
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
 
     def draw_held_out(self) -> tuple[np.ndarray, np.ndarray]:

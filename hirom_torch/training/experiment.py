@@ -1,6 +1,5 @@
 """One whole fit, from files to a calibrated model. The command line and `hr.fit` both run this."""
 
-import hashlib
 import logging
 import os
 import warnings
@@ -19,6 +18,7 @@ from .. import storage
 from ..costs import check_miss_cost
 from ..data.memory import make_rows
 from ..data.options import ReadOptions
+from ..data.targets import fingerprint
 from ..devices import choose_device
 from ..errors import InputError
 from ..files import PathLike
@@ -60,6 +60,8 @@ class Experiment(Task):
         if not isinstance(recipe.miss_cost, str):
             model.miss_cost = recipe.miss_cost
         model.settings = {**recipe.as_settings(), "batch_size": data.batch_size, "seed": data.seed}
+        seen = [data.train_target, data.val_target] if data.val_rows else [data.train_target]
+        model.settings["fitted_on"] = [fingerprint(target) for target in seen]
         self.data, self.recipe, self.planned_device = data, recipe, device
         self.best = KeepBest(recipe.patience)
         self.out: Path | None = None
@@ -129,8 +131,7 @@ class Experiment(Task):
         strategy.barrier()
 
     def _identity(self) -> dict[str, Any]:
-        target = self.data.train_target
-        rows = hashlib.sha256(target.indices.tobytes() + target.indptr.tobytes()).hexdigest()
+        rows = fingerprint(self.data.train_target)
         return super()._identity() | {"training rows": rows, "seeds": self.data.seed}
 
 

@@ -8,7 +8,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from ..calibration import Cells, base_logits, best_f1_miss_cost, fit_calibration
+from ..calibration import Cells, best_f1_miss_cost, fit_calibration
 from ..devices import to_device
 from ..errors import InputError
 from ..functional import balance
@@ -52,8 +52,7 @@ def finish(task: Task, split: Split, batch_size: int, calibrate: bool) -> None:
     if not logits.isfinite().all():
         raise InputError("training diverged: the model's output is not finite. Try a lower lr")
     if calibrate:
-        base = base_logits(*model.label_counts.cpu())
-        slope, shift = fit_calibration(_cells(model, split, logits, base), model.hierarchy.depths.numpy(), base.numpy())
+        slope, shift = fit_calibration(_cells(model, split, logits), model.hierarchy.depths.numpy())
         model.slope.copy_(torch.from_numpy(slope))
         model.shift.copy_(torch.from_numpy(shift))
     true_scores = []
@@ -75,17 +74,11 @@ def _parts(split: Split) -> Iterator[tuple[slice, Tensor]]:
         yield part, torch.from_numpy(split.target[split.rows[part]].toarray())
 
 
-def _cells(model: HierarchicalClassifier, split: Split, logits: Tensor, base: Tensor) -> Cells:
-    folds, bases = torch.zeros(len(split), dtype=torch.int64), base[None]
-    if split.folds is not None:
-        # A row must not see itself in the base rate, or a label's only row would look easy to predict.
-        folds = torch.from_numpy(split.folds[split.rows])
-        others = (np.flatnonzero(split.folds != fold) for fold in range(model.members))
-        bases = torch.stack([base_logits(*count_labels(model, split.target, rows)) for rows in others])
+def _cells(model: HierarchicalClassifier, split: Split, logits: Tensor) -> Cells:
     found, count = [], 0
     for part, target in _parts(split):
         row, label = model.learned_cells(target.to(model.slope.device))[0].cpu().nonzero().T
-        found.append((label, logits[part][row, label], bases[folds[part][row], label], target[row, label]))
+        found.append((label, logits[part][row, label], target[row, label]))
         if (count := count + len(row)) > MOST_ELIGIBLE:
             break
     return Cells(*(torch.cat(column).numpy() for column in zip(*found)))

@@ -1,0 +1,11 @@
+"""`hirom export`."""
+
+from argparse import Namespace
+
+from ..exporting import export
+from ..model import load
+
+
+def run(options: Namespace) -> None:
+    beside = export(load(options.model), options.out, options.miss_cost)
+    print(f"Wrote {options.out}, with the label names in {beside}")

@@ -1,0 +1,116 @@
+"""Tables of how each rule, label and level fares, from probabilities that are already computed."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from .. import limits, metrics
+from ..decoding import cssa_order, decode
+from ..graph import graph_of
+from ..hierarchy import Hierarchy
+from ..progress import progress
+from .purity import purity
+
+F1_ROWS = 20_000  # the rule takes about a millisecond a row
+RELIABILITY_EDGES = [0, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.01]
+
+Outcomes = dict[tuple[str, float], Tensor]
+"""Hits, false alarms and misses per label, for each rule and miss cost."""
+
+
+def paper_rules(probs: Tensor, hierarchy: Hierarchy, miss_costs: Sequence[float]) -> Iterator[tuple[str, float, Tensor]]:
+    """The predictions of the four rules that Bi and Kwok compare.
+
+    Their CSSA baseline is blind to costs: it orders labels by `probs`, and takes as many as HIROM does.
+    `rule="cssa"` would only repeat HIROM's answer.
+    """
+    ranks = torch.empty(probs.shape, dtype=torch.int64)
+    ranks.scatter_(1, cssa_order(probs, hierarchy), torch.arange(len(hierarchy)).expand_as(ranks))
+    top_down = decode(probs, hierarchy, rule="top_down")
+    for miss_cost in miss_costs:
+        pred = decode(probs, hierarchy, miss_cost)
+        yield "hirom", miss_cost, pred
+        yield "cssa_baseline", miss_cost, ranks < pred.sum(1, keepdim=True)
+        yield "top_down", miss_cost, top_down
+        if hierarchy.is_tree:
+            yield "h_loss", miss_cost, decode(probs, hierarchy, miss_cost, rule="h_loss")
+
+
+def count_by_rule(batches: Sequence[tuple[Tensor, Tensor]], hierarchy: Hierarchy, miss_costs: Sequence[float]) -> Outcomes:
+    """The single-path rules join in if every row has one path, and `f1` if it is affordable."""
+    graph = graph_of(hierarchy, torch.device("cpu"))
+    has_one_path = all((graph.most_specific(target).sum(1) == 1).all() for _, target in batches)
+    affords_f1 = sum(len(probs) for probs, _ in batches) <= F1_ROWS and len(hierarchy) <= limits.F1_LABELS
+    affords_f1 = affords_f1 and all(graph.marginals(p).sum(1).max() <= limits.F1_EXPECTED_SIZE for p, _ in batches)
+    outcomes: Outcomes = {}
+    for probs, target in progress("Comparing rules", batches):
+        preds = paper_rules(probs, hierarchy, miss_costs)
+        found = {(rule, cost): metrics.count_outcomes(pred, target) for rule, cost, pred in preds}
+        for cost in miss_costs if has_one_path else []:
+            found["path", cost] = metrics.count_outcomes(decode(probs, hierarchy, cost, rule="path"), target)
+        for rule in ["leaf"] * has_one_path + ["f1"] * affords_f1:
+            counts = metrics.count_outcomes(decode(probs, hierarchy, rule=rule), target)
+            found |= {(rule, cost): counts for cost in miss_costs}
+        outcomes = {key: counts + outcomes.get(key, 0) for key, counts in found.items()}
+    return outcomes
+
+
+def scores_of(counts: Tensor, costs: Tensor, miss_cost: float, rows: int) -> dict[str, float]:
+    missed, mistaken = (float(counts[kind].double() @ costs) / rows for kind in (2, 1))
+    return {
+        "hmc_loss": 2 * (miss_cost * missed + mistaken) / (1 + miss_cost),
+        "false_negative_cost": 2 * miss_cost / (1 + miss_cost) * missed,
+        "false_positive_cost": 2 / (1 + miss_cost) * mistaken,
+        "precision": float(metrics.precision_of(counts)),
+        "recall": float(metrics.recall_of(counts)),
+        "micro_f1": float(metrics.f1_of(counts.sum(1))),
+        "labels_per_row": float(counts[:2].sum()) / rows,
+    }
+
+
+def label_leaves(counts: Tensor, miss_cost: float, rows: int) -> tuple[dict[str, float], pd.DataFrame]:
+    """Each label as a tree of one split, whose absence leaf holds the rows predicted not to have it.
+
+    Returns the purity measures over those leaves, and the leaves. A leaf's height is the label's cost as a
+    share of the cost of the best constant answer.
+    """
+    hits, false_alarms, misses = counts.numpy()
+    cleared = rows - hits - false_alarms - misses
+    constant = np.minimum((hits + misses) * miss_cost, cleared + false_alarms)
+    heights = (misses * miss_cost + false_alarms) / np.where(constant > 0, constant, np.nan)
+    columns = {"node": np.arange(len(hits)), "n0": cleared, "n1": misses, "predicted": 0, "height": heights}
+    leaves = pd.DataFrame({"miss_cost": miss_cost, **columns, "delta_height": 1 - heights})
+    return purity(cleared, misses, (cleared + false_alarms).sum()), leaves[cleared + misses > 0]
+
+
+def reliability(batches: Iterable[tuple[Tensor, Tensor]]) -> pd.DataFrame:
+    """For bins of marginals, finer near zero where most lie: the mean marginal and the observed rate."""
+    sums = np.zeros((3, len(RELIABILITY_EDGES) - 1))
+    for marginals, target in batches:
+        values = marginals.numpy().ravel()
+        bins = np.searchsorted(RELIABILITY_EDGES, values, side="right") - 1
+        sums += [np.bincount(bins, weights, sums.shape[1]) for weights in (None, values, target.numpy().ravel())]
+    cells, expected, actual = sums[:, sums[0] > 0]
+    return pd.DataFrame({"cells": cells.astype(int), "predicted": expected / cells, "observed": actual / cells})
+
+
+def by_label(counts: Tensor, hierarchy: Hierarchy, miss_cost: float, rows: int) -> pd.DataFrame:
+    """Costliest first."""
+    hits, false_alarms, misses = counts.numpy()
+    weight = 2 * hierarchy.costs.numpy() / (1 + miss_cost) / rows
+    table = pd.DataFrame({"label": hierarchy.names, "name": hierarchy.titles, "level": hierarchy.depths.numpy()})
+    table = table.assign(hits=hits, misses=misses, false_alarms=false_alarms)
+    table = table.assign(false_negative_cost=weight * miss_cost * misses, false_positive_cost=weight * false_alarms)
+    table["hmc_loss"] = table["false_negative_cost"] + table["false_positive_cost"]
+    return table.sort_values("hmc_loss", ascending=False, kind="stable", ignore_index=True)
+
+
+def by_level(counts: Tensor, hierarchy: Hierarchy, miss_cost: float, rows: int) -> pd.DataFrame:
+    masks = {level: hierarchy.depths == level for level in range(1, hierarchy.depth + 1)}
+    return pd.DataFrame(
+        {"level": level, "labels": int(mask.sum()), **scores_of(counts[:, mask], hierarchy.costs[mask], miss_cost, rows)}
+        for level, mask in masks.items()
+    )

@@ -1,0 +1,91 @@
+"""The look that all plots share, and the purity plot. Colours are Okabe and Ito's, backed by shapes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+BLUE, RED, GREEN, ORANGE, PINK, SKY, GREY = "#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#666666"
+MEASURE_STYLES: dict[str, dict[str, Any]] = {
+    "LCP": {"color": PINK, "ls": ":", "label": "LCP: leaves that are pure"},
+    "iLCP": {"color": GREEN, "ls": "--", "label": "iLCP: right calls in pure leaves"},
+    "iLCPT": {"color": "black", "ls": "-", "label": "iLCPT: the class in pure leaves"},
+    "iPrCMT": {"color": ORANGE, "ls": "-.", "label": "iPrCMT: calls that are wrong"},
+}
+
+
+def new_figure(panels: int, size: tuple[float, float], **options: Any) -> tuple[Figure, list[Axes]]:
+    """A row of panels. Made without pyplot, so that no window opens and no figure is kept alive."""
+    figure = Figure(figsize=size, layout="constrained")
+    axes = list(figure.subplots(1, panels, squeeze=False, **options)[0])
+    for panel in axes:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(color="0.92")
+        panel.set_axisbelow(True)
+    return figure, axes
+
+
+def shortened(text: str, most: int) -> str:
+    """Cut in the middle: the ends of a path or a rule say the most."""
+    text = "".join(character if character.isprintable() else " " for character in text)
+    return text if len(text) <= most else text[: most // 3] + "…" + text[most // 3 - most + 1 :]
+
+
+def leaf_colour(predicted: int, n0: int, n1: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Fill and outline: blue for absence and red for presence, paler the purer."""
+    full = to_rgb(RED if predicted else BLUE)
+    strength = min(1.0, 1.3 * ((n0 if predicted else n1) / max(n0 + n1, 1)) ** 0.5)
+    return tuple(1 - strength * (1 - channel) for channel in full), full
+
+
+def class_legend() -> list[Line2D]:
+    return [
+        Line2D([], [], ls="", marker=marker, color=colour, label=f"leaf called {name} (white if pure)")
+        for marker, colour, name in [("o", BLUE, "absent"), ("^", RED, "present")]
+    ]
+
+
+def purity_plot(
+    table: pd.DataFrame, leaves: pd.DataFrame, key: str, xlabel: str, chosen: float | None, title: str
+) -> Figure:
+    """Measures as lines and leaves as points, at evenly spaced penalties; held-out measures in a second panel."""
+    prefixes = ["", "cv_"] if "cv_LCP" in table else [""]
+    figure, panels = new_figure(len(prefixes), (11, 5.2), sharey=True, width_ratios=[3, 2][: len(prefixes)])
+    penalties = table[key].tolist()
+    for axes, prefix in zip(panels, prefixes):
+        for measure, style in MEASURE_STYLES.items():
+            axes.plot(table[prefix + measure].to_numpy(float), lw=2, marker=".", zorder=3, **style)
+        shown = slice(None, None, len(penalties) // 25 + 1)
+        axes.set_xticks(range(len(penalties))[shown], [f"{penalty:.3g}" for penalty in penalties[shown]], fontsize=8)
+        axes.set(xlabel=xlabel, title="Cross-validated" if prefix else title)
+        if chosen is not None:
+            axes.axvspan(penalties.index(chosen) - 0.45, penalties.index(chosen) + 0.45, color="#FFF3C4", zorder=0)
+    for penalty, group in leaves.groupby(key):
+        _draw_leaves(panels[0], group, penalties.index(penalty))
+    panels[0].set_ylabel("Share (lines) and leaf height (points)")
+    handles: Sequence[Any] = [*panels[0].get_legend_handles_labels()[0], *class_legend()[: 1 + leaves["predicted"].any()]]
+    if chosen is not None:
+        handles = [*handles, Patch(color="#FFF3C4", label="recommended")]
+    figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    return figure
+
+
+def _draw_leaves(axes: Axes, leaves: pd.DataFrame, place: int) -> None:
+    # Siblings share a height, so they are set apart sideways.
+    offsets = np.where(leaves["node"] % 2, 0.13, -0.13) * (len(leaves) > 1)
+    if len(leaves) > 30:
+        offsets = (leaves["node"].to_numpy() * 0.618 % 1 - 0.5) * 0.7
+    sizes = (14 + 260 * leaves["delta_height"].fillna(0).clip(0, 1).to_numpy()) * (0.3 if len(leaves) > 30 else 1)
+    for predicted, marker in enumerate("o^"):
+        mine = (leaves["predicted"] == predicted).to_numpy()
+        colours = [leaf_colour(predicted, n0, n1) for n0, n1 in leaves[["n0", "n1"]].to_numpy()[mine]]
+        if colours:
+            fills, outlines = zip(*colours)
+            heights = leaves["height"].to_numpy()[mine]
+            axes.scatter(place + offsets[mine], heights, sizes[mine], fills, marker, edgecolors=outlines, lw=0.6)

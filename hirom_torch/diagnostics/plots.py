@@ -1,0 +1,124 @@
+"""Pictures of a hierarchical model's behaviour."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+
+from ..hierarchy import PATH_SEPARATOR, Hierarchy
+from .figures import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY, new_figure, shortened
+
+RULE_STYLES: dict[str, dict[str, Any]] = {
+    "hirom": {"label": "HIROM (the default)", "color": BLUE, "marker": "o", "lw": 2.5, "zorder": 5},
+    "cssa_baseline": {"label": "CSSA, blind to costs", "color": GREEN, "marker": "s", "ls": "--"},
+    "top_down": {"label": "top-down", "color": RED, "marker": "^", "ls": "-."},
+    "h_loss": {"label": "least H-loss", "color": ORANGE, "marker": "D", "ls": "--"},
+    "f1": {"label": "best expected F1", "color": PINK, "marker": "v", "ls": ":"},
+    "path": {"label": "best path", "color": SKY, "marker": "P", "ls": "-."},
+    "leaf": {"label": "most probable leaf", "color": "black", "marker": "x", "ls": ":"},
+    "blind": {"label": "ignoring the features", "color": "0.6", "lw": 2},
+}
+OUTCOME_STYLES = {"hit": (BLUE, "o"), "miss": (RED, "X"), "false alarm": (ORANGE, "^")}
+DRAWN_LABELS = 45
+
+
+def against_miss_cost(table: pd.DataFrame, titles: Mapping[str, str], chosen: float | None = None) -> Figure:
+    """A panel for each column in `titles`, with a line per rule."""
+    figure, panels = new_figure(len(titles), (11, 4))
+    for axes, (column, title) in zip(panels, titles.items()):
+        for rule in filter(set(table["rule"]).__contains__, RULE_STYLES):
+            rows = table[table["rule"] == rule]
+            values = rows[column].where(rows["labels_per_row"] > 0) if column == "precision" else rows[column]
+            axes.plot(rows["miss_cost"], values, ms=3.5, **RULE_STYLES[rule])
+        if chosen:
+            axes.axvline(chosen, color="#F5D76E", lw=5, alpha=0.6, zorder=0, label="recommended")
+        axes.set(title=title, xlabel="Miss cost", xscale="log")
+        axes.set_ylim(bottom=0)
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
+    return figure
+
+
+def reliability_diagram(table: pd.DataFrame) -> Figure:
+    figure, (whole, small) = new_figure(2, (9, 4))
+    for axes, rows in [(whole, table), (small, table[(table["observed"] > 0) & (table["predicted"] > 0)])]:
+        low = 0 if axes is whole else rows[["predicted", "observed"]].to_numpy().min(initial=0.01) / 2
+        # Two standard errors if the model were right, which stays honest in a bin of few cells.
+        error = 2 * np.sqrt(rows["predicted"] * (1 - rows["predicted"]) / rows["cells"])
+        axes.plot([low, 1], [low, 1], color=GREY, ls="--", lw=1, label="perfect")
+        axes.errorbar(rows["predicted"], rows["observed"], error, fmt="o-", color=BLUE, ms=4, elinewidth=1, label="model")
+        axes.set(xlabel="Probability that the model gave", ylabel="Share that were true")
+        if axes is small:
+            axes.set(xscale="log", yscale="log", title="Small probabilities, magnified", ylim=(low, 1.3))
+    whole.set(title="All probabilities", ylim=(-0.03, 1.03))
+    whole.legend(frameon=False)
+    return figure
+
+
+def results_by_level(table: pd.DataFrame) -> Figure:
+    figure, (scores, costs) = new_figure(2, (10, 3.4))
+    precision = table["precision"].where(table["labels_per_row"] > 0)
+    scores.plot(table["level"], table["recall"], "o-", color=BLUE, label="true labels found")
+    scores.plot(table["level"], precision, "s--", color=GREEN, label="predicted labels right")
+    scores.set(ylim=(-0.03, 1.03), ylabel="Share")
+    _cost_bars(costs.bar, "bottom", table["level"], table)
+    costs.set_ylabel("HMC-loss")
+    for axes in (scores, costs):
+        axes.set_xlabel("Level (1 is the top)")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.legend(frameon=False, ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
+    return figure
+
+
+def costliest_labels(table: pd.DataFrame) -> Figure:
+    figure, (axes,) = new_figure(1, (10, 1.2 + 0.27 * len(table)))
+    _cost_bars(axes.barh, "left", range(len(table)), table)
+    axes.set_yticks(range(len(table)), [shortened(name, 50) for name in table["name"]], parse_math=False)
+    axes.set(xlabel="Part of the HMC-loss", ylim=(len(table) - 0.4, -0.6))
+    axes.legend(frameon=False, loc="lower right")
+    return figure
+
+
+def _cost_bars(draw: Any, start: str, places: Any, table: pd.DataFrame) -> None:
+    draw(places, table["false_negative_cost"], color=RED, label="misses")
+    options = {start: table["false_negative_cost"], "hatch": "///", "edgecolor": "white", "linewidth": 0}
+    draw(places, table["false_positive_cost"], color=ORANGE, label="false alarms", **options)
+
+
+def row_on_hierarchy(table: pd.DataFrame, hierarchy: Hierarchy, title: str) -> Figure:
+    """An outline with a line per label, each under its deepest parent; arcs lead to its other parents."""
+    rows = table.head(DRAWN_LABELS).set_index("label")  # labels come level by level, so this is closed
+    below: dict[str | None, list[str]] = {}
+    for name in rows.index:
+        below.setdefault(next(reversed(hierarchy.parents(name)), None), []).append(name)
+    places, stack = dict[str, tuple[int, int]](), [(name, 0) for name in reversed(below.get(None, []))]
+    while stack:
+        name, depth = stack.pop()
+        places[name] = depth, len(places)
+        stack += [(child, depth + 1) for child in reversed(below.get(name, []))]
+    figure, (axes,) = new_figure(1, (9, 0.9 + 0.23 * max(len(places), 2)))
+    for name, (x, y) in places.items():
+        *others, main = hierarchy.parents(name) or [name]
+        axes.plot([places[main][0], places[main][0], x], [places[main][1], y, y], color="0.6", lw=1)
+        for other in others:
+            bend = 0.35 if places[other][1] < y else -0.35
+            arc = {"arrowstyle": "-", "color": "0.7", "ls": ":", "connectionstyle": f"arc3,rad={bend}"}
+            axes.annotate("", (x, y), places[other], arrowprops=arc, zorder=1)
+        colour, marker = OUTCOME_STYLES[rows.at[name, "outcome"]]
+        axes.scatter(x, y, 55, colour, marker, zorder=3, linewidths=0)
+        shown = hierarchy.titles[hierarchy.index(name)].removeprefix(f"{main} {PATH_SEPARATOR} ")
+        text = f"{shortened(shown, 60)}  {rows.at[name, 'marginal']:.0%}"
+        box = {"facecolor": "white", "alpha": 0.8, "pad": 0.5, "linewidth": 0}
+        axes.text(x + 0.35, y, text, va="center", fontsize=9, parse_math=False, bbox=box)
+    cut = f" (the top {len(rows)} of {len(table)} labels)" if len(table) > len(rows) else ""
+    axes.set_title(shortened(title, 60) + (cut if places else ": no label is true or predicted"), loc="left", parse_math=False)
+    axes.set(xlim=(-2, max((x for x, _ in places.values()), default=0) + 20), ylim=(max(len(places), 2), -1))
+    axes.set_axis_off()
+    handles = [Line2D([], [], ls="", color=c, marker=m, label=name) for name, (c, m) in OUTCOME_STYLES.items()]
+    figure.legend(handles=handles, loc="outside right upper", frameon=False)
+    return figure

@@ -1,0 +1,91 @@
+"""A model's diagnosis in words, and as an HTML page."""
+
+import pandas as pd
+
+from ..files import PathLike
+from .diagnosis import DRAWN_LEAVES, Diagnosis
+from .page import Page, measure_glossary, percent
+
+
+def recommendation(diagnosis: Diagnosis) -> list[str]:
+    """A headline, then what it rests on."""
+    cost, (goal, value) = diagnosis.miss_cost, diagnosis.goal
+    rules = diagnosis.rules[diagnosis.rules["miss_cost"] == cost].set_index("rule")
+    own = rules.loc["hirom"]
+    reason = {
+        "best_f1": "It gives the best balance between finding labels and being right (micro-F1)",
+        "mean_labels": f"It gives {value or 0:g} labels a row",
+        "miss_rate": f"It guarantees that new rows from the same source lose, on average, at most "
+        f"{percent(value or 0)} of their labels, provided that training never saw the rows used here. It was chosen",
+    }[goal]
+    lines = [
+        f"Use a miss cost of {cost:.3g}.",
+        f"{reason} on {diagnosis.all_rows:,} rows. A label is then predicted when its probability is above "
+        f"{100 / (1 + cost):.3g}%.",
+        f"The model finds {percent(own['recall'])} of the true labels, {percent(own['precision'])} of its labels are "
+        f"right, and a row gets {own['labels_per_row']:.1f} labels, ancestors included.",
+    ]
+    if "blind" in rules.index:
+        lines[-1] += f" Its HMC-loss is {own['hmc_loss']:.3f}; ignoring the features gives {rules.at['blind', 'hmc_loss']:.3f}."
+    if diagnosis.unknown_labels:
+        lines.append(f"Labels that the model does not know ({diagnosis.unknown_labels:,}) count only by their ancestors.")
+    return lines
+
+
+def summary(diagnosis: Diagnosis) -> pd.DataFrame:
+    own, blind = (diagnosis.rules[diagnosis.rules["rule"] == rule].reset_index() for rule in ("hirom", "blind"))
+    names = {"labels_per_row": "labels per row", "recall": "recall", "precision": "precision", "micro_f1": "micro-F1"}
+    table = own[[*names, "hmc_loss"]].rename(columns={**names, "hmc_loss": "HMC-loss"})
+    table.insert(0, "miss cost", [f"{cost:.3g}" for cost in own["miss_cost"]])
+    return table.assign(**{"blind micro-F1": blind["micro_f1"], "blind HMC-loss": blind["hmc_loss"]})
+
+
+def write_report(diagnosis: Diagnosis, path: PathLike, title: str = "Which miss cost?") -> None:
+    """One self-contained page, with the recommendation first."""
+    page = Page(title, *recommendation(diagnosis))
+    page.text(
+        "A miss is a true label that was not predicted. A false alarm is a predicted label that is not true. The miss "
+        "cost says how many false alarms one miss is worth: the higher it is, the more labels the model gives."
+    )
+    if diagnosis.rows < diagnosis.all_rows:
+        page.text(f"The figures on this page come from a random {diagnosis.rows:,} of the rows.")
+    page.heading("What each miss cost gives you")
+    page.text("Follow the thick blue line. The others are different ways to turn the same probabilities into labels.")
+    page.figure(diagnosis.plot_sets(), "Recall, precision and labels per row against the miss cost")
+    page.table(summary(diagnosis), (diagnosis.purity["miss_cost"] == diagnosis.miss_cost).tolist())
+    page.glossary(
+        {
+            "recall": "The share of the true labels that were found.",
+            "precision": "The share of the predicted labels that are true.",
+            "micro-F1": "The two in one figure. Higher is better.",
+            "HMC-loss": "The cost of a row's mistakes; those near the top of the hierarchy count most. Lower is better.",
+            "blind": "The same figure for a model that gives every row the same labels, from their frequencies.",
+        }
+    )
+    page.heading("What the mistakes cost")
+    page.text(
+        "Compare the lines at one miss cost: the lowest is the best rule. Do not pick a miss cost by the height of a "
+        "line, because the miss cost also sets the prices."
+    )
+    page.figure(diagnosis.plot_costs(), "The cost of misses, of false alarms and of both, for each rule")
+    page.heading("When can a “no” be trusted?")
+    page.text(
+        "For each label, the rows predicted not to have it form one group, called a leaf. It is pure if none of them has "
+        f"the label, as is always so for a label that no row has. Points show up to {DRAWN_LEAVES} of the commonest labels: "
+        "below 1, the model is cheaper for that label than always giving the same answer."
+    )
+    page.figure(diagnosis.plot_purity(), "Purity measures against the miss cost")
+    page.glossary(measure_glossary("absent"))
+    page.heading("Are the probabilities honest?")
+    page.text("Points on the dashed line mean yes. Below it the model is too sure; above it, too timid.")
+    page.figure(diagnosis.plot_reliability(), "Reliability diagram")
+    page.heading("Level by level")
+    page.figure(diagnosis.plot_levels(), "Precision, recall and cost at each level of the hierarchy")
+    page.heading("The labels that cost the most")
+    page.text("Better features or more training rows for these would help the most.")
+    page.figure(diagnosis.plot_labels(), "The costliest labels")
+    page.heading("Some rows")
+    page.text("Each row's true and predicted labels, with the probability that the model gave them.")
+    for row_id in diagnosis.examples:
+        page.figure(diagnosis.plot_row(row_id), f"The labels of row {row_id}")
+    page.write(path)

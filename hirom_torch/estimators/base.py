@@ -1,0 +1,112 @@
+"""What both estimators do once they have conditional probabilities."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from ..data.hierarchies import read_hierarchy
+from ..data.memory import label_lists
+from ..data.rows import Rows, Schema, object_array
+from ..data.targets import encode_targets
+from ..decoding import decode
+from ..errors import InputError
+from ..functional import hmc_loss, marginals
+from ..hierarchy import Hierarchy
+from ..metrics import hierarchical_f1
+
+
+class HierarchicalEstimator(BaseEstimator, ABC):
+    """Not marked as a classifier: scikit-learn would try to stratify folds by lists of labels.
+
+    Attributes:
+        hierarchy_: The labels; `classes_` has their names in column order.
+        miss_cost_: The miss cost as a number.
+    """
+
+    hierarchy: Any
+    miss_cost: float | str
+    max_labels: int | None
+    rule: str
+    hierarchy_: Hierarchy
+    miss_costs_: dict[str, float]
+
+    @abstractmethod
+    def predict_probs(self, X: Any) -> Tensor:
+        """P(label | its parents are all on)."""
+
+    @property
+    def classes_(self) -> np.ndarray:
+        return np.array(self.hierarchy_.names, dtype=object)
+
+    @property
+    def miss_cost_(self) -> float:
+        return self.resolve_miss_cost(self.miss_cost)
+
+    def resolve_miss_cost(self, miss_cost: float | str) -> float:
+        if isinstance(miss_cost, str) and miss_cost not in self.miss_costs_:
+            raise InputError(f"miss_cost must be a number or {' or '.join(self.miss_costs_)}; found {miss_cost!r}")
+        return self.miss_costs_[miss_cost] if isinstance(miss_cost, str) else miss_cost
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The marginal probability of each of `classes_`."""
+        return marginals(self.predict_probs(X), self.hierarchy_).numpy()
+
+    def predict_sets(self, X: Any) -> Tensor:
+        """Closed label sets, as bool rows."""
+        check_is_fitted(self, "hierarchy_")
+        return decode(self.predict_probs(X), self.hierarchy_, self.miss_cost_, self.max_labels, self.rule)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """For each row, the list of its most specific labels."""
+        pred = self.predict_sets(X)
+        return object_array(self.hierarchy_.names_of(pred, most_specific=True))
+
+    def score(self, X: Any, y: Any) -> float:
+        """Hierarchical F1."""
+        return float(hierarchical_f1(self.predict_sets(X), self.encode(y)))
+
+    def encode(self, y: Any) -> Tensor:
+        """Closed targets. A label that fitting never saw counts by its known ancestors."""
+        return torch.from_numpy(encode_targets(labels_only(y), self.hierarchy_, strict=False).closed.toarray())
+
+    def _given_hierarchy(self) -> Hierarchy | None:
+        return self.hierarchy if isinstance(self.hierarchy, Hierarchy | None) else read_hierarchy(self.hierarchy)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = tags.input_tags.sparse = True
+        return tags
+
+
+def labels_only(y: Any) -> Rows:
+    labels = label_lists(y)
+    places = [f"row {row}" for row in range(len(labels))]
+    return Rows(Schema("table"), None, list(labels), places, places)
+
+
+def hmc_scorer(miss_cost: float | str = 1.0, **options: Any) -> Callable[[Any, Any, Any], float]:
+    """A `scoring` argument for scikit-learn: minus the HMC-loss, so that higher is better.
+
+    `miss_cost` prices the mistakes, whatever the estimator decodes at. `options` go to `hmc_loss`.
+    """
+    return partial(_negative_loss, miss_cost=miss_cost, **options)
+
+
+def _negative_loss(estimator: Any, X: Any, y: Any, miss_cost: float | str, **options: Any) -> float:
+    while not isinstance(estimator, HierarchicalEstimator):
+        if isinstance(estimator, Pipeline):
+            X, estimator = estimator[:-1].transform(X) if len(estimator) > 1 else X, estimator[-1]
+        elif hasattr(estimator, "best_estimator_"):
+            estimator = estimator.best_estimator_
+        else:
+            raise InputError(f"hmc_scorer scores this package's estimators; found {type(estimator).__name__}")
+    cost = estimator.resolve_miss_cost(miss_cost)
+    return -float(hmc_loss(estimator.predict_sets(X), estimator.encode(y), estimator.hierarchy_, cost, **options))

@@ -1,0 +1,131 @@
+"""Any scikit-learn classifier for each label, fitted on the rows that have the label's parents."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import scipy.sparse
+import torch
+from scipy.optimize import minimize
+from scipy.special import expit
+from sklearn.base import clone
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import StratifiedKFold
+from sklearn.utils import _safe_indexing, indexable
+from sklearn.utils.parallel import Parallel, delayed
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from ..data.targets import encode_targets, hierarchy_of, warn_of_unseen
+from ..errors import InputError
+from ..functional import balance
+from .base import HierarchicalEstimator, labels_only
+
+
+class Head(NamedTuple):
+    """One label's classifier. With `platt`, its scores go through a sigmoid with that slope and shift."""
+
+    estimator: Any
+    platt: tuple[float, float] | None
+
+    def probs(self, X: Any, rows: int) -> np.ndarray:
+        if self.platt is None:
+            return self.estimator.predict_proba(X)[:, 1]
+        scores = np.zeros(rows) if self.estimator is None else _scores(self.estimator, X)
+        return expit(self.platt[0] * scores + self.platt[1])
+
+
+class PerLabelClassifier(HierarchicalEstimator):
+    """One clone of `estimator` per label. With `LinearSVC()` this is the model of Bi and Kwok (2012).
+
+    Args:
+        estimator: A two-class classifier. Default: logistic regression.
+        hierarchy: A `Hierarchy` or its file. Default: the tree of the paths in `y`.
+        miss_cost: A number or `balanced`.
+        platt: Whether to fit a sigmoid to cross-validated scores. Default: if there is no `predict_proba`.
+        cv: The folds for that.
+        n_jobs: Labels fitted at once.
+
+    >>> X, y = [[0.0], [0.1], [5.0], [5.1]] * 5, ["A > x", "A > x", "B", "B"] * 5
+    >>> PerLabelClassifier().fit(X, y).predict([[0.0], [5.0]]).tolist()
+    [['A > x'], ['B']]
+    """
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        hierarchy: Any = None,
+        *,
+        miss_cost: float | str = 1.0,
+        max_labels: int | None = None,
+        rule: str = "hirom",
+        platt: bool | None = None,
+        cv: int = 3,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.estimator, self.hierarchy, self.miss_cost, self.max_labels = estimator, hierarchy, miss_cost, max_labels
+        self.rule, self.platt, self.cv, self.n_jobs = rule, platt, cv, n_jobs
+
+    def fit(self, X: Any, y: Any) -> Self:
+        rows, (X,) = labels_only(y), indexable(X)
+        if _count(X) != len(rows):
+            raise InputError(f"there are {_count(X)} rows of input and {len(rows)} of labels")
+        hierarchy = self._given_hierarchy() or hierarchy_of(rows)
+        target = encode_targets(rows, hierarchy, strict=True).closed
+        warn_of_unseen(target, hierarchy)
+        self.miss_costs_ = {"balanced": balance(target.nnz, len(rows) * len(hierarchy))}
+        self.resolve_miss_cost(self.miss_cost)
+        base = LogisticRegression(max_iter=1000) if self.estimator is None else self.estimator
+        folds = self.cv if self.platt or (self.platt is None and not hasattr(base, "predict_proba")) else 0
+        columns = target.tocsc()
+        self.heads_ = Parallel(self.n_jobs)(
+            delayed(_fit_head)(base, X, *_eligible(columns, hierarchy, name), folds) for name in hierarchy.names
+        )
+        self.hierarchy_ = hierarchy
+        return self
+
+    def predict_probs(self, X: Any) -> Tensor:
+        check_is_fitted(self, "heads_")
+        return torch.from_numpy(np.stack([head.probs(X, _count(X)) for head in self.heads_], axis=1))
+
+
+def _eligible(columns: scipy.sparse.csc_array, hierarchy: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
+    on = columns[:, [hierarchy.index(label) for label in [*hierarchy.parents(name), name]]].toarray()
+    rows = np.flatnonzero(on[:, :-1].all(1))
+    return rows, on[rows, -1].astype(int)
+
+
+def _fit_head(base: Any, X: Any, rows: np.ndarray, y: np.ndarray, folds: int) -> Head:
+    fewest = min(y.sum(), len(y) - y.sum())
+    if fewest < (2 if folds else 1):  # nothing to learn or to calibrate on, so predict the smoothed rate
+        return Head(None, (0.0, float(np.log((y.sum() + 0.2) / (len(y) - y.sum() + 0.8)))))
+    X = _safe_indexing(X, rows)
+    if not folds:
+        return Head(clone(base).fit(X, y), None)
+    scores = np.empty(len(y))
+    for train, test in StratifiedKFold(min(folds, fewest), shuffle=True, random_state=0).split(y, y):
+        scores[test] = _scores(clone(base).fit(_safe_indexing(X, train), y[train]), _safe_indexing(X, test))
+    return Head(clone(base).fit(X, y), _platt(scores, y))
+
+
+def _platt(scores: np.ndarray, y: np.ndarray) -> tuple[float, float]:
+    """Platt's sigmoid, with his softened targets. The slope is kept from going negative by chance."""
+    positives, negatives = y.sum(), len(y) - y.sum()
+    soft = np.where(y, (positives + 1) / (positives + 2), 1 / (negatives + 2))
+    centre, spread = scores.mean(), scores.std() + 1e-12
+    terms = np.stack([(scores - centre) / spread, np.ones(len(y))], axis=1)
+
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = terms @ weights
+        return (np.logaddexp(0, logits) - soft * logits).sum(), (expit(logits) - soft) @ terms
+
+    start = np.array([0.0, np.log((positives + 1) / (negatives + 1))])
+    slope, shift = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=[(0, None), (None, None)]).x
+    return slope / spread, shift - slope * centre / spread
+
+
+def _scores(estimator: Any, X: Any) -> np.ndarray:
+    return estimator.decision_function(X) if hasattr(estimator, "decision_function") else estimator.predict_proba(X)[:, 1]
+
+
+def _count(X: Any) -> int:
+    return X.shape[0] if hasattr(X, "shape") else len(X)

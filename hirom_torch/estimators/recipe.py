@@ -1,0 +1,51 @@
+"""The default recipe as an estimator."""
+
+from typing import Any, Self
+
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from .base import HierarchicalEstimator
+
+
+class HiromClassifier(HierarchicalEstimator):
+    """`hr.fit` for arrays, DataFrames, sparse matrices, texts or images. The result is `model_`.
+
+    Settings that are None are chosen from the training rows, as `hirom fit --help` describes.
+
+    Args:
+        hierarchy: A `Hierarchy` or its file. Default: the tree of the paths in `y`.
+        miss_cost: A number, `balanced` or `best_f1`.
+        options: Any further arguments of `hr.fit`.
+    """
+
+    def __init__(
+        self,
+        hierarchy: Any = None,
+        *,
+        miss_cost: float | str = "best_f1",
+        max_labels: int | None = None,
+        rule: str = "hirom",
+        backbone: str | None = None,
+        epochs: int | None = None,
+        dropout: float | None = None,
+        lr: float | None = None,
+        random_state: int | None = 0,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        self.hierarchy, self.miss_cost, self.max_labels, self.rule = hierarchy, miss_cost, max_labels, rule
+        self.backbone, self.epochs, self.dropout, self.lr = backbone, epochs, dropout, lr
+        self.random_state, self.options = random_state, options
+
+    def fit(self, X: Any, y: Any) -> Self:
+        from ..training import fit  # Lightning is slow to import, and predicting does not need it
+
+        settings = {name: getattr(self, name) for name in ("miss_cost", "backbone", "epochs", "dropout", "lr")}
+        options = {"trainer": {"enable_progress_bar": False}, **settings, **(self.options or {})}
+        self.model_ = fit(X, y, hierarchy=self._given_hierarchy(), seed=self.random_state or 0, **options)
+        self.hierarchy_, self.miss_costs_ = self.model_.hierarchy, self.model_.miss_costs
+        return self
+
+    def predict_probs(self, X: Any) -> Tensor:
+        check_is_fitted(self, "model_")
+        return self.model_.predict_probs(X).cpu()

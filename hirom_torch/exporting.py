@@ -1,0 +1,114 @@
+"""A model and its default decoder as one graph, for runtimes that do not have this package."""
+
+import copy
+import json
+import logging
+import warnings
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+
+from .data import preprocessing
+from .decoding.threshold import threshold_on_graph
+from .errors import InputError, require
+from .files import PathLike, replacing
+from .model import HierarchicalClassifier
+
+ONNX_BYTES = 2_000_000_000
+
+
+class _Graph(nn.Module):
+    def __init__(self, model: HierarchicalClassifier, miss_cost: float) -> None:
+        super().__init__()
+        self.model, self.miss_cost = model, miss_cost
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        probs, graph = self.model(inputs[0] if len(inputs) == 1 else inputs), self.model.graph
+        return probs, graph.marginals(probs), threshold_on_graph(probs, graph, self.miss_cost)
+
+
+def export(
+    model: HierarchicalClassifier, path: PathLike, miss_cost: float | str | None = None, example: Tensor | None = None
+) -> Path:
+    """Write an `.onnx` or `.pt2` graph from the backbone's input to `probs`, `marginals` and `labels`.
+
+    The batch size is free. Label names and preprocessing go into a JSON file beside it, whose path is
+    returned. A model without a preprocessor needs an `example` batch.
+    """
+    path, cost = Path(path), model.resolve_miss_cost(miss_cost)
+    if path.suffix.lower() not in (".onnx", ".pt2"):
+        raise InputError(f"cannot export to {path}: the name must end in .onnx, or in .pt2 for torch.export")
+    if not isinstance(cost, float):
+        raise InputError("an exported graph takes one miss_cost for all labels")
+    inputs, axes = _example_inputs(model, example)
+    graph = _Graph(copy.deepcopy(model).cpu().to(memory_format=torch.contiguous_format), cost).eval()  # type: ignore[call-overload]
+    shapes = (tuple(dict.fromkeys(range(len(names)), Dim.DYNAMIC) for names in axes),)
+    description = {
+        "names": model.hierarchy.names,
+        "titles": model.hierarchy.titles,
+        "edges": model.hierarchy.edges,
+        "miss_cost": cost,
+        "inputs": {name: [*free, *x.shape[len(free) :]] for (name, x), free in zip(inputs.items(), axes)},
+        "outputs": ["probs", "marginals", "labels"],
+        "preprocessor": _described(model.preprocessor),
+    }
+    beside = path.with_name(f"{path.name}.json")
+    with replacing(beside) as json_scratch, replacing(path) as scratch:
+        json_scratch.write_text(json.dumps(description), encoding="ascii")
+        if path.suffix.lower() == ".pt2":
+            torch.export.save(torch.export.export(graph, tuple(inputs.values()), dynamic_shapes=shapes), scratch)
+        else:
+            _write_onnx(graph, inputs, shapes, scratch)
+    return beside
+
+
+def _write_onnx(graph: _Graph, inputs: dict[str, Tensor], shapes: Any, path: Path) -> None:
+    require("onnxscript", "onnx")
+    if sum(tensor.nbytes for tensor in graph.state_dict().values()) > ONNX_BYTES:
+        raise InputError("one ONNX file holds 2 GB, and the model is larger; export to .pt2")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            graph,
+            tuple(inputs.values()),
+            input_names=list(inputs),
+            output_names=["probs", "marginals", "labels"],
+            dynamic_shapes=shapes,
+            verbose=False,
+        )
+    assert program is not None
+    program.save(path, external_data=False)
+
+
+def _example_inputs(model: HierarchicalClassifier, example: Tensor | None) -> tuple[dict[str, Tensor], list[list[str]]]:
+    """Inputs by name, and the names of each one's leading axes that are free."""
+    step = model.preprocessor
+    if example is not None:
+        return {"x": torch.cat([example[:1]] * 3).cpu()}, [["rows"]]
+    if isinstance(step, preprocessing.TablePreprocessor):
+        return {"x": torch.zeros(3, step.width)}, [["rows"]]
+    if isinstance(step, preprocessing.ImagePreprocessor):
+        return {"pixels": torch.zeros(3, 3, step.size, step.size)}, [["rows"]]
+    if isinstance(step, preprocessing.TokenPreprocessor):
+        mask = torch.ones(3, 5, dtype=torch.int64).tril(2)
+        return {"input_ids": torch.ones_like(mask), "attention_mask": mask}, [["rows", "tokens"]] * 2
+    if isinstance(step, preprocessing.SparsePreprocessor | preprocessing.NgramPreprocessor):
+        bags = {"indices": torch.zeros(7, dtype=torch.int64), "starts": torch.tensor([0, 2, 5]), "values": torch.ones(7)}
+        return bags, [["features"], ["rows"], ["features"]]
+    if width := getattr(model.backbone, "config", {}).get("in_features"):
+        return {"x": torch.zeros(3, width)}, [["rows"]]
+    raise InputError("this model has no preprocessor to show its input: call hr.export with an example batch")
+
+
+def _described(step: preprocessing.Preprocessor | None) -> dict[str, Any] | None:
+    if step is None:
+        return None
+    values = {field.name: getattr(step, field.name) for field in fields(step)}
+    # JSON has no infinity, and the largest float does the same job.
+    plain = {name: np.nan_to_num(v).tolist() if isinstance(v, np.ndarray) else v for name, v in values.items()}
+    return {"type": type(step).__name__, **plain}
