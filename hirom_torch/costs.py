@@ -31,7 +31,9 @@ def per_label(value: PerLabel, name: str, hierarchy: Hierarchy, default: Tensor 
                 f"{name} must be one number or one per label ({len(hierarchy)}); "
                 f"found shape {tuple(vector.shape)}"
             )
-    return check_range(vector, name, 0, sys.float_info.max, "be finite and not negative").expand(len(hierarchy))
+    return check_range(vector, name, 0, sys.float_info.max, "be finite and not negative").expand(
+        len(hierarchy)
+    )
 
 
 def check_miss_cost(miss_cost: PerLabel | str, hierarchy: Hierarchy, default: float = 1.0) -> float | Tensor:

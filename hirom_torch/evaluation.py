@@ -17,7 +17,9 @@ from .model import HierarchicalClassifier
 from .progress import progress
 
 # Nearly every gene has these, so by convention they do not count towards average precision.
-TOP_GO_TERMS = tuple(f"GO{colon}{number}" for colon in ("", ":") for number in ("0003674", "0005575", "0008150"))
+TOP_GO_TERMS = tuple(
+    f"GO{colon}{number}" for colon in ("", ":") for number in ("0003674", "0005575", "0008150")
+)
 KEPT_CELLS = 1 << 26
 
 
@@ -64,13 +66,17 @@ def evaluate(
     """The model's scores, with those of its training rows' label frequencies under `baseline`.
 
     `ignore` names the labels to leave out of average precision; by default, the three top GO terms.
+    `risk` is the HMC-loss that the model expected. On a DAG it allows for `model.excess`, which `hr.risk` and
+    `risk_of_marginals` do not.
     """
     hierarchy, miss_cost = model.hierarchy, model.resolve_miss_cost(miss_cost)
     ignored = default_ignored(hierarchy) if ignore is None else list(ignore)
     kept = metrics.kept_labels(hierarchy, ignored).numpy()
     price = prices(hierarchy, torch.device("cpu"), miss_cost, costs)
     options: dict[str, Any] = {"miss_cost": miss_cost, "max_labels": max_labels, "costs": costs}
-    model.decode(torch.zeros(0, len(hierarchy)), rule=rule, **options)  # a bad option fails before the long work
+    model.decode(
+        torch.zeros(0, len(hierarchy)), rule=rule, **options
+    )  # a bad option fails before the long work
     scored = Scored(model, rows, batch_size)
 
     tally, true_scores = _Tally(len(hierarchy)), []
@@ -81,11 +87,16 @@ def evaluate(
     curve = metrics.PrecisionCurve(np.concatenate(true_scores))
     for probs, _ in scored:
         curve.count(functional.marginals(probs, hierarchy).numpy().compress(kept, axis=1))
+    scores = tally.scores(curve, *price)
+    predicted = tally.outcomes[:2].sum(0) / len(rows)
+    correction = model.excess.cpu().double() @ ((1 - predicted) * price[0] - predicted * price[1])
     return {
         "rows": len(rows),
         "miss_cost": miss_cost if isinstance(miss_cost, float) else None,
         "rule": rule,
-        **tally.scores(curve, *price),
+        **scores,
+        "risk": max(0.0, scores["risk"] + float(correction)),
+        "risk_of_marginals": scores["risk"],
         "baseline": _baseline(scored, kept, price, rule, options) if model.training_rows else None,
         "ignored_in_micro_ap": ignored,
         "unknown_labels": len(scored.unknown),
@@ -129,7 +140,9 @@ class _Tally:
         return {name: float(value) for name, value in scores.items()}  # type: ignore[arg-type]
 
 
-def blind_prediction(model: HierarchicalClassifier, rule: str = "hirom", **options: Any) -> tuple[Tensor, Tensor]:
+def blind_prediction(
+    model: HierarchicalClassifier, rule: str = "hirom", **options: Any
+) -> tuple[Tensor, Tensor]:
     """The label frequencies of the training rows, and the one label set that they decode to."""
     positives, eligible = model.label_counts.cpu().double()
     frequencies = positives / model.training_rows

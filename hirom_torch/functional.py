@@ -33,7 +33,9 @@ def marginals(probs: Tensor, hierarchy: Hierarchy) -> Tensor:
     return graph_of(hierarchy, probs.device).marginals(probs)
 
 
-def masked_loss(logits: Tensor, target: Tensor, hierarchy: Hierarchy, reduction: Reduction = "mean") -> Tensor:
+def masked_loss(
+    logits: Tensor, target: Tensor, hierarchy: Hierarchy, reduction: Reduction = "mean"
+) -> Tensor:
     """The negative log-likelihood of each row's label set.
 
     This is binary cross-entropy over the cells whose parents are all on in `target`.
@@ -55,24 +57,21 @@ def eligible_cells(target: Tensor, graph: LabelGraph) -> Tensor:
     return mask
 
 
-def masked_cross_entropy(logits: Tensor, target: Tensor, mask: Tensor) -> Tensor:
-    """Per row. `logits` may have a leading dimension that `target` lacks."""
+def masked_cross_entropy(
+    logits: Tensor, target: Tensor, mask: Tensor, weights: Tensor | None = None
+) -> Tensor:
+    """Per row, with optional `weights` per label. `logits` may have a leading dimension that `target` lacks."""
+    # Cells are selected, never multiplied by the mask: an infinite loss times zero is NaN.
     if is_capturing():
-        return F.softplus(torch.where(mask, torch.where(target, -logits, logits), -torch.inf)).sum(-1)
-    # Picking the few eligible cells is faster than masking, and an infinite loss times zero would be NaN.
-    cells = mask.flatten().nonzero()[:, 0]
+        losses = F.softplus(torch.where(mask, torch.where(target, -logits, logits), -torch.inf))
+        return (losses if weights is None else losses * weights).sum(-1)
+    cells, labels = mask.flatten().nonzero()[:, 0], target.shape[-1]  # in a large hierarchy these are few
     leading = logits.shape[: logits.ndim - target.ndim]
     picked = logits.reshape(*leading, target.numel()).index_select(-1, cells)
     losses = F.softplus(picked * (1 - 2 * target.flatten()[cells].to(picked.dtype)))
-    totals = losses.new_zeros(*leading, target.shape[:-1].numel()).index_add(-1, cells // target.shape[-1], losses)
+    losses = losses if weights is None else losses * weights[cells % labels]
+    totals = losses.new_zeros(*leading, target.shape[:-1].numel()).index_add(-1, cells // labels, losses)
     return totals.reshape(logits.shape[:-1])
-
-
-def marginal_cross_entropy(logits: Tensor, target: Tensor, graph: LabelGraph, known: Tensor | None) -> Tensor:
-    """Per row, the cross-entropy of the marginals over all `known` cells."""
-    log_on = graph.accumulate(F.logsigmoid(logits), torch.add)
-    log_right = torch.where(target, log_on, torch.log(1e-7 - torch.expm1(log_on)))
-    return -(log_right if known is None else log_right * known).sum(-1)
 
 
 def hmc_loss_parts(
@@ -142,7 +141,9 @@ def risk(
     check_same_shape(pred=pred, marginals=marginals)
     miss, false_alarm = prices(hierarchy, pred.device, miss_cost, costs, alpha, beta)
     marginals = marginals.to(miss.dtype)
-    return reduce_rows(_charge(marginals * ~pred, miss) + _charge((1 - marginals) * pred, false_alarm), reduction)
+    return reduce_rows(
+        _charge(marginals * ~pred, miss) + _charge((1 - marginals) * pred, false_alarm), reduction
+    )
 
 
 def gains(

@@ -23,7 +23,7 @@ from .decoding import decode
 from .devices import choose_device, to_device
 from .errors import InputError, at
 from .files import PathLike
-from .functional import eligible_cells, marginal_cross_entropy, masked_cross_entropy, reduce_rows
+from .functional import eligible_cells, masked_cross_entropy, reduce_rows
 from .graph import LabelGraph
 from .hierarchy import Hierarchy
 
@@ -43,6 +43,8 @@ class HierarchicalClassifier(nn.Module):
 
     Attributes:
         miss_costs: Named miss costs. `fit` stores `balanced` and `best_f1`.
+        excess: On a DAG, how much more often each label was true on held-out rows than its marginal said.
+            Products take a label's parents for independent, and fall short where they go together.
         label_counts: Per label, the training rows that have it and those that have all its parents.
 
     >>> h = Hierarchy.from_paths(["animal > dog", "plant"])
@@ -55,6 +57,7 @@ class HierarchicalClassifier(nn.Module):
 
     slope: Tensor
     shift: Tensor
+    excess: Tensor
     label_counts: Tensor
 
     def __init__(
@@ -71,10 +74,13 @@ class HierarchicalClassifier(nn.Module):
         self.backbone, self.hierarchy, self.graph = backbone, hierarchy, LabelGraph(hierarchy)
         self.width = width or _output_width(backbone)
         self.members: int = getattr(backbone, "members", 1)
-        limits.check("the backbone's width times the labels", self.width * len(hierarchy), limits.HEAD_WEIGHTS)
+        limits.check(
+            "the backbone's width times the labels", self.width * len(hierarchy), limits.HEAD_WEIGHTS
+        )
         self.heads = MemberLinear(self.members, self.width // self.members, len(hierarchy), gain=0.1)
         self.register_buffer("slope", torch.ones(len(hierarchy)))
         self.register_buffer("shift", torch.zeros(len(hierarchy)))
+        self.register_buffer("excess", torch.zeros(len(hierarchy)))
         self.register_buffer("label_counts", torch.zeros(2, len(hierarchy), dtype=torch.int64))
         self.preprocessor, self.unknown_below = preprocessor, unknown_below
         self.schema: Schema | None = None
@@ -125,25 +131,34 @@ class HierarchicalClassifier(nn.Module):
         split = features.reshape(-1, self.members, self.width // self.members).transpose(0, 1)
         return _widened(self.heads(split)).reshape(self.members, *features.shape[:-1], len(self.hierarchy))
 
+    def logits_by(self, x: Any, members: Tensor) -> Tensor:
+        """Calibrated logits, for each row from the one member that `members` names."""
+        features = self._features(x).unflatten(1, (self.members, -1))
+        logits = self.slope.new_empty(len(features), len(self.hierarchy))
+        for member, (weight, bias) in enumerate(zip(self.heads.weight, self.heads.bias)):
+            rows = members == member
+            logits[rows] = torch.addmm(bias, features[rows, member], weight).to(logits.dtype)
+        return self.calibrated(logits)
+
+    def reset_calibration(self) -> None:
+        self.slope.fill_(1)
+        self.shift.fill_(0)
+        self.excess.fill_(0)
+
     def calibrated(self, logits: Tensor) -> Tensor:
         return torch.addcmul(self.shift, logits, self.slope)
 
     def marginals(self, probs: Tensor) -> Tensor:
         return self.graph.marginals(check_probabilities(probs, "probs", len(self.hierarchy)))
 
-    def loss(self, x: Any, target: Tensor, marginal_weight: float = 0.0) -> Tensor:
-        """The masked loss, averaged over rows; `marginal_weight` mixes in the marginals' cross-entropy."""
-        return reduce_rows(self.row_losses(self.calibrated(self.member_logits(x)), target, marginal_weight), "mean")
-
-    def row_losses(self, logits: Tensor, target: Tensor, marginal_weight: float = 0.0) -> Tensor:
-        """The loss of each member on each row, from logits of shape (members, ..., labels)."""
-        target = check_sets(target, "target", len(self.hierarchy))
+    def loss(self, x: Any, target: Tensor) -> Tensor:
+        """The masked loss, averaged over rows and ensemble members."""
+        logits, target = (
+            self.calibrated(self.member_logits(x)),
+            check_sets(target, "target", len(self.hierarchy)),
+        )
         check_same_shape(probs=logits[0], target=target)
-        mask, known = self.learned_cells(target)
-        loss = masked_cross_entropy(logits, target, mask)
-        if marginal_weight:
-            loss = loss.lerp(marginal_cross_entropy(logits, target, self.graph, known), marginal_weight)
-        return loss
+        return reduce_rows(masked_cross_entropy(logits, target, self.learned_cells(target)[0]), "mean")
 
     def learned_cells(self, target: Tensor) -> tuple[Tensor, Tensor | None]:
         """The cells that the heads learn from, and those whose truth is known (None for all)."""
@@ -172,7 +187,9 @@ class HierarchicalClassifier(nn.Module):
                 names = " or ".join(["a number", *self.miss_costs])
                 raise InputError(f"for this model miss_cost must be {names}; found {miss_cost!r}")
             return self.miss_costs[miss_cost]
-        return check_miss_cost(miss_cost, self.hierarchy, self._miss_cost if isinstance(miss_cost, Mapping) else 1)
+        return check_miss_cost(
+            miss_cost, self.hierarchy, self._miss_cost if isinstance(miss_cost, Mapping) else 1
+        )
 
     def predict(self, raw: Any, *, most_specific: bool = True, **options: Any) -> list[list[str]]:
         """Label names for texts, images, an array or a DataFrame. `options` go to `decode`."""
@@ -181,15 +198,20 @@ class HierarchicalClassifier(nn.Module):
 
     def predict_probs(self, raw: Any) -> Tensor:
         """Conditional probabilities for what `predict` takes, on the model's device."""
-        return torch.cat([self.slope.new_zeros(0, len(self.hierarchy)), *self.probs_in_batches(self._accept(raw))])
+        return torch.cat(
+            [self.slope.new_zeros(0, len(self.hierarchy)), *self.probs_in_batches(self._accept(raw))]
+        )
 
     def probs_in_batches(self, inputs: Any, batch_size: int | None = None) -> Iterator[Tensor]:
         """Conditional probabilities for inputs as a reader returns them."""
         step = batch_size or self.batch_size
         for start in range(0, inputs.shape[0], step):
             x = take(inputs, slice(start, start + step))
-            if self.preprocessor:
-                x = self.preprocessor.batch(self.preprocessor.prepare(x))
+            x = (
+                self.preprocessor.batch(self.preprocessor.prepare(x))
+                if self.preprocessor
+                else self._accept(x)
+            )
             with evaluating(self):
                 probs = self(to_device(x, self.slope.device))
             yield probs
@@ -201,7 +223,9 @@ class HierarchicalClassifier(nn.Module):
             kinds = {kind: name for name, kind in PREPROCESSORS.items()}
             if type(self.preprocessor) not in kinds:
                 raise InputError(f"a model folder cannot hold your own {type(self.preprocessor).__name__}")
-            values = {field.name: getattr(self.preprocessor, field.name) for field in fields(self.preprocessor)}
+            values = {
+                field.name: getattr(self.preprocessor, field.name) for field in fields(self.preprocessor)
+            }
             arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
             tensors |= {f"preprocessor.{name}": torch.tensor(array) for name, array in arrays.items()}
             config = {name: value for name, value in values.items() if name not in arrays}
@@ -226,7 +250,9 @@ class HierarchicalClassifier(nn.Module):
         features = self.backbone(x)
         if not isinstance(features, Tensor) or features.shape[-1] != self.width:
             found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
-            raise InputError(f"the backbone must return (rows, {self.width}); found {found}. Set width to match")
+            raise InputError(
+                f"the backbone must return (rows, {self.width}); found {found}. Set width to match"
+            )
         return features
 
     def _accept(self, raw: Any) -> Any:

@@ -28,7 +28,10 @@ _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 def write(folder: PathLike, description: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
     folder = check_writable(folder)
     # Copies, because safetensors refuses tensors that share memory or are laid out channels last.
-    plain = {name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()}
+    plain = {
+        name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, t in tensors.items()
+    }
     content = safetensors.torch.save(plain)
     digest = hashlib.sha256(content).hexdigest()
     weights = folder / f"weights-{digest[:16]}.safetensors"
@@ -61,7 +64,9 @@ def check_writable(folder: PathLike) -> Path:
         with open(folder / MANIFEST, "rb") as stream:
             start = stream.read(200)
         if start.strip() and FORMAT.encode() not in start:
-            raise InputError(f"{folder / MANIFEST} is not a hirom_torch model, and would be lost; move it first")
+            raise InputError(
+                f"{folder / MANIFEST} is not a hirom_torch model, and would be lost; move it first"
+            )
     return folder
 
 

@@ -1,4 +1,6 @@
 import os
+import shutil
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -6,6 +8,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from hirom_torch.decoding import kernels
+
+from . import samples
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -31,3 +35,39 @@ def real_data():
     if not os.environ.get("HIROM_DATA"):
         pytest.skip("HIROM_DATA is not set")
     return Path(os.environ["HIROM_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def fitted(tmp_path_factory):
+    """`fitted(kind)` gives a model folder that `hirom fit` wrote, and a file of new rows for it."""
+
+    @cache
+    def fit(kind):
+        folder, options = tmp_path_factory.mktemp(kind), []
+        if kind == "sparse":
+            train, test = (samples.write_libsvm(folder, seed=seed) for seed in (0, 1))
+        elif kind in ("cnn", "frozen_cnn"):
+            train, test = (samples.write_images(folder / str(seed), seed=seed) for seed in (0, 1))
+            options = [*samples.TINY_CNN, "--model.freeze", kind != "cnn", "--model.backbone_lr", 3e-3]
+        else:
+            train, test = folder / "train.csv", folder / "test.csv"
+            for seed, path in enumerate([train, test]):
+                (samples.table if kind == "table" else samples.texts)(seed=seed).to_csv(path, index=False)
+        if "transformer" in kind:
+            source = samples.write_transformer(folder / "bert")
+            options = [
+                "--model.backbone",
+                source,
+                "--model.freeze",
+                kind != "transformer",
+                "--model.backbone_lr",
+                5e-3,
+            ]
+        if kind not in ("cnn", "transformer"):
+            options = [*(options[:-2] if options else []), "--model.hidden", "[32]", "--model.members", 4]
+        samples.hirom("fit", "--data.train", train, "--out", folder / "model", "--model.epochs", 30, *options)
+        if "transformer" in kind:
+            shutil.rmtree(source)
+        return folder / "model", test
+
+    return fit

@@ -54,7 +54,9 @@ def test_larger_dags_match_an_integer_program(monkeypatch, search_work, device):
         rng = np.random.default_rng(seed)
         h, gains = oracles.random_hierarchy(rng, 120, dag=True), rng.normal(size=120)
         for budget in (None, 7, 30):
-            assert (run(hr.best_set, gains, h, device, budget) == oracles.integer_program(gains, h, budget)).all()
+            assert (
+                run(hr.best_set, gains, h, device, budget) == oracles.integer_program(gains, h, budget)
+            ).all()
 
 
 def test_the_caller_is_told_of_rows_that_ran_out_of_time():
@@ -110,7 +112,9 @@ def test_top_down_and_single_paths(dag, device):
         paths = [sets[sets[:, leaf]].all(0) for leaf in leaves]
         least_risk = min(paths, key=lambda path: oracles.value_of(path, sets, losses))
         assert (run(hr.decode, q, h, device, 2.0, rule="path") == least_risk).all()
-        assert (run(hr.decode, q, h, device, rule="leaf") == max(paths, key=lambda path: q[path].prod())).all()
+        assert (
+            run(hr.decode, q, h, device, rule="leaf") == max(paths, key=lambda path: q[path].prod())
+        ).all()
 
 
 @both_kinds

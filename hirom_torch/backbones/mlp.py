@@ -48,7 +48,9 @@ class MLP(nn.Module):
         members: int = 1,
     ) -> None:
         super().__init__()
-        self.config = _config(in_features, hidden, dropout, input_dropout, members) | {"input_noise": input_noise}
+        self.config = _config(in_features, hidden, dropout, input_dropout, members) | {
+            "input_noise": input_noise
+        }
         self.members, self.out_features = members, members * hidden[-1]
         self.layers = _layers([in_features, *hidden], members)
 
@@ -88,7 +90,10 @@ class SparseMLP(nn.Module):
     def forward(self, x: Sequence[Tensor]) -> Tensor:
         indices, starts, values = x
         values = _drop(values, self.config["input_dropout"] * self.training).to(self.embeddings.dtype)
-        features = F.embedding_bag(indices, self.embeddings, starts, mode="sum", per_sample_weights=values) + self.bias
+        features = (
+            F.embedding_bag(indices, self.embeddings, starts, mode="sum", per_sample_weights=values)
+            + self.bias
+        )
         features = features.unflatten(1, (self.members, -1)).transpose(0, 1)
         rate = self.config["dropout"] * self.training
         features = _drop(features if self.config["linear"] else F.gelu(features), rate)
@@ -102,7 +107,9 @@ class MemberLinear(nn.Module):
 
     def __init__(self, members: int, inputs: int, outputs: int, gain: float = 1.0) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(members, inputs, outputs).uniform_(-1, 1).mul_(gain / inputs**0.5))
+        self.weight = nn.Parameter(
+            torch.empty(members, inputs, outputs).uniform_(-1, 1).mul_(gain / inputs**0.5)
+        )
         self.bias = nn.Parameter(torch.zeros(members, 1, outputs))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -112,7 +119,9 @@ class MemberLinear(nn.Module):
         return "members={}, inputs={}, outputs={}".format(*self.weight.shape)
 
 
-def _config(width: int, hidden: Sequence[int], dropout: float, input_dropout: float, members: int) -> dict[str, Any]:
+def _config(
+    width: int, hidden: Sequence[int], dropout: float, input_dropout: float, members: int
+) -> dict[str, Any]:
     if not hidden or min(width, members, *hidden) < 1:
         raise InputError(f"widths and members must be 1 or more; found hidden={hidden}, members={members}")
     if not (0 <= dropout < 1 and 0 <= input_dropout < 1):
@@ -122,7 +131,9 @@ def _config(width: int, hidden: Sequence[int], dropout: float, input_dropout: fl
 
 
 def _layers(widths: Sequence[int], members: int) -> nn.ModuleList:
-    return nn.ModuleList(MemberLinear(members, inputs, outputs) for inputs, outputs in zip(widths, widths[1:]))
+    return nn.ModuleList(
+        MemberLinear(members, inputs, outputs) for inputs, outputs in zip(widths, widths[1:])
+    )
 
 
 def _drop(x: Tensor, rate: float) -> Tensor:

@@ -27,7 +27,10 @@ def run(options: Namespace) -> None:
         # Only the description is read, so this also works for a model with its owner's own backbone.
         saved, tensors = storage.read(source)
         hierarchy, schema = Hierarchy(**saved["hierarchy"]), Schema.from_dict(saved["schema"])
-        facts = {"input": schema and schema.kind, **{key: saved[key] for key in ("miss_cost", "miss_costs", "settings")}}
+        facts = {
+            "input": schema and schema.kind,
+            **{key: saved[key] for key in ("miss_cost", "miss_costs", "settings")},
+        }
         positives, eligible = tensors["label_counts"].numpy()
         if eligible[0] and not data:
             facts |= {"training_rows": int(eligible[0]), **_coverage(hierarchy, positives, options.rare)}
@@ -48,7 +51,9 @@ def run(options: Namespace) -> None:
         print(json.dumps(facts, indent=2))
         return
     for name, value in facts.items():
-        title = f"rare labels (under {options.rare} rows)" if name == "rare_labels" else name.replace("_", " ")
+        title = (
+            f"rare labels (under {options.rare} rows)" if name == "rare_labels" else name.replace("_", " ")
+        )
         print(f"{title:28}{_shown(value)}")
 
 

@@ -91,7 +91,9 @@ def _layout(name: str, root: Path) -> Dataset:
         return Dataset(*([root / name / f"{split}.csv.gz"] for split in GOEMOTIONS_SPLITS))
     files = [root / f"{source.file}.gz" for source in sources()[name]]
     test = [file for file in files if "test" in file.name.lower()]
-    return Dataset([file for file in files if file not in test], [], test)  # the papers fit on train and valid
+    return Dataset(
+        [file for file in files if file not in test], [], test
+    )  # the papers fit on train and valid
 
 
 def _is_intact(path: Path, source: Source) -> bool:

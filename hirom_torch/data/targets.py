@@ -51,7 +51,9 @@ def encode_targets(rows: Rows, hierarchy: Hierarchy, strict: bool) -> Targets:
                     column = hierarchy.index(label) if strict else hierarchy.find(label)
                 if column is None:
                     strangers.add(label)
-                known[label] = _known_ancestors(label, rows.hierarchy, hierarchy) if column is None else [column]
+                known[label] = (
+                    _known_ancestors(label, rows.hierarchy, hierarchy) if column is None else [column]
+                )
             if label in strangers:
                 unknown[label] += 1
         columns.append(list({column for label in labels for column in known[label]}))
@@ -68,7 +70,9 @@ def warn_of_unseen(target: scipy.sparse.csr_array, hierarchy: Hierarchy) -> None
 
 def fingerprint(target: scipy.sparse.csr_array) -> str:
     """A digest by which to recognise the same rows later."""
-    return hashlib.sha256(np.concatenate([target.indptr, target.indices]).astype("<i8").tobytes()).hexdigest()[:16]
+    return hashlib.sha256(
+        np.concatenate([target.indptr, target.indices]).astype("<i8").tobytes()
+    ).hexdigest()[:16]
 
 
 def _labelled(rows: Rows) -> Iterator[tuple[str, list[str]]]:

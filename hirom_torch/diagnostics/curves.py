@@ -21,7 +21,9 @@ Outcomes = dict[tuple[str, float], Tensor]
 """Hits, false alarms and misses per label, for each rule and miss cost."""
 
 
-def paper_rules(probs: Tensor, hierarchy: Hierarchy, miss_costs: Sequence[float]) -> Iterator[tuple[str, float, Tensor]]:
+def paper_rules(
+    probs: Tensor, hierarchy: Hierarchy, miss_costs: Sequence[float]
+) -> Iterator[tuple[str, float, Tensor]]:
     """The predictions of the four rules that Bi and Kwok compare.
 
     Their CSSA baseline is blind to costs: it orders labels by `probs`, and takes as many as HIROM does.
@@ -39,12 +41,16 @@ def paper_rules(probs: Tensor, hierarchy: Hierarchy, miss_costs: Sequence[float]
             yield "h_loss", miss_cost, decode(probs, hierarchy, miss_cost, rule="h_loss")
 
 
-def count_by_rule(batches: Sequence[tuple[Tensor, Tensor]], hierarchy: Hierarchy, miss_costs: Sequence[float]) -> Outcomes:
+def count_by_rule(
+    batches: Sequence[tuple[Tensor, Tensor]], hierarchy: Hierarchy, miss_costs: Sequence[float]
+) -> Outcomes:
     """The single-path rules join in if every row has one path, and `f1` if it is affordable."""
     graph = graph_of(hierarchy, torch.device("cpu"))
     has_one_path = all((graph.most_specific(target).sum(1) == 1).all() for _, target in batches)
     affords_f1 = sum(len(probs) for probs, _ in batches) <= F1_ROWS and len(hierarchy) <= limits.F1_LABELS
-    affords_f1 = affords_f1 and all(graph.marginals(p).sum(1).max() <= limits.F1_EXPECTED_SIZE for p, _ in batches)
+    affords_f1 = affords_f1 and all(
+        graph.marginals(p).sum(1).max() <= limits.F1_EXPECTED_SIZE for p, _ in batches
+    )
     outcomes: Outcomes = {}
     for probs, target in progress("Comparing rules", batches):
         preds = paper_rules(probs, hierarchy, miss_costs)
@@ -92,18 +98,26 @@ def reliability(batches: Iterable[tuple[Tensor, Tensor]]) -> pd.DataFrame:
     for marginals, target in batches:
         values = marginals.numpy().ravel()
         bins = np.searchsorted(RELIABILITY_EDGES, values, side="right") - 1
-        sums += [np.bincount(bins, weights, sums.shape[1]) for weights in (None, values, target.numpy().ravel())]
+        sums += [
+            np.bincount(bins, weights, sums.shape[1]) for weights in (None, values, target.numpy().ravel())
+        ]
     cells, expected, actual = sums[:, sums[0] > 0]
-    return pd.DataFrame({"cells": cells.astype(int), "predicted": expected / cells, "observed": actual / cells})
+    return pd.DataFrame(
+        {"cells": cells.astype(int), "predicted": expected / cells, "observed": actual / cells}
+    )
 
 
 def by_label(counts: Tensor, hierarchy: Hierarchy, miss_cost: float, rows: int) -> pd.DataFrame:
     """Costliest first."""
     hits, false_alarms, misses = counts.numpy()
     weight = 2 * hierarchy.costs.numpy() / (1 + miss_cost) / rows
-    table = pd.DataFrame({"label": hierarchy.names, "name": hierarchy.titles, "level": hierarchy.depths.numpy()})
+    table = pd.DataFrame(
+        {"label": hierarchy.names, "name": hierarchy.titles, "level": hierarchy.depths.numpy()}
+    )
     table = table.assign(hits=hits, misses=misses, false_alarms=false_alarms)
-    table = table.assign(false_negative_cost=weight * miss_cost * misses, false_positive_cost=weight * false_alarms)
+    table = table.assign(
+        false_negative_cost=weight * miss_cost * misses, false_positive_cost=weight * false_alarms
+    )
     table["hmc_loss"] = table["false_negative_cost"] + table["false_positive_cost"]
     return table.sort_values("hmc_loss", ascending=False, kind="stable", ignore_index=True)
 
@@ -111,6 +125,10 @@ def by_label(counts: Tensor, hierarchy: Hierarchy, miss_cost: float, rows: int) 
 def by_level(counts: Tensor, hierarchy: Hierarchy, miss_cost: float, rows: int) -> pd.DataFrame:
     masks = {level: hierarchy.depths == level for level in range(1, hierarchy.depth + 1)}
     return pd.DataFrame(
-        {"level": level, "labels": int(mask.sum()), **scores_of(counts[:, mask], hierarchy.costs[mask], miss_cost, rows)}
+        {
+            "level": level,
+            "labels": int(mask.sum()),
+            **scores_of(counts[:, mask], hierarchy.costs[mask], miss_cost, rows),
+        }
         for level, mask in masks.items()
     )

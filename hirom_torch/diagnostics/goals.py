@@ -28,13 +28,17 @@ def miss_cost_for_size(batches: Batches, mean_labels: float) -> float:
     for marginals, _ in batches:
         rows, labels = rows + len(marginals), marginals.shape[1]
     if not 0 < mean_labels <= labels:
-        raise InputError(f"mean_labels must be above 0 and at most {labels:,}, the number of labels; found {mean_labels:g}")
+        raise InputError(
+            f"mean_labels must be above 0 and at most {labels:,}, the number of labels; found {mean_labels:g}"
+        )
     wanted, top = max(1, round(mean_labels * rows)), np.zeros(0, np.float32)
     for marginals, _ in batches:
         top = np.concatenate([top, marginals.detach().cpu().numpy().ravel()])
         top = np.partition(top, -wanted)[-wanted:] if len(top) > wanted else top
     if top.min() == 0:
-        raise InputError(f"no miss cost gives {mean_labels:g} labels a row: the model rules out too many labels")
+        raise InputError(
+            f"no miss cost gives {mean_labels:g} labels a row: the model rules out too many labels"
+        )
     return miss_cost_below(float(top.min()))
 
 
@@ -57,7 +61,9 @@ def miss_cost_for_miss_rate(batches: Batches, miss_rate: float) -> float:
     missed = np.searchsorted(weights[order].cumsum(), allowed + 1e-9, side="right")
     threshold = float(scores[order[missed]]) if missed < len(order) else 1.0
     if threshold == 0:
-        raise InputError(f"no miss cost guarantees a miss rate of {miss_rate:g}: too many true labels have probability 0")
+        raise InputError(
+            f"no miss cost guarantees a miss rate of {miss_rate:g}: too many true labels have probability 0"
+        )
     return miss_cost_below(threshold)
 
 

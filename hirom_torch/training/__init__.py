@@ -2,7 +2,16 @@
 
 from .data import DataModule
 from .experiment import Experiment, fit
-from .metrics import HLoss, HierarchicalF1, HierarchicalPrecision, HierarchicalRecall, HMCLoss, MacroF1, MicroAP, Risk
+from .metrics import (
+    HLoss,
+    HierarchicalF1,
+    HierarchicalPrecision,
+    HierarchicalRecall,
+    HMCLoss,
+    MacroF1,
+    MicroAP,
+    Risk,
+)
 from .task import Task
 
 __all__ = [

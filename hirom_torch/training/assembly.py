@@ -16,9 +16,14 @@ from .data import DataModule, as_features
 from .encoding import encode_once
 from .heldout import count_labels
 from .loading import Split
-from .recipe import FOLD_ROWS, Recipe, for_dense, for_fine_tuning, for_sparse
+from .recipe import FOLD_ROWS, FOLDS, Recipe, for_dense, for_fine_tuning, for_sparse
 
-DEFAULT_BACKBONES = {"table": "mlp", "sparse": "mlp", "text": "ngram", "image": "timm/vit_small_patch14_dinov2.lvd142m"}
+DEFAULT_BACKBONES = {
+    "table": "mlp",
+    "sparse": "mlp",
+    "text": "ngram",
+    "image": "timm/vit_small_patch14_dinov2.lvd142m",
+}
 
 
 def assemble(data: DataModule, recipe: Recipe, device: torch.device) -> tuple[HierarchicalClassifier, Recipe]:
@@ -32,7 +37,10 @@ def assemble(data: DataModule, recipe: Recipe, device: torch.device) -> tuple[Hi
         recipe = recipe.filled(freeze=recipe.pretrained and device.type == "cpu")
         encoder, preprocessor = _pretrained(kind, recipe, device)
         if recipe.freeze:
-            log.info("%s is frozen, and its features are computed once. --model.freeze false fine-tunes it, which is slow without a GPU.", recipe.backbone)
+            log.info(
+                "%s is frozen, and its features are computed once. --model.freeze false fine-tunes it, which is slow without a GPU.",
+                recipe.backbone,
+            )
             features = encode_once(encoder, preprocessor, inputs, device)
             split = Split(features, as_features, target, learn)
             top, recipe = _dense(data, recipe, features, split)
@@ -50,14 +58,19 @@ def assemble(data: DataModule, recipe: Recipe, device: torch.device) -> tuple[Hi
             raise InputError(f"for {kind} data the backbone must be mlp or linear; found {recipe.backbone!r}")
         preprocessor, width = _fitted_preprocessor(data)
         split = Split(preprocessor.prepare(inputs), preprocessor.batch, target, learn)
-        backbone, recipe = _dense(data, recipe, split.prepared, split) if kind == "table" else _sparse(data, recipe, width)
+        backbone, recipe = (
+            _dense(data, recipe, split.prepared, split) if kind == "table" else _sparse(data, recipe, width)
+        )
 
-    model = HierarchicalClassifier(backbone, data.hierarchy, preprocessor=preprocessor, unknown_below=data.unknown_below)
+    model = HierarchicalClassifier(
+        backbone, data.hierarchy, preprocessor=preprocessor, unknown_below=data.unknown_below
+    )
     model.schema = data.schema
-    if model.members >= 3 and not data.val_rows and model.members <= len(data.train_rows) <= FOLD_ROWS:
-        # Each member leaves out its own fold, so every row is both learned from and held out.
-        split.rows = held = np.arange(len(data.train_rows))
-        split.folds = np.random.default_rng(data.seed).permutation(len(held)) % model.members
+    if model.members > 1 and not data.val_rows and len(data.train_rows) <= FOLD_ROWS:
+        # Each member leaves out another tenth of the rows, so held-out rows are still learned from.
+        split.rows = np.arange(len(data.train_rows))
+        split.folds = np.random.default_rng(data.seed).permutation(len(split)) % max(FOLDS, model.members)
+        held = np.flatnonzero(split.folds < model.members)
     model.start_at_base_rates(*count_labels(model, target, split.rows))
     data.attach(model, split, held, device)
     return model, recipe
@@ -69,7 +82,9 @@ def _fitted_preprocessor(data: DataModule) -> tuple[preprocessing.Preprocessor, 
     if kind == "table":
         fitted = preprocessing.TablePreprocessor.fit(inputs, data.schema.columns)
     else:
-        fitted = (preprocessing.NgramPreprocessor if kind == "text" else preprocessing.SparsePreprocessor).fit(inputs)
+        fitted = (
+            preprocessing.NgramPreprocessor if kind == "text" else preprocessing.SparsePreprocessor
+        ).fit(inputs)
     return fitted, fitted.width
 
 
@@ -102,7 +117,9 @@ def _sparse(data: DataModule, recipe: Recipe, width: int) -> tuple[nn.Module, Re
     data.batch_size = data.batch_size or _batch_size(data, 128)
     chosen: Any = for_sparse(recipe, len(data.train_rows), width, len(data.hierarchy), data.batch_size)
     rates = chosen.dropout, chosen.input_dropout
-    return backbones.SparseMLP(width, chosen.hidden, *rates, chosen.members, recipe.backbone == "linear"), chosen
+    return backbones.SparseMLP(
+        width, chosen.hidden, *rates, chosen.members, recipe.backbone == "linear"
+    ), chosen
 
 
 def _batch_size(data: DataModule, usual: int) -> int:

@@ -15,11 +15,17 @@ from .loading import mix
 
 
 class KeepBest(Callback):
-    """Remembers the weights with the best held-out average precision, and stops when it no longer rises."""
+    """Remembers the last weights that set a record in held-out average precision or loss, and stops early."""
 
     def __init__(self, patience: int) -> None:
         self.patience = patience
-        self.state: dict[str, Any] = {"score": -1.0, "loss": 0.0, "waited": 0, "checked_step": -1, "weights": {}}
+        self.state: dict[str, Any] = {
+            "best_score": -1.0,
+            "best_loss": 1e300,
+            "waited": 0,
+            "checked_step": -1,
+            "weights": {},
+        }
 
     def on_fit_start(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
         trainer.should_stop = self.state["waited"] >= self.patience
@@ -30,9 +36,11 @@ class KeepBest(Callback):
         score, loss = (float(trainer.callback_metrics[name]) for name in ("val_micro_ap", "val_loss"))
         self.state["checked_step"] = trainer.global_step
         # A few rows are soon ranked perfectly. While the loss still falls, training is still helping.
-        if score > self.state["score"] or loss < self.state["loss"]:
+        if score > self.state["best_score"] or loss < self.state["best_loss"]:
             weights = {name: t.to("cpu", copy=True) for name, t in _changing(task).items()}
-            self.state |= {"score": score, "loss": loss, "waited": 0, "weights": weights}
+            self.state |= {"score": score, "waited": 0, "weights": weights}
+            self.state["best_score"] = max(score, self.state["best_score"])
+            self.state["best_loss"] = min(loss, self.state["best_loss"])
         else:
             self.state["waited"] += 1
         trainer.should_stop |= trainer.strategy.broadcast(self.state["waited"] >= self.patience)

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from .. import storage
@@ -32,9 +33,23 @@ class TrainingCLI(LightningCLI):
         return {name: offered[name] | {"weights_only"} for name in ("fit", "validate", "test")}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--out", type=str, required=True, help="The model folder. Logs and a checkpoint go below it.")
-        parser.add_argument("--resume", type=bool, default=False, nargs="?", const=True, help="Go on from the checkpoint under --out, if there is one.")
-        parser.add_argument("--checkpoint_seconds", type=float, default=CHECKPOINT_SECONDS, help="The least time between checkpoints.")
+        parser.add_argument(
+            "--out", type=str, required=True, help="The model folder. Logs and a checkpoint go below it."
+        )
+        parser.add_argument(
+            "--resume",
+            type=bool,
+            default=False,
+            nargs="?",
+            const=True,
+            help="Go on from the checkpoint under --out, if there is one.",
+        )
+        parser.add_argument(
+            "--checkpoint_seconds",
+            type=float,
+            default=CHECKPOINT_SECONDS,
+            help="The least time between checkpoints.",
+        )
         parser.link_arguments("data", "model.data", apply_on="instantiate")
         parser.link_arguments("trainer.accelerator", "model.accelerator")
         parser.set_defaults({"trainer.check_val_every_n_epoch": None})
@@ -50,7 +65,10 @@ class TrainingCLI(LightningCLI):
         options = self.model.trainer_options(given, self.out, self._get(self.config, "checkpoint_seconds"))
         if not options["logger"] or self.subcommand != "fit":
             self.save_config_callback = None
-        return self._instantiate_trainer(options, [])
+        try:
+            return self._instantiate_trainer(options, [])
+        except (MisconfigurationException, ValueError) as error:
+            raise InputError(str(error)) from None
 
     def fit(self, **_: Any) -> None:
         if self.checkpoint:

@@ -47,7 +47,9 @@ class Experiment(Task):
         recipe = Recipe(**options)
         if recipe.miss_cost not in ("balanced", "best_f1"):
             if isinstance(recipe.miss_cost, str):
-                raise InputError(f"miss_cost must be a number, balanced or best_f1; found {recipe.miss_cost!r}")
+                raise InputError(
+                    f"miss_cost must be a number, balanced or best_f1; found {recipe.miss_cost!r}"
+                )
             check_miss_cost(recipe.miss_cost, data.hierarchy)
         if min(recipe.patience, recipe.max_tokens, 1 if recipe.epochs is None else recipe.epochs) < 1:
             raise InputError("epochs, patience and max_tokens must be 1 or more")
@@ -55,8 +57,10 @@ class Experiment(Task):
         if device.type == "cuda":
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         model, recipe = assemble(data, recipe, device)
-        chosen: Any = recipe
-        super().__init__(model, chosen.lr, chosen.weight_decay, chosen.backbone_lr, chosen.marginal_weight)
+        names = ("lr", "weight_decay", "backbone_lr", "marginal_weight", "embedding_eps")
+        super().__init__(
+            model, **{name: value for name in names if (value := getattr(recipe, name)) is not None}
+        )
         if not isinstance(recipe.miss_cost, str):
             model.miss_cost = recipe.miss_cost
         model.settings = {**recipe.as_settings(), "batch_size": data.batch_size, "seed": data.seed}
@@ -77,7 +81,9 @@ class Experiment(Task):
         every = max(n for n in range(1, max(epochs // CHECKS, 1) + 1) if epochs % n == 0)
         is_fine_tuning = self.recipe.freeze is False and self.recipe.backbone_lr is not None
         if is_fine_tuning and self.planned_device.type == "cuda":
-            options.setdefault("precision", "bf16-mixed" if torch.cuda.is_bf16_supported(False) else "16-mixed")
+            options.setdefault(
+                "precision", "bf16-mixed" if torch.cuda.is_bf16_supported(False) else "16-mixed"
+            )
         defaults = {
             "check_val_every_n_epoch": every,
             "num_sanity_val_steps": 0,
@@ -107,7 +113,9 @@ class Experiment(Task):
 
     def on_fit_start(self) -> None:
         split, held = self.data.train_split, self.data.val_split
-        held_out = "each held out by one member" if split.folds is not None else f"{len(held):,} more held out"
+        held_out = f"{len(held):,} " + (
+            "more held out" if split.folds is None else "of them held out by one member each"
+        )
         if self.trainer.is_global_zero:
             log.info("Training on %s rows (%s): %r", f"{len(split):,}", held_out, self.model.hierarchy)
 
@@ -119,9 +127,8 @@ class Experiment(Task):
             model.to(strategy.root_device)
             finish(self, self.data.val_split, self.data.scoring_batch_size, self.recipe.calibrate)
             model.cpu()
-        slope, shift, model.miss_costs = strategy.broadcast((model.slope, model.shift, model.miss_costs))
-        model.slope.copy_(slope)
-        model.shift.copy_(shift)
+        results = model.slope, model.shift, model.excess, model.miss_costs
+        model.slope, model.shift, model.excess, model.miss_costs = strategy.broadcast(results)
         model.miss_cost = self.recipe.miss_cost
         model.eval()
         if self.best.state["checked_step"] >= 0:
@@ -172,7 +179,9 @@ def fit(
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
     """Hide Lightning's advice, which is about choices that the recipe has made on purpose."""
-    loggers = {logger: logger.level for logger in map(logging.getLogger, ["lightning.pytorch", "lightning.fabric"])}
+    loggers = {
+        logger: logger.level for logger in map(logging.getLogger, ["lightning.pytorch", "lightning.fabric"])
+    }
     advice = "many workers|logging interval|in eval mode|args parameter|have no logger|treespec|DistributedSampler|AccumulateGrad"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", f"(?s).*({advice})")

@@ -8,7 +8,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from ..calibration import Cells, best_f1_miss_cost, fit_calibration
+from ..calibration import Cells, base_logits, best_f1_miss_cost, fit_calibration
 from ..devices import to_device
 from ..errors import InputError
 from ..functional import balance
@@ -30,7 +30,9 @@ def count_labels(model: HierarchicalClassifier, target: scipy.sparse.csr_array, 
     eligible = np.where(needed, positives[structure.main_parent], len(rows))
     joins = np.flatnonzero(needed > 1)
     ones = np.ones(len(structure.parents), np.int32)
-    parents = scipy.sparse.csr_array((ones, structure.parents, structure.parent_start), (labels, labels))[joins]
+    parents = scipy.sparse.csr_array((ones, structure.parents, structure.parent_start), (labels, labels))[
+        joins
+    ]
     eligible[joins] = 0
     for start in range(0, len(rows) if len(joins) else 0, 10_000):
         parents_on = chosen[start : start + 10_000] @ parents.T
@@ -44,27 +46,50 @@ def finish(task: Task, split: Split, batch_size: int, calibrate: bool) -> None:
     most = max(1, MOST_CELLS // len(model.hierarchy))
     if len(split) > most:
         split = replace(split, rows=np.random.default_rng(0).permutation(split.rows)[:most])
-    model.slope.fill_(1)
-    model.shift.fill_(0)
+    model.reset_calibration()
     with evaluating(model):
-        batches = (to_device(batch, model.slope.device) for batch in progress("Calibrating", split.loader(batch_size)))
+        batches = (
+            to_device(batch, model.slope.device)
+            for batch in progress("Calibrating", split.loader(batch_size))
+        )
         logits = torch.cat([task.held_out_logits(batch).cpu() for batch in batches])
     if not logits.isfinite().all():
         raise InputError("training diverged: the model's output is not finite. Try a lower lr")
     if calibrate:
-        slope, shift = fit_calibration(_cells(model, split, logits), model.hierarchy.depths.numpy())
-        model.slope.copy_(torch.from_numpy(slope))
-        model.shift.copy_(torch.from_numpy(shift))
+        cells = _cells(model, split, logits)
+        slope, shift = fit_calibration(cells, model.hierarchy.depths.numpy())
+        share = 1.0 if split.folds is None else _ensemble_share(model, cells, slope, shift)
+        model.slope.copy_(torch.from_numpy(1 + share * (slope - 1)))
+        model.shift.copy_(torch.from_numpy(share * shift))
     true_scores = []
     for part, target in _parts(split):
         marginals = model.marginals(model.calibrated(logits[part].to(model.slope.device)).sigmoid())
         logits[part] = marginals  # in place, to save memory
         true_scores.append(logits[part][target].numpy())
+    if calibrate and not model.hierarchy.is_tree:
+        model.excess.copy_(torch.tensor(split.target[split.rows].sum(0) / len(split)) - logits.mean(0))
     curve = PrecisionCurve(np.concatenate(true_scores))
     for part, _ in _parts(split):
         curve.count(logits[part].numpy())
-    cells = model.training_rows * len(model.hierarchy)
-    model.miss_costs = {"balanced": balance(int(model.label_counts[0].sum()), cells), "best_f1": best_f1_miss_cost(curve)}
+    all_cells = model.training_rows * len(model.hierarchy)
+    model.miss_costs = {
+        "balanced": balance(int(model.label_counts[0].sum()), all_cells),
+        "best_f1": best_f1_miss_cost(curve),
+    }
+
+
+def _ensemble_share(
+    model: HierarchicalClassifier, cells: Cells, slope: np.ndarray, shift: np.ndarray
+) -> float:
+    """How much of a correction that was fitted to single members the ensemble should get.
+
+    Where the features say little, a member's overconfidence is largely its own noise, which averaging
+    removes. On such validation rows the whole correction cost average precision, and half cost almost none.
+    """
+    own = slope[cells.label] * cells.logit + shift[cells.label]
+    blind = base_logits(*model.label_counts.cpu()).numpy()[cells.label]
+    loss, blind_loss = (np.logaddexp(0, logits * (1 - 2.0 * cells.on)).sum() for logits in (own, blind))
+    return float(np.interp(1 - loss / blind_loss, [0.1, 0.2], [0.5, 1.0]))
 
 
 def _parts(split: Split) -> Iterator[tuple[slice, Tensor]]:

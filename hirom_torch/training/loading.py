@@ -44,7 +44,12 @@ class Split(Dataset):
         return [x, target] if self.folds is None else [x, target, torch.from_numpy(self.folds[rows])]
 
     def loader(
-        self, batch_size: int, workers: int = 0, rank: int = 0, processes: int = 1, shuffle: tuple[int, int] | None = None
+        self,
+        batch_size: int,
+        workers: int = 0,
+        rank: int = 0,
+        processes: int = 1,
+        shuffle: tuple[int, int] | None = None,
     ) -> DataLoader:
         """`shuffle` is (seed, first epoch), for training."""
         sampler: DistributedSampler = DistributedSampler(self, processes, rank, shuffle=False)
@@ -55,7 +60,12 @@ class Split(Dataset):
             split = replace(self, shuffler=sampler)
         # With a generator of its own, starting a loader leaves the random numbers of dropout alone.
         return DataLoader(
-            split, batch_size, sampler=sampler, collate_fn=_as_is, num_workers=workers, generator=torch.Generator()
+            split,
+            batch_size,
+            sampler=sampler,
+            collate_fn=_as_is,
+            num_workers=workers,
+            generator=torch.Generator(),
         )
 
 

@@ -9,6 +9,7 @@ import scipy.sparse
 import torch
 from torch import nn
 
+FOLDS = 10
 FOLD_ROWS = 20_000  # with more rows than this, a plain held-out share is large enough
 
 
@@ -31,6 +32,7 @@ class Recipe:
         lr: The peak learning rate.
         backbone_lr: The peak learning rate of a backbone that is fine-tuned.
         weight_decay: For AdamW.
+        embedding_eps: Adam's epsilon for the embeddings of sparse features; larger is more cautious with rare ones.
         marginal_weight: The share of the loss that is the marginals' cross-entropy; 0 is the plain masked loss.
         calibrate: Whether to calibrate the probabilities on held-out rows.
         miss_cost: The saved model's default: a number, balanced or best_f1.
@@ -52,6 +54,7 @@ class Recipe:
     lr: float | None = None
     backbone_lr: float | None = None
     weight_decay: float | None = None
+    embedding_eps: float | None = None
     marginal_weight: float | None = None
     calibrate: bool = True
     miss_cost: float | str = "best_f1"
@@ -60,7 +63,9 @@ class Recipe:
     max_tokens: int = 256
 
     def filled(self, **defaults: Any) -> "Recipe":
-        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+        return replace(
+            self, **{name: value for name, value in defaults.items() if getattr(self, name) is None}
+        )
 
     def as_settings(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -70,33 +75,37 @@ class Recipe:
 def for_dense(recipe: Recipe, x: np.ndarray, target: scipy.sparse.csr_array, batch_size: int) -> Recipe:
     """Heavy regularisation where the features say little about the labels, and light where they say much."""
     (rows, features), labels = x.shape, target.shape[1]
-    noise = float(np.interp(explained_share(x, target), [0.25, 0.45], [1, 0]))
+    noise = float(np.interp(explained_share(x, target), [0.25, 0.38], [1, 0]))
     wide = float(np.interp(features / rows, [0.05, 0.25], [0, 1]))
     recipe = recipe.filled(
-        hidden=[256, 256],
+        hidden=[256 - 32 * round(3 * noise * (1 - wide))] * 2,
         dropout=round(0.15 + noise * (0.35 - 0.1 * wide), 2),
         input_dropout=round(0.1 + noise * (0.1 + 0.2 * wide), 2),
         input_noise=round(0.5 * noise, 2),
-        epochs=_epochs(rows, batch_size, steps=800 if noise > 0.5 else 1_600, least=min(40, 1_000_000 // rows)),
+        epochs=_epochs(
+            rows, batch_size, steps=400 if noise > 0.5 else 1_600, least=min(40, 1_000_000 // rows)
+        ),
         lr=8e-3,
         weight_decay=round(0.3 + 0.2 * noise, 2),
         marginal_weight=0.5,
     )
-    work = rows * (recipe.epochs or 1) * (features + 300 + 2.5 * labels)
-    return recipe.filled(members=_members(2.2e9 / work))
+    # As many members as two processor cores train in about a minute, or two for a large hierarchy.
+    work = rows * (recipe.epochs or 1) * max(recipe.hidden or [1]) * (features + 600 + labels)
+    return recipe.filled(members=int(np.clip((6.2e11 if labels > 1_000 else 4e11) / work, 1, FOLDS)))
 
 
 def for_sparse(recipe: Recipe, rows: int, features: int, labels: int, batch_size: int) -> Recipe:
-    width = 64 if labels <= 64 else 128 if labels <= 512 else 256
+    width = 128 if labels <= 64 else 256
     return recipe.filled(
         hidden=[width],
-        members=_members(min(5, 4e7 / (features * width))) if rows <= FOLD_ROWS else 1,
-        dropout=0.3,
+        members=int(np.clip(2.6e7 / (features * width), 1, 5)) if rows <= FOLD_ROWS else 1,
+        dropout=0.5,
         input_dropout=0.3,
-        epochs=_epochs(rows, batch_size, steps=400, least=3),
-        lr=5e-3,
-        weight_decay=0.1,
-        marginal_weight=0.5 if rows <= FOLD_ROWS else 0.0,
+        epochs=_epochs(rows, batch_size, steps=450, least=3),
+        lr=2e-2,
+        weight_decay=0.02,
+        embedding_eps=round(0.055 / math.sqrt(rows), 6),
+        marginal_weight=0.0,
     )
 
 
@@ -114,7 +123,7 @@ def for_fine_tuning(recipe: Recipe, rows: int, batch_size: int) -> Recipe:
 def explained_share(x: np.ndarray, target: scipy.sparse.csr_array) -> float:
     """The share of the targets' variance that kernel ridge regression explains on rows left out one by one.
 
-    It takes a second, and tells noisy problems (gene function, near 0.05) from clean ones (images, over 0.5).
+    It takes a second, and tells noisy problems (gene function, under 0.1) from clean ones (images, over 0.4).
     """
     rows = np.random.default_rng(0).permutation(len(x))[:2_000]
     points, labels = torch.from_numpy(x[rows]).double(), target[rows].astype(float)
@@ -131,8 +140,3 @@ def explained_share(x: np.ndarray, target: scipy.sparse.csr_array) -> float:
 def _epochs(rows: int, batch_size: int, steps: int, least: int) -> int:
     epochs = min(100, max(3, least, round(steps / math.ceil(rows / batch_size))))
     return epochs if epochs < 20 else round(epochs / 10) * 10  # so that ten checks end with the last epoch
-
-
-def _members(affordable: float) -> int:
-    """Two members would each hold out half the rows, which costs more than the second one gains."""
-    return 1 if affordable < 2 else int(np.clip(affordable, 4, 10))

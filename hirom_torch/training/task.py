@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 from torchmetrics import MeanMetric, Metric
 
+from ..checks import check_sets
 from ..errors import InputError
 from ..evaluation import default_ignored
 from ..functional import masked_cross_entropy
 from ..model import HierarchicalClassifier
 from . import metrics
+from .objective import Objective
 
 WARM_UP = 0.1
 
@@ -31,6 +33,8 @@ class Task(pl.LightningModule):
         weight_decay: For weight matrices only.
         backbone_lr: A separate peak rate for a pretrained backbone.
         marginal_weight: The share of the loss that is the marginals' cross-entropy; 0 is the masked loss.
+        embedding_eps: Adam's epsilon for a sparse backbone's embeddings. A large one keeps a rare feature from
+            taking steps as long as a common one's, which would let it memorise its rows.
     """
 
     def __init__(
@@ -40,12 +44,16 @@ class Task(pl.LightningModule):
         weight_decay: float = 0.01,
         backbone_lr: float | None = None,
         marginal_weight: float = 0.0,
+        embedding_eps: float = 1e-8,
     ) -> None:
         super().__init__()
         if not (lr > 0 and weight_decay >= 0 and (backbone_lr or 0) >= 0 and 0 <= marginal_weight <= 1):
-            raise InputError("lr must be positive, weight_decay not negative, and marginal_weight from 0 to 1")
+            raise InputError(
+                "lr must be positive, weight_decay not negative, and marginal_weight from 0 to 1"
+            )
         self.model, self.lr, self.weight_decay = model, lr, weight_decay
-        self.backbone_lr, self.marginal_weight = backbone_lr, marginal_weight
+        self.backbone_lr, self.objective = backbone_lr, Objective(model, marginal_weight)
+        self.embedding_eps = embedding_eps / model.members  # the loss is a mean over members
         self.metrics = nn.ModuleDict()
         self._rows_left = 0
 
@@ -56,9 +64,13 @@ class Task(pl.LightningModule):
         """`HierarchicalClassifier.decode`."""
         return self.model.decode(probs, *args, **options)
 
+    def on_train_start(self) -> None:
+        self.model.reset_calibration()  # it belongs to the weights as they were
+
     def training_step(self, batch: Sequence[Any], batch_idx: int) -> Tensor:
         x, target, *fold = batch
-        losses = self.model.row_losses(self.model.calibrated(self.model.member_logits(x)), target, self.marginal_weight)
+        target = check_sets(target, "target", len(self.model.hierarchy))
+        losses = self.objective(self.model.member_logits(x), target, *self.model.learned_cells(target))
         if fold:
             losses = losses * (fold[0] != torch.arange(len(losses), device=losses.device)[:, None])
         loss = losses.mean()
@@ -67,10 +79,8 @@ class Task(pl.LightningModule):
 
     def held_out_logits(self, batch: Sequence[Any]) -> Tensor:
         """Logits from the members that did not learn from these rows."""
-        x, target, *fold = batch
-        if not fold:
-            return self.model.logits(x)
-        return self.model.calibrated(self.model.member_logits(x)[fold[0], torch.arange(len(target))])
+        x, _, *fold = batch
+        return self.model.logits_by(x, fold[0]) if fold else self.model.logits(x)
 
     def validation_step(self, batch: Sequence[Any], batch_idx: int, dataloader_idx: int = 0) -> None:
         self._score(batch, batch_idx, dataloader_idx, self.trainer.val_dataloaders)
@@ -111,13 +121,18 @@ class Task(pl.LightningModule):
 
     def configure_optimizers(self) -> Any:
         pretrained = set(self.model.backbone.parameters()) if self.backbone_lr is not None else set()
-        groups: dict[tuple[float | None, float], list[nn.Parameter]] = {}
+        groups: dict[tuple[float | None, float, float], list[nn.Parameter]] = {}
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad:
                 decay = self.weight_decay if parameter.ndim > 1 and not name.endswith("bias") else 0.0
-                groups.setdefault((self.backbone_lr if parameter in pretrained else self.lr, decay), []).append(parameter)
+                eps = self.embedding_eps if name == "backbone.embeddings" else 1e-8
+                lr = self.backbone_lr if parameter in pretrained else self.lr
+                groups.setdefault((lr, decay, eps), []).append(parameter)
         optimizer = torch.optim.AdamW(
-            [{"params": params, "lr": lr, "weight_decay": decay} for (lr, decay), params in groups.items()],
+            [
+                {"params": params, "lr": lr, "weight_decay": decay, "eps": eps}
+                for (lr, decay, eps), params in groups.items()
+            ],
             # Lightning cannot clip the scaled gradients of a fused optimizer.
             fused=self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val,
         )
@@ -125,7 +140,8 @@ class Task(pl.LightningModule):
         if not 0 < steps < float("inf"):
             return optimizer
         schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: max(0, min(1, (step + 1) / (WARM_UP * steps), (1 - step / steps) / (1 - WARM_UP)))
+            optimizer,
+            lambda step: max(0, min(1, (step + 1) / (WARM_UP * steps), (1 - step / steps) / (1 - WARM_UP))),
         )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 

@@ -40,7 +40,9 @@ class SparsePreprocessor(Preprocessor):
 
     def accept(self, raw: Any) -> scipy.sparse.csr_array:
         try:
-            matrix = scipy.sparse.csr_array(raw if scipy.sparse.issparse(raw) else np.atleast_2d(raw), dtype=np.float32)
+            matrix = scipy.sparse.csr_array(
+                raw if scipy.sparse.issparse(raw) else np.atleast_2d(raw), dtype=np.float32
+            )
         except (TypeError, ValueError):
             raise InputError(f"the model takes a sparse matrix; found {type(raw).__name__}") from None
         if not np.isfinite(matrix.data).all():
@@ -52,12 +54,14 @@ class SparsePreprocessor(Preprocessor):
         kept.data *= self.scales[kept.indices]
         return kept
 
-    def batch(self, prepared: scipy.sparse.csr_array, training: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    def batch(
+        self, prepared: scipy.sparse.csr_array, training: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
         return as_bags(prepared)
 
 
-def commonest(counts: np.ndarray) -> np.ndarray:
-    return np.sort(np.argsort(-counts, kind="stable")[:MOST_FEATURES])
+def commonest(counts: np.ndarray, most: int = MOST_FEATURES) -> np.ndarray:
+    return np.sort(np.argsort(-counts, kind="stable")[:most])
 
 
 def select_columns(matrix: Any, columns: np.ndarray) -> scipy.sparse.csr_array:

@@ -47,7 +47,9 @@ class TablePreprocessor(Preprocessor):
         fitted = cls(list(types), levels, flagged, np.array(scaling).reshape(-1, 4), np.zeros(1, np.float32))
         fitted.centre = fitted.prepare(frame.iloc[:: len(frame) // 50_000 + 1]).mean(0)
         if not fitted.width:
-            raise InputError("no column can be learned from: every value is different. Is it text? Set text_columns")
+            raise InputError(
+                "no column can be learned from: every value is different. Is it text? Set text_columns"
+            )
         return fitted
 
     @property
@@ -61,7 +63,9 @@ class TablePreprocessor(Preprocessor):
             array = raw.detach().cpu().numpy() if isinstance(raw, Tensor) else raw
             array = array if isinstance(array, np.ndarray) else np.array(array, dtype=object)
             if array.ndim > 2 or (array.shape[-1:] != (len(self.columns),) and array.shape != (0,)):
-                raise InputError(f"the input must have shape (rows, {len(self.columns)}); found {array.shape}")
+                raise InputError(
+                    f"the input must have shape (rows, {len(self.columns)}); found {array.shape}"
+                )
             raw = pd.DataFrame(array.reshape(-1, len(self.columns)), columns=self.columns)
         return conform(raw, {name: "category" if name in self.levels else "number" for name in self.columns})
 
@@ -73,8 +77,14 @@ class TablePreprocessor(Preprocessor):
         scaled = np.nan_to_num(scaled).clip(-1e6, 1e6).astype(np.float32)
         blocks = [scaled / np.sqrt(1 + (scaled / SOFT_LIMIT) ** 2)]
         for name, levels in self.levels.items():
-            code = {**{level.casefold(): i for i, level in enumerate(levels)}, **{v: i for i, v in enumerate(levels)}}
-            found = [code.get(cell, code.get(cell.casefold(), -1)) if cell else -1 for cell in inputs[name].tolist()]
+            code = {
+                **{level.casefold(): i for i, level in enumerate(levels)},
+                **{v: i for i, v in enumerate(levels)},
+            }
+            found = [
+                code.get(cell, code.get(cell.casefold(), -1)) if cell else -1
+                for cell in inputs[name].tolist()
+            ]
             blocks.append(np.array(found, dtype=int)[:, None] == np.arange(len(levels)))
         for name in self.flagged:
             column = inputs[name].to_numpy()

@@ -16,9 +16,10 @@ from ...progress import progress
 from ..cells import cell_text
 from ..rows import object_array
 from .base import Preprocessor
-from .sparse import as_bags, commonest, select_columns
+from .sparse import MOST_FEATURES, as_bags, commonest, select_columns
 
 BUCKETS = 1 << 22  # for words, and as many again for characters
+FEWEST_NGRAMS = 40_000  # more are kept only where there are more rows than this
 CHARACTERS_READ = 20_000  # of each text
 CHARACTERS_FITTED = 20_000_000
 CHARACTERS_KEPT = 40_000_000  # more than this, and n-grams are counted per batch to save memory
@@ -52,7 +53,7 @@ class NgramPreprocessor(TextPreprocessor):
         used = np.flatnonzero(counts > (1 if len(sample) > 200 else 0))
         if not len(used):
             raise InputError("the training texts are empty, or have nothing in common")
-        buckets = used[commonest(counts[used])]
+        buckets = used[commonest(counts[used], min(max(len(texts), FEWEST_NGRAMS), MOST_FEATURES))]
         return cls(buckets, (1 + np.log((1 + len(sample)) / (1 + counts[buckets]))).astype(np.float32))
 
     @property
@@ -62,7 +63,9 @@ class NgramPreprocessor(TextPreprocessor):
     def prepare(self, inputs: np.ndarray) -> Any:
         if _characters(inputs) > CHARACTERS_KEPT or not len(inputs):
             return inputs
-        return scipy.sparse.vstack([self._weigh(c) for c in progress("Weighing n-grams", _chunks(inputs))], "csr")
+        return scipy.sparse.vstack(
+            [self._weigh(c) for c in progress("Weighing n-grams", _chunks(inputs))], "csr"
+        )
 
     def batch(self, prepared: Any, training: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         return as_bags(prepared if scipy.sparse.issparse(prepared) else self._weigh(prepared))
@@ -117,7 +120,9 @@ def _chunks(texts: np.ndarray) -> list[np.ndarray]:
 def _count_ngrams(texts: np.ndarray) -> Any:
     from sklearn.feature_extraction.text import HashingVectorizer
 
-    clean = [unicodedata.normalize("NFKC", t[:CHARACTERS_READ]).encode(errors="replace").decode() for t in texts]
+    clean = [
+        unicodedata.normalize("NFKC", t[:CHARACTERS_READ]).encode(errors="replace").decode() for t in texts
+    ]
     shared = {"n_features": BUCKETS, "alternate_sign": False, "norm": None, "dtype": np.float32}
     words = HashingVectorizer(token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2), **shared)
     characters = HashingVectorizer(analyzer="char_wb", ngram_range=(2, 5), **shared)

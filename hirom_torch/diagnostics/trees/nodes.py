@@ -40,13 +40,18 @@ class Rule:
         predictor = predictors[self.column]
         if self.level_sides is not None:
             return f"{predictor.name} in {{{', '.join(self.levels(predictor, side))}}}"
-        return f"{predictor.name} {'<' if self.low_goes_left == (side == LEFT) else '>='} {self.threshold:.6g}"
+        return (
+            f"{predictor.name} {'<' if self.low_goes_left == (side == LEFT) else '>='} {self.threshold:.6g}"
+        )
 
     def to_dict(self, predictors: list[Predictor]) -> dict[str, Any]:
         predictor = predictors[self.column]
         test: dict[str, Any] = {"threshold": self.threshold, "left_if": "<" if self.low_goes_left else ">="}
         if self.level_sides is not None:
-            test = {"left_levels": self.levels(predictor, LEFT), "right_levels": self.levels(predictor, RIGHT)}
+            test = {
+                "left_levels": self.levels(predictor, LEFT),
+                "right_levels": self.levels(predictor, RIGHT),
+            }
         return {"variable": predictor.name, **test, **self.merits}
 
 
@@ -83,7 +88,9 @@ class Node:
     def leaves(self, cp: float = -np.inf) -> list["Node"]:
         return [node for node in self.walk(cp) if not node.children or node.complexity <= cp]
 
-    def route(self, x: np.ndarray, rows: np.ndarray, cp: float = -np.inf) -> Iterator[tuple["Node", np.ndarray]]:
+    def route(
+        self, x: np.ndarray, rows: np.ndarray, cp: float = -np.inf
+    ) -> Iterator[tuple["Node", np.ndarray]]:
         """The nodes at which these rows end, each with its rows."""
         if not self.children or self.complexity <= cp:
             yield self, rows
@@ -121,7 +128,9 @@ def set_heights(root: Node) -> None:
     drops = {node.number: node.dev - sum(child.dev for child in node.children) for node in splits}
     provisional = {1: root.dev}
     for node in splits:
-        provisional |= dict.fromkeys([2 * node.number, 2 * node.number + 1], provisional[node.number] - drops[node.number])
+        provisional |= dict.fromkeys(
+            [2 * node.number, 2 * node.number + 1], provisional[node.number] - drops[node.number]
+        )
     depth = max(node.depth for node in root.walk())
     floor = 0.3 * (max(provisional.values()) - min(provisional.values())) / max(depth, 1)
     for node in splits:

@@ -37,12 +37,25 @@ def recommendation(sweep: PenaltySweep) -> list[str]:
 
 
 def summary(sweep: PenaltySweep) -> pd.DataFrame:
-    shown = ["penalty", "n_leaves", "LCP", "iLCP", "iLCPT", "iPrCMT", "cv_iLCPT", "cv_iPrCMT", "cv_stay_pure", "cv_leak"]
+    shown = [
+        "penalty",
+        "n_leaves",
+        "LCP",
+        "iLCP",
+        "iLCPT",
+        "iPrCMT",
+        "cv_iLCPT",
+        "cv_iPrCMT",
+        "cv_stay_pure",
+        "cv_leak",
+    ]
     table = sweep.table.filter(shown).rename(columns=lambda name: name.removeprefix("n_").replace("_", " "))
     return table.assign(penalty=[f"{penalty:g}" for penalty in sweep.trees])
 
 
-def write_report(sweep: PenaltySweep, path: PathLike, title: str = "Which penalty?", compare: Sequence[float] = ()) -> None:
+def write_report(
+    sweep: PenaltySweep, path: PathLike, title: str = "Which penalty?", compare: Sequence[float] = ()
+) -> None:
     """One self-contained page, with the recommendation first."""
     shown = sweep.compared(compare)
     tree, kind = sweep.trees[shown[-1]], "present" if sweep.presence else "absent"
@@ -77,6 +90,8 @@ def write_report(sweep: PenaltySweep, path: PathLike, title: str = "Which penalt
     for penalty in shown:
         page.details(f"The rules at penalty {penalty:g}", sweep.trees[penalty].rules())
     page.heading("Does a larger tree help?")
-    page.text("More leaves always fit the training rows better. They help only while the cross-validated cost falls.")
+    page.text(
+        "More leaves always fit the training rows better. They help only while the cross-validated cost falls."
+    )
     page.figure(sweep.plot_sizes(*shown), "Relative error against the number of leaves")
     page.write(path)

@@ -1,0 +1,73 @@
+"""Timing, running the real command, and keeping finished rows."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+RUNS = Path(os.environ.get("HIROM_RUNS", "runs"))
+
+
+class Run(NamedTuple):
+    seconds: float
+    gigabytes: float
+    output: str
+
+
+def data_folder():
+    if "HIROM_DATA" not in os.environ:
+        sys.exit("Set HIROM_DATA to the folder of data sets; docs/benchmarks.md describes it.")
+    return Path(os.environ["HIROM_DATA"])
+
+
+def python(*arguments):
+    """Run a new process, and measure its time and peak memory."""
+    # A child inherits its parent's peak, so a small process stands between them and reports.
+    watcher = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    start = time.perf_counter()
+    command = [sys.executable, "-c", watcher, sys.executable, *map(str, arguments)]
+    *lines, peak = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    unit = 1 if sys.platform == "darwin" else 1024
+    return Run(time.perf_counter() - start, int(peak) * unit / 1e9, "\n".join(lines))
+
+
+def hirom(*arguments):
+    return python("-m", "hirom_torch", *arguments)
+
+
+def median_seconds(work, seconds=0.7):
+    """After one call to warm up, the median of as many calls as fit, and at least three."""
+    work()
+    times = []
+    while len(times) < 3 or sum(times) < seconds:
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return sorted(times)[len(times) // 2]
+
+
+def kept(name, compute):
+    """`compute()`, unless an earlier run left its result. Delete the file to measure again."""
+    path = RUNS / f"{name}.json"
+    if not path.exists():
+        result = json.dumps(compute())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.with_suffix(".partial").write_text(result)
+        path.with_suffix(".partial").replace(path)
+    return json.loads(path.read_text())
+
+
+def print_table(header, rows):
+    print("| " + " | ".join(header) + " |\n|" + "---|" * len(header))
+    for row in rows:
+        cells = [
+            "" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row
+        ]
+        print("| " + " | ".join(cells) + " |", flush=True)
+    print()

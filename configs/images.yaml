@@ -1,0 +1,6 @@
+# Your own photos under a frozen DINOv2: add --data.train FOLDER.
+model:
+  freeze: true
+data:
+  skip_unreadable: true
+out: runs/images

@@ -1,0 +1,43 @@
+"""The training loss: the masked loss, with some of the marginals' cross-entropy mixed in."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..functional import masked_cross_entropy
+from ..graph import LabelGraph
+from ..model import HierarchicalClassifier
+
+MARGINAL_LABELS = 400
+
+
+class Objective(nn.Module):
+    """The masked loss never shows a head the rows that lack its parents; the marginals' loss does.
+
+    That term touches every cell, so only the commonest labels get it. The others keep the masked loss.
+    """
+
+    columns: Tensor
+    is_common: Tensor
+
+    def __init__(self, model: HierarchicalClassifier, marginal_weight: float) -> None:
+        super().__init__()
+        hierarchy, self.weight = model.hierarchy, marginal_weight
+        # No label is commoner than its parents, and they come first among equals, so this set is closed.
+        columns = (
+            model.label_counts[0].cpu().argsort(descending=True, stable=True)[:MARGINAL_LABELS].sort().values
+        )
+        self.graph = LabelGraph(hierarchy.subset(hierarchy.names[column] for column in columns.tolist()))
+        self.register_buffer("columns", columns, persistent=False)
+        self.register_buffer("is_common", torch.isin(torch.arange(len(hierarchy)), columns), persistent=False)
+
+    def forward(self, logits: Tensor, target: Tensor, mask: Tensor, known: Tensor | None) -> Tensor:
+        """Per member and row, given `model.learned_cells(target)`."""
+        if not self.weight:
+            return masked_cross_entropy(logits, target, mask)
+        masked = masked_cross_entropy(logits, target, mask, 1 - self.weight * self.is_common)
+        log_on = self.graph.accumulate(F.logsigmoid(logits.index_select(-1, self.columns)), torch.add)
+        log_right = torch.where(target[..., self.columns], log_on, torch.log(1e-7 - torch.expm1(log_on)))
+        return masked - self.weight * (
+            log_right if known is None else log_right * known[..., self.columns]
+        ).sum(-1)
