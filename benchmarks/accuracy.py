@@ -40,10 +40,7 @@ def on_paper_terms(name, model, test):
     columns = [model.hierarchy.index(label) for label in part.names]
     frequencies = model.label_counts[0, columns].double() / model.training_rows
     miss_cost = float(1 / frequencies.mean() - 1)
-    probs, target = (
-        model.predict_probs(test.inputs)[:, columns],
-        model.hierarchy.encode(test.labels)[:, columns],
-    )
+    probs, target = (model.predict_probs(test.inputs)[:, columns], model.hierarchy.encode(test.labels)[:, columns])
     pred, blind = hr.decode(probs, part, miss_cost), hr.decode_marginals(frequencies, part, miss_cost)
     return {
         "labels": len(part),
@@ -59,18 +56,14 @@ def measure_flat(name):
     train, test = hr.read_data(files.train), hr.read_data(files.test)
     hierarchy = hierarchy_of(train)
     closed = hierarchy.names_of(encode_targets(train, hierarchy, strict=True).closed.toarray())
-    model = hr.fit(
-        replace(train, labels=closed), hierarchy=hr.Hierarchy(hierarchy.names), marginal_weight=0.0
-    )
+    model = hr.fit(replace(train, labels=closed), hierarchy=hr.Hierarchy(hierarchy.names), marginal_weight=0.0)
     marginals, target = model.predict_probs(test.inputs), hierarchy.encode(test.labels)
     return float(hr.micro_average_precision(marginals, target, hierarchy, ignore=default_ignored(hierarchy)))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "sets", nargs="*", default=TABULAR, help=f"also {[*OTHERS, 'caltech101', *FINE_TUNED]}"
-    )
+    parser.add_argument("sets", nargs="*", default=TABULAR, help=f"also {[*OTHERS, 'caltech101', *FINE_TUNED]}")
     parser.add_argument("--skip", choices=["flat", "ours"], help="leave one model for a later run")
     options = parser.parse_args()
     precision, losses, margins = [], [], []
@@ -98,18 +91,12 @@ def main():
             else [(name, run, paper)]
         )
         for title, found, theirs in parts:
-            figures = [
-                f"{value:.4f}" for value in (found["baseline"]["hmc_loss"], found["hmc_loss"], found["risk"])
-            ]
-            losses.append(
-                [title, str(theirs[0]) if theirs else None, *figures, found.get("calibration_error")]
-            )
+            figures = [f"{value:.4f}" for value in (found["baseline"]["hmc_loss"], found["hmc_loss"], found["risk"])]
+            losses.append([title, str(theirs[0]) if theirs else None, *figures, found.get("calibration_error")])
     print_table(["Set", "Blind", "Flat", "C-HMCNN", "Ours", "Fit, s", "Fit, GB"], precision)
     print_table(["Set", "Paper's HIROM", "Blind", "Ours", "Our risk", "Calibration error"], losses)
     if margins:
-        print(
-            f"Against C-HMCNN on {len(margins)} sets: mean {np.mean(margins):+.4f}, least {min(margins):+.4f}"
-        )
+        print(f"Against C-HMCNN on {len(margins)} sets: mean {np.mean(margins):+.4f}, least {min(margins):+.4f}")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ class Run(NamedTuple):
 
 def data_folder():
     if "HIROM_DATA" not in os.environ:
-        sys.exit("Set HIROM_DATA to the folder of data sets; docs/benchmarks.md describes it.")
+        sys.exit("Set HIROM_DATA to the folder of data sets; docs/accuracy.md describes it.")
     return Path(os.environ["HIROM_DATA"])
 
 
@@ -66,8 +66,6 @@ def kept(name, compute):
 def print_table(header, rows):
     print("| " + " | ".join(header) + " |\n|" + "---|" * len(header))
     for row in rows:
-        cells = [
-            "" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row
-        ]
+        cells = ["" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row]
         print("| " + " | ".join(cells) + " |", flush=True)
     print()

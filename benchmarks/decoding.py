@@ -29,10 +29,7 @@ def measure(h, probs):
     def seconds(work):
         return median_seconds(lambda: (work(), probs.is_cuda and torch.cuda.synchronize()))
 
-    decode, gains = (
-        partial(hr.decode, probs, h, MISS_COST),
-        hr.gains(hr.marginals(probs, h), h, MISS_COST).float(),
-    )
+    decode, gains = (partial(hr.decode, probs, h, MISS_COST), hr.gains(hr.marginals(probs, h), h, MISS_COST).float())
     references = {"probs > 0.5": seconds(lambda: probs > 0.5), "sort": seconds(probs.sort)}
     cases = [
         ("default rule", decode, "probs > 0.5"),
@@ -42,10 +39,7 @@ def measure(h, probs):
         ("`cssa_order` of probs", partial(hr.cssa_order, probs, h), "sort"),
         ("exact budget of 10", partial(decode, 10), "sort"),
         ("`best_set`", partial(hr.best_set, gains, h), "sort"),
-        *(
-            (f"rule `{rule}`", partial(decode, rule=rule), "sort")
-            for rule in ["cssa", "top_down", "path", "leaf"]
-        ),
+        *((f"rule `{rule}`", partial(decode, rule=rule), "sort") for rule in ["cssa", "top_down", "path", "leaf"]),
         *[("rule `h_loss`", partial(decode, rule="h_loss"), "sort")] * h.is_tree,
     ]
     times = {title: seconds(work) for title, work, _ in cases}
@@ -62,17 +56,13 @@ def measure(h, probs):
         found[title] += (
             f", {(time.perf_counter() - start) / SOLVER_ROWS * ROWS / times[title]:,.0f}x faster than `milp`"
         )
-    return found | {
-        "default rule, one row": f"{seconds(partial(hr.decode, probs[0], h, MISS_COST)) * 1e6:.0f} µs"
-    }
+    return found | {"default rule, one row": f"{seconds(partial(hr.decode, probs[0], h, MISS_COST)) * 1e6:.0f} µs"}
 
 
 def main():
     problems = {name: problem(name) for name in ("cellcycle_FUN", "cellcycle_GO")}
     for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
-        print(
-            f"{torch.cuda.get_device_name() if device == 'cuda' else 'CPU'}, {torch.get_num_threads()} threads\n"
-        )
+        print(f"{torch.cuda.get_device_name() if device == 'cuda' else 'CPU'}, {torch.get_num_threads()} threads\n")
         tree, dag = (measure(h, probs.to(device)) for h, probs in problems.values())
         print_table(["Operation", *problems], [[title, tree[title], dag.get(title)] for title in tree])
 

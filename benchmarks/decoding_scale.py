@@ -60,9 +60,7 @@ def main():
         (seconds, memory), (more_seconds, more_memory) = (measure(*case, options) for case in pair)
         return f"{more_seconds * 1e3:,.0f} ms ({more_seconds / seconds:.0f}x), {memory:.0f} to {more_memory:.0f} MB"
 
-    print_table(
-        ["Rule", *pairs], ([name, *(cell(pair, RULES[name]) for pair in pairs.values())] for name in RULES)
-    )
+    print_table(["Rule", *pairs], ([name, *(cell(pair, RULES[name]) for pair in pairs.values())] for name in RULES))
 
 
 if __name__ == "__main__":

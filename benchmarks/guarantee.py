@@ -22,25 +22,16 @@ def main():
         found = []
         for _ in range(SPLITS):
             choose, new = np.split(rng.permutation(len(test)), [CHOOSING_ROWS])
-            ours, theirs = (
-                miss_cost_for_miss_rate([(p[choose], target[choose])], goal) for p in (marginals, blind)
-            )
+            ours, theirs = (miss_cost_for_miss_rate([(p[choose], target[choose])], goal) for p in (marginals, blind))
             pred = model.decode(probs[new], ours)
             missed = (target[new] & ~pred).sum(1) / target[new].sum(1).clamp(min=1)
             found.append([missed.mean(), pred.sum() / len(new), (blind[0] > 1 / (1 + theirs)).sum()])
         (rate, size, blind_size), spread = np.mean(found, axis=0), np.std(found, axis=0)[0]
         rows.append(
-            [
-                str(goal),
-                f"{rate:.4f} ± {spread / SPLITS**0.5:.4f}",
-                f"{spread:.4f}",
-                f"{size:.1f}",
-                f"{blind_size:.1f}",
-            ]
+            [str(goal), f"{rate:.4f} ± {spread / SPLITS**0.5:.4f}", f"{spread:.4f}", f"{size:.1f}", f"{blind_size:.1f}"]
         )
     print_table(
-        ["Goal", "Mean miss rate ± s.e.", "Deviation over splits", "Labels per row", "Blind, labels per row"],
-        rows,
+        ["Goal", "Mean miss rate ± s.e.", "Deviation over splits", "Labels per row", "Blind, labels per row"], rows
     )
 
 

@@ -46,9 +46,7 @@ def measure(name, jobs):
     whole = hr.read_hierarchy(files.hierarchy) if files.hierarchy else hierarchy_of(train)
     h = paper_labels(name, whole)
     columns = [whole.index(label) for label in h.names]
-    y, target = (
-        torch.tensor(encode_targets(r, whole, False).closed[:, columns].toarray()) for r in (train, test)
-    )
+    y, target = (torch.tensor(encode_targets(r, whole, False).closed[:, columns].toarray()) for r in (train, test))
     (X, X_test), balanced = features(train, test), hr.balanced_miss_cost(y)
 
     def probs_of(power, rows, new):
@@ -57,16 +55,11 @@ def measure(name, jobs):
 
     held, rest = np.split(np.random.default_rng(0).permutation(len(y)), [len(y) // 3])
     power = min(
-        POWERS,
-        key=lambda p: hr.hmc_loss(hr.decode(probs_of(p, rest, X[held]), h, balanced), y[held], h, balanced),
+        POWERS, key=lambda p: hr.hmc_loss(hr.decode(probs_of(p, rest, X[held]), h, balanced), y[held], h, balanced)
     )
     probs = probs_of(power, np.arange(len(y)), X_test)
     table = [
-        {
-            "rule": rule,
-            "miss_cost": cost,
-            **curves.scores_of(count_outcomes(pred, target), h.costs, cost, len(target)),
-        }
+        {"rule": rule, "miss_cost": cost, **curves.scores_of(count_outcomes(pred, target), h.costs, cost, len(target))}
         for rule, cost, pred in curves.paper_rules(probs, h, [*MISS_COSTS, balanced])
     ]
     blind = hr.decode_marginals(y.double().mean(0), h, balanced).expand_as(target)
@@ -83,17 +76,13 @@ def measure(name, jobs):
 def draw(name, result):
     table = pd.DataFrame(result["table"])
     titles = {"false_positive_cost": "False-positive cost", "false_negative_cost": "False-negative cost"}
-    figure = plots.against_miss_cost(
-        table[table["miss_cost"].isin(MISS_COSTS)], {**titles, "hmc_loss": "HMC-loss"}
-    )
+    figure = plots.against_miss_cost(table[table["miss_cost"].isin(MISS_COSTS)], {**titles, "hmc_loss": "HMC-loss"})
     figure.suptitle(name)
     figure.savefig(RUNS / f"paper/{name}-costs.png", dpi=90)
     if "rows" in result:
         figure, panels = figures.new_figure(2, (9, 3), sharey=True)
         for axes, values, title in zip(panels, result["rows"], ["HMC-loss", "H-loss"]):
-            axes.hist(
-                values, np.linspace(0, np.quantile(result["rows"][0], 0.99) + 1e-9, 50), color=figures.BLUE
-            )
+            axes.hist(values, np.linspace(0, np.quantile(result["rows"][0], 0.99) + 1e-9, 50), color=figures.BLUE)
             axes.set(xlabel=f"{title} of a row", ylabel="Test rows")
         figure.suptitle(f"{name}: the same predictions under both losses")
         figure.savefig(RUNS / f"paper/{name}-losses.png", dpi=90)
@@ -107,9 +96,7 @@ def main():
     warnings.simplefilter("ignore")
     for name in options.sets:
         result = kept(f"paper/{name}", lambda name=name: measure(name, options.jobs))
-        ours = {
-            row["rule"]: row["hmc_loss"] for row in result["table"] if row["miss_cost"] == result["balanced"]
-        }
+        ours = {row["rule"]: row["hmc_loss"] for row in result["table"] if row["miss_cost"] == result["balanced"]}
         theirs = dict(zip(RULES, PUBLISHED[name][1]))
         cells = [f"{theirs.get(rule, '–')} / {ours[rule]:.3f}" if rule in ours else "" for rule in RULES]
         rows.append([name, result["labels"], f"2^{result['power']}", result["blind"], *cells])

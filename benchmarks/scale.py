@@ -16,10 +16,7 @@ def titles(hierarchy, rows, path):
     """Product titles: two words of the category's path, and three of 20,000 others."""
     rng = np.random.default_rng(rows)
     filler = np.array(
-        [
-            "".join(letters)
-            for letters in np.random.default_rng(0).choice(list("abdeiklmnoprstu"), (20_000, 6))
-        ]
+        ["".join(letters) for letters in np.random.default_rng(0).choice(list("abdeiklmnoprstu"), (20_000, 6))]
     )
     labels = rng.choice(np.array(hierarchy.names, dtype=object), rows)
     others = filler[(rng.random((rows, 3)) ** 3 * len(filler)).astype(int)].tolist()
@@ -32,9 +29,7 @@ def genes(hierarchy, rows, path):
     """Three terms a row, and 50 noisy features that depend on them."""
     rng = np.random.default_rng(rows)
     terms = rng.integers(len(hierarchy), size=(rows, 3))
-    features = np.random.default_rng(0).normal(size=(len(hierarchy), 50))[terms].sum(1) + rng.normal(
-        size=(rows, 50)
-    )
+    features = np.random.default_rng(0).normal(size=(len(hierarchy), 50))[terms].sum(1) + rng.normal(size=(rows, 50))
     labels = ["|".join(hierarchy.names[term] for term in row) for row in terms.tolist()]
     pd.DataFrame(features.round(2)).add_prefix("x").assign(labels=labels).to_csv(path, index=False)
     return path
@@ -44,9 +39,7 @@ def fit(make, file, rows, out):
     """One epoch: further ones take the same time each, and no more memory."""
     path = data_folder() / "hierarchies" / file
     train = make(hr.read_hierarchy(path), rows, FOLDER / "train.csv")
-    return hirom(
-        "fit", "--data.train", train, "--data.hierarchy", path, "--out", FOLDER / out, "--model.epochs", 1
-    )
+    return hirom("fit", "--data.train", train, "--data.hierarchy", path, "--out", FOLDER / out, "--model.epochs", 1)
 
 
 def fit_texts(rows):
@@ -81,9 +74,7 @@ def main():
     table = []
     for job, (title, rows) in JOBS.items():
         runs = [kept(f"scale/{job.__name__}-{n}", lambda job=job, n=n: job(n)) for n in (rows // 10, rows)]
-        table.append(
-            [title, f"{rows:,}", *(f"{seconds:.0f} s, {gigabytes:.1f} GB" for seconds, gigabytes, _ in runs)]
-        )
+        table.append([title, f"{rows:,}", *(f"{seconds:.0f} s, {gigabytes:.1f} GB" for seconds, gigabytes, _ in runs)])
     print_table(["Job", "Rows", "A tenth of them", "All of them"], table)
 
 

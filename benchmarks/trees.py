@@ -24,8 +24,6 @@ cat(median(replicate(5, system.time(sweep())[["elapsed"]])))
 if __name__ == "__main__":
     path = data_folder() / "presence/swiss16.csv"
     sites = pd.read_csv(path)
-    ours = median_seconds(
-        lambda: hr.penalty_sweep(sites.drop(columns="presence"), sites["presence"], folds=0), 2
-    )
+    ours = median_seconds(lambda: hr.penalty_sweep(sites.drop(columns="presence"), sites["presence"], folds=0), 2)
     theirs = float(subprocess.check_output(["Rscript", "-e", R_SWEEP, path, *map(str, PENALTIES)]))
     print(f"ours {ours:.2f} s, rpart {theirs:.2f} s: {ours / theirs:.2f} of its time")

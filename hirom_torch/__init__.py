@@ -5,7 +5,7 @@ probabilities, `marginals` their ancestor products, and label sets are bool.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 __version__ = "0.1.0"
 

@@ -38,10 +38,7 @@ def fit_calibration(cells: Cells, depths: np.ndarray) -> tuple[np.ndarray, np.nd
     terms = np.stack([cells.logit, np.ones_like(cells.logit)], axis=1).astype(float)
     members = [groups[cells.label] == group for group in range(LEVEL_GROUPS)]
     weights = _fit_levels([(terms[inside], cells.on[inside]) for inside in members])[groups]
-    weights[weights[:, 0] < LEAST_SLOPE] = [
-        1,
-        0,
-    ]  # a few unlucky rows must not flatten or reverse the ranking
+    weights[weights[:, 0] < LEAST_SLOPE] = [1, 0]  # a few unlucky rows must not flatten or reverse the ranking
     fitted = expit((terms * weights[cells.label]).sum(1))
     surplus = np.bincount(cells.label, cells.on - fitted, len(depths))
     information = np.bincount(cells.label, fitted * (1 - fitted), len(depths))
@@ -57,10 +54,7 @@ def _fit_levels(levels: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
     precision, centre = np.kron(np.linalg.inv(covariance), np.eye(2)), np.tile([1.0, 0.0], count)
 
     def objective(weights: np.ndarray) -> float:
-        losses = (
-            np.logaddexp(0, x @ w * (1 - 2.0 * on)).sum()
-            for (x, on), w in zip(levels, weights.reshape(-1, 2))
-        )
+        losses = (np.logaddexp(0, x @ w * (1 - 2.0 * on)).sum() for (x, on), w in zip(levels, weights.reshape(-1, 2)))
         return sum(losses) + (weights - centre) @ precision @ (weights - centre) / 2
 
     weights, value = centre, objective(centre)

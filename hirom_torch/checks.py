@@ -29,9 +29,7 @@ def as_tensor(values: Any, name: str) -> Tensor:
 def check_width(values: Any, name: str, labels: int) -> Tensor:
     tensor = as_tensor(values, name)
     if tensor.ndim == 0 or tensor.shape[-1] != labels:
-        raise InputError(
-            f"{name} must have shape (..., {labels}), one column per label; found {tuple(tensor.shape)}"
-        )
+        raise InputError(f"{name} must have shape (..., {labels}), one column per label; found {tuple(tensor.shape)}")
     return tensor
 
 

@@ -28,12 +28,9 @@ def per_label(value: PerLabel, name: str, hierarchy: Hierarchy, default: Tensor 
         vector = as_tensor(value, name).detach().cpu().double()
         if vector.shape not in [(), (len(hierarchy),)]:
             raise InputError(
-                f"{name} must be one number or one per label ({len(hierarchy)}); "
-                f"found shape {tuple(vector.shape)}"
+                f"{name} must be one number or one per label ({len(hierarchy)}); found shape {tuple(vector.shape)}"
             )
-    return check_range(vector, name, 0, sys.float_info.max, "be finite and not negative").expand(
-        len(hierarchy)
-    )
+    return check_range(vector, name, 0, sys.float_info.max, "be finite and not negative").expand(len(hierarchy))
 
 
 def check_miss_cost(miss_cost: PerLabel | str, hierarchy: Hierarchy, default: float = 1.0) -> float | Tensor:

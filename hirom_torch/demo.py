@@ -16,11 +16,7 @@ FAMILIES = {"even": "02468", "odd": "13579", "prime": "2357", "square": "0149"}
 NOISE = 5  # in grey levels out of 16, so that the model has something to be unsure about
 LOOKS: dict[str, dict[str, Any]] = {
     "hit": {"fontsize": 8, "color": "white", "bbox": {"boxstyle": "round,pad=0.15", "fc": BLUE, "lw": 0}},
-    "miss": {
-        "fontsize": 8,
-        "color": RED,
-        "bbox": {"boxstyle": "round,pad=0.15", "fc": "white", "ec": RED, "ls": ":"},
-    },
+    "miss": {"fontsize": 8, "color": RED, "bbox": {"boxstyle": "round,pad=0.15", "fc": "white", "ec": RED, "ls": ":"}},
     "false alarm": {"fontsize": 8, "bbox": {"boxstyle": "square,pad=0.15", "fc": ORANGE, "lw": 0}},
 }
 
@@ -37,9 +33,7 @@ def digit_pairs(rows: int, held_out: bool = False, seed: int = 0) -> tuple[pd.Da
     """
     digits, rng = load_digits(), np.random.default_rng([seed, held_out])
     pairs = rng.choice(np.flatnonzero((np.arange(len(digits.target)) % 4 == 0) == held_out), (rows, 2))
-    pixels = np.concatenate([digits.images[pairs[:, 0]], digits.images[pairs[:, 1]]], axis=2).reshape(
-        rows, -1
-    )
+    pixels = np.concatenate([digits.images[pairs[:, 0]], digits.images[pairs[:, 1]]], axis=2).reshape(rows, -1)
     pixels = (pixels + rng.normal(0, NOISE, pixels.shape)).clip(0, 16).round().astype(int)
     labels = [sorted({str(digit) for digit in pair}) for pair in digits.target[pairs]]
     return pd.DataFrame(pixels).add_prefix("pixel_"), labels
@@ -63,13 +57,9 @@ def draw_examples(
             for level in (1, 2):
                 shown = ((pred | truth) & (hierarchy.depths == level)).nonzero()[:, 0].tolist()
                 for place, label in enumerate(shown):
-                    look = LOOKS[
-                        "hit" if pred[label] and truth[label] else "miss" if truth[label] else "false alarm"
-                    ]
+                    look = LOOKS["hit" if pred[label] and truth[label] else "miss" if truth[label] else "false alarm"]
                     x = 8 + (place - (len(shown) - 1) / 2) * (3.9 if level == 1 else 1.7)
-                    axes.text(
-                        x, y - 1.5 * (level - 1), hierarchy.names[label], ha="center", va="center", **look
-                    )
+                    axes.text(x, y - 1.5 * (level - 1), hierarchy.names[label], ha="center", va="center", **look)
     for place, (name, look) in enumerate(LOOKS.items()):
         figure.text(0.44 + 0.07 * place, 0.025, name, **look)
     return figure

@@ -50,6 +50,5 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError:
         raise InputError(
-            f'this needs {module}, which is not installed: run pip install ".[{extra}]" '
-            "in your clone of hirom_torch"
+            f'this needs {module}, which is not installed: run pip install ".[{extra}]" in your clone of hirom_torch'
         ) from None

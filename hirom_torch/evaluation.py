@@ -17,9 +17,7 @@ from .model import HierarchicalClassifier
 from .progress import progress
 
 # Nearly every gene has these, so by convention they do not count towards average precision.
-TOP_GO_TERMS = tuple(
-    f"GO{colon}{number}" for colon in ("", ":") for number in ("0003674", "0005575", "0008150")
-)
+TOP_GO_TERMS = tuple(f"GO{colon}{number}" for colon in ("", ":") for number in ("0003674", "0005575", "0008150"))
 KEPT_CELLS = 1 << 26
 
 
@@ -74,9 +72,7 @@ def evaluate(
     kept = metrics.kept_labels(hierarchy, ignored).numpy()
     price = prices(hierarchy, torch.device("cpu"), miss_cost, costs)
     options: dict[str, Any] = {"miss_cost": miss_cost, "max_labels": max_labels, "costs": costs}
-    model.decode(
-        torch.zeros(0, len(hierarchy)), rule=rule, **options
-    )  # a bad option fails before the long work
+    model.decode(torch.zeros(0, len(hierarchy)), rule=rule, **options)  # a bad option fails before the long work
     scored = Scored(model, rows, batch_size)
 
     tally, true_scores = _Tally(len(hierarchy)), []
@@ -140,9 +136,7 @@ class _Tally:
         return {name: float(value) for name, value in scores.items()}  # type: ignore[arg-type]
 
 
-def blind_prediction(
-    model: HierarchicalClassifier, rule: str = "hirom", **options: Any
-) -> tuple[Tensor, Tensor]:
+def blind_prediction(model: HierarchicalClassifier, rule: str = "hirom", **options: Any) -> tuple[Tensor, Tensor]:
     """The label frequencies of the training rows, and the one label set that they decode to."""
     positives, eligible = model.label_counts.cpu().double()
     frequencies = positives / model.training_rows

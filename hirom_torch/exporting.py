@@ -33,10 +33,7 @@ class _Graph(nn.Module):
 
 
 def export(
-    model: HierarchicalClassifier,
-    path: PathLike,
-    miss_cost: float | str | None = None,
-    example: Tensor | None = None,
+    model: HierarchicalClassifier, path: PathLike, miss_cost: float | str | None = None, example: Tensor | None = None
 ) -> Path:
     """Write an `.onnx` or `.pt2` graph from the backbone's input to `probs`, `marginals` and `labels`.
 
@@ -64,9 +61,7 @@ def export(
     with replacing(beside) as json_scratch, replacing(path) as scratch:
         json_scratch.write_text(json.dumps(description), encoding="ascii")
         if path.suffix.lower() == ".pt2":
-            torch.export.save(
-                torch.export.export(graph, tuple(inputs.values()), dynamic_shapes=shapes), scratch
-            )
+            torch.export.save(torch.export.export(graph, tuple(inputs.values()), dynamic_shapes=shapes), scratch)
         else:
             _write_onnx(graph, inputs, shapes, scratch)
     return beside
@@ -90,9 +85,7 @@ def _write_onnx(graph: _Graph, inputs: dict[str, Tensor], shapes: Any, path: Pat
     program.save(path, external_data=False)
 
 
-def _example_inputs(
-    model: HierarchicalClassifier, example: Tensor | None
-) -> tuple[dict[str, Tensor], list[list[str]]]:
+def _example_inputs(model: HierarchicalClassifier, example: Tensor | None) -> tuple[dict[str, Tensor], list[list[str]]]:
     """Inputs by name, and the names of each one's leading axes that are free."""
     step = model.preprocessor
     if example is not None:
@@ -121,7 +114,5 @@ def _described(step: preprocessing.Preprocessor | None) -> dict[str, Any] | None
         return None
     values = {field.name: getattr(step, field.name) for field in fields(step)}
     # JSON has no infinity, and the largest float does the same job.
-    plain = {
-        name: np.nan_to_num(v).tolist() if isinstance(v, np.ndarray) else v for name, v in values.items()
-    }
+    plain = {name: np.nan_to_num(v).tolist() if isinstance(v, np.ndarray) else v for name, v in values.items()}
     return {"type": type(step).__name__, **plain}

@@ -33,9 +33,7 @@ def marginals(probs: Tensor, hierarchy: Hierarchy) -> Tensor:
     return graph_of(hierarchy, probs.device).marginals(probs)
 
 
-def masked_loss(
-    logits: Tensor, target: Tensor, hierarchy: Hierarchy, reduction: Reduction = "mean"
-) -> Tensor:
+def masked_loss(logits: Tensor, target: Tensor, hierarchy: Hierarchy, reduction: Reduction = "mean") -> Tensor:
     """The negative log-likelihood of each row's label set.
 
     This is binary cross-entropy over the cells whose parents are all on in `target`.
@@ -57,9 +55,7 @@ def eligible_cells(target: Tensor, graph: LabelGraph) -> Tensor:
     return mask
 
 
-def masked_cross_entropy(
-    logits: Tensor, target: Tensor, mask: Tensor, weights: Tensor | None = None
-) -> Tensor:
+def masked_cross_entropy(logits: Tensor, target: Tensor, mask: Tensor, weights: Tensor | None = None) -> Tensor:
     """Per row, with optional `weights` per label. `logits` may have a leading dimension that `target` lacks."""
     # Cells are selected, never multiplied by the mask: an infinite loss times zero is NaN.
     if is_capturing():
@@ -101,9 +97,7 @@ def hmc_loss_parts(
     )
 
 
-def hmc_loss(
-    pred: Tensor, target: Tensor, hierarchy: Hierarchy, miss_cost: PerLabel = 1.0, **options: Any
-) -> Tensor:
+def hmc_loss(pred: Tensor, target: Tensor, hierarchy: Hierarchy, miss_cost: PerLabel = 1.0, **options: Any) -> Tensor:
     """The sum of `hmc_loss_parts`, whose `alpha`, `beta`, `costs` and `reduction` it takes.
 
     >>> h = Hierarchy.from_paths(["A > x", "A > y"])
@@ -114,9 +108,7 @@ def hmc_loss(
     return parts.false_negative + parts.false_positive
 
 
-def h_loss(
-    pred: Tensor, target: Tensor, hierarchy: Hierarchy, miss_cost: PerLabel = 1.0, **options: Any
-) -> Tensor:
+def h_loss(pred: Tensor, target: Tensor, hierarchy: Hierarchy, miss_cost: PerLabel = 1.0, **options: Any) -> Tensor:
     """Like `hmc_loss`, but charging only the first mistake on each path down a tree."""
     require_tree(hierarchy)
     pred, target = check_pair(pred, target, hierarchy)
@@ -141,9 +133,7 @@ def risk(
     check_same_shape(pred=pred, marginals=marginals)
     miss, false_alarm = prices(hierarchy, pred.device, miss_cost, costs, alpha, beta)
     marginals = marginals.to(miss.dtype)
-    return reduce_rows(
-        _charge(marginals * ~pred, miss) + _charge((1 - marginals) * pred, false_alarm), reduction
-    )
+    return reduce_rows(_charge(marginals * ~pred, miss) + _charge((1 - marginals) * pred, false_alarm), reduction)
 
 
 def gains(

@@ -74,9 +74,7 @@ class HierarchicalClassifier(nn.Module):
         self.backbone, self.hierarchy, self.graph = backbone, hierarchy, LabelGraph(hierarchy)
         self.width = width or _output_width(backbone)
         self.members: int = getattr(backbone, "members", 1)
-        limits.check(
-            "the backbone's width times the labels", self.width * len(hierarchy), limits.HEAD_WEIGHTS
-        )
+        limits.check("the backbone's width times the labels", self.width * len(hierarchy), limits.HEAD_WEIGHTS)
         self.heads = MemberLinear(self.members, self.width // self.members, len(hierarchy), gain=0.1)
         self.register_buffer("slope", torch.ones(len(hierarchy)))
         self.register_buffer("shift", torch.zeros(len(hierarchy)))
@@ -153,10 +151,7 @@ class HierarchicalClassifier(nn.Module):
 
     def loss(self, x: Any, target: Tensor) -> Tensor:
         """The masked loss, averaged over rows and ensemble members."""
-        logits, target = (
-            self.calibrated(self.member_logits(x)),
-            check_sets(target, "target", len(self.hierarchy)),
-        )
+        logits, target = (self.calibrated(self.member_logits(x)), check_sets(target, "target", len(self.hierarchy)))
         check_same_shape(probs=logits[0], target=target)
         return reduce_rows(masked_cross_entropy(logits, target, self.learned_cells(target)[0]), "mean")
 
@@ -187,9 +182,7 @@ class HierarchicalClassifier(nn.Module):
                 names = " or ".join(["a number", *self.miss_costs])
                 raise InputError(f"for this model miss_cost must be {names}; found {miss_cost!r}")
             return self.miss_costs[miss_cost]
-        return check_miss_cost(
-            miss_cost, self.hierarchy, self._miss_cost if isinstance(miss_cost, Mapping) else 1
-        )
+        return check_miss_cost(miss_cost, self.hierarchy, self._miss_cost if isinstance(miss_cost, Mapping) else 1)
 
     def predict(self, raw: Any, *, most_specific: bool = True, **options: Any) -> list[list[str]]:
         """Label names for texts, images, an array or a DataFrame. `options` go to `decode`."""
@@ -198,20 +191,14 @@ class HierarchicalClassifier(nn.Module):
 
     def predict_probs(self, raw: Any) -> Tensor:
         """Conditional probabilities for what `predict` takes, on the model's device."""
-        return torch.cat(
-            [self.slope.new_zeros(0, len(self.hierarchy)), *self.probs_in_batches(self._accept(raw))]
-        )
+        return torch.cat([self.slope.new_zeros(0, len(self.hierarchy)), *self.probs_in_batches(self._accept(raw))])
 
     def probs_in_batches(self, inputs: Any, batch_size: int | None = None) -> Iterator[Tensor]:
         """Conditional probabilities for inputs as a reader returns them."""
         step = batch_size or self.batch_size
         for start in range(0, inputs.shape[0], step):
             x = take(inputs, slice(start, start + step))
-            x = (
-                self.preprocessor.batch(self.preprocessor.prepare(x))
-                if self.preprocessor
-                else self._accept(x)
-            )
+            x = self.preprocessor.batch(self.preprocessor.prepare(x)) if self.preprocessor else self._accept(x)
             with evaluating(self):
                 probs = self(to_device(x, self.slope.device))
             yield probs
@@ -223,9 +210,7 @@ class HierarchicalClassifier(nn.Module):
             kinds = {kind: name for name, kind in PREPROCESSORS.items()}
             if type(self.preprocessor) not in kinds:
                 raise InputError(f"a model folder cannot hold your own {type(self.preprocessor).__name__}")
-            values = {
-                field.name: getattr(self.preprocessor, field.name) for field in fields(self.preprocessor)
-            }
+            values = {field.name: getattr(self.preprocessor, field.name) for field in fields(self.preprocessor)}
             arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
             tensors |= {f"preprocessor.{name}": torch.tensor(array) for name, array in arrays.items()}
             config = {name: value for name, value in values.items() if name not in arrays}
@@ -250,9 +235,7 @@ class HierarchicalClassifier(nn.Module):
         features = self.backbone(x)
         if not isinstance(features, Tensor) or features.shape[-1] != self.width:
             found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
-            raise InputError(
-                f"the backbone must return (rows, {self.width}); found {found}. Set width to match"
-            )
+            raise InputError(f"the backbone must return (rows, {self.width}); found {found}. Set width to match")
         return features
 
     def _accept(self, raw: Any) -> Any:

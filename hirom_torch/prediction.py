@@ -20,9 +20,7 @@ from .progress import progress
 
 def schema_of(model: HierarchicalClassifier) -> Schema:
     if model.schema is None:
-        raise InputError(
-            "this model was built in Python and does not know its input columns: call model.predict"
-        )
+        raise InputError("this model was built in Python and does not know its input columns: call model.predict")
     return model.schema
 
 

@@ -29,8 +29,7 @@ def write(folder: PathLike, description: dict[str, Any], tensors: Mapping[str, T
     folder = check_writable(folder)
     # Copies, because safetensors refuses tensors that share memory or are laid out channels last.
     plain = {
-        name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, t in tensors.items()
+        name: t.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()
     }
     content = safetensors.torch.save(plain)
     digest = hashlib.sha256(content).hexdigest()
@@ -64,9 +63,7 @@ def check_writable(folder: PathLike) -> Path:
         with open(folder / MANIFEST, "rb") as stream:
             start = stream.read(200)
         if start.strip() and FORMAT.encode() not in start:
-            raise InputError(
-                f"{folder / MANIFEST} is not a hirom_torch model, and would be lost; move it first"
-            )
+            raise InputError(f"{folder / MANIFEST} is not a hirom_torch model, and would be lost; move it first")
     return folder
 
 

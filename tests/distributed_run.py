@@ -20,22 +20,13 @@ def measure(devices):
     generator = torch.Generator().manual_seed(0)
     odd = torch.randn(7, 2, generator=generator), torch.rand(7, 2, generator=generator) < 0.5
     two = torch.tensor([[0.9, 0.8], [0.3, 0.2]]).logit(), torch.tensor([[1, 0], [1, 0]]).bool()
-    return [
-        trainer.test(hr.Task(model), DataLoader(TensorDataset(*rows)), verbose=False)[0]
-        for rows in (odd, two)
-    ]
+    return [trainer.test(hr.Task(model), DataLoader(TensorDataset(*rows)), verbose=False)[0] for rows in (odd, two)]
 
 
 def fit(folder, kind, **options):
-    options |= {
-        "epochs": 3,
-        "out": folder / kind,
-        "trainer": {"accelerator": "cpu", "enable_progress_bar": False},
-    }
+    options |= {"epochs": 3, "out": folder / kind, "trainer": {"accelerator": "cpu", "enable_progress_bar": False}}
     if kind == "image":
-        return hr.fit(
-            folder / "images", backbone="timm/test_resnet", pretrained=False, image_size=32, **options
-        )
+        return hr.fit(folder / "images", backbone="timm/test_resnet", pretrained=False, image_size=32, **options)
     if kind == "transformer":
         return hr.fit(folder / "text.csv", backbone=str(folder / "bert"), freeze=False, **options)
     return hr.fit(folder / f"{kind}.csv", val=folder / f"{kind}_val.csv", hidden=[8], **options)

@@ -108,11 +108,7 @@ def cssa_order(scores, h):
 def integer_program(gains, h, budget=None):
     edges = np.array(graph(h).edges)
     rows = np.repeat(np.arange(len(edges)), 2)
-    closure = scipy.sparse.csr_array(
-        (np.tile([-1, 1], len(edges)), (rows, edges.ravel())), (len(edges), len(h))
-    )
+    closure = scipy.sparse.csr_array((np.tile([-1, 1], len(edges)), (rows, edges.ravel())), (len(edges), len(h)))
     constraints = [LinearConstraint(closure, ub=0), LinearConstraint(np.ones(len(h)), ub=budget or len(h))]
-    result = milp(
-        -gains * 1e6, constraints=constraints, integrality=1, bounds=(0, 1), options={"mip_rel_gap": 0}
-    )
+    result = milp(-gains * 1e6, constraints=constraints, integrality=1, bounds=(0, 1), options={"mip_rel_gap": 0})
     return result.x > 0.5

@@ -42,21 +42,15 @@ def table(rows=200, seed=0):
     values = rng.normal(0, 0.15, (rows, len(PATHS)))
     for row, columns in enumerate(chosen):
         values[row, columns] += 1
-    frame = pd.DataFrame(values.round(3), columns=WORDS).assign(
-        shop=rng.choice(["north", "south", None], rows)
-    )
+    frame = pd.DataFrame(values.round(3), columns=WORDS).assign(shop=rng.choice(["north", "south", None], rows))
     frame.loc[::17, "jack"] = np.nan
-    return frame.assign(
-        id=[f"r{row}" for row in range(rows)], labels=["|".join(PATHS[i] for i in c) for c in chosen]
-    )
+    return frame.assign(id=[f"r{row}" for row in range(rows)], labels=["|".join(PATHS[i] for i in c) for c in chosen])
 
 
 def texts(rows=200, seed=0):
     rng, chosen = picks(rows, seed)
     words = [[*(WORDS[i] for i in c), *rng.choice(["new", "big", "red"], rng.integers(3))] for c in chosen]
-    return pd.DataFrame(
-        {"text": map(" ".join, words), "labels": ["|".join(PATHS[i] for i in c) for c in chosen]}
-    )
+    return pd.DataFrame({"text": map(" ".join, words), "labels": ["|".join(PATHS[i] for i in c) for c in chosen]})
 
 
 def write_libsvm(folder, rows=200, seed=0):

@@ -47,16 +47,7 @@ def test_evaluate_matches_scikit_learn(fitted, tmp_path, miss_cost, monkeypatch)
     folder, test = fitted("table")
     hirom("predict", folder, test, "--out", tmp_path / "out.npz", "--miss_cost", miss_cost)
     scores = hirom(
-        "evaluate",
-        folder,
-        test,
-        "--json",
-        "--miss_cost",
-        miss_cost,
-        "--ignore_labels",
-        "[01]",
-        "--batch_size",
-        7,
+        "evaluate", folder, test, "--json", "--miss_cost", miss_cost, "--ignore_labels", "[01]", "--batch_size", 7
     ).json()
     out, h = np.load(tmp_path / "out.npz"), hr.load(folder).hierarchy
     train, target = (h.encode(samples.table(seed=seed)["labels"].str.split("|")).numpy() for seed in (0, 1))
@@ -70,12 +61,8 @@ def test_evaluate_matches_scikit_learn(fitted, tmp_path, miss_cost, monkeypatch)
             "micro_ap": sk.average_precision_score(target[:, kept], marginals[:, kept], average="micro"),
             "micro_f1": sk.f1_score(target, pred, average="micro"),
             "exact_match": sk.accuracy_score(target, pred),
-            "hmc_loss": ((cost * (target & ~pred) + (pred & ~target)) @ oracles.costs(h)).mean()
-            * 2
-            / (1 + cost),
-            "risk": (np.where(pred, 1 - marginals, cost * marginals) @ oracles.costs(h)).mean()
-            * 2
-            / (1 + cost),
+            "hmc_loss": ((cost * (target & ~pred) + (pred & ~target)) @ oracles.costs(h)).mean() * 2 / (1 + cost),
+            "risk": (np.where(pred, 1 - marginals, cost * marginals) @ oracles.costs(h)).mean() * 2 / (1 + cost),
         }
         assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-6)
 
@@ -83,9 +70,7 @@ def test_evaluate_matches_scikit_learn(fitted, tmp_path, miss_cost, monkeypatch)
 def test_output_formats_agree_and_columns_are_matched_by_name(fitted, tmp_path):
     folder, _ = fitted("table")
     frame = samples.table(5, seed=1).assign(id=["=1+1", "<b>x</b>", "007", "-5", "@a"])
-    frame.drop(columns="labels").iloc[:, ::-1].rename(columns=str.upper).to_csv(
-        tmp_path / "in.csv", index=False
-    )
+    frame.drop(columns="labels").iloc[:, ::-1].rename(columns=str.upper).to_csv(tmp_path / "in.csv", index=False)
     for suffix in ("csv", "jsonl", "parquet"):
         hirom("predict", folder, tmp_path / "in.csv", "--out", tmp_path / f"out.{suffix}", "--batch_size", 4)
     lines = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text("utf-8").splitlines()]
@@ -143,13 +128,7 @@ def test_unseen_and_unknown_labels(tmp_path):
     (tmp_path / "train.csv").write_text("x,labels\n" + "1,A > always\n0,\n" * 20)
     (tmp_path / "test.csv").write_text("x,labels\n1,A > new\n")
     result = hirom(
-        "fit",
-        "--data.train",
-        tmp_path / "train.csv",
-        "--data.hierarchy",
-        tmp_path / "h.txt",
-        "--out",
-        tmp_path / "m",
+        "fit", "--data.train", tmp_path / "train.csv", "--data.hierarchy", tmp_path / "h.txt", "--out", tmp_path / "m"
     )
     assert result.err.count("3 of 5 labels have no training row") == 1
     assert hr.load(tmp_path / "m").predict([[1], [0]]) == [["A > always"], []]
@@ -159,13 +138,9 @@ def test_unseen_and_unknown_labels(tmp_path):
     for arguments in [(tmp_path / "m",), (tmp_path / "h.txt", tmp_path / "train.csv")]:
         facts = hirom("inspect", *arguments, "--rare", 21, "--json").json()
         assert (facts["labels"], facts["kind"], facts["depth"]) == (5, "tree", 2)
-        assert facts["unseen_labels"] == ["B", "A > never", "B > never"] and facts["rare_labels"] == [
-            "A",
-            "A > always",
-        ]
+        assert facts["unseen_labels"] == ["B", "A > never", "B > never"] and facts["rare_labels"] == ["A", "A > always"]
     assert (
-        "rows" in hirom("inspect", tmp_path / "train.csv").out
-        and "miss cost" in hirom("inspect", tmp_path / "m").out
+        "rows" in hirom("inspect", tmp_path / "train.csv").out and "miss cost" in hirom("inspect", tmp_path / "m").out
     )
 
 
@@ -191,11 +166,7 @@ def test_validate_and_test(tmp_path):
     for seed in range(2):
         samples.table(60, seed).to_csv(tmp_path / f"{seed}.csv", index=False)
     config = {
-        "data": {
-            "train": [str(tmp_path / "0.csv")],
-            "val": str(tmp_path / "1.csv"),
-            "test": str(tmp_path / "1.csv"),
-        }
+        "data": {"train": [str(tmp_path / "0.csv")], "val": str(tmp_path / "1.csv"), "test": str(tmp_path / "1.csv")}
     }
     (tmp_path / "c.yaml").write_text(json.dumps(config | {"out": str(tmp_path / "m")}))
     hirom("fit", "--config", tmp_path / "c.yaml", *SMALL)
@@ -209,9 +180,7 @@ def test_validate_and_test(tmp_path):
 
 def test_training_stops_early_and_keeps_the_best_weights(tmp_path):
     samples.table(60).to_csv(tmp_path / "train.csv", index=False)
-    samples.table(60, 1).assign(labels=samples.table(60, 2)["labels"]).to_csv(
-        tmp_path / "val.csv", index=False
-    )
+    samples.table(60, 1).assign(labels=samples.table(60, 2)["labels"]).to_csv(tmp_path / "val.csv", index=False)
     options = {"epochs": 100, "patience": 2, "members": 1, "calibrate": False}
     model = hr.fit(tmp_path / "train.csv", val=tmp_path / "val.csv", out=tmp_path / "m", **options)
     checks = pd.read_csv(tmp_path / "m/logs/version_0/metrics.csv")["val_micro_ap"].dropna()
@@ -260,17 +229,11 @@ def test_a_missing_extra_gives_the_install_command(fitted, monkeypatch):
 
 def test_demo(tmp_path):
     assert "miss_cost 10" in hirom("demo", "--out", tmp_path).out and (tmp_path / "demo.png").exists()
-    few, many = (
-        hirom("evaluate", tmp_path, tmp_path / "test.csv", "--json", "--miss_cost", c).json() for c in (1, 10)
-    )
-    assert (
-        few["labels_per_row"] < many["labels_per_row"] and few["micro_ap"] > few["baseline"]["micro_ap"] + 0.2
-    )
+    few, many = (hirom("evaluate", tmp_path, tmp_path / "test.csv", "--json", "--miss_cost", c).json() for c in (1, 10))
+    assert few["labels_per_row"] < many["labels_per_row"] and few["micro_ap"] > few["baseline"]["micro_ap"] + 0.2
 
 
-@pytest.mark.parametrize(
-    "config", sorted(Path(__file__).parents[1].glob("configs/*.yaml")), ids=lambda path: path.stem
-)
+@pytest.mark.parametrize("config", sorted(Path(__file__).parents[1].glob("configs/*.yaml")), ids=lambda path: path.stem)
 def test_every_config_runs(config, tmp_path, request):
     text, options = config.read_text(), ["--trainer.max_steps", 2, "--trainer.max_epochs", 1]
     if "image" in config.stem:

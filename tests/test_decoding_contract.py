@@ -44,10 +44,7 @@ def checked(name, probs, h):
 
 
 @settings(max_examples=20)
-@given(
-    seed=st.integers(0, 999),
-    values=st.lists(st.sampled_from([0, 0.1, 0.25, 0.5, 1]), min_size=1, max_size=14),
-)
+@given(seed=st.integers(0, 999), values=st.lists(st.sampled_from([0, 0.1, 0.25, 0.5, 1]), min_size=1, max_size=14))
 def test_ties_zeros_and_ones(name, backend, seed, values):
     h = hierarchy_for(name, seed, len(values))
     rows = [values, values[::-1], *([value] * len(h) for value in (0, 0.1, 0.25, 0.5, 1))]
@@ -92,9 +89,7 @@ def test_a_deep_chain_and_a_wide_star(name, backend, shape):
 
 
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize(
-    "value, shown", [(torch.nan, "NaN"), (1.5, "1.5"), (-0.25, "-0.25"), (torch.inf, "inf")]
-)
+@pytest.mark.parametrize("value, shown", [(torch.nan, "NaN"), (1.5, "1.5"), (-0.25, "-0.25"), (torch.inf, "inf")])
 def test_bad_probabilities_are_named(rule, value, shown, backend):
     h = hr.Hierarchy.from_paths(["a > b > c"])
     probs = torch.zeros(2, 3, device=backend)

@@ -54,9 +54,7 @@ def test_larger_dags_match_an_integer_program(monkeypatch, search_work, device):
         rng = np.random.default_rng(seed)
         h, gains = oracles.random_hierarchy(rng, 120, dag=True), rng.normal(size=120)
         for budget in (None, 7, 30):
-            assert (
-                run(hr.best_set, gains, h, device, budget) == oracles.integer_program(gains, h, budget)
-            ).all()
+            assert (run(hr.best_set, gains, h, device, budget) == oracles.integer_program(gains, h, budget)).all()
 
 
 def test_the_caller_is_told_of_rows_that_ran_out_of_time():
@@ -85,8 +83,7 @@ def test_both_forms_of_cssa_settle_ties_alike(monkeypatch):
 
     def results():
         return [
-            (hr.cssa_order(s, h).tolist(), hr.decode((s + 2) / 4, h, 3, 4, "cssa", costs=1).tolist())
-            for s, h in cases
+            (hr.cssa_order(s, h).tolist(), hr.decode((s + 2) / 4, h, 3, 4, "cssa", costs=1).tolist()) for s, h in cases
         ]
 
     compiled = results()
@@ -112,9 +109,7 @@ def test_top_down_and_single_paths(dag, device):
         paths = [sets[sets[:, leaf]].all(0) for leaf in leaves]
         least_risk = min(paths, key=lambda path: oracles.value_of(path, sets, losses))
         assert (run(hr.decode, q, h, device, 2.0, rule="path") == least_risk).all()
-        assert (
-            run(hr.decode, q, h, device, rule="leaf") == max(paths, key=lambda path: q[path].prod())
-        ).all()
+        assert (run(hr.decode, q, h, device, rule="leaf") == max(paths, key=lambda path: q[path].prod())).all()
 
 
 @both_kinds

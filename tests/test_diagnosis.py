@@ -29,9 +29,7 @@ def test_goals_match_a_search_over_thresholds():
         return marginals > 1 / (1 + miss_cost)
 
     best = max(sk.f1_score(target.flatten(), (marginals >= t).flatten()) for t in thresholds)
-    assert sk.f1_score(
-        target, predicted(diagnostics.miss_cost_for_f1(batches)), average="micro"
-    ) == pytest.approx(best)
+    assert sk.f1_score(target, predicted(diagnostics.miss_cost_for_f1(batches)), average="micro") == pytest.approx(best)
     assert predicted(diagnostics.miss_cost_for_size(batches, 2.5)).sum() == 200
     safe = [
         t
@@ -45,9 +43,7 @@ def test_the_guarantee_holds_and_is_not_loose():
     rng = np.random.default_rng(0)
     marginals, target = drawn(rng, 20_000)
     costs = [diagnostics.miss_cost_for_miss_rate([drawn(rng, 100)], 0.2) for _ in range(200)]
-    missed = [
-        ((target & (marginals <= 1 / (1 + c))).sum(1) / target.sum(1).clamp(min=1)).mean() for c in costs
-    ]
+    missed = [((target & (marginals <= 1 / (1 + c))).sum(1) / target.sum(1).clamp(min=1)).mean() for c in costs]
     assert 0.18 < np.mean(missed) <= 0.2
 
 
@@ -75,22 +71,16 @@ def test_tables_agree_with_direct_counts(fitted):
 def test_a_choice_can_be_saved_but_not_guaranteed_from_training_rows(fitted, tmp_path):
     source, test = fitted("table")
     folder, out = shutil.copytree(source, tmp_path / "model"), tmp_path / "report.html"
-    assert hirom("diagnose", folder, test, "--out", out, "--mean_labels", 3, "--save").out.startswith(
-        "Use a miss cost"
-    )
+    assert hirom("diagnose", folder, test, "--out", out, "--mean_labels", 3, "--save").out.startswith("Use a miss cost")
     assert hirom("evaluate", folder, test, "--json").json()["labels_per_row"] == pytest.approx(3, abs=0.01)
-    result = hirom(
-        "diagnose", folder, test.with_name("train.csv"), "--out", out, "--miss_rate", 0.1, fails=True
-    )
+    result = hirom("diagnose", folder, test.with_name("train.csv"), "--out", out, "--miss_rate", 0.1, fails=True)
     assert "never saw" in result.err
 
 
 def texts_in(report):
     page = report.read_text("utf-8")
     assert "<b>" not in page and "<script" not in page and not re.search(r'(src|href)="(?!data:)', page)
-    drawings = [
-        ElementTree.fromstring(base64.b64decode(data)) for data in re.findall(r'base64,([^"]+)', page)
-    ]
+    drawings = [ElementTree.fromstring(base64.b64decode(data)) for data in re.findall(r'base64,([^"]+)', page)]
     return " ".join(text for drawing in drawings for text in drawing.itertext())
 
 
@@ -101,16 +91,7 @@ def test_users_text_stays_text_in_reports(tmp_path):
     frame.assign(tea=frame["labels"].str.contains("茶")).to_csv(tmp_path / "in.csv", index=False)
     hirom("fit", "--data.train", tmp_path / "in.csv", "--out", tmp_path / "m", "--model.epochs", 1)
     hirom("diagnose", tmp_path / "m", tmp_path / "in.csv", "--out", tmp_path / "a.html")
-    hirom(
-        "tree",
-        tmp_path / "in.csv",
-        "--target",
-        "tea",
-        "--predictors",
-        f"<b>{odd}",
-        "--out",
-        tmp_path / "b.html",
-    )
+    hirom("tree", tmp_path / "in.csv", "--target", "tea", "--predictors", f"<b>{odd}", "--out", tmp_path / "b.html")
     assert f"<{odd}" in texts_in(tmp_path / "a.html") and f"<b>{odd}" in texts_in(tmp_path / "b.html")
 
 
@@ -124,19 +105,12 @@ def test_a_dag_is_diagnosed_without_h_loss():
 
 def test_the_tree_command(tmp_path):
     frame = samples.table(300)
-    frame.assign(Tea=np.where(frame["labels"].str.contains("Tea"), "Yes", "no")).drop(
-        columns="labels"
-    ).to_csv(tmp_path / "a.csv", sep=";", decimal=",", index=False)
+    frame.assign(Tea=np.where(frame["labels"].str.contains("Tea"), "Yes", "no")).drop(columns="labels").to_csv(
+        tmp_path / "a.csv", sep=";", decimal=",", index=False
+    )
     frame.to_csv(tmp_path / "b.csv", index=False)
     by_column = hirom("tree", tmp_path / "a.csv", "--target", "tea", "--penalties", "[1, 5]", "--json").json()
-    assert (
-        by_column
-        == hirom("tree", tmp_path / "b.csv", "--label", "Tea", "--penalties", "[1, 5]", "--json").json()
-    )
+    assert by_column == hirom("tree", tmp_path / "b.csv", "--label", "Tea", "--penalties", "[1, 5]", "--json").json()
     assert by_column["chosen"] == 1 and by_column["trees"][1]["nodes"][0]["split"]["variable"] == "oolong"
-    result = hirom(
-        "tree", tmp_path / "a.csv", "--target", "tea", "--predictors", "shop", "--out", tmp_path / "r.html"
-    )
-    assert result.out.startswith("No penalty can be recommended") and "Penalty 200" in texts_in(
-        tmp_path / "r.html"
-    )
+    result = hirom("tree", tmp_path / "a.csv", "--target", "tea", "--predictors", "shop", "--out", tmp_path / "r.html")
+    assert result.out.startswith("No penalty can be recommended") and "Penalty 200" in texts_in(tmp_path / "r.html")

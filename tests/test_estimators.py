@@ -32,9 +32,7 @@ def test_pipeline_and_grid_search(estimator, grid):
     assert search.best_index_ == 1 and best.score(test["text"], test["labels"]) > 0.9
     h = best[-1].hierarchy_
     pred, target = h.encode(best.predict(test["text"])), h.encode(test["labels"].str.split("|"))
-    assert search.score(test["text"], test["labels"]) == pytest.approx(
-        -float(hr.hmc_loss(pred, target, h, 2))
-    )
+    assert search.score(test["text"], test["labels"]) == pytest.approx(-float(hr.hmc_loss(pred, target, h, 2)))
     assert best.predict_proba(["oolong"])[0, list(best.classes_).index("Tea")] > 0.5
 
 

@@ -87,9 +87,7 @@ def test_metrics_match_scikit_learn(device):
         (hr.hierarchical_f1, metrics.f1_score, "micro"),
         (hr.macro_f1, metrics.f1_score, "macro"),
     ]:
-        assert float(ours(*on_device[:2])) == pytest.approx(
-            theirs(target, pred, average=average, zero_division=0)
-        )
+        assert float(ours(*on_device[:2])) == pytest.approx(theirs(target, pred, average=average, zero_division=0))
     h = hr.Hierarchy(list("abcdefghi"))
     assert float(hr.micro_average_precision(on_device[2], on_device[1], h, ignore=["i"])) == pytest.approx(
         metrics.average_precision_score(target[:, :8], scores[:, :8], average="micro")

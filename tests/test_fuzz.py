@@ -23,34 +23,15 @@ DATA = {
     "a.jsonl": '{"text": "x", "labels": ["A > p", ["B", "q"]]}\n{"text": "y", "labels": "B"}\n',
     "a.json": '[{"id": 1, "a": 1.5, "b": true, "labels": ["A"]}, {"a": "2", "b": null, "labels": []}]',
 }
-HIERARCHIES = {
-    **PETS,
-    "a.obo": OBO,
-    "b.arff": ARFF,
-    "c.txt": "1 - A\n2 - A > b\n",
-    "d.csv": "id,path\n1,A > b\n",
-}
-PIECES = [
-    *"\"'{}[],;:|>@%#?/\\\t\n\r\0 -.&*!²",
-    "root",
-    "null",
-    "1e999",
-    "9" * 30,
-    "[]",
-    "{}",
-    '""',
-    "id",
-    "labels",
-]
+HIERARCHIES = {**PETS, "a.obo": OBO, "b.arff": ARFF, "c.txt": "1 - A\n2 - A > b\n", "d.csv": "id,path\n1,A > b\n"}
+PIECES = [*"\"'{}[],;:|>@%#?/\\\t\n\r\0 -.&*!²", "root", "null", "1e999", "9" * 30, "[]", "{}", '""', "id", "labels"]
 
 
 def mutated(text, rng):
     tokens = re.findall(r"\w+|\W", text)
     for _ in range(rng.randint(1, 3)):
         start = rng.randrange(len(tokens) + 1)
-        tokens[start : start + rng.choice([0, 1, 1, 3, 30])] = rng.choices(
-            PIECES + tokens, k=rng.randint(0, 2)
-        )
+        tokens[start : start + rng.choice([0, 1, 1, 3, 30])] = rng.choices(PIECES + tokens, k=rng.randint(0, 2))
     return "".join(tokens)
 
 

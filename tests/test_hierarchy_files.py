@@ -90,12 +90,7 @@ def test_ids_stay_text_and_names_are_shown(tmp_path):
 
 def test_path_names(tmp_path):
     text = '{"joy": {"joy": []}, "other": ["joy"]}'
-    assert read(tmp_path, "a.json", text, path_names=True).names == (
-        "joy",
-        "other",
-        "joy > joy",
-        "other > joy",
-    )
+    assert read(tmp_path, "a.json", text, path_names=True).names == ("joy", "other", "joy > joy", "other > joy")
     with pytest.raises(hr.InputError, match="set path_names"):
         read(tmp_path, "a.json", text)
 

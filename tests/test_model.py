@@ -18,12 +18,7 @@ from hirom_torch.training.objective import Objective
 from . import oracles
 
 H = hr.Hierarchy.from_edges(oracles.PETS)
-QUIET = {
-    "logger": False,
-    "enable_checkpointing": False,
-    "enable_progress_bar": False,
-    "enable_model_summary": False,
-}
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
 def pets(rows=200):
@@ -35,11 +30,7 @@ def pets(rows=200):
 
 @pytest.mark.parametrize(
     "backbone",
-    [
-        lambda: hr.Linear(6),
-        lambda: hr.MLP(6, [16], members=3),
-        lambda: nn.Sequential(nn.Linear(6, 9), nn.Tanh()),
-    ],
+    [lambda: hr.Linear(6), lambda: hr.MLP(6, [16], members=3), lambda: nn.Sequential(nn.Linear(6, 9), nn.Tanh())],
 )
 def test_your_own_loop_learns(backbone, device):
     x, target = (tensor.to(device) for tensor in pets())
@@ -68,9 +59,7 @@ def test_heads_without_eligible_rows_get_no_gradient():
 
 
 def objective(model, marginal_weight, x, target):
-    return Objective(model, marginal_weight)(
-        model.member_logits(x), target, *model.learned_cells(target)
-    ).mean()
+    return Objective(model, marginal_weight)(model.member_logits(x), target, *model.learned_cells(target)).mean()
 
 
 @pytest.mark.parametrize("marginal_weight", [0, 0.5])
@@ -146,10 +135,7 @@ def test_label_counts():
     for rng, h in oracles.cases(20, dag=True, most=15):
         target = h.close([rng.choice(len(h), 2) for _ in range(30)])
         counts = count_labels(hr.HierarchicalClassifier(hr.Linear(1), h), target, np.arange(30))
-        assert counts.tolist() == [
-            target.sum(0).tolist(),
-            oracles.eligible(target.toarray(), h).sum(0).tolist(),
-        ]
+        assert counts.tolist() == [target.sum(0).tolist(), oracles.eligible(target.toarray(), h).sum(0).tolist()]
 
 
 def test_calibration_undoes_a_distortion_and_shares_it_with_rare_labels():

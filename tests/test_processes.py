@@ -24,12 +24,7 @@ ROOT = Path(__file__).parents[1]
 def python(*arguments, status=0):
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
     result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        cwd=ROOT,
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=300,
+        [sys.executable, *map(str, arguments)], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300
     )
     assert result.returncode == status, result.stderr[-3000:]
     return result.stdout
@@ -68,20 +63,11 @@ def test_two_processes_agree_with_each_other_and_with_one(tmp_path):
 
 def test_fit_starts_its_own_processes(tmp_path):
     samples.table(101).to_csv(tmp_path / "train.csv", index=False)
-    options = [
-        "--trainer.devices",
-        2,
-        "--trainer.accelerator",
-        "cpu",
-        "--model.epochs",
-        30,
-        "--model.hidden",
-        "[32]",
-    ]
+    options = ["--trainer.devices", 2, "--trainer.accelerator", "cpu", "--model.epochs", 30, "--model.hidden", "[32]"]
     assert (
-        python(
-            "train.py", "fit", "--data.train", tmp_path / "train.csv", "--out", tmp_path / "m", *options
-        ).count("Saved")
+        python("train.py", "fit", "--data.train", tmp_path / "train.csv", "--out", tmp_path / "m", *options).count(
+            "Saved"
+        )
         == 1
     )
     assert hr.evaluate(hr.load(tmp_path / "m"), hr.read_data(tmp_path / "train.csv"))["micro_ap"] > 0.9
@@ -108,23 +94,8 @@ def test_a_killed_fit_resumes_to_the_same_model(tmp_path, kind):
         samples.table(90).to_csv(tmp_path / "train.csv", index=False)
         options = ["--data.train", tmp_path / "train.csv"]
     else:
-        options = [
-            "--data.train",
-            samples.write_images(tmp_path / "images"),
-            "--data.batch_size",
-            9,
-            *samples.TINY_CNN,
-        ]
-    command = [
-        "fit",
-        *options,
-        "--model.epochs",
-        6,
-        "--checkpoint_seconds",
-        0,
-        "--trainer.accelerator",
-        "cpu",
-    ]
+        options = ["--data.train", samples.write_images(tmp_path / "images"), "--data.batch_size", 9, *samples.TINY_CNN]
+    command = ["fit", *options, "--model.epochs", 6, "--checkpoint_seconds", 0, "--trainer.accelerator", "cpu"]
     killer = ["--trainer.callbacks", "tests.test_processes.Kill"]
     python("train.py", *command, "--out", tmp_path / "killed", *killer, status=-signal.SIGKILL)
     assert not (tmp_path / "killed/model.json").exists()

@@ -46,9 +46,7 @@ def test_arff(tmp_path, line_end):
 
 def test_arff_dag_and_wide_sparse_rows(tmp_path):
     header = "".join(f"@attribute a{i} numeric\n" for i in range(3000))
-    rows = read(
-        tmp_path, header + "@attribute class hierarchical a/c,root/a,root/b,b/c\n@data\n{7 2.5, 3000 c}\n"
-    )
+    rows = read(tmp_path, header + "@attribute class hierarchical a/c,root/a,root/b,b/c\n@data\n{7 2.5, 3000 c}\n")
     assert set(rows.hierarchy.edges) == {("a", "c"), ("b", "c")}
     assert scipy.sparse.issparse(rows.inputs) and rows.inputs[0, 7] == rows.inputs.sum() == 2.5
 
@@ -97,12 +95,7 @@ def test_libsvm_from_zero_and_without_labels(tmp_path):
 
 @pytest.mark.parametrize(
     "line, message",
-    [
-        ("0 1:x", "feature:value"),
-        ("5 1:1", "from 0 to 1"),
-        ("0 1:nan", "finite"),
-        ("0 9999999999:1", "limit"),
-    ],
+    [("0 1:x", "feature:value"), ("5 1:1", "from 0 to 1"), ("0 1:nan", "finite"), ("0 9999999999:1", "limit")],
 )
 def test_malformed_libsvm(tmp_path, line, message):
     with pytest.raises(hr.InputError, match=f"line 2: .*{message}"):

@@ -12,6 +12,7 @@ import hirom_torch as hr
 from hirom_torch import storage
 
 from . import oracles, samples
+from .released_models.write import as_input
 
 H = hr.Hierarchy.from_edges(oracles.PETS, titles={"dog": "Canis"})
 RELEASED = sorted((Path(__file__).parent / "released_models").glob("*/*/expected.json"))
@@ -32,11 +33,7 @@ def assert_holds(folder, model):
 def test_models_of_every_release_still_open(expected, tmp_path):
     case = json.loads(expected.read_text())
     model = hr.load(expected.parent)
-    raw = (
-        [torch.tensor(row, dtype=torch.uint8).numpy() for row in case["raw"]]
-        if "image" in expected.parent.name
-        else case["raw"]
-    )
+    raw = as_input(expected.parent.name, case["raw"])
     torch.testing.assert_close(model.predict_probs(raw), torch.tensor(case["probs"]), atol=1e-4, rtol=0)
     assert model.predict(raw) == case["labels"] and model.miss_costs == case["miss_costs"]
 
@@ -107,10 +104,7 @@ def test_damage_is_named(tmp_path, damage, message):
     damage(tmp_path / "model")
     with pytest.raises(hr.InputError, match=f"model: .*{message}"):
         hr.load(tmp_path / "model")
-    assert (
-        samples.hirom("predict", tmp_path / "model", "a.csv", "--out", "b.csv", fails=True).err.count("\n")
-        == 1
-    )
+    assert samples.hirom("predict", tmp_path / "model", "a.csv", "--out", "b.csv", fails=True).err.count("\n") == 1
 
 
 @pytest.mark.parametrize(
@@ -118,10 +112,7 @@ def test_damage_is_named(tmp_path, damage, message):
     [
         ({"type": "os.system", "config": {}}, "unknown type"),
         ({"type": "image", "config": {"name": "hf-hub:someone/model"}}, "timm/NAME"),
-        (
-            {"type": "transformer", "config": {"architecture": {"model_type": "own", "auto_map": {}}}},
-            "do not fit",
-        ),
+        ({"type": "transformer", "config": {"architecture": {"model_type": "own", "auto_map": {}}}}, "do not fit"),
     ],
 )
 def test_a_folder_can_name_only_known_backbones(tmp_path, backbone, message):

@@ -69,9 +69,7 @@ def test_options_name_columns_and_separators(tmp_path):
     rows = read(tmp_path, text, id_column="sku", text_columns=["title", "note"], level_columns=["top", "sub"])
     assert (rows.ids, list(rows.inputs)) == (["7", "8"], ["Big knife\nsharp", "Tea"])
     assert rows.labels == [["Home > Knives"], ["Tea"]]
-    rows = read(
-        tmp_path, text, text_columns="title", label_column="tags", label_separator=";", path_separator="/"
-    )
+    rows = read(tmp_path, text, text_columns="title", label_column="tags", label_separator=";", path_separator="/")
     assert rows.labels == [["a > b", "c"], []]
 
 
@@ -114,5 +112,6 @@ def test_rows_become_closed_targets(tmp_path):
     new = read(tmp_path, "text,labels\nx,A > p\ny,B > r > s\n", "new.csv")
     target, unknown = encode_targets(new, h, strict=False)
     assert h.names_of(target.toarray())[1] == ["B"] and unknown == {"B > r > s": 1}
+    assert not encode_targets(read(tmp_path, "text,labels\nx,p > new\n"), h, strict=False).closed.nnz
     with pytest.raises(hr.InputError, match=r"new.csv, line 3: the label 'B > r > s'.*nearest is 'B > q'"):
         encode_targets(new, h, strict=True)

@@ -43,9 +43,7 @@ def assert_close(ours, theirs, where=""):
             assert_close(*pair, where)
     else:
         assert ours == (
-            pytest.approx(theirs, rel=1e-9, abs=1e-9)
-            if type(theirs) is float or type(theirs) is int
-            else theirs
+            pytest.approx(theirs, rel=1e-9, abs=1e-9) if type(theirs) is float or type(theirs) is int else theirs
         ), where
 
 
@@ -59,9 +57,7 @@ def test_reference_trees_from_rpart(name, real_data):
         tree = sweep.trees[theirs["penalty"]]
         if theirs["tie_rule_reproduces"]:
             assert_close(tree.to_dict(), theirs, f"penalty {theirs['penalty']}")
-        nodes = {
-            n["node"]: Node(n["node"], n["n0"], n["n1"], n["predicted"], n["dev"]) for n in theirs["nodes"]
-        }
+        nodes = {n["node"]: Node(n["node"], n["n0"], n["n1"], n["predicted"], n["dev"]) for n in theirs["nodes"]}
         for number, node in nodes.items():
             node.children = [nodes[child] for child in (2 * number, 2 * number + 1) if child in nodes]
         set_heights(nodes[1])
@@ -81,9 +77,7 @@ def test_purity_on_training_rows_overstates_safety(real_data):
 def sites():
     rng = np.random.default_rng(0)
     rain = rng.random(300)
-    X = pd.DataFrame(
-        {"rain": rain, "cloud": rain + rng.normal(0, 0.02, 300), "soil": rng.choice(list("abc"), 300)}
-    )
+    X = pd.DataFrame({"rain": rain, "cloud": rain + rng.normal(0, 0.02, 300), "soil": rng.choice(list("abc"), 300)})
     return X, np.where((rain > 0.5) & (rng.random(300) < np.where(X["soil"] == "b", 0.2, 0.9)), "yes", "no")
 
 
@@ -94,19 +88,13 @@ def test_the_first_split_matches_scikit_learn(criterion, theirs):
         X = rng.random((200, 4)).astype(np.float32)
         y = (X @ rng.normal(size=4) + rng.normal(0, 0.2, 200)).argsort().argsort() > 150
         split = hr.CostSensitiveTree(3, criterion=criterion, cp=0).fit(X, y).root_.rules[0]
-        other = (
-            DecisionTreeClassifier(criterion=theirs, max_depth=1, min_samples_leaf=7)
-            .fit(X, y, 1 + 2 * y)
-            .tree_
-        )
+        other = DecisionTreeClassifier(criterion=theirs, max_depth=1, min_samples_leaf=7).fit(X, y, 1 + 2 * y).tree_
         assert (split.column, split.threshold) == (other.feature[0], pytest.approx(other.threshold[0]))
 
 
 def test_new_rows_follow_surrogates_and_unknown_levels_count_as_missing(sites):
     tree = hr.CostSensitiveTree().fit(*sites)
-    new = pd.DataFrame(
-        {"soil": ["a", "a", "b", "new", None], "cloud": [0.9, 0.1, 0.9, 0.9, 0.9], "rain": np.inf}
-    )
+    new = pd.DataFrame({"soil": ["a", "a", "b", "new", None], "cloud": [0.9, 0.1, 0.9, 0.9, 0.9], "rain": np.inf})
     assert tree.predict(new).tolist() == ["yes", "no", "no", "yes", "yes"]
     assert (tree.apply(sites[0]) == tree.row_nodes_).all() and "soil in {b}" in str(tree)
     assert np.allclose(tree.predict_proba(new).sum(1), 1)
@@ -114,13 +102,8 @@ def test_new_rows_follow_surrogates_and_unknown_levels_count_as_missing(sites):
 
 def test_a_cost_matrix_gives_elkans_threshold(sites):
     tree = hr.CostSensitiveTree(cost_matrix=[[1, 3], [9, -1]]).fit(*sites)
-    assert (
-        tree.threshold_ == pytest.approx(2 / 12)
-        and tree.rules() == hr.CostSensitiveTree(5).fit(*sites).rules()
-    )
-    assert hr.CostSensitiveTree(3).fit(np.zeros((4, 1)), [0, 0, 0, 1]).predict([[0]]) == [
-        0
-    ]  # equality gives 0
+    assert tree.threshold_ == pytest.approx(2 / 12) and tree.rules() == hr.CostSensitiveTree(5).fit(*sites).rules()
+    assert hr.CostSensitiveTree(3).fit(np.zeros((4, 1)), [0, 0, 0, 1]).predict([[0]]) == [0]  # equality gives 0
 
 
 def test_it_works_in_scikit_learn(sites):

@@ -10,17 +10,7 @@ from .image import ImageEncoder
 from .mlp import MLP, Linear, SparseMLP
 from .text import TextEncoder
 
-__all__ = [
-    "MLP",
-    "Features",
-    "Frozen",
-    "ImageEncoder",
-    "Linear",
-    "SparseMLP",
-    "TextEncoder",
-    "describe",
-    "rebuild",
-]
+__all__ = ["MLP", "Features", "Frozen", "ImageEncoder", "Linear", "SparseMLP", "TextEncoder", "describe", "rebuild"]
 
 # A closed table, so that opening a model never imports or calls something that the folder names.
 BACKBONES: dict[str, type[nn.Module]] = {

@@ -60,9 +60,7 @@ def _from_torchvision(name: str, size: int, pretrained: bool) -> tuple[nn.Module
     if name not in models.list_models(models):
         raise InputError(f"torchvision has no classifier {name!r}{suggest(name, models.list_models(models))}")
     network = models.get_model(name, weights="DEFAULT" if pretrained else None)
-    if hasattr(
-        network, "aux_logits"
-    ):  # Inception and GoogLeNet: side outputs, and a rescaling tied to the weights
+    if hasattr(network, "aux_logits"):  # Inception and GoogLeNet: side outputs, and a rescaling tied to the weights
         network.aux_logits, network.transform_input = False, True
         network.AuxLogits = network.aux1 = network.aux2 = None
     last = [path for path, module in network.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)][-1]

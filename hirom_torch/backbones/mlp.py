@@ -34,9 +34,14 @@ class MLP(nn.Module):
         hidden: The width of each layer of one member.
         dropout: After each layer.
         input_dropout: On the input.
-        input_noise: The deviation of normal noise added to the input in training.
+        input_noise: The deviation of normal noise added to the input in training, as a share of
+            `deviations`, a buffer with each feature's own.
         members: The size of the ensemble.
+        views: The input is this many versions of a row side by side, which the members take in turn.
     """
+
+    view_of: Tensor
+    deviations: Tensor
 
     def __init__(
         self,
@@ -46,22 +51,28 @@ class MLP(nn.Module):
         input_dropout: float = 0.0,
         input_noise: float = 0.0,
         members: int = 1,
+        views: int = 1,
     ) -> None:
         super().__init__()
-        self.config = _config(in_features, hidden, dropout, input_dropout, members) | {
-            "input_noise": input_noise
-        }
+        self.config = _config(in_features, hidden, dropout, input_dropout, members)
+        self.config |= {"input_noise": input_noise, "views": views}
         self.members, self.out_features = members, members * hidden[-1]
-        self.layers = _layers([in_features, *hidden], members)
+        self.layers = _layers([in_features // views, *hidden], members)
+        self.register_buffer("view_of", torch.arange(members) % views, persistent=False)
+        self.register_buffer("deviations", torch.ones(in_features))
 
     def forward(self, x: Tensor) -> Tensor:
         rows = _check_width(x, self.config["in_features"]).reshape(-1, x.shape[-1])
-        features = _drop(rows.expand(self.members, -1, -1), self.config["input_dropout"] * self.training)
+        features = _drop(self._per_member(rows), self.config["input_dropout"] * self.training)
         if self.training and self.config["input_noise"]:
-            features = features + self.config["input_noise"] * torch.randn_like(features)
+            scale = self.config["input_noise"] * self._per_member(self.deviations[None])
+            features = features + scale * torch.randn_like(features)
         for layer in self.layers:
-            features = _drop(F.gelu(layer(features)), self.config["dropout"] * self.training)
+            features = _drop(F.relu(layer(features)), self.config["dropout"] * self.training)
         return features.transpose(0, 1).reshape(*x.shape[:-1], self.out_features)
+
+    def _per_member(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(1, (self.config["views"], -1)).transpose(0, 1).index_select(0, self.view_of)
 
 
 class SparseMLP(nn.Module):
@@ -90,10 +101,7 @@ class SparseMLP(nn.Module):
     def forward(self, x: Sequence[Tensor]) -> Tensor:
         indices, starts, values = x
         values = _drop(values, self.config["input_dropout"] * self.training).to(self.embeddings.dtype)
-        features = (
-            F.embedding_bag(indices, self.embeddings, starts, mode="sum", per_sample_weights=values)
-            + self.bias
-        )
+        features = F.embedding_bag(indices, self.embeddings, starts, mode="sum", per_sample_weights=values) + self.bias
         features = features.unflatten(1, (self.members, -1)).transpose(0, 1)
         rate = self.config["dropout"] * self.training
         features = _drop(features if self.config["linear"] else F.gelu(features), rate)
@@ -107,9 +115,7 @@ class MemberLinear(nn.Module):
 
     def __init__(self, members: int, inputs: int, outputs: int, gain: float = 1.0) -> None:
         super().__init__()
-        self.weight = nn.Parameter(
-            torch.empty(members, inputs, outputs).uniform_(-1, 1).mul_(gain / inputs**0.5)
-        )
+        self.weight = nn.Parameter(torch.empty(members, inputs, outputs).uniform_(-1, 1).mul_(gain / inputs**0.5))
         self.bias = nn.Parameter(torch.zeros(members, 1, outputs))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -119,9 +125,7 @@ class MemberLinear(nn.Module):
         return "members={}, inputs={}, outputs={}".format(*self.weight.shape)
 
 
-def _config(
-    width: int, hidden: Sequence[int], dropout: float, input_dropout: float, members: int
-) -> dict[str, Any]:
+def _config(width: int, hidden: Sequence[int], dropout: float, input_dropout: float, members: int) -> dict[str, Any]:
     if not hidden or min(width, members, *hidden) < 1:
         raise InputError(f"widths and members must be 1 or more; found hidden={hidden}, members={members}")
     if not (0 <= dropout < 1 and 0 <= input_dropout < 1):
@@ -131,9 +135,7 @@ def _config(
 
 
 def _layers(widths: Sequence[int], members: int) -> nn.ModuleList:
-    return nn.ModuleList(
-        MemberLinear(members, inputs, outputs) for inputs, outputs in zip(widths, widths[1:])
-    )
+    return nn.ModuleList(MemberLinear(members, inputs, outputs) for inputs, outputs in zip(widths, widths[1:]))
 
 
 def _drop(x: Tensor, rate: float) -> Tensor:

@@ -50,12 +50,8 @@ def load_transformer(
         raise InputError(f"cannot load the text backbone {name!r}: {error}".splitlines()[0]) from None
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError(f"{name!r} has no tokenizer.json, so a model folder could not hold its tokenizer")
-    longest = min(
-        max_tokens, tokenizer.model_max_length, getattr(config, "max_position_embeddings", 10**9) - 2
-    )
-    preprocessor = TokenPreprocessor(
-        tokenizer.backend_tokenizer.to_str(), tokenizer.pad_token_id or 0, longest
-    )
+    longest = min(max_tokens, tokenizer.model_max_length, getattr(config, "max_position_embeddings", 10**9) - 2)
+    preprocessor = TokenPreprocessor(tokenizer.backend_tokenizer.to_str(), tokenizer.pad_token_id or 0, longest)
     return TextEncoder(json.loads(config.to_json_string(use_diff=False)), network), preprocessor
 
 

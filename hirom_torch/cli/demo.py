@@ -14,15 +14,8 @@ MISS_COSTS = (0.2, 1, 10)
 
 
 def run(options: Namespace) -> None:
-    hierarchy, train, (pixels, labels) = (
-        digits_hierarchy(),
-        digit_pairs(6_000),
-        digit_pairs(1_000, held_out=True),
-    )
-    print(
-        "Two noisy handwritten digits side by side. A digit has several parents: 3 is odd and prime.",
-        flush=True,
-    )
+    hierarchy, train, (pixels, labels) = (digits_hierarchy(), digit_pairs(6_000), digit_pairs(1_000, held_out=True))
+    print("Two noisy handwritten digits side by side. A digit has several parents: 3 is odd and prime.", flush=True)
     model = fit(*train, hierarchy=hierarchy, out=options.out, members=3, epochs=12)
     rows = make_rows(pixels, labels, model.schema)
     results = {cost: evaluate(model, rows, cost) for cost in (0.2, 1, 3, 10, 50)}
@@ -41,16 +34,11 @@ def run(options: Namespace) -> None:
     )
 
     answers = [model.predict(pixels, miss_cost=cost) for cost in MISS_COSTS]
-    unsure = [
-        row for row in range(len(rows)) if len({tuple(answer[row]) for answer in answers}) == len(answers)
-    ][:4]
+    unsure = [row for row in range(len(rows)) if len({tuple(answer[row]) for answer in answers}) == len(answers)][:4]
     print("\nWhen unsure, it stops at a parent. The most specific labels of some hard images:\n")
     print_table(
         ["truth", *(f"miss_cost {cost:g}" for cost in MISS_COSTS)],
-        [
-            [" ".join(labels[row]), *(" ".join(answer[row]) or "(none)" for answer in answers)]
-            for row in unsure
-        ],
+        [[" ".join(labels[row]), *(" ".join(answer[row]) or "(none)" for answer in answers)] for row in unsure],
     )
     if options.out:
         out = Path(options.out)
@@ -60,6 +48,4 @@ def run(options: Namespace) -> None:
             )
         with replacing(out / "test.csv") as scratch:
             pixels.assign(labels=["|".join(row) for row in labels]).to_csv(scratch, index=False)
-        print(
-            f"\nWrote the model, demo.png and test.csv to {out}. Next: hirom diagnose {out} {out / 'test.csv'}"
-        )
+        print(f"\nWrote the model, demo.png and test.csv to {out}. Next: hirom diagnose {out} {out / 'test.csv'}")

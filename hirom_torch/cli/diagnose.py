@@ -26,9 +26,7 @@ def run(options: Namespace) -> None:
         examples=options.rows,
         batch_size=options.batch_size,
     )
-    title = (
-        f"Which miss cost? {Path(options.model).resolve().name} on {', '.join(Path(s).name for s in sources)}"
-    )
+    title = f"Which miss cost? {Path(options.model).resolve().name} on {', '.join(Path(s).name for s in sources)}"
     write_report(diagnosis, options.out, title)
     if options.json:
         found = {"miss_cost": diagnosis.miss_cost, "goal": diagnosis.goal[0], "rows": diagnosis.all_rows}

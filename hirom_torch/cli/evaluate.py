@@ -38,9 +38,7 @@ def run(options: Namespace) -> None:
     miss_cost = "per label" if scores["miss_cost"] is None else f"{scores['miss_cost']:.4g}"
     print(f"{scores['rows']:,} rows, rule {options.rule}, miss cost {miss_cost}\n")
     baseline = scores["baseline"] or {}
-    print_table(
-        ["", "model", "feature-blind baseline"], [[t, scores[k], baseline.get(k)] for k, t in SHOWN.items()]
-    )
+    print_table(["", "model", "feature-blind baseline"], [[t, scores[k], baseline.get(k)] for k, t in SHOWN.items()])
     if scores["ignored_in_micro_ap"]:
         print(f"\nLeft out of average precision: {some(scores['ignored_in_micro_ap'])}")
     if scores["unknown_labels"]:

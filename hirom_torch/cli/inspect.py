@@ -51,9 +51,7 @@ def run(options: Namespace) -> None:
         print(json.dumps(facts, indent=2))
         return
     for name, value in facts.items():
-        title = (
-            f"rare labels (under {options.rare} rows)" if name == "rare_labels" else name.replace("_", " ")
-        )
+        title = f"rare labels (under {options.rare} rows)" if name == "rare_labels" else name.replace("_", " ")
         print(f"{title:28}{_shown(value)}")
 
 

@@ -34,9 +34,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="hirom", description="Hierarchical multilabel classification at least expected cost."
-    )
+    parser = _Parser(prog="hirom", description="Hierarchical multilabel classification at least expected cost.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -48,9 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
     for name, summary in TRAINING_COMMANDS.items():
         command(name, summary)
 
-    evaluate = command(
-        "evaluate", "score a model on labelled rows, beside a baseline that ignores the features"
-    )
+    evaluate = command("evaluate", "score a model on labelled rows, beside a baseline that ignores the features")
     _add_model_and_file(evaluate)
     _add_decoding(evaluate)
     evaluate.add_argument(
@@ -64,18 +60,14 @@ def build_parser() -> argparse.ArgumentParser:
     _add_model_and_file(predict)
     predict.add_argument("--out", required=True, help="a .csv, .tsv, .jsonl, .parquet or .npz file")
     _add_decoding(predict)
-    predict.add_argument(
-        "--time_limit", type=float, default=10.0, help="seconds a row, for a budget on a DAG"
-    )
+    predict.add_argument("--time_limit", type=float, default=10.0, help="seconds a row, for a budget on a DAG")
 
     _add_diagnose(command("diagnose", "show how a model behaves at each miss cost, and recommend one"))
     _add_tree(command("tree", "fit a readable tree at each penalty, and recommend one"))
 
     inspect = command("inspect", "summarise a hierarchy, a data file or a model")
     inspect.add_argument("source", metavar="HIERARCHY_OR_MODEL")
-    inspect.add_argument(
-        "data", nargs="?", metavar="FILE", help="labelled rows, to count rare and unseen labels"
-    )
+    inspect.add_argument("data", nargs="?", metavar="FILE", help="labelled rows, to count rare and unseen labels")
     inspect.add_argument("--data", dest="data_option", metavar="FILE", help="the same")
     inspect.add_argument("--rare", type=count, default=5, help="a label with fewer rows than this is rare")
     inspect.add_argument("--hierarchy_format", help="edges, table, paths, children, json, yaml, obo or arff")
@@ -101,12 +93,8 @@ def _add_diagnose(parser: argparse.ArgumentParser) -> None:
     _add_model_and_file(parser)
     parser.add_argument("--out", default="report.html", help="the HTML report (default: %(default)s)")
     goal = parser.add_mutually_exclusive_group()
-    goal.add_argument(
-        "--mean_labels", type=float, help="goal: this many labels a row, in place of best micro-F1"
-    )
-    goal.add_argument(
-        "--miss_rate", type=float, help="goal: miss at most this share of a row's labels, as 0.1"
-    )
+    goal.add_argument("--mean_labels", type=float, help="goal: this many labels a row, in place of best micro-F1")
+    goal.add_argument("--miss_rate", type=float, help="goal: miss at most this share of a row's labels, as 0.1")
     parser.add_argument("--miss_costs", type=numbers, help="the miss costs to try, as [0.5, 1, 2]")
     parser.add_argument("--rows", type=names, help="the ids of rows to draw")
     _add_flag(parser, "--save", "make the recommended miss cost the model's default")
@@ -117,9 +105,7 @@ def _add_tree(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE")
     target = parser.add_mutually_exclusive_group(required=True)
     target.add_argument("--target", metavar="COLUMN", help="a column with two values")
-    target.add_argument(
-        "--label", help="in hierarchical data, one label; rows that lack its parents are left out"
-    )
+    target.add_argument("--label", help="in hierarchical data, one label; rows that lack its parents are left out")
     parser.add_argument("--hierarchy", help="with --label, a hierarchy file")
     parser.add_argument("--positive", help="the target's value that means presence")
     parser.add_argument("--penalties", type=numbers, help="as [1, 5, 20]; default: 14 from 1 to 200")
@@ -131,16 +117,10 @@ def _add_tree(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--minbucket", type=count, default=7, help="the fewest rows in a leaf")
     parser.add_argument("--maxdepth", type=count, default=30)
     parser.add_argument("--maxsurrogate", type=int, default=5)
-    parser.add_argument(
-        "--cp", type=float, default=0.01, help="the share of the root's cost that a split must save"
-    )
+    parser.add_argument("--cp", type=float, default=0.01, help="the share of the root's cost that a split must save")
     parser.add_argument("--folds", type=int, default=10, help="for cross-validation; 0 for none")
-    parser.add_argument(
-        "--max_error", type=float, default=0.01, help="the largest iPrCMT of an eligible penalty"
-    )
-    parser.add_argument(
-        "--coverage", type=float, default=0.95, help="the share of the best iLCPT that is enough"
-    )
+    parser.add_argument("--max_error", type=float, default=0.01, help="the largest iPrCMT of an eligible penalty")
+    parser.add_argument("--coverage", type=float, default=0.95, help="the share of the best iLCPT that is enough")
     parser.add_argument("--compare", type=numbers, help="two penalties whose trees are drawn side by side")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", help="the HTML report (default: report.html, or none with --json)")
@@ -157,9 +137,7 @@ def _add_model_and_file(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_reading(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "reading the file", "Columns default to those that a model was trained on."
-    )
+    group = parser.add_argument_group("reading the file", "Columns default to those that a model was trained on.")
     for name, summary in (READING | SAVED_AS).items():
         group.add_argument(f"--{name}", help=summary)
     group.add_argument("--text_columns", type=names, help="the columns to read as text")
@@ -169,9 +147,7 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_decoding(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--miss_cost", type=miss_cost, help="a number, balanced or best_f1; default: the model's own"
-    )
+    parser.add_argument("--miss_cost", type=miss_cost, help="a number, balanced or best_f1; default: the model's own")
     parser.add_argument("--max_labels", type=int, help="the most labels in a row, ancestors included")
     parser.add_argument("--rule", default="hirom", help="hirom, cssa, top_down, h_loss, path, leaf or f1")
     parser.add_argument("--label_costs", help="a table with the column label, and cost or miss_cost or both")

@@ -19,9 +19,7 @@ from .parser import names
 
 def files(options: Namespace) -> list[str]:
     try:
-        return [
-            path for given in options.file for path in ([given] if Path(given).exists() else names(given))
-        ]
+        return [path for given in options.file for path in ([given] if Path(given).exists() else names(given))]
     except ValueError as error:
         raise InputError(f"cannot read the list of files {error}") from None
 
@@ -38,23 +36,14 @@ def decoding_options(options: Namespace, hierarchy: Hierarchy, miss_cost: Any) -
     costs, miss_costs = read_label_costs(options.label_costs, hierarchy) if options.label_costs else ({}, {})
     if miss_costs:
         miss_cost = [miss_costs.get(name, miss_cost) for name in hierarchy.names]
-    return {
-        "miss_cost": miss_cost,
-        "max_labels": options.max_labels,
-        "rule": options.rule,
-        "costs": costs or None,
-    }
+    return {"miss_cost": miss_cost, "max_labels": options.max_labels, "rule": options.rule, "costs": costs or None}
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     cells = [list(header), *([_shown(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells)]
     for first, *others in cells:
-        print(
-            "  ".join(
-                [first.ljust(widths[0]), *(cell.rjust(w) for cell, w in zip(others, widths[1:]))]
-            ).rstrip()
-        )
+        print("  ".join([first.ljust(widths[0]), *(cell.rjust(w) for cell, w in zip(others, widths[1:]))]).rstrip())
 
 
 def _shown(cell: Any) -> str:

@@ -13,9 +13,7 @@ from ..diagnostics.trees.sweep import PENALTIES, penalty_sweep
 from ..progress import log
 from .shared import check_report_name, print_findings, read_options
 
-PASSED_ON = (
-    "penalised criterion minsplit minbucket maxdepth maxsurrogate cp positive folds max_error coverage seed"
-)
+PASSED_ON = "penalised criterion minsplit minbucket maxdepth maxsurrogate cp positive folds max_error coverage seed"
 
 
 def run(options: Namespace) -> None:
@@ -28,16 +26,10 @@ def run(options: Namespace) -> None:
         hierarchy = read_hierarchy(options.hierarchy) if options.hierarchy else None
         X, y = label_problem(read_data(options.file, read_options(options)), options.label, hierarchy)
         X = X[[require_column(name, list(X), options.file) for name in options.predictors or X]]
-    penalties = (
-        PENALTIES
-        if options.penalties is None
-        else [int(p) if p.is_integer() else p for p in options.penalties]
-    )
+    penalties = PENALTIES if options.penalties is None else [int(p) if p.is_integer() else p for p in options.penalties]
     sweep = penalty_sweep(X, y, penalties, **{name: getattr(options, name) for name in PASSED_ON.split()})
     if out:
-        write_report(
-            sweep, out, f"Which penalty? {y.name} in {Path(options.file).name}", options.compare or ()
-        )
+        write_report(sweep, out, f"Which penalty? {y.name} in {Path(options.file).name}", options.compare or ())
     if options.json:
         print(json.dumps(sweep.to_dict()))
     else:

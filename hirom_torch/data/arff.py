@@ -47,34 +47,24 @@ def read_arff(path: PathLike, options: ReadOptions, schema: Schema | None, label
     role = {attribute.kind: i for i, attribute in enumerate(attributes)}
     if options.id_column in names:
         role["id"] = names.index(options.id_column)
-    ignored = (
-        [] if schema else [require_column(name, names, path) for name in as_list(options.ignore_columns)]
-    )
+    ignored = [] if schema else [require_column(name, names, path) for name in as_list(options.ignore_columns)]
     skipped = {role.get("id"), role.get("labels"), *map(names.index, ignored)}
     features = [i for i in range(len(names)) if i not in skipped]
     if not features:
         raise InputError(f"{path} has no attribute to learn from")
     done = 0
-    for batch in batched(
-        lines, chunk_rows(len(names)) if len(names) <= DENSE_ATTRIBUTES else CHUNK_ROWS // 10
-    ):
+    for batch in batched(lines, chunk_rows(len(names)) if len(names) <= DENSE_ATTRIBUTES else CHUNK_ROWS // 10):
         places = [place for place, _ in batch]
         rows = [_read_row(text, len(names), place) for place, text in batch]
         if schema is None:
             categorical = {require_column(name, names, path) for name in as_list(options.categorical)}
-            types = {
-                names[i]: "category" if names[i] in categorical else attributes[i].kind for i in features
-            }
-            sparse = (
-                batch[0][1][0] == "{" and len(types) > DENSE_ATTRIBUTES and "category" not in types.values()
-            )
+            types = {names[i]: "category" if names[i] in categorical else attributes[i].kind for i in features}
+            sparse = batch[0][1][0] == "{" and len(types) > DENSE_ATTRIBUTES and "category" not in types.values()
             schema = Schema("sparse", {}, options) if sparse else Schema("table", types, options)
         if schema.kind == "sparse":
             inputs = _sparse(rows, features, places)
         else:
-            frame = pd.DataFrame(
-                {names[i]: _column(rows, i, attributes[i], places) for i in features}, dtype=object
-            )
+            frame = pd.DataFrame({names[i]: _column(rows, i, attributes[i], places) for i in features}, dtype=object)
             inputs = conform(frame, schema.columns, path, places.__getitem__)
         ids = [row.get(role.get("id", -1), str(done + number)) for number, row in enumerate(rows, start=1)]
         labels = [_labels(row.get(role["labels"], "")) if labelled else None for row in rows]
@@ -107,10 +97,7 @@ def _read_header(lines: Lines, path: PathLike) -> tuple[list[Attribute], Hierarc
                     raise InputError("a second hierarchical attribute; only one is supported")
                 if declared:
                     continue
-                hierarchy, declared = (
-                    _read_hierarchy(_fields(kind[len("hierarchical") :].strip(" \t{}"))),
-                    kind,
-                )
+                hierarchy, declared = (_read_hierarchy(_fields(kind[len("hierarchical") :].strip(" \t{}"))), kind)
             unique, copies = name, 0
             while unique in attributes:
                 copies += 1
@@ -125,11 +112,7 @@ def _attribute(name: str, kind: str) -> Attribute:
     word = re.split(r"[^a-z]", kind.lower())[0]
     if word == "key" or (word == "string" and name.lower() == "id"):
         return Attribute(name, "id")
-    kinds = {
-        **dict.fromkeys(["numeric", "real", "integer"], "number"),
-        "string": "category",
-        "date": "category",
-    }
+    kinds = {**dict.fromkeys(["numeric", "real", "integer"], "number"), "string": "category", "date": "category"}
     if word not in (*kinds, "hierarchical"):
         raise InputError(f"the attribute {name!r} has the unknown type {kind[:40]!r}")
     return Attribute(name, kinds.get(word, "labels"))
@@ -176,9 +159,7 @@ def _read_row(text: str, width: int, place: str) -> dict[int, str]:
         for field in filter(None, _fields(text[1 : text.rindex("}")])):
             match = re.fullmatch(r"(\d{1,9})\s+(.+)", field)
             if match is None or int(match[1]) >= width:
-                raise InputError(
-                    f"expected an attribute number below {width} and a value; found {field[:40]!r}"
-                )
+                raise InputError(f"expected an attribute number below {width} and a value; found {field[:40]!r}")
             row[int(match[1])] = _unquote(match[2])
         return row
 
@@ -196,15 +177,11 @@ def _column(rows: list[dict[int, str]], index: int, attribute: Attribute, places
 
 def _sparse(rows: list[dict[int, str]], features: list[int], places: list[str]) -> scipy.sparse.csr_array:
     column_of = {index: column for column, index in enumerate(features)}
-    cells = [
-        (r, column_of[i], value) for r, row in enumerate(rows) for i, value in row.items() if i in column_of
-    ]
+    cells = [(r, column_of[i], value) for r, row in enumerate(rows) for i, value in row.items() if i in column_of]
     frame = pd.DataFrame(cells, columns=["row", "column", "value"], dtype=object)
     values = conform(frame, {"value": "number"}, place=lambda cell: places[cells[cell][0]])["value"]
     coordinates = tuple(frame[name].to_numpy(np.int32) for name in ("row", "column"))
-    return scipy.sparse.csr_array(
-        (values.fillna(0).to_numpy(np.float32), coordinates), (len(rows), len(features))
-    )
+    return scipy.sparse.csr_array((values.fillna(0).to_numpy(np.float32), coordinates), (len(rows), len(features)))
 
 
 def _labels(cell: str) -> list[str] | None:

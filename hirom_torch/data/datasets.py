@@ -16,8 +16,7 @@ from ..progress import log
 
 # GoEmotions' published grouping (Demszky et al., 2020): sentiment, then Ekman's emotions.
 EMOTION_GROUPS = {
-    "positive > joy": "admiration amusement approval caring desire excitement gratitude joy love optimism "
-    "pride relief",
+    "positive > joy": "admiration amusement approval caring desire excitement gratitude joy love optimism pride relief",
     "negative > anger": "anger annoyance disapproval",
     "negative > disgust": "disgust",
     "negative > fear": "fear nervousness",
@@ -91,9 +90,7 @@ def _layout(name: str, root: Path) -> Dataset:
         return Dataset(*([root / name / f"{split}.csv.gz"] for split in GOEMOTIONS_SPLITS))
     files = [root / f"{source.file}.gz" for source in sources()[name]]
     test = [file for file in files if "test" in file.name.lower()]
-    return Dataset(
-        [file for file in files if file not in test], [], test
-    )  # the papers fit on train and valid
+    return Dataset([file for file in files if file not in test], [], test)  # the papers fit on train and valid
 
 
 def _is_intact(path: Path, source: Source) -> bool:

@@ -114,9 +114,7 @@ def _json_values(path: PathLike, encoding: str, lines: bool) -> Iterator[tuple[s
         except (ValueError, RecursionError) as error:
             line = first_line + getattr(error, "lineno", 1) - 1
             hint = "; for one object a line, set format to jsonl" if "Extra data" in str(error) else ""
-            raise InputError(
-                f"{path}, line {line}: not valid JSON ({getattr(error, 'msg', error)}){hint}"
-            ) from None
+            raise InputError(f"{path}, line {line}: not valid JSON ({getattr(error, 'msg', error)}){hint}") from None
 
     with open_text(path, encoding) as stream:
         if lines:
@@ -137,9 +135,7 @@ def _objects(values: Iterator[tuple[str, Any]]) -> Iterator[Chunk]:
     for batch in batched(values, CHUNK_ROWS):
         for place, value in batch:
             if not isinstance(value, dict):
-                raise InputError(
-                    f"{place}: expected an object with named fields; found {type(value).__name__}"
-                )
+                raise InputError(f"{place}: expected an object with named fields; found {type(value).__name__}")
             names.update(dict.fromkeys(value))
         table = [[value.get(name) for name in names] for _, value in batch]
         yield Chunk(pd.DataFrame(table, columns=list(names), dtype=object), [place for place, _ in batch])

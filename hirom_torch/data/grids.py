@@ -21,9 +21,7 @@ HEAD = 40  # the header is looked for among this many records
 LONGEST_CELL = 100_000_000
 
 
-def delimited_records(
-    path: PathLike, delimiter: str, options: ReadOptions, strict: bool = True
-) -> Iterator[Record]:
+def delimited_records(path: PathLike, delimiter: str, options: ReadOptions, strict: bool = True) -> Iterator[Record]:
     """The records that are not blank."""
     delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
     if len(delimiter) != 1:
@@ -31,9 +29,7 @@ def delimited_records(
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
     quoting = csv.QUOTE_MINIMAL if options.quotes else csv.QUOTE_NONE
     with open_text(path, options.encoding) as stream:
-        reader = csv.reader(
-            stream, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict
-        )
+        reader = csv.reader(stream, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
         line = 1
         try:
             for cells in reader:
@@ -56,12 +52,7 @@ def choose_delimiter(path: PathLike, options: ReadOptions, expected: Collection[
             raise InputError(f"{path} is empty")
         body = head[find_header(head, expected) :]
         width, matches = len(body[0]), _matches(body[0], expected)
-        return (
-            matches,
-            width > 1 or matches > 0,
-            sum(len(cells) == width for cells in body) / len(body),
-            width,
-        )
+        return (matches, width > 1 or matches > 0, sum(len(cells) == width for cells in body) / len(body), width)
 
     return options.delimiter or max(DELIMITERS, key=merit)
 
@@ -92,9 +83,7 @@ def sheet_records(path: PathLike, sheet: str | None, expected: Collection[str]) 
                     raise InputError(f"{path} has no sheet {sheet!r}; it has {some(book.sheetnames)}")
                 best = max(
                     book.worksheets if sheet is None else [book[sheet]],
-                    key=lambda one: max(
-                        (_matches(cells, expected) for _, cells in _head(records(one))), default=-1
-                    ),
+                    key=lambda one: max((_matches(cells, expected) for _, cells in _head(records(one))), default=-1),
                 )
                 yield from records(best)
         except (zipfile.BadZipFile, KeyError, SyntaxError) as error:

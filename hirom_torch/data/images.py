@@ -20,26 +20,11 @@ from .rows import CHUNK_ROWS, Rows, Schema, object_array, require_kind
 
 # Pillow opens more, but hands some of it (EPS) to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
-EXTENSIONS = {
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-    ".avif",
-}
+EXTENSIONS = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}
 UNSUPPORTED = {".heic", ".heif"}  # listed all the same, so that they are reported and not passed over
 
 
-def read_image_folder(
-    path: PathLike, options: ReadOptions, schema: Schema | None, labelled: bool
-) -> Iterator[Rows]:
+def read_image_folder(path: PathLike, options: ReadOptions, schema: Schema | None, labelled: bool) -> Iterator[Rows]:
     """Also takes a single image."""
     require_kind(schema, path, "image")
     schema = schema or Schema("image", {}, options)
@@ -108,9 +93,7 @@ def _opened(path: PathLike) -> Iterator[Image.Image]:
             yield image
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         cause = "not an image of a known format" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise InputError(
-            f"cannot read the image {path} ({cause}); skip_unreadable leaves such files out"
-        ) from None
+        raise InputError(f"cannot read the image {path} ({cause}); skip_unreadable leaves such files out") from None
 
 
 def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:

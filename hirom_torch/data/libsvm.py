@@ -16,15 +16,11 @@ from .options import ReadOptions
 from .rows import CHUNK_ROWS, Rows, Schema, require_kind
 
 
-def read_libsvm(
-    path: PathLike, options: ReadOptions, schema: Schema | None, labelled: bool
-) -> Iterator[Rows]:
+def read_libsvm(path: PathLike, options: ReadOptions, schema: Schema | None, labelled: bool) -> Iterator[Rows]:
     require_kind(schema, path, "sparse")
     names, first = _label_names(path, options, look_beside=schema is None), options.first_feature
     if first is None:
-        uses_zero = schema is None and any(
-            " 0:" in f" {' '.join(tokens)}" for _, tokens in _lines(path, options)
-        )
+        uses_zero = schema is None and any(" 0:" in f" {' '.join(tokens)}" for _, tokens in _lines(path, options))
         first = 0 if uses_zero else 1
     schema = schema or Schema("sparse", {}, replace(options, label_names=names, first_feature=first))
     done = 0

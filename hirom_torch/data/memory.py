@@ -31,10 +31,7 @@ def make_rows(
     places = [f"row {row}" for row in range(count)]
     first = None if scipy.sparse.issparse(inputs) or isinstance(inputs, pd.DataFrame) else next(iter(inputs))
     if scipy.sparse.issparse(inputs):
-        schema, inputs = (
-            schema or Schema("sparse", {}, options),
-            scipy.sparse.csr_array(inputs, dtype=np.float32),
-        )
+        schema, inputs = (schema or Schema("sparse", {}, options), scipy.sparse.csr_array(inputs, dtype=np.float32))
     elif _is_image(first):
         schema, inputs = schema or Schema("image", {}, options), object_array(list(inputs))
     elif isinstance(first, str):
@@ -45,9 +42,7 @@ def make_rows(
     else:
         frame = inputs if isinstance(inputs, pd.DataFrame) else _as_frame(inputs, schema)
         frame = frame.rename(columns=str)
-        skipped = [
-            find_column(name, frame) for name in [options.id_column or "id", *as_list(options.ignore_columns)]
-        ]
+        skipped = [find_column(name, frame) for name in [options.id_column or "id", *as_list(options.ignore_columns)]]
         schema = schema or infer_schema(frame.loc[:, ~frame.columns.isin(skipped)], options, "the data")
         inputs = frame_inputs(Chunk(frame, places), schema, options, "the data")
     return Rows(schema, inputs, list(names), [str(row + 1) for row in range(count)], places)
@@ -56,9 +51,7 @@ def make_rows(
 def label_lists(labels: Iterable[Any], options: ReadOptions | None = None) -> list[list[str]]:
     """Each row's labels, from a list of them or from a cell such as `A > b|C`."""
     if isinstance(labels, pd.DataFrame) or scipy.sparse.issparse(labels) or _is_indicator(labels):
-        raise InputError(
-            "expected label names or paths for each row; hierarchy.names_of converts a 0/1 matrix"
-        )
+        raise InputError("expected label names or paths for each row; hierarchy.names_of converts a 0/1 matrix")
     cells = (sorted(cell) if isinstance(cell, set | frozenset) else cell for cell in labels)
     return [parse_labels(cell, options or ReadOptions(), f"row {row}") for row, cell in enumerate(cells)]
 
@@ -67,9 +60,7 @@ def select_inputs(frame: pd.DataFrame, schema: Schema) -> Any:
     """The texts or images in a DataFrame, by the columns that the model was trained on."""
     if schema.kind == "image":
         return frame[require_column(next(iter(schema.columns), "image"), list(frame), "the data")].tolist()
-    return (
-        frame_inputs(Chunk(frame, []), schema, ReadOptions(), "the data") if schema.kind == "text" else frame
-    )
+    return frame_inputs(Chunk(frame, []), schema, ReadOptions(), "the data") if schema.kind == "text" else frame
 
 
 def _is_indicator(labels: Any) -> bool:

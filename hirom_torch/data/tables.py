@@ -21,9 +21,7 @@ from .rows import Rows, Schema, object_array, require_kind
 
 def read_table(path: PathLike, options: ReadOptions, schema: Schema | None, labelled: bool) -> Iterator[Rows]:
     require_kind(schema, path, "table", "text", "image")
-    label_names = options.level_columns or (
-        [options.label_column] if options.label_column else ["labels", "label"]
-    )
+    label_names = options.level_columns or ([options.label_column] if options.label_column else ["labels", "label"])
     inputs = as_list(options.text_columns) or [options.image_column or "image", "text"]
     done = 0
     for chunk in read_frames(path, options, [*label_names, "id", *(schema.columns if schema else inputs)]):
@@ -70,9 +68,7 @@ def infer_schema(frame: pd.DataFrame, options: ReadOptions, path: PathLike) -> S
         log.info("Reading %s as text.", some(prose))
         return Schema("text", dict.fromkeys(prose, "text"), options)
     if prose and not options.categorical:
-        message = (
-            f"{path}: {some(prose)} will be read as categories; to learn from the words, set text_columns"
-        )
+        message = f"{path}: {some(prose)} will be read as categories; to learn from the words, set text_columns"
         warnings.warn(message, InputWarning, stacklevel=2)
     return Schema("table", types, options)
 
@@ -86,9 +82,7 @@ def _is_prose(column: pd.Series) -> bool:
 def frame_inputs(chunk: Chunk, schema: Schema, options: ReadOptions, path: PathLike) -> Any:
     frame = chunk.frame
     if schema.kind == "table":
-        return conform(
-            frame, schema.columns, path, chunk.places.__getitem__, options.decimal, chunk.likely_decimal
-        )
+        return conform(frame, schema.columns, path, chunk.places.__getitem__, options.decimal, chunk.likely_decimal)
     if schema.kind == "text":
         return join_texts(frame, as_list(options.text_columns) or list(schema.columns), path)
     column = require_column(options.image_column or next(iter(schema.columns), "image"), list(frame), path)

@@ -4,6 +4,7 @@ import hashlib
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -51,9 +52,7 @@ def encode_targets(rows: Rows, hierarchy: Hierarchy, strict: bool) -> Targets:
                     column = hierarchy.index(label) if strict else hierarchy.find(label)
                 if column is None:
                     strangers.add(label)
-                known[label] = (
-                    _known_ancestors(label, rows.hierarchy, hierarchy) if column is None else [column]
-                )
+                known[label] = _known_ancestors(label, rows.hierarchy, hierarchy) if column is None else [column]
             if label in strangers:
                 unknown[label] += 1
         columns.append(list({column for label in labels for column in known[label]}))
@@ -70,9 +69,7 @@ def warn_of_unseen(target: scipy.sparse.csr_array, hierarchy: Hierarchy) -> None
 
 def fingerprint(target: scipy.sparse.csr_array) -> str:
     """A digest by which to recognise the same rows later."""
-    return hashlib.sha256(
-        np.concatenate([target.indptr, target.indices]).astype("<i8").tobytes()
-    ).hexdigest()[:16]
+    return hashlib.sha256(np.concatenate([target.indptr, target.indices]).astype("<i8").tobytes()).hexdigest()[:16]
 
 
 def _labelled(rows: Rows) -> Iterator[tuple[str, list[str]]]:
@@ -89,5 +86,11 @@ def _prefixes(label: str) -> list[str]:
 
 
 def _known_ancestors(label: str, declared: Hierarchy | None, hierarchy: Hierarchy) -> list[int]:
-    above = declared.ancestors(label) if declared and label in declared else _prefixes(label)[:-1]
-    return [column for column in map(hierarchy.find, above) if column is not None]
+    known = []
+    for above in declared.ancestors(label) if declared and label in declared else _prefixes(label)[:-1]:
+        with suppress(InputError):
+            column = hierarchy.find(above)
+            # `Sport` at the top of a new path is not the known `Hobby > Sport`.
+            if column is not None and len(split_path(hierarchy.names[column])) <= len(split_path(above)):
+                known.append(column)
+    return known

@@ -46,9 +46,7 @@ def write_predictions(
                 else:
                     writer = csv.writer(stream, delimiter="," if suffix == ".csv" else "\t")
                     writer.writerow(fields)
-                    writer.writerows(
-                        [_cell(v, label_separator) for v in record.values()] for record in records
-                    )
+                    writer.writerows([_cell(v, label_separator) for v in record.values()] for record in records)
 
 
 def check_output(path: PathLike) -> str:
@@ -64,9 +62,7 @@ def _records(chunk: Predictions, hierarchy: Hierarchy) -> Iterator[tuple[Any, ..
     for (row, column), marginal in zip(specific.nonzero().tolist(), chunk.marginals[specific].tolist()):
         found[row].append((-marginal, column))
     for row_id, cells in zip(chunk.ids, map(sorted, found)):
-        labels, titles = (
-            [names[column] for _, column in cells] for names in (hierarchy.names, hierarchy.titles)
-        )
+        labels, titles = ([names[column] for _, column in cells] for names in (hierarchy.names, hierarchy.titles))
         yield row_id, labels, [float(f"{-negated:.6g}") for negated, _ in cells], titles
 
 
@@ -89,10 +85,7 @@ def _write_parquet(path: Path, records: Iterable[dict[str, Any]], fields: list[s
 
 def _write_npz(path: Path, chunks: Iterable[Predictions], hierarchy: Hierarchy) -> None:
     # An array's header gives its number of rows, so the rows wait on disk until all are counted.
-    with (
-        tempfile.TemporaryFile(dir=path.parent) as marginals,
-        tempfile.TemporaryFile(dir=path.parent) as labels,
-    ):
+    with tempfile.TemporaryFile(dir=path.parent) as marginals, tempfile.TemporaryFile(dir=path.parent) as labels:
         ids = []
         for chunk in chunks:
             marginals.write(chunk.marginals.float().numpy().tobytes())

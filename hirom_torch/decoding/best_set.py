@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .. import limits
@@ -78,14 +77,10 @@ def _best_subtree(gains: Tensor, graph: LabelGraph) -> Tensor:
     return graph.prune(worth.T > 0)
 
 
-def _within_budget(
-    gains: Tensor, hierarchy: Hierarchy, budget: int, time_limit: float
-) -> tuple[Tensor, list[int]]:
+def _within_budget(gains: Tensor, hierarchy: Hierarchy, budget: int, time_limit: float) -> tuple[Tensor, list[int]]:
     status = np.zeros(len(gains), np.int64)
     work = int(min(SEARCH_WORK, time_limit * 5e8))
-    pred = kernels.run(
-        kernels.budget_rows, gains, hierarchy, budget, limits.KNAPSACK_CELLS, work, per_row=status
-    )
+    pred = kernels.run(kernels.budget_rows, gains, hierarchy, budget, limits.KNAPSACK_CELLS, work, per_row=status)
     if (status == kernels.TOO_LARGE).any():
         raise InputError(
             f"max_labels ({budget:,}) times the number of labels worth predicting in one row "

@@ -75,8 +75,7 @@ def _sizes(size: int | Tensor | Sequence[int], scores: Tensor) -> Tensor:
         return sizes.new_full((scores.shape[:-1].numel(),), check_count(sizes.item(), "size"))
     if sizes.shape != scores.shape[:-1]:
         raise InputError(
-            f"size must be one number, or one per row with shape {tuple(scores.shape[:-1])}; "
-            f"found {tuple(sizes.shape)}"
+            f"size must be one number, or one per row with shape {tuple(scores.shape[:-1])}; found {tuple(sizes.shape)}"
         )
     if sizes.numel():
         check_count(sizes.min().item(), "size")

@@ -73,9 +73,7 @@ def _apply_rule(
     seed: int,
 ) -> Tensor:
     check_probabilities(probs, "probs", len(hierarchy))
-    most = (
-        len(hierarchy) if max_labels is None else min(check_count(max_labels, "max_labels"), len(hierarchy))
-    )
+    most = len(hierarchy) if max_labels is None else min(check_count(max_labels, "max_labels"), len(hierarchy))
     graph = graph_of(hierarchy, probs.device)
     miss, false_alarm = prices(hierarchy, probs.device, miss_cost, costs)
     if rule == "h_loss":

@@ -48,9 +48,7 @@ def count_by_rule(
     graph = graph_of(hierarchy, torch.device("cpu"))
     has_one_path = all((graph.most_specific(target).sum(1) == 1).all() for _, target in batches)
     affords_f1 = sum(len(probs) for probs, _ in batches) <= F1_ROWS and len(hierarchy) <= limits.F1_LABELS
-    affords_f1 = affords_f1 and all(
-        graph.marginals(p).sum(1).max() <= limits.F1_EXPECTED_SIZE for p, _ in batches
-    )
+    affords_f1 = affords_f1 and all(graph.marginals(p).sum(1).max() <= limits.F1_EXPECTED_SIZE for p, _ in batches)
     outcomes: Outcomes = {}
     for probs, target in progress("Comparing rules", batches):
         preds = paper_rules(probs, hierarchy, miss_costs)
@@ -98,26 +96,18 @@ def reliability(batches: Iterable[tuple[Tensor, Tensor]]) -> pd.DataFrame:
     for marginals, target in batches:
         values = marginals.numpy().ravel()
         bins = np.searchsorted(RELIABILITY_EDGES, values, side="right") - 1
-        sums += [
-            np.bincount(bins, weights, sums.shape[1]) for weights in (None, values, target.numpy().ravel())
-        ]
+        sums += [np.bincount(bins, weights, sums.shape[1]) for weights in (None, values, target.numpy().ravel())]
     cells, expected, actual = sums[:, sums[0] > 0]
-    return pd.DataFrame(
-        {"cells": cells.astype(int), "predicted": expected / cells, "observed": actual / cells}
-    )
+    return pd.DataFrame({"cells": cells.astype(int), "predicted": expected / cells, "observed": actual / cells})
 
 
 def by_label(counts: Tensor, hierarchy: Hierarchy, miss_cost: float, rows: int) -> pd.DataFrame:
     """Costliest first."""
     hits, false_alarms, misses = counts.numpy()
     weight = 2 * hierarchy.costs.numpy() / (1 + miss_cost) / rows
-    table = pd.DataFrame(
-        {"label": hierarchy.names, "name": hierarchy.titles, "level": hierarchy.depths.numpy()}
-    )
+    table = pd.DataFrame({"label": hierarchy.names, "name": hierarchy.titles, "level": hierarchy.depths.numpy()})
     table = table.assign(hits=hits, misses=misses, false_alarms=false_alarms)
-    table = table.assign(
-        false_negative_cost=weight * miss_cost * misses, false_positive_cost=weight * false_alarms
-    )
+    table = table.assign(false_negative_cost=weight * miss_cost * misses, false_positive_cost=weight * false_alarms)
     table["hmc_loss"] = table["false_negative_cost"] + table["false_positive_cost"]
     return table.sort_values("hmc_loss", ascending=False, kind="stable", ignore_index=True)
 

@@ -57,22 +57,16 @@ class Diagnosis:
 
     def plot_costs(self) -> Figure:
         titles = {"false_negative_cost": "Cost of misses", "false_positive_cost": "Cost of false alarms"}
-        return plots.against_miss_cost(
-            self.rules, {**titles, "hmc_loss": "Their sum: HMC-loss"}, self.miss_cost
-        )
+        return plots.against_miss_cost(self.rules, {**titles, "hmc_loss": "Their sum: HMC-loss"}, self.miss_cost)
 
     def plot_sets(self) -> Figure:
         titles = {"recall": "True labels found (recall)", "precision": "Predicted labels right (precision)"}
-        return plots.against_miss_cost(
-            self.rules, {**titles, "labels_per_row": "Labels per row"}, self.miss_cost
-        )
+        return plots.against_miss_cost(self.rules, {**titles, "labels_per_row": "Labels per row"}, self.miss_cost)
 
     def plot_purity(self) -> Figure:
         """Points are drawn for the commonest labels only, and stop at a height of 1.2."""
         order = (self.labels["hits"] + self.labels["misses"]).nlargest(DRAWN_LEAVES).index
-        drawn = self.leaves[
-            self.leaves["node"].isin([self.hierarchy.index(n) for n in self.labels["label"][order]])
-        ]
+        drawn = self.leaves[self.leaves["node"].isin([self.hierarchy.index(n) for n in self.labels["label"][order]])]
         drawn = drawn.dropna().assign(height=lambda table: table["height"].clip(upper=1.2))
         return purity_plot(self.purity, drawn, "miss_cost", "Miss cost", self.miss_cost, "One leaf a label")
 
@@ -120,9 +114,7 @@ def diagnose(
     scored = Scored(model, rows, batch_size)
     if fingerprint(scored.target) in model.settings.get("fitted_on", []):
         if miss_rate is not None:
-            raise InputError(
-                "a miss rate can be guaranteed only from rows that fit never saw, and it saw these"
-            )
+            raise InputError("a miss rate can be guaranteed only from rows that fit never saw, and it saw these")
         warnings.warn("fit saw these rows, so the figures flatter the model", InputWarning, stacklevel=2)
     goal: tuple[str, float | None]
     if miss_rate is not None:
@@ -139,17 +131,13 @@ def diagnose(
     grid = sorted({chosen, *(float(cost) for cost in miss_costs if abs(cost / chosen - 1) > 0.005)})
     outcomes, count = curves.count_by_rule(list(sample), hierarchy, grid), len(sample)
     for cost in grid if model.training_rows else []:
-        outcomes["blind", cost] = constant_outcomes(
-            blind_prediction(model, miss_cost=cost)[1], sample.positives, count
-        )
+        outcomes["blind", cost] = constant_outcomes(blind_prediction(model, miss_cost=cost)[1], sample.positives, count)
     measures, leaves = zip(*(curves.label_leaves(outcomes["hirom", cost], cost, count) for cost in grid))
     rules = [
         {"rule": rule, "miss_cost": cost, **curves.scores_of(counts, hierarchy.costs, cost, count)}
         for (rule, cost), counts in outcomes.items()
     ]
-    picked = (
-        rows.take([rows.ids.index(str(i)) for i in examples]) if examples else _telling_rows(sample, chosen)
-    )
+    picked = rows.take([rows.ids.index(str(i)) for i in examples]) if examples else _telling_rows(sample, chosen)
     return Diagnosis(
         hierarchy=hierarchy,
         miss_cost=chosen,
@@ -177,10 +165,7 @@ class _Marginals:
 
 def _telling_rows(scored: Scored, miss_cost: float) -> Rows:
     model = scored.model
-    losses = [
-        hmc_loss(model.decode(p, miss_cost), t, model.hierarchy, miss_cost, reduction="none")
-        for p, t in scored
-    ]
+    losses = [hmc_loss(model.decode(p, miss_cost), t, model.hierarchy, miss_cost, reduction="none") for p, t in scored]
     order = torch.cat(losses).argsort(stable=True).numpy()
     labelled = order[np.diff(scored.target.indptr)[order] > 0]
     order = labelled if len(labelled) else order
@@ -190,12 +175,8 @@ def _telling_rows(scored: Scored, miss_cost: float) -> Rows:
 def _row_tables(scored: Scored, miss_cost: float) -> Iterator[pd.DataFrame]:
     hierarchy = scored.model.hierarchy
     for probs, target in scored:
-        for marginal, pred, truth in zip(
-            marginals(probs, hierarchy), scored.model.decode(probs, miss_cost), target
-        ):
+        for marginal, pred, truth in zip(marginals(probs, hierarchy), scored.model.decode(probs, miss_cost), target):
             shown = (pred | truth).nonzero()[:, 0].tolist()
-            outcomes = [
-                "hit" if pred[i] and truth[i] else "miss" if truth[i] else "false alarm" for i in shown
-            ]
+            outcomes = ["hit" if pred[i] and truth[i] else "miss" if truth[i] else "false alarm" for i in shown]
             names = [hierarchy.names[i] for i in shown]
             yield pd.DataFrame({"label": names, "marginal": marginal[shown].numpy(), "outcome": outcomes})

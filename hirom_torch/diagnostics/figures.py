@@ -70,14 +70,10 @@ def purity_plot(
         for measure, style in MEASURE_STYLES.items():
             axes.plot(table[prefix + measure].to_numpy(float), lw=2, marker=".", zorder=3, **style)
         shown = slice(None, None, len(penalties) // 25 + 1)
-        axes.set_xticks(
-            range(len(penalties))[shown], [f"{penalty:.3g}" for penalty in penalties[shown]], fontsize=8
-        )
+        axes.set_xticks(range(len(penalties))[shown], [f"{penalty:.3g}" for penalty in penalties[shown]], fontsize=8)
         axes.set(xlabel=xlabel, title="Cross-validated" if prefix else title)
         if chosen is not None:
-            axes.axvspan(
-                penalties.index(chosen) - 0.45, penalties.index(chosen) + 0.45, color="#FFF3C4", zorder=0
-            )
+            axes.axvspan(penalties.index(chosen) - 0.45, penalties.index(chosen) + 0.45, color="#FFF3C4", zorder=0)
     for penalty, group in leaves.groupby(key):
         _draw_leaves(panels[0], group, penalties.index(penalty))
     panels[0].set_ylabel("Share (lines) and leaf height (points)")
@@ -96,15 +92,11 @@ def _draw_leaves(axes: Axes, leaves: pd.DataFrame, place: int) -> None:
     offsets = np.where(leaves["node"] % 2, 0.13, -0.13) * (len(leaves) > 1)
     if len(leaves) > 30:
         offsets = (leaves["node"].to_numpy() * 0.618 % 1 - 0.5) * 0.7
-    sizes = (14 + 260 * leaves["delta_height"].fillna(0).clip(0, 1).to_numpy()) * (
-        0.3 if len(leaves) > 30 else 1
-    )
+    sizes = (14 + 260 * leaves["delta_height"].fillna(0).clip(0, 1).to_numpy()) * (0.3 if len(leaves) > 30 else 1)
     for predicted, marker in enumerate("o^"):
         mine = (leaves["predicted"] == predicted).to_numpy()
         colours = [leaf_colour(predicted, n0, n1) for n0, n1 in leaves[["n0", "n1"]].to_numpy()[mine]]
         if colours:
             fills, outlines = zip(*colours)
             heights = leaves["height"].to_numpy()[mine]
-            axes.scatter(
-                place + offsets[mine], heights, sizes[mine], fills, marker, edgecolors=outlines, lw=0.6
-            )
+            axes.scatter(place + offsets[mine], heights, sizes[mine], fills, marker, edgecolors=outlines, lw=0.6)

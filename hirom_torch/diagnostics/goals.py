@@ -36,9 +36,7 @@ def miss_cost_for_size(batches: Batches, mean_labels: float) -> float:
         top = np.concatenate([top, marginals.detach().cpu().numpy().ravel()])
         top = np.partition(top, -wanted)[-wanted:] if len(top) > wanted else top
     if top.min() == 0:
-        raise InputError(
-            f"no miss cost gives {mean_labels:g} labels a row: the model rules out too many labels"
-        )
+        raise InputError(f"no miss cost gives {mean_labels:g} labels a row: the model rules out too many labels")
     return miss_cost_below(float(top.min()))
 
 

@@ -32,26 +32,19 @@ class Page:
         self.parts.append(f"<details><summary>{escape(summary)}</summary><pre>{escape(text)}</pre></details>")
 
     def glossary(self, terms: Mapping[str, str]) -> None:
-        entries = "".join(
-            f"<dt>{escape(term)}</dt><dd>{escape(meaning)}</dd>" for term, meaning in terms.items()
-        )
+        entries = "".join(f"<dt>{escape(term)}</dt><dd>{escape(meaning)}</dd>" for term, meaning in terms.items())
         self.parts.append(f"<dl>{entries}</dl>")
 
     def table(self, table: pd.DataFrame, marked: Sequence[bool] = ()) -> None:
         rows = ["<tr>" + "".join(f"<th>{escape(name)}</th>" for name in table) + "</tr>"]
         for number, row in enumerate(table.itertuples(index=False)):
             cells = "".join(f"<td>{escape(_cell(value))}</td>" for value in row)
-            rows.append(
-                f'<tr class="chosen">{cells}</tr>' if marked and marked[number] else f"<tr>{cells}</tr>"
-            )
+            rows.append(f'<tr class="chosen">{cells}</tr>' if marked and marked[number] else f"<tr>{cells}</tr>")
         self.parts.append(f'<div class="wide"><table>{"".join(rows)}</table></div>')
 
     def figure(self, figure: Figure, description: str) -> None:
         # Text stays text in the SVG, so the browser finds a font for any script.
-        with (
-            matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "hirom"}),
-            warnings.catch_warnings(),
-        ):
+        with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "hirom"}), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
             figure.savefig(drawing := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
         source = base64.b64encode(drawing.getvalue()).decode()

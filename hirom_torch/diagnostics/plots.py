@@ -52,14 +52,7 @@ def reliability_diagram(table: pd.DataFrame) -> Figure:
         error = 2 * np.sqrt(rows["predicted"] * (1 - rows["predicted"]) / rows["cells"])
         axes.plot([low, 1], [low, 1], color=GREY, ls="--", lw=1, label="perfect")
         axes.errorbar(
-            rows["predicted"],
-            rows["observed"],
-            error,
-            fmt="o-",
-            color=BLUE,
-            ms=4,
-            elinewidth=1,
-            label="model",
+            rows["predicted"], rows["observed"], error, fmt="o-", color=BLUE, ms=4, elinewidth=1, label="model"
         )
         axes.set(xlabel="Probability that the model gave", ylabel="Share that were true")
         if axes is small:
@@ -126,14 +119,10 @@ def row_on_hierarchy(table: pd.DataFrame, hierarchy: Hierarchy, title: str) -> F
         axes.text(x + 0.35, y, text, va="center", fontsize=9, parse_math=False, bbox=box)
     cut = f" (the top {len(rows)} of {len(table)} labels)" if len(table) > len(rows) else ""
     axes.set_title(
-        shortened(title, 60) + (cut if places else ": no label is true or predicted"),
-        loc="left",
-        parse_math=False,
+        shortened(title, 60) + (cut if places else ": no label is true or predicted"), loc="left", parse_math=False
     )
     axes.set(xlim=(-2, max((x for x, _ in places.values()), default=0) + 20), ylim=(max(len(places), 2), -1))
     axes.set_axis_off()
-    handles = [
-        Line2D([], [], ls="", color=c, marker=m, label=name) for name, (c, m) in OUTCOME_STYLES.items()
-    ]
+    handles = [Line2D([], [], ls="", color=c, marker=m, label=name) for name, (c, m) in OUTCOME_STYLES.items()]
     figure.legend(handles=handles, loc="outside right upper", frameon=False)
     return figure

@@ -37,15 +37,8 @@ def recommendation(diagnosis: Diagnosis) -> list[str]:
 
 
 def summary(diagnosis: Diagnosis) -> pd.DataFrame:
-    own, blind = (
-        diagnosis.rules[diagnosis.rules["rule"] == rule].reset_index() for rule in ("hirom", "blind")
-    )
-    names = {
-        "labels_per_row": "labels per row",
-        "recall": "recall",
-        "precision": "precision",
-        "micro_f1": "micro-F1",
-    }
+    own, blind = (diagnosis.rules[diagnosis.rules["rule"] == rule].reset_index() for rule in ("hirom", "blind"))
+    names = {"labels_per_row": "labels per row", "recall": "recall", "precision": "precision", "micro_f1": "micro-F1"}
     table = own[[*names, "hmc_loss"]].rename(columns={**names, "hmc_loss": "HMC-loss"})
     table.insert(0, "miss cost", [f"{cost:.3g}" for cost in own["miss_cost"]])
     return table.assign(**{"blind micro-F1": blind["micro_f1"], "blind HMC-loss": blind["hmc_loss"]})
@@ -61,9 +54,7 @@ def write_report(diagnosis: Diagnosis, path: PathLike, title: str = "Which miss 
     if diagnosis.rows < diagnosis.all_rows:
         page.text(f"The figures on this page come from a random {diagnosis.rows:,} of the rows.")
     page.heading("What each miss cost gives you")
-    page.text(
-        "Follow the thick blue line. The others are different ways to turn the same probabilities into labels."
-    )
+    page.text("Follow the thick blue line. The others are different ways to turn the same probabilities into labels.")
     page.figure(diagnosis.plot_sets(), "Recall, precision and labels per row against the miss cost")
     page.table(summary(diagnosis), (diagnosis.purity["miss_cost"] == diagnosis.miss_cost).tolist())
     page.glossary(

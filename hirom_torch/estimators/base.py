@@ -52,9 +52,7 @@ class HierarchicalEstimator(BaseEstimator, ABC):
 
     def resolve_miss_cost(self, miss_cost: float | str) -> float:
         if isinstance(miss_cost, str) and miss_cost not in self.miss_costs_:
-            raise InputError(
-                f"miss_cost must be a number or {' or '.join(self.miss_costs_)}; found {miss_cost!r}"
-            )
+            raise InputError(f"miss_cost must be a number or {' or '.join(self.miss_costs_)}; found {miss_cost!r}")
         return self.miss_costs_[miss_cost] if isinstance(miss_cost, str) else miss_cost
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -77,14 +75,10 @@ class HierarchicalEstimator(BaseEstimator, ABC):
 
     def encode(self, y: Any) -> Tensor:
         """Closed targets. A label that fitting never saw counts by its known ancestors."""
-        return torch.from_numpy(
-            encode_targets(labels_only(y), self.hierarchy_, strict=False).closed.toarray()
-        )
+        return torch.from_numpy(encode_targets(labels_only(y), self.hierarchy_, strict=False).closed.toarray())
 
     def _given_hierarchy(self) -> Hierarchy | None:
-        return (
-            self.hierarchy if isinstance(self.hierarchy, Hierarchy | None) else read_hierarchy(self.hierarchy)
-        )
+        return self.hierarchy if isinstance(self.hierarchy, Hierarchy | None) else read_hierarchy(self.hierarchy)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -115,6 +109,4 @@ def _negative_loss(estimator: Any, X: Any, y: Any, miss_cost: float | str, **opt
         else:
             raise InputError(f"hmc_scorer scores this package's estimators; found {type(estimator).__name__}")
     cost = estimator.resolve_miss_cost(miss_cost)
-    return -float(
-        hmc_loss(estimator.predict_sets(X), estimator.encode(y), estimator.hierarchy_, cost, **options)
-    )
+    return -float(hmc_loss(estimator.predict_sets(X), estimator.encode(y), estimator.hierarchy_, cost, **options))

@@ -62,12 +62,7 @@ class PerLabelClassifier(HierarchicalEstimator):
         cv: int = 3,
         n_jobs: int | None = None,
     ) -> None:
-        self.estimator, self.hierarchy, self.miss_cost, self.max_labels = (
-            estimator,
-            hierarchy,
-            miss_cost,
-            max_labels,
-        )
+        self.estimator, self.hierarchy, self.miss_cost, self.max_labels = (estimator, hierarchy, miss_cost, max_labels)
         self.rule, self.platt, self.cv, self.n_jobs = rule, platt, cv, n_jobs
 
     def fit(self, X: Any, y: Any) -> Self:
@@ -83,8 +78,7 @@ class PerLabelClassifier(HierarchicalEstimator):
         folds = self.cv if self.platt or (self.platt is None and not hasattr(base, "predict_proba")) else 0
         columns = target.tocsc()
         self.heads_ = Parallel(self.n_jobs)(
-            delayed(_fit_head)(base, X, *_eligible(columns, hierarchy, name), folds)
-            for name in hierarchy.names
+            delayed(_fit_head)(base, X, *_eligible(columns, hierarchy, name), folds) for name in hierarchy.names
         )
         self.hierarchy_ = hierarchy
         return self
@@ -131,9 +125,7 @@ def _platt(scores: np.ndarray, y: np.ndarray) -> tuple[float, float]:
 
 def _scores(estimator: Any, X: Any) -> np.ndarray:
     return (
-        estimator.decision_function(X)
-        if hasattr(estimator, "decision_function")
-        else estimator.predict_proba(X)[:, 1]
+        estimator.decision_function(X) if hasattr(estimator, "decision_function") else estimator.predict_proba(X)[:, 1]
     )
 
 

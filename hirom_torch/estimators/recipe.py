@@ -40,9 +40,7 @@ class HiromClassifier(HierarchicalEstimator):
     def fit(self, X: Any, y: Any) -> Self:
         from ..training import fit  # Lightning is slow to import, and predicting does not need it
 
-        settings = {
-            name: getattr(self, name) for name in ("miss_cost", "backbone", "epochs", "dropout", "lr")
-        }
+        settings = {name: getattr(self, name) for name in ("miss_cost", "backbone", "epochs", "dropout", "lr")}
         options = {"trainer": {"enable_progress_bar": False}, **settings, **(self.options or {})}
         self.model_ = fit(X, y, hierarchy=self._given_hierarchy(), seed=self.random_state or 0, **options)
         self.hierarchy_, self.miss_costs_ = self.model_.hierarchy, self.model_.miss_costs

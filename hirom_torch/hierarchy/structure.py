@@ -73,9 +73,7 @@ def build_structure(edges: np.ndarray, depths: np.ndarray) -> Structure:
     main_parent = np.full(count, -1, dtype=np.int32)
     main_parent[level_start[1] :] = parents[parent_start[level_start[1] + 1 :] - 1]
     extra_start, extras = _find_extras(parent_start, parents)
-    return Structure(
-        parent_start, parents, child_start, children, level_start, main_parent, extra_start, extras
-    )
+    return Structure(parent_start, parents, child_start, children, level_start, main_parent, extra_start, extras)
 
 
 def _find_extras(parent_start: np.ndarray, parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -2,16 +2,7 @@
 
 from .data import DataModule
 from .experiment import Experiment, fit
-from .metrics import (
-    HLoss,
-    HierarchicalF1,
-    HierarchicalPrecision,
-    HierarchicalRecall,
-    HMCLoss,
-    MacroF1,
-    MicroAP,
-    Risk,
-)
+from .metrics import HierarchicalF1, HierarchicalPrecision, HierarchicalRecall, HLoss, HMCLoss, MacroF1, MicroAP, Risk
 from .task import Task
 
 __all__ = [

@@ -18,12 +18,7 @@ from .heldout import count_labels
 from .loading import Split
 from .recipe import FOLD_ROWS, FOLDS, Recipe, for_dense, for_fine_tuning, for_sparse
 
-DEFAULT_BACKBONES = {
-    "table": "mlp",
-    "sparse": "mlp",
-    "text": "ngram",
-    "image": "timm/vit_small_patch14_dinov2.lvd142m",
-}
+DEFAULT_BACKBONES = {"table": "mlp", "sparse": "mlp", "text": "ngram", "image": "timm/vit_small_patch14_dinov2.lvd142m"}
 
 
 def assemble(data: DataModule, recipe: Recipe, device: torch.device) -> tuple[HierarchicalClassifier, Recipe]:
@@ -43,8 +38,8 @@ def assemble(data: DataModule, recipe: Recipe, device: torch.device) -> tuple[Hi
             )
             features = encode_once(encoder, preprocessor, inputs, device)
             split = Split(features, as_features, target, learn)
-            top, recipe = _dense(data, recipe, features, split)
-            backbone = backbones.Frozen(encoder, top)
+            recipe = _dense_recipe(data, recipe, features)
+            backbone = backbones.Frozen(encoder, _dense(recipe, encoder.out_features))
             backbone.standardize(torch.from_numpy(features[learn]))
         else:
             lengths = np.array([len(text) for text in inputs]) if kind == "text" else None
@@ -56,11 +51,10 @@ def assemble(data: DataModule, recipe: Recipe, device: torch.device) -> tuple[Hi
             kind == "table" and isinstance(recipe.backbone, nn.Module)
         ):
             raise InputError(f"for {kind} data the backbone must be mlp or linear; found {recipe.backbone!r}")
-        preprocessor, width = _fitted_preprocessor(data)
+        preprocessor, backbone, recipe = _table(data, recipe) if kind == "table" else _sparse(data, recipe)
         split = Split(preprocessor.prepare(inputs), preprocessor.batch, target, learn)
-        backbone, recipe = (
-            _dense(data, recipe, split.prepared, split) if kind == "table" else _sparse(data, recipe, width)
-        )
+        if isinstance(backbone, backbones.MLP):
+            backbone.deviations.copy_(torch.from_numpy(split.prepared[:50_000].std(0)))
 
     model = HierarchicalClassifier(
         backbone, data.hierarchy, preprocessor=preprocessor, unknown_below=data.unknown_below
@@ -76,18 +70,6 @@ def assemble(data: DataModule, recipe: Recipe, device: torch.device) -> tuple[Hi
     return model, recipe
 
 
-def _fitted_preprocessor(data: DataModule) -> tuple[preprocessing.Preprocessor, int]:
-    inputs, kind = data.train_rows.inputs, data.schema.kind
-    fitted: Any
-    if kind == "table":
-        fitted = preprocessing.TablePreprocessor.fit(inputs, data.schema.columns)
-    else:
-        fitted = (
-            preprocessing.NgramPreprocessor if kind == "text" else preprocessing.SparsePreprocessor
-        ).fit(inputs)
-    return fitted, fitted.width
-
-
 def _pretrained(kind: str, recipe: Recipe, device: torch.device) -> tuple[Any, preprocessing.Preprocessor]:
     if not isinstance(recipe.backbone, str):
         raise InputError(f"for {kind} data, name a backbone; to train a module of your own, use hr.Task")
@@ -100,29 +82,42 @@ def _pretrained(kind: str, recipe: Recipe, device: torch.device) -> tuple[Any, p
     return encoder, preprocessing.ImagePreprocessor(size, **encoder.normalization, augment=recipe.augment)
 
 
-def _dense(data: DataModule, recipe: Recipe, x: np.ndarray, split: Split) -> tuple[nn.Module, Recipe]:
-    data.batch_size = data.batch_size or _batch_size(data, 128)
+def _table(data: DataModule, recipe: Recipe) -> tuple[preprocessing.Preprocessor, nn.Module, Recipe]:
+    frame = data.train_rows.inputs
+    plain = preprocessing.TablePreprocessor.fit(frame, data.schema.columns)
+    recipe = _dense_recipe(data, recipe, plain.prepare(frame))
+    chosen = plain.with_views(frame) if recipe.backbone == "mlp" and recipe.members != 1 else plain
+    return chosen, _dense(recipe, chosen.width, views=chosen.width // plain.width), recipe
+
+
+def _dense_recipe(data: DataModule, recipe: Recipe, x: np.ndarray) -> Recipe:
+    data.batch_size = data.batch_size or _batch_size(data)
     if isinstance(recipe.backbone, nn.Module):
-        own = recipe.filled(members=1, lr=2e-3, weight_decay=0.01)
-        return recipe.backbone, for_dense(own, x, split.target, data.batch_size)
+        recipe = recipe.filled(members=1, lr=2e-3, weight_decay=0.01)
+    elif recipe.backbone == "linear":
+        recipe = recipe.filled(members=1, marginal_weight=0.0)
+    return for_dense(recipe, x, data.train_target, data.batch_size)
+
+
+def _dense(recipe: Any, width: int, views: int = 1) -> nn.Module:
+    if isinstance(recipe.backbone, nn.Module):
+        return recipe.backbone
     if recipe.backbone == "linear":
-        plain = recipe.filled(members=1, marginal_weight=0.0)
-        return backbones.Linear(x.shape[1]), for_dense(plain, x, split.target, data.batch_size)
-    chosen: Any = for_dense(recipe, x, split.target, data.batch_size)
-    rates = chosen.dropout, chosen.input_dropout, chosen.input_noise
-    return backbones.MLP(x.shape[1], chosen.hidden, *rates, chosen.members), chosen
+        return backbones.Linear(width)
+    rates = recipe.dropout, recipe.input_dropout, recipe.input_noise
+    return backbones.MLP(width, recipe.hidden, *rates, recipe.members, views)
 
 
-def _sparse(data: DataModule, recipe: Recipe, width: int) -> tuple[nn.Module, Recipe]:
-    data.batch_size = data.batch_size or _batch_size(data, 128)
-    chosen: Any = for_sparse(recipe, len(data.train_rows), width, len(data.hierarchy), data.batch_size)
-    rates = chosen.dropout, chosen.input_dropout
-    return backbones.SparseMLP(
-        width, chosen.hidden, *rates, chosen.members, recipe.backbone == "linear"
-    ), chosen
+def _sparse(data: DataModule, recipe: Recipe) -> tuple[preprocessing.Preprocessor, nn.Module, Recipe]:
+    kind = preprocessing.NgramPreprocessor if data.schema.kind == "text" else preprocessing.SparsePreprocessor
+    fitted = kind.fit(data.train_rows.inputs)
+    data.batch_size = data.batch_size or _batch_size(data)
+    chosen: Any = for_sparse(recipe, len(data.train_rows), fitted.width, len(data.hierarchy), data.batch_size)
+    settings = (chosen.hidden, chosen.dropout, chosen.input_dropout, chosen.members, recipe.backbone == "linear")
+    return fitted, backbones.SparseMLP(fitted.width, *settings), chosen
 
 
-def _batch_size(data: DataModule, usual: int) -> int:
+def _batch_size(data: DataModule) -> int:
     rows = len(data.train_rows)
-    size = 4 * usual if rows > FOLD_ROWS else usual if rows > 500 else 32
+    size = 512 if rows > FOLD_ROWS else 128 if rows > 500 else 32
     return max(8, min(size, (1 << 22) // len(data.hierarchy)))

@@ -45,10 +45,7 @@ class TrainingCLI(LightningCLI):
             help="Go on from the checkpoint under --out, if there is one.",
         )
         parser.add_argument(
-            "--checkpoint_seconds",
-            type=float,
-            default=CHECKPOINT_SECONDS,
-            help="The least time between checkpoints.",
+            "--checkpoint_seconds", type=float, default=CHECKPOINT_SECONDS, help="The least time between checkpoints."
         )
         parser.link_arguments("data", "model.data", apply_on="instantiate")
         parser.link_arguments("trainer.accelerator", "model.accelerator")

@@ -91,9 +91,7 @@ class DataModule(pl.LightningDataModule):
             order = order[np.argsort((self.train_target @ alone)[order], kind="stable")]
         return np.sort(order[held:]), np.sort(order[:held])
 
-    def attach(
-        self, model: HierarchicalClassifier, train: Split, held: np.ndarray, device: torch.device
-    ) -> None:
+    def attach(self, model: HierarchicalClassifier, train: Split, held: np.ndarray, device: torch.device) -> None:
         """Make the validation rows, once the model has settled how inputs are prepared."""
         self.model, self.train_split, self._device = model, train, device
         if self.val_rows:
@@ -101,18 +99,13 @@ class DataModule(pl.LightningDataModule):
         else:
             self.val_split = replace(train, rows=held)
         if self.workers is None:
-            is_busy = (
-                self.schema.kind == "image"
-                and device.type != "cpu"
-                and not isinstance(model.backbone, Frozen)
-            )
+            is_busy = self.schema.kind == "image" and device.type != "cpu" and not isinstance(model.backbone, Frozen)
             self.workers = min(8, os.cpu_count() or 1) if is_busy else 0
 
     def use(self, model: HierarchicalClassifier) -> None:
         """Prepare rows for a model that was saved earlier, in place of the one that was assembled."""
         train = replace(
-            self.split_for(model, self.train_rows.inputs, self.train_target, self._device),
-            folds=self.train_split.folds,
+            self.split_for(model, self.train_rows.inputs, self.train_target, self._device), folds=self.train_split.folds
         )
         self.attach(model, train, self.val_split.rows, self._device)
 
@@ -124,10 +117,7 @@ class DataModule(pl.LightningDataModule):
         rows = np.arange(target.shape[0])
         if isinstance(model.backbone, Frozen):
             return Split(
-                encode_once(model.backbone.encoder, model.preprocessor, inputs, device),
-                as_features,
-                target,
-                rows,
+                encode_once(model.backbone.encoder, model.preprocessor, inputs, device), as_features, target, rows
             )
         return Split(model.preprocessor.prepare(inputs), model.preprocessor.batch, target, rows)
 
@@ -169,9 +159,7 @@ class DataModule(pl.LightningDataModule):
     def _target(self, rows: Rows, strict: bool) -> scipy.sparse.csr_array:
         target, unknown = encode_targets(rows, self.hierarchy, strict)
         if unknown:
-            message = (
-                f"{len(unknown):,} labels that training lacks count only by their ancestors: {some(unknown)}"
-            )
+            message = f"{len(unknown):,} labels that training lacks count only by their ancestors: {some(unknown)}"
             warnings.warn(message, InputWarning, stacklevel=2)
         return target
 

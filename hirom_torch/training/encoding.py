@@ -11,19 +11,14 @@ from ..model import evaluating
 from ..progress import progress
 
 
-def encode_once(
-    encoder: Any, preprocessor: Preprocessor, inputs: np.ndarray, device: torch.device
-) -> np.ndarray:
+def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: np.ndarray, device: torch.device) -> np.ndarray:
     order = np.arange(len(inputs))
     if isinstance(preprocessor, TokenPreprocessor):
         order = np.argsort([len(text) for text in inputs], kind="stable")  # less padding
     features = np.empty((len(inputs), encoder.out_features), np.float32)
     step = preprocessor.batch_size * (1 if device.type == "cpu" else 8)
     home = next(encoder.parameters()).device
-    with (
-        evaluating(encoder.to(device)),
-        progress("Computing features", total=len(inputs), unit=" rows") as bar,
-    ):
+    with evaluating(encoder.to(device)), progress("Computing features", total=len(inputs), unit=" rows") as bar:
         for start in range(0, len(inputs), step):
             rows = order[start : start + step]
             features[rows] = encoder(to_device(preprocessor.batch(inputs[rows]), device)).cpu().numpy()

@@ -47,9 +47,7 @@ class Experiment(Task):
         recipe = Recipe(**options)
         if recipe.miss_cost not in ("balanced", "best_f1"):
             if isinstance(recipe.miss_cost, str):
-                raise InputError(
-                    f"miss_cost must be a number, balanced or best_f1; found {recipe.miss_cost!r}"
-                )
+                raise InputError(f"miss_cost must be a number, balanced or best_f1; found {recipe.miss_cost!r}")
             check_miss_cost(recipe.miss_cost, data.hierarchy)
         if min(recipe.patience, recipe.max_tokens, 1 if recipe.epochs is None else recipe.epochs) < 1:
             raise InputError("epochs, patience and max_tokens must be 1 or more")
@@ -58,9 +56,7 @@ class Experiment(Task):
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         model, recipe = assemble(data, recipe, device)
         names = ("lr", "weight_decay", "backbone_lr", "marginal_weight", "embedding_eps")
-        super().__init__(
-            model, **{name: value for name in names if (value := getattr(recipe, name)) is not None}
-        )
+        super().__init__(model, **{name: value for name in names if (value := getattr(recipe, name)) is not None})
         if not isinstance(recipe.miss_cost, str):
             model.miss_cost = recipe.miss_cost
         model.settings = {**recipe.as_settings(), "batch_size": data.batch_size, "seed": data.seed}
@@ -81,9 +77,7 @@ class Experiment(Task):
         every = max(n for n in range(1, max(epochs // CHECKS, 1) + 1) if epochs % n == 0)
         is_fine_tuning = self.recipe.freeze is False and self.recipe.backbone_lr is not None
         if is_fine_tuning and self.planned_device.type == "cuda":
-            options.setdefault(
-                "precision", "bf16-mixed" if torch.cuda.is_bf16_supported(False) else "16-mixed"
-            )
+            options.setdefault("precision", "bf16-mixed" if torch.cuda.is_bf16_supported(False) else "16-mixed")
         defaults = {
             "check_val_every_n_epoch": every,
             "num_sanity_val_steps": 0,
@@ -179,9 +173,7 @@ def fit(
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
     """Hide Lightning's advice, which is about choices that the recipe has made on purpose."""
-    loggers = {
-        logger: logger.level for logger in map(logging.getLogger, ["lightning.pytorch", "lightning.fabric"])
-    }
+    loggers = {logger: logger.level for logger in map(logging.getLogger, ["lightning.pytorch", "lightning.fabric"])}
     advice = "many workers|logging interval|in eval mode|args parameter|have no logger|treespec|DistributedSampler|AccumulateGrad"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", f"(?s).*({advice})")

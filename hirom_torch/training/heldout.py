@@ -30,9 +30,7 @@ def count_labels(model: HierarchicalClassifier, target: scipy.sparse.csr_array, 
     eligible = np.where(needed, positives[structure.main_parent], len(rows))
     joins = np.flatnonzero(needed > 1)
     ones = np.ones(len(structure.parents), np.int32)
-    parents = scipy.sparse.csr_array((ones, structure.parents, structure.parent_start), (labels, labels))[
-        joins
-    ]
+    parents = scipy.sparse.csr_array((ones, structure.parents, structure.parent_start), (labels, labels))[joins]
     eligible[joins] = 0
     for start in range(0, len(rows) if len(joins) else 0, 10_000):
         parents_on = chosen[start : start + 10_000] @ parents.T
@@ -48,10 +46,7 @@ def finish(task: Task, split: Split, batch_size: int, calibrate: bool) -> None:
         split = replace(split, rows=np.random.default_rng(0).permutation(split.rows)[:most])
     model.reset_calibration()
     with evaluating(model):
-        batches = (
-            to_device(batch, model.slope.device)
-            for batch in progress("Calibrating", split.loader(batch_size))
-        )
+        batches = (to_device(batch, model.slope.device) for batch in progress("Calibrating", split.loader(batch_size)))
         logits = torch.cat([task.held_out_logits(batch).cpu() for batch in batches])
     if not logits.isfinite().all():
         raise InputError("training diverged: the model's output is not finite. Try a lower lr")
@@ -78,9 +73,7 @@ def finish(task: Task, split: Split, batch_size: int, calibrate: bool) -> None:
     }
 
 
-def _ensemble_share(
-    model: HierarchicalClassifier, cells: Cells, slope: np.ndarray, shift: np.ndarray
-) -> float:
+def _ensemble_share(model: HierarchicalClassifier, cells: Cells, slope: np.ndarray, shift: np.ndarray) -> float:
     """How much of a correction that was fitted to single members the ensemble should get.
 
     Where the features say little, a member's overconfidence is largely its own noise, which averaging

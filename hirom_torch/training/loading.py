@@ -60,12 +60,7 @@ class Split(Dataset):
             split = replace(self, shuffler=sampler)
         # With a generator of its own, starting a loader leaves the random numbers of dropout alone.
         return DataLoader(
-            split,
-            batch_size,
-            sampler=sampler,
-            collate_fn=_as_is,
-            num_workers=workers,
-            generator=torch.Generator(),
+            split, batch_size, sampler=sampler, collate_fn=_as_is, num_workers=workers, generator=torch.Generator()
         )
 
 

@@ -138,9 +138,7 @@ class MicroAP(Metric):
     def compute(self) -> Tensor:
         if isinstance(self.scores, list) and not self.scores:
             return torch.tensor(0.0)
-        true_scores, scores, merged = (
-            dim_zero_cat(s).cpu() for s in (self.true_scores, self.scores, self.merged)
-        )
+        true_scores, scores, merged = (dim_zero_cat(s).cpu() for s in (self.true_scores, self.scores, self.merged))
         if len(merged):
             true_scores, scores = (_coarse_bits(part).view(torch.float32) for part in (true_scores, scores))
         curve = metrics.PrecisionCurve(true_scores.numpy())
@@ -150,13 +148,9 @@ class MicroAP(Metric):
 
     def _merge(self) -> None:
         bits, times = np.unique(_coarse_bits(torch.cat(self.scores)).cpu().numpy(), return_counts=True)
-        pairs = torch.cat(
-            [dim_zero_cat(self.merged), torch.tensor(np.stack([bits, times], 1), device=self.device)]
-        )
+        pairs = torch.cat([dim_zero_cat(self.merged), torch.tensor(np.stack([bits, times], 1), device=self.device)])
         distinct, place = pairs[:, 0].unique(return_inverse=True)
-        self.merged = [
-            torch.stack([distinct, torch.zeros_like(distinct).index_add_(0, place, pairs[:, 1])], 1)
-        ]
+        self.merged = [torch.stack([distinct, torch.zeros_like(distinct).index_add_(0, place, pairs[:, 1])], 1)]
         self.scores = [self.scores[0].new_zeros(0)]
 
 

@@ -24,9 +24,7 @@ class Objective(nn.Module):
         super().__init__()
         hierarchy, self.weight = model.hierarchy, marginal_weight
         # No label is commoner than its parents, and they come first among equals, so this set is closed.
-        columns = (
-            model.label_counts[0].cpu().argsort(descending=True, stable=True)[:MARGINAL_LABELS].sort().values
-        )
+        columns = model.label_counts[0].cpu().argsort(descending=True, stable=True)[:MARGINAL_LABELS].sort().values
         self.graph = LabelGraph(hierarchy.subset(hierarchy.names[column] for column in columns.tolist()))
         self.register_buffer("columns", columns, persistent=False)
         self.register_buffer("is_common", torch.isin(torch.arange(len(hierarchy)), columns), persistent=False)
@@ -38,6 +36,4 @@ class Objective(nn.Module):
         masked = masked_cross_entropy(logits, target, mask, 1 - self.weight * self.is_common)
         log_on = self.graph.accumulate(F.logsigmoid(logits.index_select(-1, self.columns)), torch.add)
         log_right = torch.where(target[..., self.columns], log_on, torch.log(1e-7 - torch.expm1(log_on)))
-        return masked - self.weight * (
-            log_right if known is None else log_right * known[..., self.columns]
-        ).sum(-1)
+        return masked - self.weight * (log_right if known is None else log_right * known[..., self.columns]).sum(-1)

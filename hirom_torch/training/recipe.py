@@ -26,7 +26,7 @@ class Recipe:
         members: The number of networks in the ensemble.
         dropout: After each hidden layer.
         input_dropout: On the features.
-        input_noise: The deviation of noise added to dense features, which have a deviation of about 1.
+        input_noise: The deviation of noise added to dense features, as a share of their own.
         epochs: Passes over the training rows.
         patience: Validation checks without a better average precision before training stops.
         lr: The peak learning rate.
@@ -63,9 +63,7 @@ class Recipe:
     max_tokens: int = 256
 
     def filled(self, **defaults: Any) -> "Recipe":
-        return replace(
-            self, **{name: value for name, value in defaults.items() if getattr(self, name) is None}
-        )
+        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
     def as_settings(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -78,20 +76,18 @@ def for_dense(recipe: Recipe, x: np.ndarray, target: scipy.sparse.csr_array, bat
     noise = float(np.interp(explained_share(x, target), [0.25, 0.38], [1, 0]))
     wide = float(np.interp(features / rows, [0.05, 0.25], [0, 1]))
     recipe = recipe.filled(
-        hidden=[256 - 32 * round(3 * noise * (1 - wide))] * 2,
-        dropout=round(0.15 + noise * (0.35 - 0.1 * wide), 2),
-        input_dropout=round(0.1 + noise * (0.1 + 0.2 * wide), 2),
+        hidden=[256, 256],
+        dropout=round(0.15 + noise * (0.35 - 0.15 * wide), 2),
+        input_dropout=round(0.1 + 0.3 * noise * wide, 2),
         input_noise=round(0.5 * noise, 2),
-        epochs=_epochs(
-            rows, batch_size, steps=400 if noise > 0.5 else 1_600, least=min(40, 1_000_000 // rows)
-        ),
+        epochs=_epochs(rows, batch_size, steps=400 if noise > 0.5 else 1_600, least=min(40, 1_000_000 // rows)),
         lr=8e-3,
-        weight_decay=round(0.3 + 0.2 * noise, 2),
+        weight_decay=0.3,
         marginal_weight=0.5,
     )
     # As many members as two processor cores train in about a minute, or two for a large hierarchy.
     work = rows * (recipe.epochs or 1) * max(recipe.hidden or [1]) * (features + 600 + labels)
-    return recipe.filled(members=int(np.clip((6.2e11 if labels > 1_000 else 4e11) / work, 1, FOLDS)))
+    return recipe.filled(members=int(np.clip((7.5e11 if labels > 1_000 else 4e11) / work, 1, FOLDS)))
 
 
 def for_sparse(recipe: Recipe, rows: int, features: int, labels: int, batch_size: int) -> Recipe:

@@ -48,9 +48,7 @@ class Task(pl.LightningModule):
     ) -> None:
         super().__init__()
         if not (lr > 0 and weight_decay >= 0 and (backbone_lr or 0) >= 0 and 0 <= marginal_weight <= 1):
-            raise InputError(
-                "lr must be positive, weight_decay not negative, and marginal_weight from 0 to 1"
-            )
+            raise InputError("lr must be positive, weight_decay not negative, and marginal_weight from 0 to 1")
         self.model, self.lr, self.weight_decay = model, lr, weight_decay
         self.backbone_lr, self.objective = backbone_lr, Objective(model, marginal_weight)
         self.embedding_eps = embedding_eps / model.members  # the loss is a mean over members
@@ -140,8 +138,7 @@ class Task(pl.LightningModule):
         if not 0 < steps < float("inf"):
             return optimizer
         schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer,
-            lambda step: max(0, min(1, (step + 1) / (WARM_UP * steps), (1 - step / steps) / (1 - WARM_UP))),
+            optimizer, lambda step: max(0, min(1, (step + 1) / (WARM_UP * steps), (1 - step / steps) / (1 - WARM_UP)))
         )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 

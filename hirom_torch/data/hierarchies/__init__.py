@@ -12,14 +12,7 @@ from .nested import read_nested
 from .obo import read_obo
 
 FORMATS = (*LIST_FORMATS, "json", "yaml", "obo", "arff")
-_BY_EXTENSION = {
-    ".json": "json",
-    ".yaml": "yaml",
-    ".yml": "yaml",
-    ".obo": "obo",
-    ".arff": "arff",
-    ".harff": "arff",
-}
+_BY_EXTENSION = {".json": "json", ".yaml": "yaml", ".yml": "yaml", ".obo": "obo", ".arff": "arff", ".harff": "arff"}
 
 
 def read_hierarchy(

@@ -27,9 +27,7 @@ def read_list(path: PathLike, format: str | None, options: ReadOptions) -> Hiera
             records = sheet_records(path, None, PARENT_KEYS + PATH_KEYS)
         else:
             records = delimited_records(path, delimiter, options, strict=False)
-        lines = (
-            (line, [cell_text(cell) for cell in cells]) for line, cells in itertools.islice(records, most)
-        )
+        lines = ((line, [cell_text(cell) for cell in cells]) for line, cells in itertools.islice(records, most))
         return [(line, cells) for line, cells in lines if cells and not re.match(r"#(\s|#|$)", cells[0])]
 
     for delimiter in DELIMITERS:
@@ -40,9 +38,7 @@ def read_list(path: PathLike, format: str | None, options: ReadOptions) -> Hiera
         raise InputError("found no header with an id column and a parent column")
     lines = _trimmed(split("\t"))
     if format != "paths" and all(len(cells) == 1 and "->" in cells[0] for _, cells in lines):
-        return _from_families(
-            _trimmed([(line, split_path(cells[0], "->")) for line, cells in lines]), "edges"
-        )
+        return _from_families(_trimmed([(line, split_path(cells[0], "->")) for line, cells in lines]), "edges")
     # A tab between two names makes an edge, even where the names are paths.
     texts = ["\t".join(cells) for _, cells in lines]
     tabbed = any(len(cells) > 1 and not cells[0].isdecimal() for _, cells in lines)
@@ -70,9 +66,7 @@ def _is_header(cells: list[str], separator: str, format: str | None) -> bool:
     others = [cell for cell in cells if cell and not pick(PATH_KEYS + ID_KEYS + NAME_KEYS, [cell])]
     if not others:
         return pick(PATH_KEYS, cells) is not None
-    return (
-        format != "edges" and len(others) > 1 and all(_LEVEL.fullmatch(column_key(cell)) for cell in others)
-    )
+    return format != "edges" and len(others) > 1 and all(_LEVEL.fullmatch(column_key(cell)) for cell in others)
 
 
 def _from_table(header: list[str], lines: Lines, separator: str, format: str | None) -> Hierarchy:
@@ -81,14 +75,9 @@ def _from_table(header: list[str], lines: Lines, separator: str, format: str | N
     levels = [cell for cell in header if _LEVEL.fullmatch(column_key(cell))]
     for line, cells in lines:
         if any(cells[len(header) :]):
-            raise InputError(
-                f"line {line}: expected {len(header)} cells as in the header; found {len(cells)}"
-            )
+            raise InputError(f"line {line}: expected {len(header)} cells as in the header; found {len(cells)}")
     if parent is None or (format == "paths" and (path or levels)):
-        paths = [
-            split_path(row[path], separator) if path else [row[c] for c in levels if row[c]]
-            for _, row in rows
-        ]
+        paths = [split_path(row[path], separator) if path else [row[c] for c in levels if row[c]] for _, row in rows]
         aliases = {row[code]: join_path(parts) for (_, row), parts in zip(rows, paths) if code and row[code]}
         return Hierarchy.from_paths(paths, aliases=aliases)
     is_edges = format == "edges" or code is None or column_key(code).startswith("child")
@@ -108,9 +97,7 @@ def _from_paths(texts: list[str], separator: str) -> Hierarchy:
     if len(numbered) <= len(titles) or not all(numbered) or any(separator in title for title in titles):
         return Hierarchy.from_paths(texts, separator)
     pairs = [(m[1] or m[3], split_path(m[2] or m[4], separator)) for m in numbered if m]
-    return Hierarchy.from_paths(
-        [parts for _, parts in pairs], aliases={c: join_path(parts) for c, parts in pairs}
-    )
+    return Hierarchy.from_paths([parts for _, parts in pairs], aliases={c: join_path(parts) for c, parts in pairs})
 
 
 def _from_families(lines: Lines, format: str) -> Hierarchy:

@@ -112,11 +112,7 @@ def _walk(node: Any, above: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], 
             yield from _walk(item, above)
     elif isinstance(node, dict):
         name, title = _identity(node)
-        labels = (
-            [(name, title, _many(node, CHILD_KEYS))]
-            if name
-            else [(k.strip(), "", v) for k, v in node.items()]
-        )
+        labels = [(name, title, _many(node, CHILD_KEYS))] if name else [(k.strip(), "", v) for k, v in node.items()]
         for name, title, below in labels:
             yield (*above, name), title
             yield from _walk(below, (*above, name))

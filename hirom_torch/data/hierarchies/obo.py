@@ -21,15 +21,11 @@ def read_obo(path: PathLike, namespace: str | None, encoding: str) -> Hierarchy:
     spaces = {term: data.get("namespace", default) for term, data in graph.nodes(data=True) if data}
     terms = {term: graph.nodes[term] for term in spaces if namespace in (None, spaces[term])}
     if namespace and not terms:
-        raise InputError(
-            f"there is no namespace {namespace!r}; there are {some(dict.fromkeys(spaces.values()))}"
-        )
+        raise InputError(f"there is no namespace {namespace!r}; there are {some(dict.fromkeys(spaces.values()))}")
     aliases = {other: term for term, data in terms.items() for other in data.get("alt_id", [])}
     edges: list[tuple[str | None, str]] = [(None, term) for term in terms]
     for child, mentioned, relation in graph.edges(terms, keys=True):
         parent = mentioned if mentioned in terms else aliases.get(mentioned)
         if parent and (relation == "is_a" or (relation == "part_of" and spaces[parent] == spaces[child])):
             edges.append((parent, child))
-    return Hierarchy.from_edges(
-        edges, {term: data.get("name", term) for term, data in terms.items()}, aliases
-    )
+    return Hierarchy.from_edges(edges, {term: data.get("name", term) for term, data in terms.items()}, aliases)

@@ -7,18 +7,7 @@ from ...errors import InputError, suggest
 from ...hierarchy import Hierarchy
 from ..cells import MISSING, column_key
 
-ID_KEYS = (
-    "child",
-    "child id",
-    "childid",
-    "id",
-    "unique id",
-    "category id",
-    "label id",
-    "node id",
-    "code",
-    "labelname",
-)
+ID_KEYS = ("child", "child id", "childid", "id", "unique id", "category id", "label id", "node id", "code", "labelname")
 NAME_KEYS = ("name", "display name", "child name", "category name", "title", "label", "category", "node")
 PARENT_KEYS = ("parent id", "parentid", "parent ids", "parent code", "parent", "parents", "parent name")
 NO_PARENT = MISSING | {"0", "-1", "~"}

@@ -38,9 +38,7 @@ class ImagePreprocessor(Preprocessor):
             image = load_image(source, self.size)
             image = self._augmentation(image) if training and self.augment else image
             pixels[row] = image.resize((self.size, self.size), Image.Resampling.BICUBIC)
-        return ((torch.from_numpy(pixels) / 255 - torch.tensor(self.mean)) / torch.tensor(self.std)).permute(
-            0, 3, 1, 2
-        )
+        return ((torch.from_numpy(pixels) / 255 - torch.tensor(self.mean)) / torch.tensor(self.std)).permute(0, 3, 1, 2)
 
     @cached_property
     def _augmentation(self) -> Any:

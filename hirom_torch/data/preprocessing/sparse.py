@@ -40,9 +40,7 @@ class SparsePreprocessor(Preprocessor):
 
     def accept(self, raw: Any) -> scipy.sparse.csr_array:
         try:
-            matrix = scipy.sparse.csr_array(
-                raw if scipy.sparse.issparse(raw) else np.atleast_2d(raw), dtype=np.float32
-            )
+            matrix = scipy.sparse.csr_array(raw if scipy.sparse.issparse(raw) else np.atleast_2d(raw), dtype=np.float32)
         except (TypeError, ValueError):
             raise InputError(f"the model takes a sparse matrix; found {type(raw).__name__}") from None
         if not np.isfinite(matrix.data).all():
@@ -54,9 +52,7 @@ class SparsePreprocessor(Preprocessor):
         kept.data *= self.scales[kept.indices]
         return kept
 
-    def batch(
-        self, prepared: scipy.sparse.csr_array, training: bool = False
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def batch(self, prepared: scipy.sparse.csr_array, training: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         return as_bags(prepared)
 
 

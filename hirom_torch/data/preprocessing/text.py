@@ -63,9 +63,7 @@ class NgramPreprocessor(TextPreprocessor):
     def prepare(self, inputs: np.ndarray) -> Any:
         if _characters(inputs) > CHARACTERS_KEPT or not len(inputs):
             return inputs
-        return scipy.sparse.vstack(
-            [self._weigh(c) for c in progress("Weighing n-grams", _chunks(inputs))], "csr"
-        )
+        return scipy.sparse.vstack([self._weigh(c) for c in progress("Weighing n-grams", _chunks(inputs))], "csr")
 
     def batch(self, prepared: Any, training: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         return as_bags(prepared if scipy.sparse.issparse(prepared) else self._weigh(prepared))
@@ -120,9 +118,7 @@ def _chunks(texts: np.ndarray) -> list[np.ndarray]:
 def _count_ngrams(texts: np.ndarray) -> Any:
     from sklearn.feature_extraction.text import HashingVectorizer
 
-    clean = [
-        unicodedata.normalize("NFKC", t[:CHARACTERS_READ]).encode(errors="replace").decode() for t in texts
-    ]
+    clean = [unicodedata.normalize("NFKC", t[:CHARACTERS_READ]).encode(errors="replace").decode() for t in texts]
     shared = {"n_features": BUCKETS, "alternate_sign": False, "norm": None, "dtype": np.float32}
     words = HashingVectorizer(token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2), **shared)
     characters = HashingVectorizer(analyzer="char_wb", ngram_range=(2, 5), **shared)

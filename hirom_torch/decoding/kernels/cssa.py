@@ -13,9 +13,7 @@ def cssa_order_rows(scores: np.ndarray, out: np.ndarray, unused: np.ndarray, gra
 
 
 @kernel
-def cssa_rows(
-    scores: np.ndarray, out: np.ndarray, sizes: np.ndarray, graph: Structure, best_prefix: bool
-) -> None:
+def cssa_rows(scores: np.ndarray, out: np.ndarray, sizes: np.ndarray, graph: Structure, best_prefix: bool) -> None:
     """The first `sizes[row]` labels, or with `best_prefix` their shortest prefix of largest sum."""
     order = np.empty(scores.shape[1], np.int64)
     for row in range(len(scores)):

@@ -18,13 +18,7 @@ TIE = 1e-11
 
 @kernel
 def f1_rows(
-    probs: np.ndarray,
-    out: np.ndarray,
-    unused: np.ndarray,
-    graph: Structure,
-    most: int,
-    samples: int,
-    seed: int,
+    probs: np.ndarray, out: np.ndarray, unused: np.ndarray, graph: Structure, most: int, samples: int, seed: int
 ) -> None:
     is_tree = len(graph.extras) == 0  # or a DAG whose further edges only repeat what its paths imply
     for row in range(len(probs)):
@@ -72,9 +66,7 @@ def _on_tree(q: np.ndarray, graph: Structure) -> tuple[np.ndarray, np.ndarray, n
 
 
 @kernel
-def _on_dag(
-    q: np.ndarray, graph: Structure, samples: int, seed: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _on_dag(q: np.ndarray, graph: Structure, samples: int, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """P(on, size) for each size that occurs among top-down samples."""
     count, tops = len(q), graph.level_start[1]
     drawn, parents_on = np.empty(count, np.int32), np.zeros(count, np.int32)

@@ -7,9 +7,7 @@ from ...hierarchy import Structure
 
 
 @kernel
-def threshold_rows(
-    probs: np.ndarray, out: np.ndarray, invalid: np.ndarray, graph: Structure, threshold: float
-) -> None:
+def threshold_rows(probs: np.ndarray, out: np.ndarray, invalid: np.ndarray, graph: Structure, threshold: float) -> None:
     """Visits only the children of labels that are on. Flags the rows with a value outside [0, 1]."""
     labels, tops = probs.shape[1], graph.level_start[1]
     # Unsigned indices spare numba a test for negative ones on every access.

@@ -62,12 +62,7 @@ class CostSensitiveTree(ClassifierMixin, BaseEstimator):
         categorical: Sequence[str] | None = None,
         positive: Any = None,
     ) -> None:
-        self.penalty, self.penalised, self.cost_matrix, self.criterion = (
-            penalty,
-            penalised,
-            cost_matrix,
-            criterion,
-        )
+        self.penalty, self.penalised, self.cost_matrix, self.criterion = (penalty, penalised, cost_matrix, criterion)
         self.minsplit, self.minbucket, self.cp, self.maxdepth = minsplit, minbucket, cp, maxdepth
         self.maxsurrogate, self.categorical, self.positive = maxsurrogate, categorical, positive
 
@@ -88,16 +83,10 @@ class CostSensitiveTree(ClassifierMixin, BaseEstimator):
         """`rows` is a mask of those to learn from."""
         self.cost_fp_, self.cost_fn_ = self._costs()
         self._check_settings()
-        order = (
-            problem.order
-            if rows is None
-            else problem.order[rows[problem.order]].reshape(len(problem.order), -1)
-        )
+        order = problem.order if rows is None else problem.order[rows[problem.order]].reshape(len(problem.order), -1)
         levels = np.array([len(predictor.levels or ()) for predictor in problem.predictors])
         sizes = self.minsplit, self.minbucket, self.cp, self.maxdepth, self.maxsurrogate
-        grower = Grower(
-            problem.x, problem.y, levels, self.cost_fp_, self.cost_fn_, self.criterion == "gini", *sizes
-        )
+        grower = Grower(problem.x, problem.y, levels, self.cost_fp_, self.cost_fn_, self.criterion == "gini", *sizes)
         self.root_, self.row_nodes_ = grower.grow(order)
         self.predictors_, self.n_features_in_ = problem.predictors, len(problem.predictors)
         self.absence_and_presence_, self.classes_ = problem.classes, np.sort(problem.classes)
@@ -157,8 +146,7 @@ class CostSensitiveTree(ClassifierMixin, BaseEstimator):
         """The tree as a dendrogram."""
         check_is_fitted(self)
         return dendrograms(
-            [(self.root_, f"A miss costs {self.cost_fn_:g}, a false alarm {self.cost_fp_:g}")],
-            self.predictors_,
+            [(self.root_, f"A miss costs {self.cost_fn_:g}, a false alarm {self.cost_fp_:g}")], self.predictors_
         )
 
     def __str__(self) -> str:
@@ -199,14 +187,8 @@ class CostSensitiveTree(ClassifierMixin, BaseEstimator):
     def _costs(self) -> tuple[float, float]:
         if self.cost_matrix is not None:
             matrix = np.asarray(self.cost_matrix, dtype=float)
-            if (
-                matrix.shape != (2, 2)
-                or not np.isfinite(matrix).all()
-                or (matrix[:, ::-1] <= matrix).diagonal().any()
-            ):
-                raise InputError(
-                    "cost_matrix must be 2 x 2, and each mistake must cost more than the right answer"
-                )
+            if matrix.shape != (2, 2) or not np.isfinite(matrix).all() or (matrix[:, ::-1] <= matrix).diagonal().any():
+                raise InputError("cost_matrix must be 2 x 2, and each mistake must cost more than the right answer")
             return float(matrix[0, 1] - matrix[0, 0]), float(matrix[1, 0] - matrix[1, 1])
         if not 0 < self.penalty < math.inf:
             raise InputError(f"a penalty must be positive and finite; found {self.penalty:g}")

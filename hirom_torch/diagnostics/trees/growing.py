@@ -115,9 +115,7 @@ class Grower:
         lacking = rows[sides[rows] == NOWHERE]
         if len(lacking):
             sides[lacking] = follow(rules[1:], self.x, lacking, int(np.sign(right - left)))
-        return rules, [
-            splits.rows_on_side(order, sides, s, int((sides[rows] == s).sum())) for s in (LEFT, RIGHT)
-        ]
+        return rules, [splits.rows_on_side(order, sides, s, int((sides[rows] == s).sum())) for s in (LEFT, RIGHT)]
 
     def _surrogate(self, column: int, rows: np.ndarray) -> tuple[int, Rule]:
         values, sides = self.x[column], self._sides

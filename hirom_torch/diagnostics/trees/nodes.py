@@ -40,18 +40,13 @@ class Rule:
         predictor = predictors[self.column]
         if self.level_sides is not None:
             return f"{predictor.name} in {{{', '.join(self.levels(predictor, side))}}}"
-        return (
-            f"{predictor.name} {'<' if self.low_goes_left == (side == LEFT) else '>='} {self.threshold:.6g}"
-        )
+        return f"{predictor.name} {'<' if self.low_goes_left == (side == LEFT) else '>='} {self.threshold:.6g}"
 
     def to_dict(self, predictors: list[Predictor]) -> dict[str, Any]:
         predictor = predictors[self.column]
         test: dict[str, Any] = {"threshold": self.threshold, "left_if": "<" if self.low_goes_left else ">="}
         if self.level_sides is not None:
-            test = {
-                "left_levels": self.levels(predictor, LEFT),
-                "right_levels": self.levels(predictor, RIGHT),
-            }
+            test = {"left_levels": self.levels(predictor, LEFT), "right_levels": self.levels(predictor, RIGHT)}
         return {"variable": predictor.name, **test, **self.merits}
 
 
@@ -88,9 +83,7 @@ class Node:
     def leaves(self, cp: float = -np.inf) -> list["Node"]:
         return [node for node in self.walk(cp) if not node.children or node.complexity <= cp]
 
-    def route(
-        self, x: np.ndarray, rows: np.ndarray, cp: float = -np.inf
-    ) -> Iterator[tuple["Node", np.ndarray]]:
+    def route(self, x: np.ndarray, rows: np.ndarray, cp: float = -np.inf) -> Iterator[tuple["Node", np.ndarray]]:
         """The nodes at which these rows end, each with its rows."""
         if not self.children or self.complexity <= cp:
             yield self, rows

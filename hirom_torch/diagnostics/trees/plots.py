@@ -35,9 +35,7 @@ def _draw(axes: Axes, root: Node, predictors: list[Predictor]) -> None:
     for node in nodes:
         for child, side in zip(node.children, (LEFT, RIGHT)):
             line = line_of[child.number]
-            axes.plot(
-                [node.height, node.height, child.height], [line_of[node.number], line, line], color=GREY, lw=1
-            )
+            axes.plot([node.height, node.height, child.height], [line_of[node.number], line, line], color=GREY, lw=1)
             # Above the upper branch and below the lower one, where the subtree leaves room.
             axes.annotate(
                 shortened(node.rules[0].condition(predictors, side), 34),

@@ -33,17 +33,14 @@ class Problem:
     order: np.ndarray
 
     @classmethod
-    def of(
-        cls, frame: pd.DataFrame, target: Any, categorical: Sequence[str] | None, positive: Any
-    ) -> "Problem":
+    def of(cls, frame: pd.DataFrame, target: Any, categorical: Sequence[str] | None, positive: Any) -> "Problem":
         """Rows that lack the target, or lack every predictor, are dropped."""
         if len(frame) != len(target):
             raise InputError(f"there are {len(frame)} rows of predictors and {len(target)} of the target")
         types = infer_types(frame, categorical or [])
         frame = conform(frame, types)
         predictors = [
-            Predictor(name, None if kind == "number" else _alphabetical(frame[name]))
-            for name, kind in types.items()
+            Predictor(name, None if kind == "number" else _alphabetical(frame[name])) for name, kind in types.items()
         ]
         x, target = encode(frame, predictors), np.asarray(target)
         usable = ~pd.isna(target) & ~np.isnan(x).all(0)
@@ -72,32 +69,22 @@ def read_problem(
         if types is None:
             skipped = (column, find_column(options.id_column or "id", frame))
             names = [require_column(name, list(frame), path) for name in predictors or []]
-            kept = [name for name in dict.fromkeys(names) if name != column] or [
-                n for n in frame if n not in skipped
-            ]
+            kept = [name for name in dict.fromkeys(names) if name != column] or [n for n in frame if n not in skipped]
             types = infer_types(frame[kept], as_list(options.categorical))
         frames.append(conform(frame, types, path, places.__getitem__, options.decimal, decimal))
-        values += [
-            re.sub(r"^(\d)[.,]0+$", r"\1", cell_text(cell).casefold()) for cell in frame[column].tolist()
-        ]
+        values += [re.sub(r"^(\d)[.,]0+$", r"\1", cell_text(cell).casefold()) for cell in frame[column].tolist()]
     if not values or not types:
         raise InputError(f"{path} has no rows, or no column besides {target!r}")
     table = pd.concat(frames, ignore_index=True)
     table = table.astype({name: "category" for name, kind in types.items() if kind == "category"})
     missing = MISSING - {"none"}
-    return table, pd.Series(
-        [None if value in missing else value for value in values], name=target, dtype=object
-    )
+    return table, pd.Series([None if value in missing else value for value in values], name=target, dtype=object)
 
 
-def label_problem(
-    rows: Rows, label: str, hierarchy: Hierarchy | None = None
-) -> tuple[pd.DataFrame, pd.Series]:
+def label_problem(rows: Rows, label: str, hierarchy: Hierarchy | None = None) -> tuple[pd.DataFrame, pd.Series]:
     """The features of the rows that have all of a label's parents, and whether each has the label."""
     if rows.schema.kind != "table":
-        raise InputError(
-            f"a tree needs columns of numbers or categories, and this is {rows.schema.kind} data"
-        )
+        raise InputError(f"a tree needs columns of numbers or categories, and this is {rows.schema.kind} data")
     hierarchy = hierarchy or hierarchy_of(rows)
     column = hierarchy.index(label)
     name, target = hierarchy.names[column], encode_targets(rows, hierarchy, strict=True).closed
@@ -127,13 +114,13 @@ def _two_classes(target: np.ndarray, positive: Any) -> np.ndarray:
     if positive is not None:
         if positive not in classes.tolist() and cell_text(positive).casefold() not in words:
             raise InputError(f"positive must be one of {some(classes.tolist())}; found {positive!r}")
-        is_first = classes[0] == positive or (
-            classes[1] != positive and cell_text(positive).casefold() == words[0]
-        )
+        is_first = classes[0] == positive or (classes[1] != positive and cell_text(positive).casefold() == words[0])
         return classes[::-1] if is_first else classes
     if isinstance(classes[0], str) and words[1] not in PRESENCE_WORDS:
         if words[0] in PRESENCE_WORDS and not words[1].isdecimal():
             return classes[::-1]
-        message = f"taking {str(classes[1])!r} for presence and {str(classes[0])!r} for absence; set positive to swap them"
+        message = (
+            f"taking {str(classes[1])!r} for presence and {str(classes[0])!r} for absence; set positive to swap them"
+        )
         warnings.warn(message, InputWarning, stacklevel=2)
     return classes

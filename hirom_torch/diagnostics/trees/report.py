@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from ...files import PathLike
-from ..page import measure_glossary, Page, percent
+from ..page import Page, measure_glossary, percent
 from .sweep import PenaltySweep
 
 
@@ -90,8 +90,6 @@ def write_report(
     for penalty in shown:
         page.details(f"The rules at penalty {penalty:g}", sweep.trees[penalty].rules())
     page.heading("Does a larger tree help?")
-    page.text(
-        "More leaves always fit the training rows better. They help only while the cross-validated cost falls."
-    )
+    page.text("More leaves always fit the training rows better. They help only while the cross-validated cost falls.")
     page.figure(sweep.plot_sizes(*shown), "Relative error against the number of leaves")
     page.write(path)

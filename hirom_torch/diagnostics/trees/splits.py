@@ -19,9 +19,7 @@ def _impurity(a: float, b: float, gini: bool) -> float:
 
 
 @kernel
-def level_counts(
-    values: np.ndarray, y: np.ndarray, rows: np.ndarray, levels: int
-) -> tuple[np.ndarray, np.ndarray]:
+def level_counts(values: np.ndarray, y: np.ndarray, rows: np.ndarray, levels: int) -> tuple[np.ndarray, np.ndarray]:
     """Absences and presences per level, and the levels that occur by rising share of absences."""
     counts = np.zeros((levels, 2), np.int64)
     for row in rows:
@@ -34,13 +32,7 @@ def level_counts(
 
 @kernel
 def split_gains(
-    x: np.ndarray,
-    y: np.ndarray,
-    order: np.ndarray,
-    levels: np.ndarray,
-    costs: np.ndarray,
-    minbucket: int,
-    gini: bool,
+    x: np.ndarray, y: np.ndarray, order: np.ndarray, levels: np.ndarray, costs: np.ndarray, minbucket: int, gini: bool
 ) -> np.ndarray:
     """The gain of cutting after each row of `order`, or after each level of `level_counts`."""
     gains = np.zeros(order.shape)
@@ -84,10 +76,7 @@ def numeric_surrogate(values: np.ndarray, rows: np.ndarray, sides: np.ndarray) -
     for place in range(known - 1):
         left_below += sides[rows[place]] == LEFT
         right_below += sides[rows[place]] == RIGHT
-        if (
-            values[rows[place + 1]] > values[rows[place]]
-            and 2 <= left_below + right_below <= left + right - 2
-        ):
+        if values[rows[place + 1]] > values[rows[place]] and 2 <= left_below + right_below <= left + right - 2:
             straight, crossed = left_below + right - right_below, right_below + left - left_below
             if max(straight, crossed) > best:
                 best, best_place, low_goes_left = max(straight, crossed), place, straight >= crossed

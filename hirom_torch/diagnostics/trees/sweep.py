@@ -56,16 +56,12 @@ class PenaltySweep:
     def plot(self) -> Figure:
         """The diagnostic plot: the four measures and every leaf's height, against the penalty."""
         mistake = "false alarm" if self.presence else "miss"
-        return purity_plot(
-            self.table, self.leaves, "penalty", f"Penalty on a {mistake}", self.chosen, "Training rows"
-        )
+        return purity_plot(self.table, self.leaves, "penalty", f"Penalty on a {mistake}", self.chosen, "Training rows")
 
     def plot_trees(self, *penalties: float) -> Figure:
         """Trees side by side; by default the lowest penalty's and the recommended one."""
         shown = self.compared(penalties)
-        titled = [
-            (self.trees[p].root_, f"Penalty {p:g}{' (recommended)' * (p == self.chosen)}") for p in shown
-        ]
+        titled = [(self.trees[p].root_, f"Penalty {p:g}{' (recommended)' * (p == self.chosen)}") for p in shown]
         return plots.dendrograms(titled, self.trees[shown[0]].predictors_)
 
     def plot_sizes(self, *penalties: float) -> Figure:
@@ -81,9 +77,7 @@ class PenaltySweep:
 
     def to_dict(self) -> dict[str, Any]:
         held_out = self.table.filter(like="cv_").rename(columns=lambda name: name.removeprefix("cv_"))
-        records = held_out.astype(object).where(held_out.notna(), None).to_dict("records") or [None] * len(
-            self.trees
-        )
+        records = held_out.astype(object).where(held_out.notna(), None).to_dict("records") or [None] * len(self.trees)
         trees = [tree.to_dict() | {"cross_validated": cv} for tree, cv in zip(self.trees.values(), records)]
         return {"trees": trees, "chosen": self.chosen}
 
@@ -115,20 +109,15 @@ def penalty_sweep(
     template = CostSensitiveTree(**tree_options)
     problem, presence = template.problem(X, y), template.penalised == "fp"
     if folds and not 2 <= folds <= len(problem.y):
-        raise InputError(
-            f"folds must be 0, or from 2 to the number of rows ({len(problem.y)}); found {folds}"
-        )
+        raise InputError(f"folds must be 0, or from 2 to the number of rows ({len(problem.y)}); found {folds}")
     fold_of = np.empty(len(problem.y), int)
-    fold_of[np.lexsort((np.random.default_rng(seed).random(len(fold_of)), problem.y))] = np.arange(
-        len(fold_of)
-    ) % max(folds, 1)
+    fold_of[np.lexsort((np.random.default_rng(seed).random(len(fold_of)), problem.y))] = np.arange(len(fold_of)) % max(
+        folds, 1
+    )
     trees, table, sizes = {}, [], []
     for penalty in progress("Fitting trees", sorted(set(penalties))):
         tree = trees[penalty] = copy(template).set_params(penalty=penalty).fit_problem(problem)
-        others = [
-            (clone(tree).fit_problem(problem, fold_of != k), np.flatnonzero(fold_of == k))
-            for k in range(folds)
-        ]
+        others = [(clone(tree).fit_problem(problem, fold_of != k), np.flatnonzero(fold_of == k)) for k in range(folds)]
         row = {"penalty": penalty, "n_leaves": len(tree.root_.leaves()), **tree.measures(presence)}
         table.append(row | (_held_out_measures(others, problem, presence) if folds else {}))
         sizes += [{"penalty": penalty, **size} for size in _errors_by_size(tree, others, problem)]
@@ -172,14 +161,7 @@ def _errors_by_size(tree: CostSensitiveTree, folds: Folds, problem: Problem) -> 
         rows.append({"cp": cp, "n_leaves": len(leaves), "error": sum(leaf.dev for leaf in leaves) / root.dev})
         if folds:
             middle = np.inf if upper == np.inf else np.sqrt(upper * cp)
-            ends = (
-                end for other, held_out in folds for end in other.root_.route(problem.x, held_out, middle)
-            )
-            losses = np.concatenate(
-                [price[problem.y[at]] * (problem.y[at] != node.predicted) for node, at in ends]
-            )
-            rows[-1] |= {
-                "cv_error": losses.sum() / root.dev,
-                "cv_se": losses.std() * len(losses) ** 0.5 / root.dev,
-            }
+            ends = (end for other, held_out in folds for end in other.root_.route(problem.x, held_out, middle))
+            losses = np.concatenate([price[problem.y[at]] * (problem.y[at] != node.predicted) for node, at in ends])
+            rows[-1] |= {"cv_error": losses.sum() / root.dev, "cv_se": losses.std() * len(losses) ** 0.5 / root.dev}
     return rows

@@ -1,0 +1,46 @@
+# What `__init__.py` imports on first use, spelled out for editors and type checkers.
+from .backbones import MLP as MLP
+from .backbones import Linear as Linear
+from .data.hierarchies import read_hierarchy as read_hierarchy
+from .data.memory import make_rows as make_rows
+from .data.options import ReadOptions as ReadOptions
+from .data.reading import read_data as read_data
+from .decoding import Decoder as Decoder
+from .decoding import best_set as best_set
+from .decoding import cssa as cssa
+from .decoding import cssa_order as cssa_order
+from .decoding import decode as decode
+from .decoding import decode_marginals as decode_marginals
+from .diagnostics import CostSensitiveTree as CostSensitiveTree
+from .diagnostics import diagnose as diagnose
+from .diagnostics import penalty_sweep as penalty_sweep
+from .errors import InputError as InputError
+from .errors import InputWarning as InputWarning
+from .errors import TimeLimitWarning as TimeLimitWarning
+from .estimators import HiromClassifier as HiromClassifier
+from .estimators import PerLabelClassifier as PerLabelClassifier
+from .estimators import hmc_scorer as hmc_scorer
+from .evaluation import evaluate as evaluate
+from .exporting import export as export
+from .functional import balanced_miss_cost as balanced_miss_cost
+from .functional import gains as gains
+from .functional import h_loss as h_loss
+from .functional import hmc_loss as hmc_loss
+from .functional import hmc_loss_parts as hmc_loss_parts
+from .functional import marginals as marginals
+from .functional import masked_loss as masked_loss
+from .functional import risk as risk
+from .hierarchy import Hierarchy as Hierarchy
+from .metrics import calibration_error as calibration_error
+from .metrics import hierarchical_f1 as hierarchical_f1
+from .metrics import hierarchical_precision as hierarchical_precision
+from .metrics import hierarchical_recall as hierarchical_recall
+from .metrics import macro_f1 as macro_f1
+from .metrics import micro_average_precision as micro_average_precision
+from .model import HierarchicalClassifier as HierarchicalClassifier
+from .model import load as load
+from .prediction import predict_file as predict_file
+from .training import Task as Task
+from .training import fit as fit
+
+__version__: str

@@ -1,0 +1,66 @@
+"""The import order, and the examples in the manual."""
+
+import ast
+import re
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+import hirom_torch as hr
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ORDER = [
+    *("__init__", "errors", "limits", "files", "progress", "compiled", "devices"),
+    *("hierarchy", "graph", "checks", "costs", "functional", "decoding", "metrics", "calibration"),
+    *("data", "backbones", "storage", "model", "evaluation", "prediction", "exporting"),
+    *("training", "estimators", "diagnostics", "demo", "cli", "__main__"),
+]
+
+
+def imports(path):
+    package = path.relative_to(ROOT).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) - node.level + 1] if node.level else ()
+            yield from ([*base, *filter(None, (node.module or "").split(".")), alias.name] for alias in node.names)
+
+
+def test_imports_run_one_way():
+    for path in ROOT.glob("hirom_torch/**/*.py"):
+        layer = Path(path.relative_to(ROOT).parts[1]).stem
+        for top, *inside in imports(path):
+            if top == "hirom_torch" and inside[0] != "__version__":
+                assert ORDER.index(inside[0]) <= ORDER.index(layer), f"{path} imports {inside[0]}"
+            assert top not in ("lightning", "torchmetrics") or layer == "training", path
+            assert top != "numba" or layer == "compiled", path
+
+
+def test_every_public_name_exists_for_programs_and_for_type_checkers():
+    declared = {parts[-1] for parts in imports(ROOT / "hirom_torch/__init__.pyi")}
+    assert declared == set(hr.__all__) and all(getattr(hr, name) for name in declared)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text("utf-8"), {}
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(block, names)
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text("utf-8").lower(), anchor
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks_run(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    notebook = nbclient.execute(nbformat.read(path, 4), cwd=str(tmp_path), timeout=300)
+    assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
