@@ -88,6 +88,11 @@ def test_ids_stay_text_and_names_are_shown(tmp_path):
     assert (h.names, h.titles, h.index("vans")) == (("01", "1"), ("Cars", "Vans"), 1)
 
 
+def test_names_that_look_alike_are_pointed_out(tmp_path):
+    with pytest.warns(hr.InputWarning, match="animal / ANIMAL"):
+        assert len(read(tmp_path, "a.csv", "animal,caf\u00e9\nANIMAL,cafe\u0301\n")) == 3
+
+
 def test_path_names(tmp_path):
     text = '{"joy": {"joy": []}, "other": ["joy"]}'
     assert read(tmp_path, "a.json", text, path_names=True).names == ("joy", "other", "joy > joy", "other > joy")

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import hirom_torch as hr
+from hirom_torch.data.preprocessing import TablePreprocessor
 from hirom_torch.data.targets import encode_targets, hierarchy_of
 
 CLEAN = "id,size,shop,labels\n01,1.5,north,A > p|B\n1,,south,\nx,1200.25,,B\n"
@@ -22,6 +23,7 @@ SAVED = {
     "header-case": CLEAN.replace("id,size,shop,labels", " ID , Size,SHOP ,Labels"),
     "spaces": CLEAN.replace(",", " , "),
     "empty-columns": CLEAN.replace("\n", ",,\n"),
+    "total-row": CLEAN + "Total,1201.75,,\n",
     "header-again": CLEAN.replace("x,", "id,size,shop,labels\nx,"),
     "spelled-out": CLEAN.replace("1200.25", '"$1,200.25"').replace("1,,", "1,N/A,"),
     "python-lists": CLEAN.replace("A > p|B", "\"['A > p', 'B']\"").replace("south,", "south,[]"),
@@ -43,6 +45,19 @@ def assert_clean(rows):
 @pytest.mark.parametrize("form", SAVED)
 def test_delimited_text(tmp_path, form):
     assert_clean(read(tmp_path, SAVED[form]))
+
+
+@pytest.mark.parametrize("text", ['a,b,labels\n0.5,"12,000",A\n', "a;b;labels\n0,5;12.000;A\n"])
+def test_other_columns_settle_an_ambiguous_number(tmp_path, text):
+    assert read(tmp_path, text).inputs.to_numpy().tolist() == [[0.5, 12_000]]
+
+
+def test_categories_ignore_letter_case_except_in_short_codes(tmp_path):
+    rows = read(tmp_path, "shop,gene,labels\nnorth,Aa,A\nNORTH,AA,A\nnorth,aa,A\nsouth,aa,A\n")
+    assert TablePreprocessor.fit(rows.inputs, rows.schema.columns).levels == {
+        "shop": ["north", "south"],
+        "gene": ["aa", "AA", "Aa"],
+    }
 
 
 def test_other_formats(tmp_path):

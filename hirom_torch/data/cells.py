@@ -2,6 +2,8 @@
 
 import math
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -74,15 +76,47 @@ def conform(
         raise InputError(f"{source} has two columns called {frame.columns[frame.columns.duplicated()][0]!r}")
     if decimal not in (None, *_SPELLINGS):
         raise InputError(f"decimal must be '.' or ','; found {decimal!r}")
+    found = {name: frame[name if name in frame else require_column(name, list(frame), source)] for name in types}
+    shown = _decimal_shown(found[name] for name, kind in types.items() if kind == "number")
     columns = {}
-    for name, kind in types.items():
-        column = frame[name if name in frame else require_column(name, list(frame), source)]
-        if kind == "number":
-            columns[name] = pd.Series(_numbers(column, place, decimal, likely_decimal))
+    for name, column in found.items():
+        if types[name] == "number":
+            columns[name] = pd.Series(_numbers(column, place, decimal, shown or likely_decimal, shown != ","))
         else:
             texts = [cell_text(value) for value in column.tolist()]
             columns[name] = pd.Series([None if t.lower() in MISSING else t for t in texts], dtype=object)
     return pd.DataFrame(columns)
+
+
+def distinct_levels(cells: Iterable[str | None]) -> Counter[str]:
+    """How often each category occurs. Spellings that differ in case are one, except short codes such as Aa and AA."""
+    counts, usual = Counter[str](), dict[str, str]()
+    for level, count in sorted(Counter(filter(None, cells)).items(), key=lambda pair: (-pair[1], pair[0])):
+        counts[usual.setdefault(level.casefold(), level) if len(level) > 2 else level] += count
+    return counts
+
+
+def level_numbers(cells: Iterable[str | None], levels: Sequence[str]) -> np.ndarray:
+    """Each cell's place in `levels`, or -1."""
+    number = {level.casefold(): i for i, level in enumerate(levels)} | {level: i for i, level in enumerate(levels)}
+    return np.array([number.get(cell, number.get(cell.casefold(), -1)) if cell else -1 for cell in cells], dtype=int)
+
+
+def is_total(cells: Sequence[Any]) -> bool:
+    """Whether a row is a spreadsheet's sum: a word such as Total, and then only numbers."""
+    word, *others = list(filter(None, map(cell_text, cells))) or [""]
+    is_word = column_key(word).rstrip(":") in ("total", "totals", "grand total", "sum")
+    return is_word and bool(others) and all(map(_readings, others))
+
+
+def _decimal_shown(columns: Iterable[pd.Series]) -> str | None:
+    """The decimal mark, if there are commas and the numbers that can be read in only one way agree on it."""
+    cells = (cell for column in columns if not pd.api.types.is_numeric_dtype(column) for cell in column.tolist())
+    texts = [cell for cell in cells if isinstance(cell, str)]
+    if "," not in "".join(texts):
+        return None
+    marks = {next(iter(found)) for found in map(_readings, set(texts)) if len(found) == 1}
+    return marks.pop() if len(marks) == 1 else None
 
 
 def _is_numeric(column: pd.Series) -> bool:
@@ -96,7 +130,7 @@ def _is_numeric(column: pd.Series) -> bool:
 
 def _readings(text: str) -> dict[str, float]:
     """The value of a text under each decimal mark that it fits."""
-    bare = text.translate(_DECORATION)
+    bare = unicodedata.normalize("NFKC", text).translate(_DECORATION)
     if bare.startswith("(") and bare.endswith(")"):
         bare = "-" + bare[1:-1]
     readings = {}
@@ -110,12 +144,12 @@ def _readings(text: str) -> dict[str, float]:
     return readings
 
 
-def _numbers(column: pd.Series, place: Place, decimal: str | None, likely: str | None) -> np.ndarray:
+def _numbers(column: pd.Series, place: Place, decimal: str | None, likely: str | None, plain: bool) -> np.ndarray:
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy(float, na_value=np.nan)
     cells = column.tolist()
     texts = ["nan" if text.lower() in MISSING else text for text in map(cell_text, cells)]
-    if decimal != ",":
+    if decimal == "." or (plain and not decimal):
         try:
             return np.array(texts, dtype=float)
         except ValueError:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from ..errors import InputError, InputWarning
 from ..files import PathLike, extension, open_text
-from .cells import cell_text
+from .cells import cell_text, is_total
 from .grids import HEAD, Record, choose_delimiter, delimited_records, find_header, sheet_records
 from .options import ReadOptions
 from .rows import CHUNK_ROWS, chunk_rows
@@ -78,7 +78,7 @@ def _grid(records: Iterator[Record], path: PathLike, expected: Collection[str], 
         raise InputError(f"{path} has two columns called {max(names, key=names.count)!r}")
     if any(cell_text(c) for _, cells in head[start:] for c, name in zip(cells, header) if not name):
         warnings.warn(f"{path}: a column without a header is left out", InputWarning, stacklevel=2)
-    for batch in batched(itertools.chain(head[start + 1 :], records), chunk_rows(len(header))):
+    for batch in batched(_without_total(itertools.chain(head[start + 1 :], records), path), chunk_rows(len(header))):
         table, places = [], []
         for line, cells in batch:
             if any(map(cell_text, cells[len(header) :])) or (unit == "line" and len(cells) <= named[-1]):
@@ -89,6 +89,18 @@ def _grid(records: Iterator[Record], path: PathLike, expected: Collection[str], 
                 table.append([cells[i] if i < len(cells) else None for i in named])
                 places.append(f"{path}, {unit} {line}")
         yield Chunk(pd.DataFrame(table, columns=names, dtype=object), places)
+
+
+def _without_total(records: Iterator[Record], path: PathLike) -> Iterator[Record]:
+    last = next(records, None)
+    for record in records:
+        assert last is not None
+        yield last
+        last = record
+    if last and is_total(last[1]):
+        warnings.warn(f"{path}: the last row is a total, and is left out", InputWarning, stacklevel=2)
+    elif last:
+        yield last
 
 
 def _parquet(path: PathLike) -> Iterator[Chunk]:

@@ -62,7 +62,7 @@ def write_report(diagnosis: Diagnosis, path: PathLike, title: str = "Which miss 
             "recall": "The share of the true labels that were found.",
             "precision": "The share of the predicted labels that are true.",
             "micro-F1": "The two in one figure. Higher is better.",
-            "HMC-loss": "The cost of a row's mistakes; those near the top of the hierarchy count most. Lower is better.",
+            "HMC-loss": "The cost of a row's mistakes; those near the top count most. Lower is better.",
             "blind": "The same figure for a model that gives every row the same labels, from their frequencies.",
         }
     )
@@ -74,8 +74,9 @@ def write_report(diagnosis: Diagnosis, path: PathLike, title: str = "Which miss 
     page.figure(diagnosis.plot_costs(), "The cost of misses, of false alarms and of both, for each rule")
     page.heading("When can a “no” be trusted?")
     page.text(
-        "For each label, the rows predicted not to have it form one group, called a leaf. It is pure if none of them has "
-        f"the label, as is always so for a label that no row has. Points show up to {DRAWN_LEAVES} of the commonest labels: "
+        "For each label, the rows predicted not to have it form one group, called a leaf. It is pure if none of "
+        "them has the label, as is always so for a label that no row has. "
+        f"Points show up to {DRAWN_LEAVES} of the commonest labels: "
         "below 1, the model is cheaper for that label than always giving the same answer."
     )
     page.figure(diagnosis.plot_purity(), "Purity measures against the miss cost")

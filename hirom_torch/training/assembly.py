@@ -33,7 +33,8 @@ def assemble(data: DataModule, recipe: Recipe, device: torch.device) -> tuple[Hi
         encoder, preprocessor = _pretrained(kind, recipe, device)
         if recipe.freeze:
             log.info(
-                "%s is frozen, and its features are computed once. --model.freeze false fine-tunes it, which is slow without a GPU.",
+                "%s is frozen, and its features are computed once. "
+                "--model.freeze false fine-tunes it, which is slow without a GPU.",
                 recipe.backbone,
             )
             features = encode_once(encoder, preprocessor, inputs, device)

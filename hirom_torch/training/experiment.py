@@ -174,7 +174,8 @@ def fit(
 def quiet_lightning() -> Iterator[None]:
     """Hide Lightning's advice, which is about choices that the recipe has made on purpose."""
     loggers = {logger: logger.level for logger in map(logging.getLogger, ["lightning.pytorch", "lightning.fabric"])}
-    advice = "many workers|logging interval|in eval mode|args parameter|have no logger|treespec|DistributedSampler|AccumulateGrad"
+    advice = "many workers|logging interval|in eval mode|args parameter|have no logger"
+    advice += "|treespec|DistributedSampler|AccumulateGrad"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", f"(?s).*({advice})")
         for logger in loggers:

@@ -1,8 +1,9 @@
 """Hierarchy files."""
 
+import warnings
 from pathlib import Path
 
-from ...errors import InputError
+from ...errors import InputError, InputWarning, some
 from ...files import PathLike, extension
 from ...hierarchy import PATH_SEPARATOR, Hierarchy
 from ..arff import read_arff_hierarchy
@@ -52,9 +53,18 @@ def read_hierarchy(
             hierarchy = read_nested(path, format, path_names, separator, encoding)
         else:
             hierarchy = read_list(path, format, ReadOptions(path_separator=separator, encoding=encoding))
+        _warn_of_lookalikes(hierarchy, path)
         return hierarchy if subtree is None else _below(hierarchy, subtree)
     except InputError as error:
         raise InputError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
+
+
+def _warn_of_lookalikes(hierarchy: Hierarchy, path: PathLike) -> None:
+    first: dict[str, str] = {}
+    pairs = [(first.setdefault(" ".join(name.casefold().split()), name), name) for name in hierarchy.names]
+    if alike := [f"{one} / {other}" for one, other in pairs if one != other]:
+        message = f"{path}: names that differ only in letter case or spacing are kept as separate labels: {some(alike)}"
+        warnings.warn(message, InputWarning, stacklevel=3)
 
 
 def _below(hierarchy: Hierarchy, top: str) -> Hierarchy:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from ...errors import InputError
@@ -27,8 +28,11 @@ def read_list(path: PathLike, format: str | None, options: ReadOptions) -> Hiera
             records = sheet_records(path, None, PARENT_KEYS + PATH_KEYS)
         else:
             records = delimited_records(path, delimiter, options, strict=False)
-        lines = ((line, [cell_text(cell) for cell in cells]) for line, cells in itertools.islice(records, most))
-        return [(line, cells) for line, cells in lines if cells and not re.match(r"#(\s|#|$)", cells[0])]
+        lines = (
+            (line, [unicodedata.normalize("NFC", cell_text(cell)) for cell in cells])
+            for line, cells in itertools.islice(records, most)
+        )
+        return [(line, cells) for line, cells in lines if cells and not re.match(r"#(\s|#|$)|```", cells[0])]
 
     for delimiter in DELIMITERS:
         for row, (_, cells) in enumerate(split(delimiter, HEAD if delimiter != " " else 1)):

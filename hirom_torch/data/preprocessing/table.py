@@ -1,6 +1,5 @@
 """Numbers scaled, missing values filled and flagged, categories one-hot."""
 
-from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError
-from ..cells import conform
+from ..cells import conform, distinct_levels, level_numbers
 from . import views
 from .base import Preprocessor
 
@@ -42,7 +41,7 @@ class TablePreprocessor(Preprocessor):
         levels, flagged, scaling = {}, [], []
         for name, kind in types.items():
             if kind == "category":
-                counts = Counter(filter(None, frame[name].tolist()))
+                counts = distinct_levels(frame[name].tolist())
                 common = sorted(counts, key=lambda level: (-counts[level], level))[:MOST_LEVELS]
                 levels[name] = [level for level in common if counts[level] > 1 or len(counts) < 20]
                 present = frame[name].notna().to_numpy()
@@ -105,9 +104,7 @@ class TablePreprocessor(Preprocessor):
         scaled = np.nan_to_num(scaled).clip(-1e6, 1e6).astype(np.float32)
         blocks = [scaled / np.sqrt(1 + (scaled / SOFT_LIMIT) ** 2)]
         for name, levels in self.levels.items():
-            code = {**{level.casefold(): i for i, level in enumerate(levels)}, **{v: i for i, v in enumerate(levels)}}
-            found = [code.get(cell, code.get(cell.casefold(), -1)) if cell else -1 for cell in inputs[name].tolist()]
-            blocks.append(np.array(found, dtype=int)[:, None] == np.arange(len(levels)))
+            blocks.append(level_numbers(inputs[name].tolist(), levels)[:, None] == np.arange(len(levels)))
         for name in self.flagged:
             column = inputs[name].to_numpy()
             blocks.append((pd.isna(column) if name in self.levels else ~np.isfinite(column))[:, None])

@@ -171,7 +171,8 @@ class CostSensitiveTree(ClassifierMixin, BaseEstimator):
         array = check_array(X, dtype=None, ensure_all_finite=False)
         if not reset and array.shape[1] != self.n_features_in_:
             raise InputError(
-                f"X has {array.shape[1]} features, but {type(self).__name__} is expecting {self.n_features_in_} features as input"
+                f"X has {array.shape[1]} features, but {type(self).__name__} "
+                f"is expecting {self.n_features_in_} features as input"
             )
         names = [f"x{i}" for i in range(array.shape[1])] if reset else [name for name, _ in self.predictors_]
         return pd.DataFrame(array, columns=names)

@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ...data.cells import MISSING, cell_text, conform, find_column, infer_types, require_column
+from ...data.cells import (
+    MISSING,
+    cell_text,
+    conform,
+    distinct_levels,
+    find_column,
+    infer_types,
+    level_numbers,
+    require_column,
+)
 from ...data.frames import read_frames
 from ...data.options import ReadOptions, as_list
 from ...data.rows import Rows
@@ -55,7 +64,11 @@ def encode(frame: pd.DataFrame, predictors: list[Predictor]) -> np.ndarray:
     frame = conform(frame, {name: "number" if levels is None else "category" for name, levels in predictors})
     x = np.empty((len(predictors), len(frame)))
     for line, (name, levels) in zip(x, predictors):
-        line[:] = frame[name] if levels is None else frame[name].map({v: i for i, v in enumerate(levels)})
+        line[:] = (
+            frame[name]
+            if levels is None
+            else np.append(np.arange(len(levels)), np.nan)[level_numbers(frame[name], levels)]
+        )
     return np.where(np.isfinite(x), x, np.nan)
 
 
@@ -101,7 +114,7 @@ def label_problem(rows: Rows, label: str, hierarchy: Hierarchy | None = None) ->
 
 
 def _alphabetical(column: pd.Series) -> tuple[str, ...]:
-    return tuple(sorted(set(column.dropna()), key=lambda level: (level.casefold(), level.swapcase())))
+    return tuple(sorted(distinct_levels(column), key=lambda level: (level.casefold(), level.swapcase())))
 
 
 def _two_classes(target: np.ndarray, positive: Any) -> np.ndarray:
