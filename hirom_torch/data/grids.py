@@ -27,7 +27,7 @@ def delimited_records(path: PathLike, delimiter: str, options: ReadOptions, stri
     if len(delimiter) != 1:
         raise InputError(f"delimiter must be one character; found {delimiter!r}")
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
-    quoting = csv.QUOTE_MINIMAL if options.quotes else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if options.quotes else csv.QUOTE_NONE
     with open_text(path, options.encoding) as stream:
         reader = csv.reader(stream, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
         line = 1

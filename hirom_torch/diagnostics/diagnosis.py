@@ -128,7 +128,7 @@ def diagnose(
     if len(rows) * len(hierarchy) > SAMPLED_CELLS:
         picks = np.random.default_rng(0).permutation(len(rows))[: max(1, SAMPLED_CELLS // len(hierarchy))]
         sample = Scored(model, rows.take(np.sort(picks)), batch_size)
-    grid = sorted({chosen, *(float(cost) for cost in miss_costs if abs(cost / chosen - 1) > 0.005)})
+    grid = sorted({chosen, *(float(cost) for cost in miss_costs if abs(cost / chosen - 1) > 0.05)})
     outcomes, count = curves.count_by_rule(list(sample), hierarchy, grid), len(sample)
     for cost in grid if model.training_rows else []:
         outcomes["blind", cost] = constant_outcomes(blind_prediction(model, miss_cost=cost)[1], sample.positives, count)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgb
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
@@ -45,11 +45,12 @@ def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most // 3] + "…" + text[most // 3 - most + 1 :]
 
 
-def leaf_colour(predicted: int, n0: int, n1: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def leaf_colour(predicted: int, n0: int, n1: int) -> tuple[str, str]:
     """Fill and outline: blue for absence and red for presence, paler the purer."""
-    full = to_rgb(RED if predicted else BLUE)
+    full = RED if predicted else BLUE
     strength = min(1.0, 1.3 * ((n0 if predicted else n1) / max(n0 + n1, 1)) ** 0.5)
-    return tuple(1 - strength * (1 - channel) for channel in full), full
+    red, green, blue = (1 - strength * (1 - channel) for channel in to_rgb(full))
+    return to_hex((red, green, blue)), full
 
 
 def class_legend() -> list[Line2D]:
@@ -99,4 +100,4 @@ def _draw_leaves(axes: Axes, leaves: pd.DataFrame, place: int) -> None:
         if colours:
             fills, outlines = zip(*colours)
             heights = leaves["height"].to_numpy()[mine]
-            axes.scatter(place + offsets[mine], heights, sizes[mine], fills, marker, edgecolors=outlines, lw=0.6)
+            axes.scatter(place + offsets[mine], heights, sizes[mine], fills, marker=marker, edgecolors=outlines, lw=0.6)

@@ -112,9 +112,10 @@ def row_on_hierarchy(table: pd.DataFrame, hierarchy: Hierarchy, title: str) -> F
             arc = {"arrowstyle": "-", "color": "0.7", "ls": ":", "connectionstyle": f"arc3,rad={bend}"}
             axes.annotate("", (x, y), places[other], arrowprops=arc, zorder=1)
         colour, marker = OUTCOME_STYLES[rows.at[name, "outcome"]]
-        axes.scatter(x, y, 55, colour, marker, zorder=3, linewidths=0)
+        axes.scatter(x, y, 55, colour, marker=marker, zorder=3, linewidths=0)
         shown = hierarchy.titles[hierarchy.index(name)].removeprefix(f"{main} {PATH_SEPARATOR} ")
-        text = f"{shortened(shown, 60)}  {rows.at[name, 'marginal']:.0%}"
+        marginal = rows.at[name, "marginal"]
+        text = f"{shortened(shown, 60)}  " + (f"{marginal:.0%}" if marginal >= 0.005 else "<1%")
         box = {"facecolor": "white", "alpha": 0.8, "pad": 0.5, "linewidth": 0}
         axes.text(x + 0.35, y, text, va="center", fontsize=9, parse_math=False, bbox=box)
     cut = f" (the top {len(rows)} of {len(table)} labels)" if len(table) > len(rows) else ""

@@ -153,14 +153,15 @@ def fit(
         out: A folder for the model, its logs and its checkpoint. Without it nothing is written.
         seed: For every random choice.
         trainer: Arguments for Lightning's Trainer.
-        options: The command's `--data.*` and `--model.*` options. `hierarchy` may be a `Hierarchy`.
+        options: The command's `--data.*` and `--model.*` options. `hierarchy` may be a `Hierarchy`, and
+            with `labels`, `val` may be a pair of inputs and labels.
     """
     of_model = {field.name: options.pop(field.name) for field in fields(Recipe) if field.name in options}
     if labels is not None:
         reading = ReadOptions(**{f.name: options[f.name] for f in fields(ReadOptions) if f.name in options})
         train = make_rows(train, labels, options=reading)
         if isinstance(options.get("val"), tuple):
-            options["val"] = make_rows(*options["val"], schema=train.schema)
+            options["val"] = make_rows(options["val"][0], options["val"][1], train.schema)
     with isolate_rng(), quiet_lightning():
         torch.manual_seed(seed)
         data = DataModule(train, **options)

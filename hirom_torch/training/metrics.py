@@ -25,7 +25,7 @@ class _RowMean(Metric):
     def __init__(self, hierarchy: Hierarchy, miss_cost: PerLabel = 1.0, **options: Any) -> None:
         own = {name: options.pop(name) for name in ("alpha", "beta", "costs") if name in options}
         super().__init__(**options)
-        self.options = {"hierarchy": hierarchy, "miss_cost": miss_cost, "reduction": "none", **own}
+        self.options: dict[str, Any] = {"hierarchy": hierarchy, "miss_cost": miss_cost, "reduction": "none", **own}
         self.add_state("total", torch.tensor(0.0), dist_reduce_fx="sum")
         self.add_state("rows", torch.tensor(0), dist_reduce_fx="sum")
 

@@ -37,7 +37,7 @@ class ImagePreprocessor(Preprocessor):
         for row, source in enumerate(prepared):
             image = load_image(source, self.size)
             image = self._augmentation(image) if training and self.augment else image
-            pixels[row] = image.resize((self.size, self.size), Image.Resampling.BICUBIC)
+            pixels[row] = np.asarray(image.resize((self.size, self.size), Image.Resampling.BICUBIC))
         return ((torch.from_numpy(pixels) / 255 - torch.tensor(self.mean)) / torch.tensor(self.std)).permute(0, 3, 1, 2)
 
     @cached_property

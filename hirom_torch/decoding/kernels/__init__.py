@@ -50,7 +50,7 @@ def run(
     `per_row` holds one integer a row, which the kernel may read or write.
     """
     rows = values.detach().cpu().contiguous().numpy()
-    out = np.empty(rows.shape, dtype)
+    out: np.ndarray = np.empty(rows.shape, dtype)
     numbers = np.zeros(len(rows), np.int64) if per_row is None else per_row
     in_threads(
         lambda part: rows_kernel(rows[part], out[part], numbers[part], hierarchy.structure, *options),

@@ -13,7 +13,7 @@ from .splits import LEFT, RIGHT
 
 
 def dendrograms(trees: Sequence[tuple[Node, str]], predictors: list[Predictor]) -> Figure:
-    """Trees lie on their side, so that each leaf has a line of its own for its rule and its counts."""
+    """Trees lie on their side, and each node has a line of its own, so that no two conditions overlap."""
     most = max(len(root.leaves()) for root, _ in trees)
     figure, panels = new_figure(len(trees), (1 + 5.5 * len(trees), min(1.9 + 0.42 * most, 60)))
     for axes, (root, title) in zip(panels, trees):
@@ -25,10 +25,7 @@ def dendrograms(trees: Sequence[tuple[Node, str]], predictors: list[Predictor]) 
 
 def _draw(axes: Axes, root: Node, predictors: list[Predictor]) -> None:
     leaves, nodes = root.leaves(), list(root.walk())
-    line_of = {leaf.number: float(line) for line, leaf in enumerate(leaves)}
-    for node in reversed(nodes):
-        if node.children:
-            line_of[node.number] = sum(line_of[child.number] for child in node.children) / 2
+    line_of = {node.number: line for line, node in enumerate(_in_order(root))}
     lowest = min(node.height for node in nodes)
     span = max(1 - lowest, 0.05)
     edge = lowest - 0.45 * span
@@ -36,30 +33,30 @@ def _draw(axes: Axes, root: Node, predictors: list[Predictor]) -> None:
         for child, side in zip(node.children, (LEFT, RIGHT)):
             line = line_of[child.number]
             axes.plot([node.height, node.height, child.height], [line_of[node.number], line, line], color=GREY, lw=1)
-            # Above the upper branch and below the lower one, where the subtree leaves room.
+            text = shortened(node.rules[0].condition(predictors, side), 34)
+            box = {"facecolor": "white", "alpha": 0.85, "pad": 0.3, "linewidth": 0}
             axes.annotate(
-                shortened(node.rules[0].condition(predictors, side), 34),
-                (node.height, line),
-                (1, 2 if side == LEFT else -3),
-                textcoords="offset points",
-                va="bottom" if side == LEFT else "top",
-                fontsize=7.5,
-                parse_math=False,
-                bbox={"facecolor": "white", "alpha": 0.8, "pad": 0.5, "linewidth": 0},
-            ).set_visible(side == LEFT or not child.children)
+                text, (node.height, line), (2, 3), textcoords="offset points", fontsize=8, parse_math=False, bbox=box
+            )
     for leaf in leaves:
         line = line_of[leaf.number]
         axes.plot([leaf.height, edge], [line, line], color="0.8", lw=0.6, ls=":")
         fill, outline = leaf_colour(leaf.predicted, leaf.n0, leaf.n1)
-        axes.scatter(edge, line, 60, [fill], "^" if leaf.predicted else "o", edgecolors=[outline], zorder=3)
-    axes.set_yticks(range(len(leaves)), [f"{leaf.n0:,} / {leaf.n1:,}" for leaf in leaves], fontsize=8)
-    axes.set(xlim=(1 + 0.03 * span, edge - 0.05 * span), ylim=(len(leaves) - 0.3, -0.8))
+        axes.scatter(edge, line, 60, fill, marker="^" if leaf.predicted else "o", edgecolors=outline, zorder=3)
+    axes.set_yticks(
+        [line_of[leaf.number] for leaf in leaves], [f"{leaf.n0:,} / {leaf.n1:,}" for leaf in leaves], fontsize=8
+    )
+    axes.set(xlim=(1 + 0.03 * span, edge - 0.05 * span), ylim=(len(nodes) - 0.3, -1.2))
     axes.set(xlabel="Height: the share of the cost that is left", ylabel="Rows absent / present")
     axes.yaxis.tick_right()
     axes.yaxis.set_label_position("right")
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
     axes.grid(False)
+
+
+def _in_order(node: Node) -> list[Node]:
+    return [*_in_order(node.children[0]), node, *_in_order(node.children[1])] if node.children else [node]
 
 
 def error_by_size(sizes: pd.DataFrame, penalties: Sequence[float]) -> Figure:

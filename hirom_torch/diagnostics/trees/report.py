@@ -85,7 +85,7 @@ def write_report(
         }
     )
     page.heading("The trees")
-    page.text("Read from the left. A row takes the upper branch if it meets the condition written there.")
+    page.text("Read from the left. At each fork a row takes the branch whose condition it meets.")
     page.figure(sweep.plot_trees(*shown), "The trees side by side")
     for penalty in shown:
         page.details(f"The rules at penalty {penalty:g}", sweep.trees[penalty].rules())
