@@ -73,16 +73,19 @@ class Recipe:
 def for_dense(recipe: Recipe, x: np.ndarray, target: scipy.sparse.csr_array, batch_size: int) -> Recipe:
     """Heavy regularisation where the features say little about the labels, and light where they say much."""
     (rows, features), labels = x.shape, target.shape[1]
-    noise = float(np.interp(explained_share(x, target), [0.25, 0.38], [1, 0]))
+    explained = explained_share(x, target)
+    noise = float(np.interp(explained, [0.25, 0.38], [1, 0]))
     wide = float(np.interp(features / rows, [0.05, 0.25], [0, 1]))
+    # Many features that explain nothing are what a network most easily makes things up from.
+    idle = float(np.interp(explained, [-0.03, 0], [1, 0]) * np.interp(features / rows, [0.05, 0.15], [0, 1]))
     recipe = recipe.filled(
         hidden=[256, 256],
-        dropout=round(0.15 + noise * (0.35 - 0.15 * wide), 2),
+        dropout=round(0.15 + noise * (0.35 - 0.15 * wide) + 0.3 * idle, 2),
         input_dropout=round(0.1 + 0.3 * noise * wide, 2),
         input_noise=round(0.5 * noise, 2),
         epochs=_epochs(rows, batch_size, steps=400 if noise > 0.5 else 1_600, least=min(40, 1_000_000 // rows)),
         lr=8e-3,
-        weight_decay=0.3,
+        weight_decay=round(0.3 + 2 * idle, 2),
         marginal_weight=0.5,
     )
     # As many members as two processor cores train in about a minute, or two for a large hierarchy.
