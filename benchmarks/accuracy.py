@@ -51,14 +51,15 @@ def on_paper_terms(name, model, test):
 
 
 def measure_flat(name):
-    """The same recipe, told nothing of the hierarchy: each label is its own top-level sigmoid."""
+    """One network of the recipe's, as flat sigmoids that know nothing of the hierarchy, and with our heads."""
     files = files_of(name)
     train, test = hr.read_data(files.train), hr.read_data(files.test)
     hierarchy = hierarchy_of(train)
     closed = hierarchy.names_of(encode_targets(train, hierarchy, strict=True).closed.toarray())
-    model = hr.fit(replace(train, labels=closed), hierarchy=hr.Hierarchy(hierarchy.names), marginal_weight=0.0)
-    marginals, target = model.predict_probs(test.inputs), hierarchy.encode(test.labels)
-    return float(hr.micro_average_precision(marginals, target, hierarchy, ignore=default_ignored(hierarchy)))
+    flat = hr.fit(replace(train, labels=closed), hierarchy=hr.Hierarchy(hierarchy.names), members=1, marginal_weight=0)
+    target, ignored = hierarchy.encode(test.labels), default_ignored(hierarchy)
+    score = hr.micro_average_precision(flat.predict_probs(test.inputs), target, hierarchy, ignore=ignored)
+    return float(score), hr.evaluate(hr.fit(train, members=1), test)["micro_ap"]
 
 
 def main():
@@ -68,7 +69,7 @@ def main():
     options = parser.parse_args()
     precision, losses, margins = [], [], []
     for name in options.sets:
-        flat = None
+        flat = None, None
         if name in TABULAR and options.skip != "flat":
             flat = kept(f"accuracy/{name}-flat", lambda name=name: measure_flat(name))
         if options.skip == "ours":
@@ -78,7 +79,7 @@ def main():
         run, ours = runs[0], float(np.mean([run["micro_ap"] for run in runs]))
         published, paper = PUBLISHED.get(name, (None, []))
         cost = f"{max(run['seconds'] for run in runs):.0f}", f"{max(run['gigabytes'] for run in runs):.1f}"
-        precision.append([name, run["baseline"]["micro_ap"], flat, published, ours, *cost])
+        precision.append([name, run["baseline"]["micro_ap"], *flat, published, ours, *cost])
         margins += [ours - published] if published else []
         if run["rule"] == "leaf":
             print(
@@ -93,7 +94,7 @@ def main():
         for title, found, theirs in parts:
             figures = [f"{value:.4f}" for value in (found["baseline"]["hmc_loss"], found["hmc_loss"], found["risk"])]
             losses.append([title, str(theirs[0]) if theirs else None, *figures, found.get("calibration_error")])
-    print_table(["Set", "Blind", "Flat", "C-HMCNN", "Ours", "Fit, s", "Fit, GB"], precision)
+    print_table(["Set", "Blind", "One network, flat", "One network, our heads", "C-HMCNN", "Ours", "Fit, s", "Fit, GB"], precision)
     print_table(["Set", "Paper's HIROM", "Blind", "Ours", "Our risk", "Calibration error"], losses)
     if margins:
         print(f"Against C-HMCNN on {len(margins)} sets: mean {np.mean(margins):+.4f}, least {min(margins):+.4f}")

@@ -18,7 +18,7 @@ from .heldout import count_labels
 from .loading import Split
 from .recipe import FOLD_ROWS, FOLDS, Recipe, for_dense, for_fine_tuning, for_sparse
 
-DEFAULT_BACKBONES = {"table": "mlp", "sparse": "mlp", "text": "ngram", "image": "timm/vit_small_patch14_dinov2.lvd142m"}
+DEFAULT_BACKBONES = {"table": "mlp", "sparse": "mlp", "text": "ngram", "image": "timm/resnet50.a1_in1k"}
 
 
 def assemble(data: DataModule, recipe: Recipe, device: torch.device) -> tuple[HierarchicalClassifier, Recipe]:
@@ -76,9 +76,9 @@ def _pretrained(kind: str, recipe: Recipe, device: torch.device) -> tuple[Any, p
         raise InputError(f"for {kind} data, name a backbone; to train a module of your own, use hr.Task")
     if kind == "text":
         return load_transformer(recipe.backbone, recipe.max_tokens, recipe.pretrained)
-    # The default takes 14-pixel patches, and on a CPU 12 x 12 of them take half the time of 16 x 16.
+    # On a CPU the default is slow at its usual size, and 160 pixels take half the time.
     is_slow = recipe.backbone == DEFAULT_BACKBONES["image"] and device.type == "cpu"
-    size = recipe.image_size or (168 if is_slow else 224)
+    size = recipe.image_size or (160 if is_slow else 224)
     encoder = backbones.ImageEncoder(recipe.backbone, size, recipe.pretrained)
     return encoder, preprocessing.ImagePreprocessor(size, **encoder.normalization, augment=recipe.augment)
 
