@@ -94,7 +94,10 @@ def main():
         for title, found, theirs in parts:
             figures = [f"{value:.4f}" for value in (found["baseline"]["hmc_loss"], found["hmc_loss"], found["risk"])]
             losses.append([title, str(theirs[0]) if theirs else None, *figures, found.get("calibration_error")])
-    print_table(["Set", "Blind", "One network, flat", "One network, our heads", "C-HMCNN", "Ours", "Fit, s", "Fit, GB"], precision)
+    print_table(
+        ["Set", "Blind", "One network, flat", "One network, our heads", "C-HMCNN", "Ours", "Fit, s", "Fit, GB"],
+        precision,
+    )
     print_table(["Set", "Paper's HIROM", "Blind", "Ours", "Our risk", "Calibration error"], losses)
     if margins:
         print(f"Against C-HMCNN on {len(margins)} sets: mean {np.mean(margins):+.4f}, least {min(margins):+.4f}")

@@ -36,7 +36,9 @@ class ImageEncoder(nn.Module):
         except InputError:
             raise
         except Exception as error:  # the hub's client, the network and the model each raise their own kinds
-            raise InputError(f"cannot set up {name} at {size} pixels: {error.__cause__ or error}".splitlines()[0]) from None
+            raise InputError(
+                f"cannot set up {name} at {size} pixels: {error.__cause__ or error}".splitlines()[0]
+            ) from None
         self.train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, x: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def run(options: Namespace) -> None:
     print("\nWhen unsure, it stops at a parent. The most specific labels of some hard images:\n")
     print_table(
         ["truth", *(f"miss_cost {cost:g}" for cost in MISS_COSTS)],
-        [[" ".join(labels[row]), *(" ".join(answer[row]) or "(none)" for answer in answers)] for row in unsure],
+        [[", ".join(labels[row]), *(", ".join(answer[row]) or "(none)" for answer in answers)] for row in unsure],
     )
     if options.out:
         out = Path(options.out)

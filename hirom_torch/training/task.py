@@ -126,13 +126,14 @@ class Task(pl.LightningModule):
                 eps = self.embedding_eps if name == "backbone.embeddings" else 1e-8
                 lr = self.backbone_lr if parameter in pretrained else self.lr
                 groups.setdefault((lr, decay, eps), []).append(parameter)
+        # Under mixed precision Lightning cannot clip the gradients of a fused optimizer.
+        can_fuse = not (self.trainer.gradient_clip_val and "mixed" in str(self.trainer.precision))
         optimizer = torch.optim.AdamW(
             [
                 {"params": params, "lr": lr, "weight_decay": decay, "eps": eps}
                 for (lr, decay, eps), params in groups.items()
             ],
-            # Lightning cannot clip the scaled gradients of a fused optimizer.
-            fused=self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val,
+            fused=self.device.type in ("cpu", "cuda") and can_fuse,
         )
         steps = self.trainer.estimated_stepping_batches
         if not 0 < steps < float("inf"):
