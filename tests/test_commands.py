@@ -254,3 +254,13 @@ def test_every_config_runs(config, tmp_path, request):
         options += ["--model.members", 1]
     hirom("fit", "--config", config, "--out", tmp_path / "model", *options)
     assert hr.load(tmp_path / "model").miss_costs["balanced"] > 0
+
+
+def test_a_torchvision_model_on_a_flat_folder_with_a_hierarchy_file(tmp_path):
+    photos = samples.write_images(tmp_path / "photos", each=4) / "warm"
+    (tmp_path / "h.csv").write_text("warm,red\nwarm,yellow\n")
+    options = {"backbone": "torchvision/mobilenet_v3_small", "pretrained": False, "image_size": 32, "epochs": 1}
+    model = hr.fit(photos, hierarchy=tmp_path / "h.csv", out=tmp_path / "m", **options)
+    assert model.hierarchy.names == ("warm", "red", "yellow")
+    image = photos / "red/0.png"
+    torch.testing.assert_close(hr.load(tmp_path / "m").predict_probs(image), model.predict_probs([image]))

@@ -40,6 +40,11 @@ def test_files_are_checked_cached_and_mended(server, tmp_path, monkeypatch):
     assert datasets.locate("toy").train == [cached] and gzip.decompress(cached.read_bytes()) == content
 
 
+def test_addresses_and_hashes_are_the_known_ones(real_data):
+    known = {tuple(line.split("\t")) for line in (real_data / "downloads.tsv").read_text().splitlines()[1:]}
+    assert {source for files in datasets.sources().values() for source in files} == known
+
+
 def test_the_published_files_and_goemotions_grouping(server, real_data, tmp_path):
     folder, address = server
     for name in ("goemotions", "Enron"):

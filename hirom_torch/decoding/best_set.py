@@ -30,6 +30,7 @@ def best_set(
     is NP-hard: a row that is not settled in `time_limit` seconds gets the best set found, and a
     `TimeLimitWarning` lists such rows.
 
+    >>> import torch
     >>> h = Hierarchy.from_edges([("a", "c"), ("b", "c")])
     >>> h.names_of(best_set(torch.tensor([1.0, -2.0, 3.0]), h))
     ['a', 'b', 'c']
