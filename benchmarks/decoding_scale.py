@@ -60,6 +60,8 @@ def main():
         (seconds, memory), (more_seconds, more_memory) = (measure(*case, options) for case in pair)
         return f"{more_seconds * 1e3:,.0f} ms ({more_seconds / seconds:.0f}x), {memory:.0f} to {more_memory:.0f} MB"
 
+    factors = [len(h) + len(h.structure.extras) for h in (go.subset(go.names[: len(go) // 10]), go)]
+    print(f"Factors in all marginals: {factors[0]:,} for the top tenth of GO, and {factors[1]:,} for all of it\n")
     print_table(["Rule", *pairs], ([name, *(cell(pair, RULES[name]) for pair in pairs.values())] for name in RULES))
 
 
