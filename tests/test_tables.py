@@ -105,7 +105,7 @@ def test_a_lone_column_of_prose_is_text(tmp_path):
         ("a.csv", "a,labels\n" + "1,A\n" * 9 + "1o,A\n", "line 11: '1o' in the column 'a' is not a number"),
         ("a.csv", 'a,labels\n"1,234",A\n', "line 2: '1,234'.*could be 1234 or 1.234"),
         ("a.csv", "text,labels\ncafé,A\n".encode("cp1252"), "not utf-8 text"),
-        ("a.csv.gz", gzip.compress(CLEAN.encode())[:-12], "damaged gzip"),
+        ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-12], "damaged gzip"),
         ("a.jsonl", '{"text": "x", "labels": []}\n{"text"\n', "line 2: not valid JSON"),
         ("a.json", "[1]", "record 1: expected an object"),
         ("a.xlsx", "text", "not a readable .xlsx"),

@@ -23,7 +23,7 @@ class _RowMean(Metric):
     rows: Tensor
 
     def __init__(self, hierarchy: Hierarchy, miss_cost: PerLabel = 1.0, **options: Any) -> None:
-        own = {name: options.pop(name) for name in ("alpha", "beta", "costs") if name in options}
+        own: dict[str, Any] = {name: options.pop(name) for name in ("alpha", "beta", "costs") if name in options}
         super().__init__(**options)
         self.options: dict[str, Any] = {"hierarchy": hierarchy, "miss_cost": miss_cost, "reduction": "none", **own}
         self.add_state("total", torch.tensor(0.0), dist_reduce_fx="sum")
