@@ -28,7 +28,7 @@ class Recipe:
         input_dropout: On the features.
         input_noise: The deviation of noise added to dense features, as a share of their own.
         epochs: Passes over the training rows.
-        patience: Validation checks without a better average precision before training stops.
+        patience: Validation checks with no record in average precision or loss before training stops.
         lr: The peak learning rate.
         backbone_lr: The peak learning rate of a backbone that is fine-tuned.
         weight_decay: For AdamW.
