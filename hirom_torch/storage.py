@@ -6,6 +6,7 @@ the new model in one step, so a save that is cut short at any point leaves the e
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -53,12 +54,16 @@ def write(folder: PathLike, description: dict[str, Any], tensors: Mapping[str, T
             file.unlink(missing_ok=True)
 
 
-def check_writable(folder: PathLike) -> Path:
-    """Make the folder, and refuse one whose `model.json` belongs to another program."""
+def check_writable(folder: PathLike, make: bool = True) -> Path:
+    """Refuse a folder that cannot be written, or whose `model.json` belongs to another program."""
     folder = Path(folder)
-    if folder.is_file():
-        raise InputError(f"{folder} is a file; a model needs a folder")
-    folder.mkdir(parents=True, exist_ok=True)
+    nearest = next(path for path in [folder, *folder.absolute().parents] if path.exists())
+    if nearest.is_file():
+        raise InputError(f"{nearest} is a file; a model needs a folder")
+    if not os.access(nearest, os.W_OK):
+        raise InputError(f"there is no permission to write in {nearest}")
+    if make:
+        folder.mkdir(parents=True, exist_ok=True)
     if (folder / MANIFEST).is_file():
         with open(folder / MANIFEST, "rb") as stream:
             start = stream.read(200)

@@ -178,6 +178,21 @@ def test_validate_and_test(tmp_path):
     hirom("fit", "--config", tmp_path / "m/logs/version_0/config.yaml")
 
 
+def test_validate_holds_out_the_rows_that_fit_did_and_assembles_nothing(tmp_path, monkeypatch):
+    samples.table(100).to_csv(tmp_path / "a.csv", index=False)
+    given = ["--data.train", tmp_path / "a.csv", "--out", tmp_path / "m"]
+    hirom("fit", *given, *SMALL, "--model.members", 3, "--seed_everything", 7, "--model.calibrate", False)
+    monkeypatch.delattr("hirom_torch.training.experiment.assemble")
+    printed = float(re.search(r"val_micro_ap\D+([\d.]+)", hirom("validate", *given).out)[1])
+    assert printed == pytest.approx(hr.load(tmp_path / "m").settings["held_out_micro_ap"], abs=1e-5)
+
+
+def test_a_refused_fit_leaves_no_folder(tmp_path):
+    (tmp_path / "a.csv").write_text("x,y\n1,2\n")
+    hirom("fit", "--data.train", tmp_path / "a.csv", "--out", tmp_path / "new/m", fails=True)
+    assert not (tmp_path / "new").exists()
+
+
 def test_training_stops_early_and_keeps_the_best_weights(tmp_path):
     samples.table(60).to_csv(tmp_path / "train.csv", index=False)
     samples.table(60, 1).assign(labels=samples.table(60, 2)["labels"]).to_csv(tmp_path / "val.csv", index=False)

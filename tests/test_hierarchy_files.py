@@ -113,6 +113,8 @@ def test_obo(tmp_path):
     [
         ("a.csv", "a,b\nb,c\nc,a\n", "cycle: a -> b -> c -> a"),
         ("a.csv", "a,b\na,b,c\n", "line 2: expected a parent and a child"),
+        ("a.tsv", "a\tb\tis_a\na\tc\tis_a\n", "line 1: expected a parent and a child"),
+        ("a.tsv", "a\tb\na\tc\tcheck this\n", "line 2: expected a parent and a child"),
         ("a.csv", "Animals\n" + EDGES, "could be a title or a label"),
         ("a.csv", "id,parent\n1,\n2,11\n", "line 3: no label has the id '11'"),
         ("a.csv", "\n", "empty"),

@@ -3,7 +3,7 @@
 import itertools
 import json
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from ..files import PathLike, extension, open_text
 from .cells import cell_text, is_total
 from .grids import HEAD, Record, choose_delimiter, delimited_records, find_header, sheet_records
 from .options import ReadOptions
-from .rows import CHUNK_ROWS, chunk_rows
+from .rows import CHUNK_ROWS, batched, chunk_rows
 
 FORMATS = {
     **dict.fromkeys([".csv", ".tsv", ".tab", ".txt"], "csv"),
@@ -58,12 +58,6 @@ def read_frames(path: PathLike, options: ReadOptions, expected: Collection[str])
         yield from _objects(_json_values(path, options.encoding, form == "jsonl"))
     else:
         raise InputError(f"{path} is not a table")
-
-
-def batched(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    iterator = iter(items)
-    while batch := list(itertools.islice(iterator, size)):
-        yield batch
 
 
 def _grid(records: Iterator[Record], path: PathLike, expected: Collection[str], unit: str) -> Iterator[Chunk]:

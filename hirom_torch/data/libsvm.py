@@ -11,9 +11,8 @@ from .. import limits
 from ..errors import InputError, at
 from ..files import PathLike, open_text
 from ..progress import log
-from .frames import batched
 from .options import ReadOptions
-from .rows import CHUNK_ROWS, Rows, Schema, require_kind
+from .rows import CHUNK_ROWS, Rows, Schema, batched, require_kind
 
 
 def read_libsvm(path: PathLike, options: ReadOptions, schema: Schema | None, labelled: bool) -> Iterator[Rows]:

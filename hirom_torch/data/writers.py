@@ -17,8 +17,7 @@ from ..errors import InputError
 from ..files import PathLike, replacing
 from ..graph import graph_of
 from ..hierarchy import Hierarchy
-from .frames import batched
-from .rows import CHUNK_ROWS
+from .rows import CHUNK_ROWS, batched
 
 
 class Predictions(NamedTuple):

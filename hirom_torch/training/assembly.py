@@ -1,6 +1,7 @@
 """From data and a recipe to an untrained model, with the data prepared for it."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,59 +17,83 @@ from .data import DataModule, as_features
 from .encoding import encode_once
 from .heldout import count_labels
 from .loading import Split
-from .recipe import FOLD_ROWS, FOLDS, Recipe, for_dense, for_fine_tuning, for_sparse
+from .recipe import FOLD_ROWS, Recipe, for_dense, for_fine_tuning, for_sparse
 
 DEFAULT_BACKBONES = {"table": "mlp", "sparse": "mlp", "text": "ngram", "image": "timm/resnet50.a1_in1k"}
 
 
+class _Parts(NamedTuple):
+    backbone: nn.Module
+    preprocessor: preprocessing.Preprocessor
+    recipe: Recipe
+    split: Split
+
+
 def assemble(data: DataModule, recipe: Recipe, device: torch.device) -> tuple[HierarchicalClassifier, Recipe]:
     """The model, and the recipe with every choice made."""
-    kind, inputs, target = data.schema.kind, data.train_rows.inputs, data.train_target
+    kind = data.schema.kind
     recipe = recipe.filled(backbone=DEFAULT_BACKBONES[kind])
-    learn, held = data.draw_held_out()
-    preprocessor: preprocessing.Preprocessor
-    backbone: Any
     if kind == "image" or (kind == "text" and recipe.backbone not in ("ngram", "mlp", "linear")):
         recipe = recipe.filled(freeze=recipe.pretrained and device.type == "cpu")
-        encoder, preprocessor = _pretrained(kind, recipe, device)
-        if recipe.freeze:
-            log.info(
-                "%s is frozen, and its features are computed once. "
-                "--model.freeze false fine-tunes it, which is slow without a GPU.",
-                recipe.backbone,
-            )
-            features = encode_once(encoder, preprocessor, inputs, device)
-            split = Split(features, as_features, target, learn)
-            recipe = _dense_recipe(data, recipe, features)
-            backbone = backbones.Frozen(encoder, _dense(recipe, encoder.out_features))
-            backbone.standardize(torch.from_numpy(features[learn]))
-        else:
-            lengths = np.array([len(text) for text in inputs]) if kind == "text" else None
-            split = Split(inputs, preprocessor.batch, target, learn, lengths=lengths)
-            data.batch_size = data.batch_size or 32
-            backbone, recipe = encoder, for_fine_tuning(recipe, len(learn), data.batch_size)
+        parts = (_frozen if recipe.freeze else _fine_tuned)(data, recipe, device)
+    elif recipe.backbone in (DEFAULT_BACKBONES[kind], "mlp", "linear"):
+        parts = (_table if kind == "table" else _sparse)(data, recipe)
+    elif kind == "table" and isinstance(recipe.backbone, nn.Module):
+        parts = _table(data, recipe)
     else:
-        if recipe.backbone not in (DEFAULT_BACKBONES[kind], "mlp", "linear") and not (
-            kind == "table" and isinstance(recipe.backbone, nn.Module)
-        ):
-            raise InputError(f"for {kind} data the backbone must be mlp or linear; found {recipe.backbone!r}")
-        preprocessor, backbone, recipe = _table(data, recipe) if kind == "table" else _sparse(data, recipe)
-        split = Split(preprocessor.prepare(inputs), preprocessor.batch, target, learn)
-        if isinstance(backbone, backbones.MLP):
-            backbone.deviations.copy_(torch.from_numpy(split.prepared[:50_000].std(0)))
-
+        raise InputError(f"for {kind} data the backbone must be mlp or linear; found {recipe.backbone!r}")
     model = HierarchicalClassifier(
-        backbone, data.hierarchy, preprocessor=preprocessor, unknown_below=data.unknown_below
+        parts.backbone, data.hierarchy, preprocessor=parts.preprocessor, unknown_below=data.unknown_below
     )
     model.schema = data.schema
-    if model.members > 1 and not data.val_rows and len(data.train_rows) <= FOLD_ROWS:
-        # Each member leaves out another tenth of the rows, so held-out rows are still learned from.
-        split.rows = np.arange(len(data.train_rows))
-        split.folds = np.random.default_rng(data.seed).permutation(len(split)) % max(FOLDS, model.members)
-        held = np.flatnonzero(split.folds < model.members)
-    model.start_at_base_rates(*count_labels(model, target, split.rows))
-    data.attach(model, split, held, device)
-    return model, recipe
+    learn, held, folds = data.divide(model.members)
+    model.start_at_base_rates(*count_labels(model, data.train_target, learn))
+    data.attach(model, replace(parts.split, rows=learn, folds=folds), held, device)
+    return model, parts.recipe
+
+
+def _frozen(data: DataModule, recipe: Recipe, device: torch.device) -> _Parts:
+    encoder, preprocessor = _pretrained(data.schema.kind, recipe, device)
+    log.info(
+        "%s is frozen, and its features are computed once. "
+        "--model.freeze false fine-tunes it, which is slow without a GPU.",
+        recipe.backbone,
+    )
+    features = encode_once(encoder, preprocessor, data.train_rows.inputs, device)
+    recipe = _dense_recipe(data, recipe, features)
+    backbone = backbones.Frozen(encoder, _dense(recipe, encoder.out_features))
+    backbone.standardize(torch.from_numpy(features[data.draw_held_out()[0]]))
+    return _Parts(backbone, preprocessor, recipe, Split.whole(features, as_features, data.train_target))
+
+
+def _fine_tuned(data: DataModule, recipe: Recipe, device: torch.device) -> _Parts:
+    encoder, preprocessor = _pretrained(data.schema.kind, recipe, device)
+    split = Split.whole(data.train_rows.inputs, preprocessor.batch, data.train_target)
+    if data.schema.kind == "text":
+        split.lengths = np.array([len(text) for text in data.train_rows.inputs])
+    data.batch_size = data.batch_size or 32
+    return _Parts(encoder, preprocessor, for_fine_tuning(recipe, len(data.draw_held_out()[0]), data.batch_size), split)
+
+
+def _table(data: DataModule, recipe: Recipe) -> _Parts:
+    frame = data.train_rows.inputs
+    plain = preprocessing.TablePreprocessor.fit(frame, data.schema.columns)
+    recipe = _dense_recipe(data, recipe, plain.prepare(frame))
+    chosen = plain.with_views(frame) if recipe.backbone == "mlp" and recipe.members != 1 else plain
+    backbone, x = _dense(recipe, chosen.width, views=chosen.width // plain.width), chosen.prepare(frame)
+    if isinstance(backbone, backbones.MLP):
+        backbone.deviations.copy_(torch.from_numpy(x[:50_000].std(0)))
+    return _Parts(backbone, chosen, recipe, Split.whole(x, chosen.batch, data.train_target))
+
+
+def _sparse(data: DataModule, recipe: Recipe) -> _Parts:
+    kind = preprocessing.NgramPreprocessor if data.schema.kind == "text" else preprocessing.SparsePreprocessor
+    fitted = kind.fit(data.train_rows.inputs)
+    data.batch_size = data.batch_size or _batch_size(data)
+    chosen: Any = for_sparse(recipe, len(data.train_rows), fitted.width, len(data.hierarchy), data.batch_size)
+    settings = (chosen.hidden, chosen.dropout, chosen.input_dropout, chosen.members, recipe.backbone == "linear")
+    split = Split.whole(fitted.prepare(data.train_rows.inputs), fitted.batch, data.train_target)
+    return _Parts(backbones.SparseMLP(fitted.width, *settings), fitted, chosen, split)
 
 
 def _pretrained(kind: str, recipe: Recipe, device: torch.device) -> tuple[Any, preprocessing.Preprocessor]:
@@ -81,14 +106,6 @@ def _pretrained(kind: str, recipe: Recipe, device: torch.device) -> tuple[Any, p
     size = recipe.image_size or (160 if is_slow else 224)
     encoder = backbones.ImageEncoder(recipe.backbone, size, recipe.pretrained)
     return encoder, preprocessing.ImagePreprocessor(size, **encoder.normalization, augment=recipe.augment)
-
-
-def _table(data: DataModule, recipe: Recipe) -> tuple[preprocessing.Preprocessor, nn.Module, Recipe]:
-    frame = data.train_rows.inputs
-    plain = preprocessing.TablePreprocessor.fit(frame, data.schema.columns)
-    recipe = _dense_recipe(data, recipe, plain.prepare(frame))
-    chosen = plain.with_views(frame) if recipe.backbone == "mlp" and recipe.members != 1 else plain
-    return chosen, _dense(recipe, chosen.width, views=chosen.width // plain.width), recipe
 
 
 def _dense_recipe(data: DataModule, recipe: Recipe, x: np.ndarray) -> Recipe:
@@ -107,15 +124,6 @@ def _dense(recipe: Any, width: int, views: int = 1) -> nn.Module:
         return backbones.Linear(width)
     rates = recipe.dropout, recipe.input_dropout, recipe.input_noise
     return backbones.MLP(width, recipe.hidden, *rates, recipe.members, views)
-
-
-def _sparse(data: DataModule, recipe: Recipe) -> tuple[preprocessing.Preprocessor, nn.Module, Recipe]:
-    kind = preprocessing.NgramPreprocessor if data.schema.kind == "text" else preprocessing.SparsePreprocessor
-    fitted = kind.fit(data.train_rows.inputs)
-    data.batch_size = data.batch_size or _batch_size(data)
-    chosen: Any = for_sparse(recipe, len(data.train_rows), fitted.width, len(data.hierarchy), data.batch_size)
-    settings = (chosen.hidden, chosen.dropout, chosen.input_dropout, chosen.members, recipe.backbone == "linear")
-    return fitted, backbones.SparseMLP(fitted.width, *settings), chosen
 
 
 def _batch_size(data: DataModule) -> int:

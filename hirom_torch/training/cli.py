@@ -8,11 +8,9 @@ import lightning.pytorch as pl
 import torch
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from torch import nn
 
 from .. import storage
 from ..errors import InputError
-from ..model import load
 from ..progress import log
 from .data import DataModule
 from .experiment import CHECKPOINT, CHECKPOINT_SECONDS, Experiment, quiet_lightning
@@ -48,13 +46,14 @@ class TrainingCLI(LightningCLI):
             "--checkpoint_seconds", type=float, default=CHECKPOINT_SECONDS, help="The least time between checkpoints."
         )
         parser.link_arguments("data", "model.data", apply_on="instantiate")
+        parser.link_arguments("data", "model.saved", self._folder_to_score, apply_on="instantiate")
         parser.link_arguments("trainer.accelerator", "model.accelerator")
         parser.set_defaults({"trainer.check_val_every_n_epoch": None})
 
     def before_instantiate_classes(self) -> None:
         self.out = Path(self._get(self.config, "out"))
         if self.subcommand == "fit":
-            storage.check_writable(self.out)
+            storage.check_writable(self.out, make=False)
         self.checkpoint = self._find_checkpoint()
 
     def instantiate_trainer(self, **kwargs: Any) -> pl.Trainer:
@@ -77,22 +76,14 @@ class TrainingCLI(LightningCLI):
             print(f"Saved the model in {self.out}. Its miss cost is {model.miss_cost:.3g} ({costs}).")
 
     def validate(self, verbose: bool = True, **_: Any) -> None:
-        self._load_weights()
         self.trainer.validate(self.model, self.datamodule, self.checkpoint, verbose, weights_only=True)
 
     def test(self, verbose: bool = True, **_: Any) -> None:
-        self._load_weights()
         self.trainer.test(self.model, self.datamodule, self.checkpoint, verbose, weights_only=True)
 
-    def _load_weights(self) -> None:
-        """Without a checkpoint, score the finished model in --out."""
-        if self.checkpoint is None:
-            own = self.model.recipe.backbone
-            saved = load(self.out, own if isinstance(own, nn.Module) else None)
-            if saved.hierarchy != self.datamodule.hierarchy:
-                raise InputError(f"the model in {self.out} has other labels than this data")
-            self.model.model = saved
-            self.datamodule.use(saved)
+    def _folder_to_score(self, _: DataModule) -> Path | None:
+        """Without a checkpoint, `validate` and `test` take the finished model in --out."""
+        return None if self.subcommand == "fit" or self.checkpoint else self.out
 
     def _find_checkpoint(self) -> Path | None:
         given, last = self._get(self.config, "ckpt_path"), self.out / CHECKPOINT

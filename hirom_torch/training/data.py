@@ -3,6 +3,7 @@
 import os
 import warnings
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import lightning.pytorch as pl
@@ -16,7 +17,7 @@ from ..data import datasets
 from ..data.hierarchies import read_hierarchy
 from ..data.options import ReadOptions
 from ..data.reading import read_data
-from ..data.rows import Rows
+from ..data.rows import Rows, take
 from ..data.targets import encode_targets, hierarchy_of, warn_of_unseen
 from ..errors import InputError, InputWarning, some
 from ..hierarchy import Hierarchy
@@ -24,6 +25,7 @@ from ..model import HierarchicalClassifier
 from ..progress import log
 from .encoding import encode_once
 from .loading import Split
+from .recipe import FOLD_ROWS, FOLDS
 
 MOST_HELD_OUT = 10_000
 
@@ -78,6 +80,7 @@ class DataModule(pl.LightningDataModule):
         if len(self.train_rows) < 2 or not self.train_target.nnz:
             raise InputError("training needs at least two rows, and at least one label among them")
         warn_of_unseen(self.train_target, self.hierarchy)
+        self._device = torch.device("cpu")
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
 
     def draw_held_out(self) -> tuple[np.ndarray, np.ndarray]:
@@ -91,35 +94,46 @@ class DataModule(pl.LightningDataModule):
             order = order[np.argsort((self.train_target @ alone)[order], kind="stable")]
         return np.sort(order[held:]), np.sort(order[:held])
 
-    def attach(self, model: HierarchicalClassifier, train: Split, held: np.ndarray, device: torch.device) -> None:
-        """Make the validation rows, once the model has settled how inputs are prepared."""
-        self.model, self.train_split, self._device = model, train, device
-        if self.val_rows:
-            self.val_split = self.split_for(model, self.val_rows.inputs, self.val_target, device)
-        else:
-            self.val_split = replace(train, rows=held)
-        if self.workers is None:
-            is_busy = self.schema.kind == "image" and device.type != "cpu" and not isinstance(model.backbone, Frozen)
-            self.workers = min(8, os.cpu_count() or 1) if is_busy else 0
+    def divide(self, members: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """The rows to learn from, those held out, and each row's fold if a model's members hold out one each."""
+        count = len(self.train_rows)
+        if members == 1 or self.val_rows or count > FOLD_ROWS:
+            return *self.draw_held_out(), None
+        # Each member leaves out another tenth of the rows, so held-out rows are still learned from.
+        folds = np.random.default_rng(self.seed).permutation(count) % max(FOLDS, members)
+        return np.arange(count), np.flatnonzero(folds < members), folds
 
-    def use(self, model: HierarchicalClassifier) -> None:
-        """Prepare rows for a model that was saved earlier, in place of the one that was assembled."""
-        train = replace(
-            self.split_for(model, self.train_rows.inputs, self.train_target, self._device), folds=self.train_split.folds
-        )
-        self.attach(model, train, self.val_split.rows, self._device)
+    def attach(self, model: HierarchicalClassifier, train: Split, held: np.ndarray, device: torch.device) -> None:
+        """Take the training rows as they were prepared for a new model."""
+        self.use(model, device)
+        self.train_split = train
+        self.val_split = self.val_split if self.val_rows else replace(train, rows=held)
+
+    def use(self, model: HierarchicalClassifier, device: torch.device | None = None) -> None:
+        """Prepare rows for this model from now on."""
+        self.model, self._device = model, device or self._device
+        vars(self).pop("val_split", None)
+        if self.workers is None:
+            is_read_each_epoch = self.schema.kind == "image" and not isinstance(model.backbone, Frozen)
+            self.workers = min(8, os.cpu_count() or 1) if is_read_each_epoch and self._device.type != "cpu" else 0
+
+    @cached_property
+    def val_split(self) -> Split:
+        if self.val_rows:
+            return self.split_for(self.model, self.val_rows.inputs, self.val_target, self._device)
+        _, held, folds = self.divide(self.model.members)
+        split = self.split_for(self.model, take(self.train_rows.inputs, held), self.train_target[held], self._device)
+        return split if folds is None else replace(split, folds=folds[held])
 
     @staticmethod
     def split_for(
         model: HierarchicalClassifier, inputs: Any, target: scipy.sparse.csr_array, device: torch.device
     ) -> Split:
-        assert model.preprocessor is not None
-        rows = np.arange(target.shape[0])
+        step = model.preprocessor
+        assert step is not None
         if isinstance(model.backbone, Frozen):
-            return Split(
-                encode_once(model.backbone.encoder, model.preprocessor, inputs, device), as_features, target, rows
-            )
-        return Split(model.preprocessor.prepare(inputs), model.preprocessor.batch, target, rows)
+            return Split.whole(encode_once(model.backbone.encoder, step, inputs, device), as_features, target)
+        return Split.whole(step.prepare(inputs), step.batch, target)
 
     def train_dataloader(self) -> DataLoader:
         assert self.trainer is not None

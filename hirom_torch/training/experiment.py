@@ -22,7 +22,7 @@ from ..data.targets import fingerprint
 from ..devices import choose_device
 from ..errors import InputError
 from ..files import PathLike
-from ..model import HierarchicalClassifier
+from ..model import HierarchicalClassifier, load
 from ..progress import log
 from .assembly import assemble
 from .callbacks import KeepBest, LastCheckpoint, SeedEachEpoch, StepBar
@@ -37,12 +37,13 @@ CHECKS = 10
 
 
 class Experiment(Task):
-    def __init__(self, data: DataModule, accelerator: Any = "auto", **options: Any) -> None:
+    def __init__(self, data: DataModule, accelerator: Any = "auto", saved: Path | None = None, **options: Any) -> None:
         """The model, and how it is trained.
 
         Args:
             data: The rows from which the recipe is worked out.
             accelerator: The trainer's.
+            saved: A model folder to score, in place of a new model.
         """
         recipe = Recipe(**options)
         if recipe.miss_cost not in ("balanced", "best_f1"):
@@ -54,14 +55,13 @@ class Experiment(Task):
         device = choose_device(accelerator if isinstance(accelerator, str) else "auto")
         if device.type == "cuda":
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        model, recipe = assemble(data, recipe, device)
+        if saved:
+            model, recipe = _reopen(saved, data, recipe, device), recipe.filled(epochs=1)
+        else:
+            model, recipe = assemble(data, recipe, device)
+            _record(model, data, recipe)
         names = ("lr", "weight_decay", "backbone_lr", "marginal_weight", "embedding_eps")
         super().__init__(model, **{name: value for name in names if (value := getattr(recipe, name)) is not None})
-        if not isinstance(recipe.miss_cost, str):
-            model.miss_cost = recipe.miss_cost
-        model.settings = {**recipe.as_settings(), "batch_size": data.batch_size, "seed": data.seed}
-        seen = [data.train_target, data.val_target] if data.val_rows else [data.train_target]
-        model.settings["fitted_on"] = [fingerprint(target) for target in seen]
         self.data, self.recipe, self.planned_device = data, recipe, device
         self.best = KeepBest(recipe.patience)
         self.out: Path | None = None
@@ -134,6 +134,23 @@ class Experiment(Task):
     def _identity(self) -> dict[str, Any]:
         rows = fingerprint(self.data.train_target)
         return super()._identity() | {"training rows": rows, "seeds": self.data.seed}
+
+
+def _record(model: HierarchicalClassifier, data: DataModule, recipe: Recipe) -> None:
+    if not isinstance(recipe.miss_cost, str):
+        model.miss_cost = recipe.miss_cost
+    model.settings = {**recipe.as_settings(), "batch_size": data.batch_size, "seed": data.seed}
+    seen = [data.train_target, data.val_target] if data.val_rows else [data.train_target]
+    model.settings["fitted_on"] = [fingerprint(target) for target in seen]
+
+
+def _reopen(folder: Path, data: DataModule, recipe: Recipe, device: torch.device) -> HierarchicalClassifier:
+    model = load(folder, recipe.backbone if isinstance(recipe.backbone, torch.nn.Module) else None)
+    if model.hierarchy != data.hierarchy:
+        raise InputError(f"the model in {folder} has other labels than this data")
+    data.seed = model.settings.get("seed", data.seed)  # so that the same rows are held out as in its fit
+    data.use(model, device)
+    return model
 
 
 def fit(

@@ -28,6 +28,10 @@ class Split(Dataset):
     lengths: np.ndarray | None = None
     shuffler: "Shuffler | None" = None
 
+    @classmethod
+    def whole(cls, prepared: Any, to_batch: Callable[[Any, bool], Any], target: scipy.sparse.csr_array) -> "Split":
+        return cls(prepared, to_batch, target, np.arange(target.shape[0]))
+
     def __len__(self) -> int:
         return len(self.rows)
 

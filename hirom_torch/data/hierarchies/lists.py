@@ -51,8 +51,13 @@ def read_list(path: PathLike, format: str | None, options: ReadOptions) -> Hiera
     delimiter = next((d for d in DELIMITERS if 2 * sum(d in text for text in texts) > len(texts)), "\t")
     if any("\t" in text for text in texts):
         delimiter = "\t"
-    format = format or ("children" if delimiter == "\t" else "edges")
-    return _from_families(lines if delimiter == "\t" else _trimmed(split(delimiter)), format)
+    lines = lines if delimiter == "\t" else _trimmed(split(delimiter))
+    return _from_families(lines, format or ("children" if delimiter == "\t" and not _is_edges(lines) else "edges"))
+
+
+def _is_edges(lines: Lines) -> bool:
+    """Whether a third cell is likelier a weight or a note than a child: parents repeat, and no line is longer."""
+    return all(len(cells) <= 3 for _, cells in lines) and len({cells[0] for _, cells in lines}) < len(lines)
 
 
 def _trimmed(lines: Lines) -> Lines:
