@@ -63,7 +63,7 @@ def calibration_error(marginals: Tensor, target: Tensor) -> Tensor:
     one label, would give nearly 0 for any model of a large hierarchy.
     """
     width = _width(marginals, None)
-    marginals, target = (check_probabilities(marginals, "marginals", width), check_sets(target, "target", width))
+    marginals, target = check_probabilities(marginals, "marginals", width), check_sets(target, "target", width)
     check_same_shape(marginals=marginals, target=target)
     return calibration_error_of(reliability_bins(marginals, target))
 

@@ -151,7 +151,7 @@ class HierarchicalClassifier(nn.Module):
 
     def loss(self, x: Any, target: Tensor) -> Tensor:
         """The masked loss, averaged over rows and ensemble members."""
-        logits, target = (self.calibrated(self.member_logits(x)), check_sets(target, "target", len(self.hierarchy)))
+        logits, target = self.calibrated(self.member_logits(x)), check_sets(target, "target", len(self.hierarchy))
         check_same_shape(probs=logits[0], target=target)
         return reduce_rows(masked_cross_entropy(logits, target, self.learned_cells(target)[0]), "mean")
 

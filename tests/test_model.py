@@ -58,8 +58,9 @@ def test_heads_without_eligible_rows_get_no_gradient():
     assert loss == 0 and not model.heads.weight.grad.any()
 
 
-def objective(model, marginal_weight, x, target):
-    return Objective(model, marginal_weight)(model.member_logits(x), target, *model.learned_cells(target)).mean()
+def objective(model, marginal_weight, x, target, brier_weight=16):
+    loss = Objective(model, marginal_weight, brier_weight)
+    return loss(model.member_logits(x), target, *model.learned_cells(target)).mean()
 
 
 @pytest.mark.parametrize("marginal_weight", [0, 0.5])
@@ -69,10 +70,13 @@ def test_unknown_below_masks_the_children_of_the_last_label(marginal_weight):
     assert (model.heads.bias.grad.flatten() != 0).tolist() == [True, True, True, True, False]
 
 
-def test_the_marginal_loss_is_the_cross_entropy_of_the_marginals():
+@pytest.mark.parametrize("brier_weight", [0, 16])
+def test_the_marginal_loss_is_cross_entropy_and_squared_error(brier_weight):
     model, (x, target) = hr.HierarchicalClassifier(hr.Linear(6), H), pets()
-    expected = nn.functional.binary_cross_entropy(hr.marginals(model(x), H), target.float()) * len(H)
-    torch.testing.assert_close(objective(model, 1, x, target), expected)
+    pair = hr.marginals(model(x), H), target.float()
+    expected = nn.functional.binary_cross_entropy(*pair) + brier_weight * nn.functional.mse_loss(*pair)
+    torch.testing.assert_close(objective(model, 1, x, target, brier_weight), expected * len(H))
+    torch.testing.assert_close(objective(model, 0, x, target, brier_weight), model.loss(x, target))
 
 
 def test_widths_are_checked():

@@ -96,7 +96,7 @@ def _read_header(lines: Lines, path: PathLike) -> tuple[list[Attribute], Hierarc
                     raise InputError("a second hierarchical attribute; only one is supported")
                 if declared:
                     continue
-                hierarchy, declared = (_read_hierarchy(_fields(kind[len("hierarchical") :].strip(" \t{}"))), kind)
+                hierarchy, declared = _read_hierarchy(_fields(kind[len("hierarchical") :].strip(" \t{}"))), kind
             unique, copies = name, 0
             while unique in attributes:
                 copies += 1

@@ -55,7 +55,7 @@ def cell_text(value: Any) -> str:
 
 
 def infer_types(frame: pd.DataFrame, categorical: Iterable[str] = ()) -> dict[str, str]:
-    """ "number" or "category" for each column."""
+    """Each column's type: number or category."""
     forced = {require_column(name, list(frame), "the data") for name in categorical}
     return {
         str(name): "number" if name not in forced and _is_numeric(column) else "category"

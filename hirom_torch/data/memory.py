@@ -31,14 +31,12 @@ def make_rows(
     places = [f"row {row}" for row in range(count)]
     first = None if scipy.sparse.issparse(inputs) or isinstance(inputs, pd.DataFrame) else next(iter(inputs))
     if scipy.sparse.issparse(inputs):
-        schema, inputs = (schema or Schema("sparse", {}, options), scipy.sparse.csr_array(inputs, dtype=np.float32))
+        schema, inputs = schema or Schema("sparse", {}, options), scipy.sparse.csr_array(inputs, dtype=np.float32)
     elif _is_image(first):
         schema, inputs = schema or Schema("image", {}, options), object_array(list(inputs))
     elif isinstance(first, str):
-        schema, inputs = (
-            schema or Schema("text", {"text": "text"}, options),
-            object_array(list(map(cell_text, inputs))),
-        )
+        schema = schema or Schema("text", {"text": "text"}, options)
+        inputs = object_array(list(map(cell_text, inputs)))
     else:
         frame = inputs if isinstance(inputs, pd.DataFrame) else _as_frame(inputs, schema)
         frame = frame.rename(columns=str)

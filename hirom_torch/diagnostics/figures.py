@@ -11,15 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-BLUE, RED, GREEN, ORANGE, PINK, SKY, GREY = (
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#E69F00",
-    "#CC79A7",
-    "#56B4E9",
-    "#666666",
-)
+BLUE, RED, GREEN, ORANGE = "#0072B2", "#D55E00", "#009E73", "#E69F00"
+PINK, SKY, GREY = "#CC79A7", "#56B4E9", "#666666"
 MEASURE_STYLES: dict[str, dict[str, Any]] = {
     "LCP": {"color": PINK, "ls": ":", "label": "LCP: leaves that are pure"},
     "iLCP": {"color": GREEN, "ls": "--", "label": "iLCP: right calls in pure leaves"},

@@ -62,7 +62,7 @@ class PerLabelClassifier(HierarchicalEstimator):
         cv: int = 3,
         n_jobs: int | None = None,
     ) -> None:
-        self.estimator, self.hierarchy, self.miss_cost, self.max_labels = (estimator, hierarchy, miss_cost, max_labels)
+        self.estimator, self.hierarchy, self.miss_cost, self.max_labels = estimator, hierarchy, miss_cost, max_labels
         self.rule, self.platt, self.cv, self.n_jobs = rule, platt, cv, n_jobs
 
     def fit(self, X: Any, y: Any) -> Self:

@@ -60,7 +60,7 @@ class Experiment(Task):
         else:
             model, recipe = assemble(data, recipe, device)
             _record(model, data, recipe)
-        names = ("lr", "weight_decay", "backbone_lr", "marginal_weight", "embedding_eps")
+        names = ("lr", "weight_decay", "backbone_lr", "marginal_weight", "brier_weight", "embedding_eps")
         super().__init__(model, **{name: value for name in names if (value := getattr(recipe, name)) is not None})
         self.data, self.recipe, self.planned_device = data, recipe, device
         self.best = KeepBest(recipe.patience)

@@ -33,12 +33,13 @@ class Recipe:
         backbone_lr: The peak learning rate of a backbone that is fine-tuned.
         weight_decay: For AdamW.
         embedding_eps: Adam's epsilon for the embeddings of sparse features; larger is more cautious with rare ones.
-        marginal_weight: The share of the loss that is the marginals' cross-entropy; 0 is the plain masked loss.
+        marginal_weight: The share of the loss that is on the marginals; 0 is the plain masked loss.
         calibrate: Whether to calibrate the probabilities on held-out rows.
         miss_cost: The saved model's default: a number, balanced or best_f1.
         image_size: The side in pixels that images are resized to.
         augment: Whether images are cropped, mirrored and tinted at random while fine-tuning.
         max_tokens: How much of each text a transformer reads.
+        brier_weight: The weight of the marginals' squared error, where their cross-entropy has 1.
     """
 
     backbone: str | nn.Module | None = None
@@ -61,6 +62,7 @@ class Recipe:
     image_size: int | None = None
     augment: bool = True
     max_tokens: int = 256
+    brier_weight: float | None = None
 
     def filled(self, **defaults: Any) -> "Recipe":
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
@@ -75,6 +77,7 @@ def for_dense(recipe: Recipe, x: np.ndarray, target: scipy.sparse.csr_array, bat
     (rows, features), labels = x.shape, target.shape[1]
     explained = explained_share(x, target)
     noise = float(np.interp(explained, [0.25, 0.38], [1, 0]))
+    faint = float(np.interp(explained, [0.1, 0.15], [1, 0]))
     wide = float(np.interp(features / rows, [0.05, 0.25], [0, 1]))
     # Many features that explain nothing are what a network most easily makes things up from.
     idle = float(np.interp(explained, [-0.03, 0], [1, 0]) * np.interp(features / rows, [0.05, 0.15], [0, 1]))
@@ -86,7 +89,8 @@ def for_dense(recipe: Recipe, x: np.ndarray, target: scipy.sparse.csr_array, bat
         epochs=_epochs(rows, batch_size, steps=400 if noise > 0.5 else 1_600, least=min(40, 1_000_000 // rows)),
         lr=8e-3,
         weight_decay=round(0.3 + 2 * idle, 2),
-        marginal_weight=0.5,
+        marginal_weight=round(0.5 + 0.3 * faint, 2),
+        brier_weight=round(16 * faint, 1),
     )
     # As many members as two processor cores train in about a minute, or two for a large hierarchy.
     work = rows * (recipe.epochs or 1) * max(recipe.hidden or [1]) * (features + 600 + labels)

@@ -32,9 +32,10 @@ class Task(pl.LightningModule):
         lr: The peak learning rate.
         weight_decay: For weight matrices only.
         backbone_lr: A separate peak rate for a pretrained backbone.
-        marginal_weight: The share of the loss that is the marginals' cross-entropy; 0 is the masked loss.
+        marginal_weight: The share of the loss that is on the marginals; 0 is the masked loss.
         embedding_eps: Adam's epsilon for a sparse backbone's embeddings. A large one keeps a rare feature from
             taking steps as long as a common one's, which would let it memorise its rows.
+        brier_weight: The weight of the marginals' squared error, where their cross-entropy has 1.
     """
 
     def __init__(
@@ -45,12 +46,13 @@ class Task(pl.LightningModule):
         backbone_lr: float | None = None,
         marginal_weight: float = 0.0,
         embedding_eps: float = 1e-8,
+        brier_weight: float = 0.0,
     ) -> None:
         super().__init__()
-        if not (lr > 0 and weight_decay >= 0 and (backbone_lr or 0) >= 0 and 0 <= marginal_weight <= 1):
-            raise InputError("lr must be positive, weight_decay not negative, and marginal_weight from 0 to 1")
+        if not (lr > 0 and min(weight_decay, backbone_lr or 0, brier_weight) >= 0 and 0 <= marginal_weight <= 1):
+            raise InputError("lr must be positive, marginal_weight from 0 to 1, and other weights not negative")
         self.model, self.lr, self.weight_decay = model, lr, weight_decay
-        self.backbone_lr, self.objective = backbone_lr, Objective(model, marginal_weight)
+        self.backbone_lr, self.objective = backbone_lr, Objective(model, marginal_weight, brier_weight)
         self.embedding_eps = embedding_eps / model.members  # the loss is a mean over members
         self.metrics = nn.ModuleDict()
         self._rows_left = 0

@@ -62,7 +62,7 @@ class CostSensitiveTree(ClassifierMixin, BaseEstimator):
         categorical: Sequence[str] | None = None,
         positive: Any = None,
     ) -> None:
-        self.penalty, self.penalised, self.cost_matrix, self.criterion = (penalty, penalised, cost_matrix, criterion)
+        self.penalty, self.penalised, self.cost_matrix, self.criterion = penalty, penalised, cost_matrix, criterion
         self.minsplit, self.minbucket, self.cp, self.maxdepth = minsplit, minbucket, cp, maxdepth
         self.maxsurrogate, self.categorical, self.positive = maxsurrogate, categorical, positive
 

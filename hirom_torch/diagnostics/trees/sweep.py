@@ -110,10 +110,8 @@ def penalty_sweep(
     problem, presence = template.problem(X, y), template.penalised == "fp"
     if folds and not 2 <= folds <= len(problem.y):
         raise InputError(f"folds must be 0, or from 2 to the number of rows ({len(problem.y)}); found {folds}")
-    fold_of = np.empty(len(problem.y), int)
-    fold_of[np.lexsort((np.random.default_rng(seed).random(len(fold_of)), problem.y))] = np.arange(len(fold_of)) % max(
-        folds, 1
-    )
+    by_class = np.lexsort((np.random.default_rng(seed).random(len(problem.y)), problem.y))
+    fold_of = np.argsort(by_class) % max(folds, 1)
     trees, table, sizes = {}, [], []
     for penalty in progress("Fitting trees", sorted(set(penalties))):
         tree = trees[penalty] = copy(template).set_params(penalty=penalty).fit_problem(problem)
