@@ -77,10 +77,10 @@ def for_dense(recipe: Recipe, x: np.ndarray, target: scipy.sparse.csr_array, bat
     (rows, features), labels = x.shape, target.shape[1]
     explained = explained_share(x, target)
     noise = float(np.interp(explained, [0.25, 0.38], [1, 0]))
-    faint = float(np.interp(explained, [0.1, 0.15], [1, 0]))
+    faint = float(np.interp(explained, [-0.03, 0], [1, 0]))  # the probe does no better than label frequencies
     wide = float(np.interp(features / rows, [0.05, 0.25], [0, 1]))
     # Many features that explain nothing are what a network most easily makes things up from.
-    idle = float(np.interp(explained, [-0.03, 0], [1, 0]) * np.interp(features / rows, [0.05, 0.15], [0, 1]))
+    idle = faint * float(np.interp(features / rows, [0.05, 0.15], [0, 1]))
     recipe = recipe.filled(
         hidden=[256, 256],
         dropout=round(0.15 + noise * (0.35 - 0.15 * wide) + 0.3 * idle, 2),
