@@ -34,6 +34,7 @@ def cases():
     yield "Labels, as edges", "a.csv", lines(wide(past))
     yield "Ten times as many", "a.csv", lines(wide(10 * past))
     yield "Labels, as paths", "a.txt", lines(wide(past), " > ")
+    yield "Labels, as a table", "a.csv", lines([("parent_id", "id"), *wide(past)])
     yield "Labels, as JSON", "a.json", lambda path: path.write_text(json.dumps({"top": [c for _, c in wide(past)]}))
     yield "Depth, as edges", "a.csv", lines((f"n{i}", f"n{i + 1}") for i in range(10 * limits.DEPTH))
     yield "Depth, as a path", "a.txt", lines([[f"n{i}" for i in range(10 * limits.DEPTH)]], " > ")

@@ -1,6 +1,7 @@
 import pytest
 
 import hirom_torch as hr
+from hirom_torch import limits
 
 from . import oracles
 
@@ -149,3 +150,24 @@ def test_mistakes_are_named(tmp_path, name, text, message):
 def test_real_files(real_data, file, labels, is_tree):
     h = hr.read_hierarchy(real_data / file)
     assert (len(h), h.is_tree) == (labels, is_tree)
+
+
+@pytest.mark.parametrize(
+    "name, head, line, foot",
+    [
+        ("a.csv", "", "top,n{}\n", ""),
+        ("a.tsv", "", "top\tn{}\n", ""),
+        ("a.txt", "", "top -> n{}\n", ""),
+        ("a.txt", "", "top > n{} > same\n", ""),
+        ("a.csv", "id,name,parent\ntop,,\n", "{0},name {0},top\n", ""),
+        ("a.csv", "Level 1,Level 2\n", "top,n{}\n", ""),
+        ("a.json", '{"top": [', '"n{}",', '"last"]}'),
+    ],
+)
+def test_too_many_labels_are_refused_while_counting(tmp_path, monkeypatch, name, head, line, foot):
+    text = head + "".join(line.format(number) for number in range(500)) + foot
+    monkeypatch.setattr(limits, "LABELS", len(read(tmp_path, name, text)))
+    assert len(read(tmp_path, name, text)) == limits.LABELS
+    monkeypatch.setattr(limits, "LABELS", 300)
+    with pytest.raises(hr.InputError, match="labels so far is 50., above the limit of 300"):
+        read(tmp_path, name, text)

@@ -80,12 +80,14 @@ def _find_extras(parent_start: np.ndarray, parents: np.ndarray) -> tuple[np.ndar
     count = len(parent_start) - 1
     sizes, found = np.zeros(count + 1, dtype=np.int32), [np.zeros(0, dtype=np.int32)]
     lineages: list[np.ndarray] = []
-    pairs = 0
+    last_needed_by, pairs = np.full(count, -1, dtype=np.int32), 0
     joins = np.flatnonzero(np.diff(parent_start) > 1)
     for label in range(joins[-1] + 1 if len(joins) else 0):
         above = [lineages[parent] for parent in parents[parent_start[label] : parent_start[label + 1]]]
         if len(above) > 1:
-            found.append(np.setdiff1d(np.concatenate(above[:-1]), above[-1]))
+            last_needed_by[above[-1]] = label
+            others = np.concatenate(above[:-1])
+            found.append(np.unique(others[last_needed_by[others] != label]))
             sizes[label + 1] = len(found[-1])
             above = [above[-1], found[-1]]
         lineages.append(np.concatenate([*above, np.array([label], dtype=np.int32)]))

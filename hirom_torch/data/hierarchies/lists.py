@@ -3,19 +3,22 @@
 import itertools
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from ... import limits
 from ...errors import InputError
 from ...files import PathLike, extension
 from ...hierarchy import Hierarchy, join_path, split_path
 from ..cells import cell_text, column_key
-from ..grids import HEAD, delimited_records, sheet_records
+from ..grids import HEAD, Record, delimited_records, sheet_records
 from ..options import ReadOptions
+from ..rows import CHUNK_ROWS
 from .records import ID_KEYS, NAME_KEYS, PARENT_KEYS, Entry, from_entries, pick
 
 LIST_FORMATS = ("edges", "table", "paths", "children")
 DELIMITERS = ("\t", ";", ",", " ")
 PATH_KEYS = ("path", "paths", "full path", "category path", "labels")
+_COMMENT = re.compile(r"#(\s|#|$)|```")
 _LEVEL = re.compile(r"(level|tier) ?\d+")
 _NUMBERED = re.compile(r"(\S*\d\S*) - (.+)|(\d+)\s*[\t,;]\s*\"?(.+?)\"?")
 
@@ -23,36 +26,56 @@ Lines = Sequence[tuple[int, list[str]]]
 
 
 def read_list(path: PathLike, format: str | None, options: ReadOptions) -> Hierarchy:
-    def split(delimiter: str, most: int | None = None) -> Lines:
+    def records(delimiter: str) -> Iterator[Record]:
         if extension(path) == ".xlsx":
-            records = sheet_records(path, None, PARENT_KEYS + PATH_KEYS)
-        else:
-            records = delimited_records(path, delimiter, options, strict=False)
+            return sheet_records(path, None, PARENT_KEYS + PATH_KEYS)
+        return delimited_records(path, delimiter, options, strict=False)
+
+    def split(delimiter: str, most: int | None = None) -> Lines:
         lines = (
             (line, [unicodedata.normalize("NFC", cell_text(cell)) for cell in cells])
-            for line, cells in itertools.islice(records, most)
+            for line, cells in itertools.islice(records(delimiter), most)
         )
-        return [(line, cells) for line, cells in lines if cells and not re.match(r"#(\s|#|$)|```", cells[0])]
+        return [(line, cells) for line, cells in lines if cells and not _COMMENT.match(cells[0])]
 
+    separator = options.path_separator
     for delimiter in DELIMITERS:
-        for row, (_, cells) in enumerate(split(delimiter, HEAD if delimiter != " " else 1)):
-            if _is_header(cells, options.path_separator, format):
-                return _from_table(cells, split(delimiter)[row + 1 :], options.path_separator, format)
+        for row, (_, header) in enumerate(split(delimiter, HEAD if delimiter != " " else 1)):
+            if _is_header(header, separator, format):
+                key = pick(ID_KEYS + NAME_KEYS, header)
+                own = slice(header.index(key), header.index(key) + 1) if key else slice(None)
+                limits.check_label_count(tuple(cells[own]) for _, cells in records(delimiter))
+                return _from_table(header, split(delimiter)[row + 1 :], separator, format)
     if format == "table":
         raise InputError("found no header with an id column and a parent column")
+    likely = _between_labels(_trimmed(split("\t", CHUNK_ROWS)), format, separator)
+    if likely in DELIMITERS:
+        limits.check_label_count(cell for _, cells in records(likely) for cell in cells)
+    else:
+        limits.check_label_count(str(cells[-1]).rpartition("->")[2] for _, cells in records("\t"))
     lines = _trimmed(split("\t"))
-    if format != "paths" and all(len(cells) == 1 and "->" in cells[0] for _, cells in lines):
+    between = _between_labels(lines, format, separator)
+    if between is None:
+        return _from_paths(["\t".join(cells) for _, cells in lines], separator)
+    if between == "->":
         return _from_families(_trimmed([(line, split_path(cells[0], "->")) for line, cells in lines]), "edges")
+    if between == "\t":
+        return _from_families(lines, format or ("edges" if _is_edges(lines) else "children"))
+    return _from_families(_trimmed(split(between)), format or "edges")
+
+
+def _between_labels(lines: Lines, format: str | None, separator: str) -> str | None:
+    """What stands between the labels on a line, given the lines split by tabs. None if each line is one path."""
+    if format != "paths" and all(len(cells) == 1 and "->" in cells[0] for _, cells in lines):
+        return "->"
     # A tab between two names makes an edge, even where the names are paths.
     texts = ["\t".join(cells) for _, cells in lines]
     tabbed = any(len(cells) > 1 and not cells[0].isdecimal() for _, cells in lines)
-    if format == "paths" or (not format and not tabbed and any(options.path_separator in t for t in texts)):
-        return _from_paths(texts, options.path_separator)
-    delimiter = next((d for d in DELIMITERS if 2 * sum(d in text for text in texts) > len(texts)), "\t")
+    if format == "paths" or (not format and not tabbed and any(separator in text for text in texts)):
+        return None
     if any("\t" in text for text in texts):
-        delimiter = "\t"
-    lines = lines if delimiter == "\t" else _trimmed(split(delimiter))
-    return _from_families(lines, format or ("children" if delimiter == "\t" and not _is_edges(lines) else "edges"))
+        return "\t"
+    return next((d for d in DELIMITERS if 2 * sum(d in text for text in texts) > len(texts)), "\t")
 
 
 def _is_edges(lines: Lines) -> bool:

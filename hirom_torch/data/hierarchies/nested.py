@@ -51,7 +51,7 @@ def _mapping(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
 
 def _size(content: Any, sizes: dict[int, int]) -> int:
     """The number of values once YAML's aliases are expanded, found without expanding them."""
-    if not isinstance(content, dict | list):
+    if not isinstance(content, (dict, list)):
         return 1
     if id(content) not in sizes:
         inside = content.values() if isinstance(content, dict) else content
@@ -64,12 +64,15 @@ def _interpret(content: Any, path_names: bool, separator: str) -> Hierarchy:
         raise InputError("expected an object or a list of labels")
     if isinstance(content, list) and content:
         if all(isinstance(item, str) for item in content):
+            limits.check_label_count(content)
             return Hierarchy.from_paths(content, separator)
         if all(isinstance(item, list) and [type(part) for part in item] == [str, str] for item in content):
+            limits.check_label_count(name for edge in content for name in edge)
             return Hierarchy.from_edges(content)
         if all(isinstance(item, dict) for item in content) and any(map(_refers, content)):
             entries = [_entry(record, f"record {number}") for number, record in enumerate(content, start=1)]
             return from_entries(entries, all_declared=pick(["child"], content[0]) is None)
+    limits.check_label_count(path if path_names else path[-1] for path, _ in _walk(content, ()))
     found = list(_walk(content, ()))
     if path_names:
         return Hierarchy.from_paths([path for path, _ in found])
