@@ -13,13 +13,13 @@ FOLDER = RUNS / "scale"
 
 
 def titles(hierarchy, rows, path):
-    """Product titles: two words of the category's path, and three of 20,000 others."""
+    """Product titles: two words of the category's path, and eight of 20,000 others."""
     rng = np.random.default_rng(rows)
     filler = np.array(
         ["".join(letters) for letters in np.random.default_rng(0).choice(list("abdeiklmnoprstu"), (20_000, 6))]
     )
     labels = rng.choice(np.array(hierarchy.names, dtype=object), rows)
-    others = filler[(rng.random((rows, 3)) ** 3 * len(filler)).astype(int)].tolist()
+    others = filler[(rng.random((rows, 8)) ** 3 * len(filler)).astype(int)].tolist()
     texts = [" ".join([*label.replace(">", "").split()[-2:], *words]) for label, words in zip(labels, others)]
     pd.DataFrame({"text": texts, "labels": labels}).to_csv(path, index=False)
     return path

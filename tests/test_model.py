@@ -3,6 +3,7 @@ import copy
 import lightning.pytorch as pl
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 from scipy.special import expit
 from sklearn import metrics as sk
@@ -14,6 +15,7 @@ from hirom_torch import training
 from hirom_torch.calibration import Cells, fit_calibration
 from hirom_torch.training.heldout import count_labels
 from hirom_torch.training.objective import Objective
+from hirom_torch.training.recipe import Recipe, for_dense, for_sparse
 
 from . import oracles
 
@@ -77,6 +79,13 @@ def test_the_marginal_loss_is_cross_entropy_and_squared_error(brier_weight):
     expected = nn.functional.binary_cross_entropy(*pair) + brier_weight * nn.functional.mse_loss(*pair)
     torch.testing.assert_close(objective(model, 1, x, target, brier_weight), expected * len(H))
     torch.testing.assert_close(objective(model, 0, x, target, brier_weight), model.loss(x, target))
+
+
+def test_a_short_fit_under_a_huge_hierarchy_does_not_fill_memory_with_members():
+    x = np.random.default_rng(0).normal(size=(50, 3)).astype(np.float32)
+    for labels, members in [(100, (10, 5)), (38_000, (2, 2))]:
+        target, short = scipy.sparse.eye_array(50, labels, dtype=bool, format="csr"), Recipe(epochs=1)
+        assert (for_dense(short, x, target, 32).members, for_sparse(short, 50, 99, labels, 32).members) == members
 
 
 def test_widths_are_checked():

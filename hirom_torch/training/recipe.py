@@ -11,6 +11,7 @@ from torch import nn
 
 FOLDS = 10
 FOLD_ROWS = 20_000  # with more rows than this, a plain held-out share is large enough
+ENSEMBLE_HEAD_WEIGHTS = 20_000_000  # training takes about 40 bytes for each
 
 
 @dataclass(frozen=True)
@@ -94,14 +95,15 @@ def for_dense(recipe: Recipe, x: np.ndarray, target: scipy.sparse.csr_array, bat
     )
     # As many members as two processor cores train in about a minute, or two for a large hierarchy.
     work = rows * (recipe.epochs or 1) * max(recipe.hidden or [1]) * (features + 600 + labels)
-    return recipe.filled(members=int(np.clip((7.5e11 if labels > 1_000 else 4e11) / work, 1, FOLDS)))
+    affordable = (7.5e11 if labels > 1_000 else 4e11) / work
+    return recipe.filled(members=_members(affordable, FOLDS, (recipe.hidden or [1])[-1] * labels))
 
 
 def for_sparse(recipe: Recipe, rows: int, features: int, labels: int, batch_size: int) -> Recipe:
     width = 128 if labels <= 64 else 256
     return recipe.filled(
         hidden=[width],
-        members=int(np.clip(2.6e7 / (features * width), 1, 5)) if rows <= FOLD_ROWS else 1,
+        members=_members(2.6e7 / (features * width), 5, width * labels) if rows <= FOLD_ROWS else 1,
         dropout=0.5,
         input_dropout=0.3,
         epochs=_epochs(rows, batch_size, steps=450, least=3),
@@ -138,6 +140,10 @@ def explained_share(x: np.ndarray, target: scipy.sparse.csr_array) -> float:
     products = products - products.mean(0) - products.mean(1, keepdim=True) + products.mean()
     residuals = inverse / inverse.diagonal()[:, None]
     return float(1 - (residuals @ products * residuals).sum() / products.trace().clamp(min=1e-9))
+
+
+def _members(affordable: float, most: int, head_weights: int) -> int:
+    return int(np.clip(min(affordable, ENSEMBLE_HEAD_WEIGHTS / max(head_weights, 1)), 1, most))
 
 
 def _epochs(rows: int, batch_size: int, steps: int, least: int) -> int:

@@ -1,5 +1,6 @@
 """Sparse features, which reach the backbone as indices and values and are never made dense."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +68,18 @@ def select_columns(matrix: Any, columns: np.ndarray) -> scipy.sparse.csr_array:
     start = np.concatenate([[0], np.cumsum(known)]).astype(np.int32)[matrix.indptr]
     data = matrix.data[known].astype(np.float32, copy=False)
     return scipy.sparse.csr_array((data, places[known], start), (matrix.shape[0], len(columns)))
+
+
+def stack_rows(blocks: Iterable[scipy.sparse.csr_array], width: int) -> scipy.sparse.csr_array:
+    """Like `vstack` in float32, but without holding the blocks beside their copy."""
+    data, indices, sizes = bytearray(), bytearray(), [np.zeros(1, np.int32)]
+    for block in blocks:
+        data += block.data.astype(np.float32).tobytes()
+        indices += block.indices.astype(np.int32).tobytes()
+        sizes.append(np.diff(block.indptr))
+    start = np.concatenate(sizes).cumsum(dtype=np.int32)
+    arrays = np.frombuffer(data, np.float32), np.frombuffer(indices, np.int32), start
+    return scipy.sparse.csr_array(arrays, (len(start) - 1, width))
 
 
 def as_bags(matrix: scipy.sparse.csr_array) -> tuple[Tensor, Tensor, Tensor]:

@@ -16,7 +16,7 @@ from ...progress import progress
 from ..cells import cell_text
 from ..rows import object_array
 from .base import Preprocessor
-from .sparse import MOST_FEATURES, as_bags, commonest, select_columns
+from .sparse import MOST_FEATURES, as_bags, commonest, select_columns, stack_rows
 
 BUCKETS = 1 << 22  # for words, and as many again for characters
 FEWEST_NGRAMS = 40_000  # more are kept only where there are more rows than this
@@ -63,7 +63,7 @@ class NgramPreprocessor(TextPreprocessor):
     def prepare(self, inputs: np.ndarray) -> Any:
         if _characters(inputs) > CHARACTERS_KEPT or not len(inputs):
             return inputs
-        return scipy.sparse.vstack([self._weigh(c) for c in progress("Weighing n-grams", _chunks(inputs))], "csr")
+        return stack_rows(map(self._weigh, progress("Weighing n-grams", _chunks(inputs))), self.width)
 
     def batch(self, prepared: Any, training: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         return as_bags(prepared if scipy.sparse.issparse(prepared) else self._weigh(prepared))
