@@ -1,4 +1,4 @@
-"""How long a file that is past a limit takes to be refused, as a multiple of starting up on a tiny one."""
+"""How long a file that is past a limit takes to be refused, beside reading a tiny one."""
 
 import argparse
 import json

@@ -45,10 +45,8 @@ def finish(task: Task, split: Split, batch_size: int, calibrate: bool) -> None:
     if len(split) > most:
         split = replace(split, rows=np.random.default_rng(0).permutation(split.rows)[:most])
     model.reset_calibration()
-    with evaluating(model):
-        batches = (to_device(batch, model.slope.device) for batch in progress("Calibrating", split.loader(batch_size)))
-        logits = torch.cat([task.held_out_logits(batch).cpu() for batch in batches])
-    if not logits.isfinite().all():
+    logits = _held_out_logits(task, split, batch_size)
+    if not torch.stack(logits.aminmax()).isfinite().all():
         raise InputError("training diverged: the model's output is not finite. Try a lower lr")
     if calibrate:
         cells = _cells(model, split, logits)
@@ -71,6 +69,15 @@ def finish(task: Task, split: Split, batch_size: int, calibrate: bool) -> None:
         "balanced": balance(int(model.label_counts[0].sum()), all_cells),
         "best_f1": best_f1_miss_cost(curve),
     }
+
+
+def _held_out_logits(task: Task, split: Split, batch_size: int) -> Tensor:
+    model = task.model
+    logits = torch.empty(len(split), len(model.hierarchy), dtype=torch.promote_types(model.slope.dtype, torch.float32))
+    with evaluating(model):
+        for batch, part in zip(progress("Calibrating", split.loader(batch_size)), logits.split(batch_size)):
+            part.copy_(task.held_out_logits(to_device(batch, model.slope.device)))
+    return logits
 
 
 def _ensemble_share(model: HierarchicalClassifier, cells: Cells, slope: np.ndarray, shift: np.ndarray) -> float:
