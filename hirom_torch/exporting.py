@@ -71,7 +71,8 @@ def _write_onnx(graph: _Graph, inputs: dict[str, Tensor], shapes: Any, path: Pat
     require("onnxscript", "onnx")
     if sum(tensor.nbytes for tensor in graph.state_dict().values()) > ONNX_BYTES:
         raise InputError("one ONNX file holds 2 GB, and the model is larger; export to .pt2")
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for chatty in ("torch.onnx", "onnxscript"):
+        logging.getLogger(chatty).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             graph,

@@ -18,7 +18,8 @@ def main():
         def run(*command):
             subprocess.run(command, cwd=scratch, check=True)
 
-        url, bin_folder = f"git+{ROOT.as_uri()}", Path(scratch, "env/bin")
+        # The pip that Python 3.11 brings refuses a git URL without a host.
+        url, bin_folder = f"git+{ROOT.as_uri().replace('://', '://localhost', 1)}", Path(scratch, "env/bin")
         run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", url)
         wheel = next(Path(scratch).glob("*.whl")).as_uri()
         venv.create(bin_folder.parent, with_pip=True)
