@@ -88,6 +88,16 @@ def test_a_short_fit_under_a_huge_hierarchy_does_not_fill_memory_with_members():
         assert (for_dense(short, x, target, 32).members, for_sparse(short, 50, 99, labels, 32).members) == members
 
 
+def test_a_data_module_prepares_its_rows_for_the_model_in_use(fitted):
+    folder, file = fitted("table")
+    data, model = training.DataModule(str(file)), hr.load(folder)
+    training.Experiment(data, "cpu", backbone="linear")
+    data.use(model)
+    expected = model.preprocessor.prepare(data.train_rows.inputs)
+    np.testing.assert_array_equal(data.train_split.prepared, expected)
+    assert data.val_split.prepared.shape[1] == expected.shape[1]
+
+
 def test_widths_are_checked():
     with pytest.raises(hr.InputError, match="pass width"):
         hr.HierarchicalClassifier(nn.Identity(), H)

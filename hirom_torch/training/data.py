@@ -107,20 +107,27 @@ class DataModule(pl.LightningDataModule):
         """Take the training rows as they were prepared for a new model."""
         self.use(model, device)
         self.train_split = train
-        self.val_split = self.val_split if self.val_rows else replace(train, rows=held)
+        self.val_split = self._given_val_split() if self.val_rows else replace(train, rows=held)
 
     def use(self, model: HierarchicalClassifier, device: torch.device | None = None) -> None:
         """Prepare rows for this model from now on."""
         self.model, self._device = model, device or self._device
-        vars(self).pop("val_split", None)
+        for split in ("train_split", "val_split"):
+            vars(self).pop(split, None)  # each is prepared anew when it is next needed
         if self.workers is None:
             is_read_each_epoch = self.schema.kind == "image" and not isinstance(model.backbone, Frozen)
             self.workers = min(8, os.cpu_count() or 1) if is_read_each_epoch and self._device.type != "cpu" else 0
 
     @cached_property
+    def train_split(self) -> Split:
+        learn, _, folds = self.divide(self.model.members)
+        split = self.split_for(self.model, self.train_rows.inputs, self.train_target, self._device)
+        return replace(split, rows=learn, folds=folds)
+
+    @cached_property
     def val_split(self) -> Split:
         if self.val_rows:
-            return self.split_for(self.model, self.val_rows.inputs, self.val_target, self._device)
+            return self._given_val_split()
         _, held, folds = self.divide(self.model.members)
         split = self.split_for(self.model, take(self.train_rows.inputs, held), self.train_target[held], self._device)
         return split if folds is None else replace(split, folds=folds[held])
@@ -152,6 +159,10 @@ class DataModule(pl.LightningDataModule):
     @property
     def scoring_batch_size(self) -> int:
         return max(self.batch_size or 1, self.model.batch_size // self.model.members)
+
+    def _given_val_split(self) -> Split:
+        assert self.val_rows is not None
+        return self.split_for(self.model, self.val_rows.inputs, self.val_target, self._device)
 
     def _loader(self, split: Split, batch_size: int, shuffle: tuple[int, int] | None = None) -> DataLoader:
         place = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
