@@ -1,8 +1,8 @@
 """Sizes past which input is refused at once, before it can exhaust time or memory."""
 
 from collections.abc import Hashable, Iterable
-from itertools import islice
 
+from .batches import batched
 from .errors import InputError
 
 LABELS = 2_000_000
@@ -25,8 +25,7 @@ def check(what: str, found: float, limit: int) -> None:
 def check_label_count(mentions: Iterable[Hashable]) -> None:
     """Count distinct labels, and stop as soon as there are too many. This is far quicker than building them."""
     seen: set[Hashable] = set()
-    remaining = iter(mentions)
-    while batch := list(islice(remaining, 100_000)):
+    for batch in batched(mentions, 100_000):
         seen.update(batch)
         # A file can mention a few things that are not labels, such as its root and its header.
         if len(seen) > LABELS + 100:

@@ -14,7 +14,7 @@ import hirom_torch as hr
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 ORDER = [
-    *("__init__", "errors", "limits", "files", "progress", "compiled", "devices"),
+    *("__init__", "errors", "batches", "limits", "files", "progress", "compiled", "devices"),
     *("hierarchy", "graph", "checks", "costs", "functional", "decoding", "metrics", "calibration"),
     *("data", "backbones", "storage", "model", "evaluation", "prediction", "exporting"),
     *("training", "estimators", "diagnostics", "demo", "cli", "__main__"),

@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
+from ..batches import batched
 from ..errors import InputError, at, some
 from ..files import PathLike, open_text
 from ..hierarchy import Hierarchy
 from .cells import conform, require_column
 from .options import ReadOptions, as_list
-from .rows import CHUNK_ROWS, Rows, Schema, batched, chunk_rows, require_kind
+from .rows import CHUNK_ROWS, Rows, Schema, chunk_rows, require_kind
 
 DENSE_ATTRIBUTES = 2_000  # with more than this, sparse numeric rows stay sparse
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from ..batches import batched
 from ..errors import InputError, InputWarning
 from ..files import PathLike, extension, open_text
 from .cells import cell_text, is_total
 from .grids import HEAD, Record, choose_delimiter, delimited_records, find_header, sheet_records
 from .options import ReadOptions
-from .rows import CHUNK_ROWS, batched, chunk_rows
+from .rows import CHUNK_ROWS, chunk_rows
 
 FORMATS = {
     **dict.fromkeys([".csv", ".tsv", ".tab", ".txt"], "csv"),

@@ -11,11 +11,12 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from .. import limits
+from ..batches import batched
 from ..errors import InputError, InputWarning, at, some
 from ..files import PathLike
 from ..hierarchy import join_path
 from .options import ReadOptions
-from .rows import CHUNK_ROWS, Rows, Schema, batched, object_array, require_kind
+from .rows import CHUNK_ROWS, Rows, Schema, object_array, require_kind
 
 # Pillow opens more, but hands some of it (EPS) to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")

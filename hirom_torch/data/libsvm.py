@@ -8,11 +8,12 @@ import numpy as np
 import scipy.sparse
 
 from .. import limits
+from ..batches import batched
 from ..errors import InputError, at
 from ..files import PathLike, open_text
 from ..progress import log
 from .options import ReadOptions
-from .rows import CHUNK_ROWS, Rows, Schema, batched, require_kind
+from .rows import CHUNK_ROWS, Rows, Schema, require_kind
 
 
 def read_libsvm(path: PathLike, options: ReadOptions, schema: Schema | None, labelled: bool) -> Iterator[Rows]:

@@ -1,7 +1,6 @@
 """What every reader returns."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -74,12 +73,6 @@ def object_array(items: Sequence[Any]) -> np.ndarray:
 
 def chunk_rows(columns: int) -> int:
     return max(1, min(CHUNK_ROWS, CHUNK_CELLS // max(columns, 1)))
-
-
-def batched(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    iterator = iter(items)
-    while batch := list(itertools.islice(iterator, size)):
-        yield batch
 
 
 def concatenate(parts: Sequence[Rows]) -> Rows:

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from ..batches import batched
 from ..errors import InputError
 from ..files import PathLike, replacing
 from ..graph import graph_of
 from ..hierarchy import Hierarchy
-from .rows import CHUNK_ROWS, batched
+from .rows import CHUNK_ROWS
 
 
 class Predictions(NamedTuple):

@@ -78,9 +78,12 @@ def _fine_tuned(data: DataModule, recipe: Recipe, device: torch.device) -> _Part
 def _table(data: DataModule, recipe: Recipe) -> _Parts:
     frame = data.train_rows.inputs
     plain = preprocessing.TablePreprocessor.fit(frame, data.schema.columns)
-    recipe = _dense_recipe(data, recipe, plain.prepare(frame))
+    x = plain.prepare(frame)
+    recipe = _dense_recipe(data, recipe, x)
     chosen = plain.with_views(frame) if recipe.backbone == "mlp" and recipe.members != 1 else plain
-    backbone, x = _dense(recipe, chosen.width, views=chosen.width // plain.width), chosen.prepare(frame)
+    if chosen is not plain:
+        x = chosen.prepare(frame)
+    backbone = _dense(recipe, chosen.width, views=chosen.width // plain.width)
     if isinstance(backbone, backbones.MLP):
         backbone.deviations.copy_(torch.from_numpy(x[:50_000].std(0)))
     return _Parts(backbone, chosen, recipe, Split.whole(x, chosen.batch, data.train_target))
