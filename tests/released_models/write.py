@@ -14,7 +14,7 @@ import hirom_torch as hr
 
 from .. import oracles, samples
 
-SMALL = {"hidden": [4], "members": 2}
+SMALL = {"hidden": [4], "members": 2, "epochs": 10}
 CNN = {"backbone": "timm/test_efficientnet", "pretrained": False, "image_size": 32}
 DECODINGS = [{}, {"miss_cost": 20}, {"max_labels": 2}, {"rule": "leaf"}, {"rule": "f1"}]
 
@@ -28,7 +28,7 @@ def cases(scratch):
     dag = hr.Hierarchy.from_edges(oracles.PETS, {"dog": "Canis"})
     yield "table", features, table["labels"], SMALL, records
     yield "dag", features, pets, {"hierarchy": dag, **SMALL}, records
-    yield "linear", features, pets, {"hierarchy": dag, "backbone": "linear", "unknown_below": True}, records
+    yield "linear", features, pets, {"hierarchy": dag, "backbone": "linear", "unknown_below": True, "epochs": 10}, records
 
     sparse = hr.read_data(samples.write_libsvm(scratch)).inputs[:60, :40]
     yield "sparse", sparse, table["labels"], SMALL, sparse[:4].toarray().tolist()
@@ -37,8 +37,23 @@ def cases(scratch):
     words = texts["text"].tolist()
     bert = str(samples.write_transformer(scratch / "bert"))
     yield "ngram", words, texts["labels"], SMALL, words[:4]
-    yield "transformer", words, texts["labels"], {"backbone": bert, "freeze": False}, words[:4]
+    yield "transformer", words, texts["labels"], {"backbone": bert, "freeze": False, "epochs": 10}, words[:4]
     yield "frozen_transformer", words, texts["labels"], {"backbone": bert, "freeze": True, **SMALL}, words[:4]
+
+    one_path = [labels.split("|")[0] for labels in texts["labels"]]
+    yield "exclusive_table", features, one_path, SMALL, records
+    yield "svm", words, one_path, {}, words[:4]
+    yield "svm_encoder", words, one_path, {"encoder": bert}, words[:4]
+    yield "regression", words, one_path, {"backbone": bert, "freeze": True}, words[:4]
+    yield "names", None, None, {"hierarchy": hr.Hierarchy.from_paths(samples.PATHS)}, ["tea", "knives for sport"]
+    yield "tree", words, pets, {"hierarchy": dag, "backbone": "tree"}, words[:4]
+    yield "exclusive_tree", words, one_path, {"backbone": "tree"}, words[:4]
+
+    offers = texts[["text"]].assign(price=table["kitchen"])
+    yield "combined", offers, one_path, {"feature_columns": ["price"]}, offers[:4].to_dict("records")
+
+    proteins = ["".join(np.random.default_rng(row % 6).choice(list("ACDEFGHIKL"), 30)) for row in range(60)]
+    yield "sequence", proteins, pets, {"hierarchy": dag}, proteins[:4]
 
     images = np.random.default_rng(0).integers(0, 256, (60, 4, 4, 3), dtype=np.uint8)
     yield "image", images, pets, {**CNN, "freeze": True, **SMALL}, images[:4].tolist()
@@ -57,6 +72,7 @@ def answers(model, raw):
         "marginals": model.marginals(probs).tolist(),
         "decoded": [model.predict(raw, **options) for options in DECODINGS],
         "excess": model.excess.tolist(),
+        "ranked": [[label for label, _ in row] for row in model.rank(raw, k=1)],
     }
 
 
@@ -67,8 +83,9 @@ def main(release):
 
     with tempfile.TemporaryDirectory() as scratch:
         for name, inputs, labels, options, raw in cases(Path(scratch)):
-            model = hr.fit(inputs, labels, epochs=10, **options)
-            model.settings.pop("backbone")  # it can be a path on this machine
+            model = hr.fit(inputs, labels, **options)
+            for setting in ("backbone", "encoder"):
+                model.settings.pop(setting, None)  # it can be a path on this machine
             model.save(folder / name)
             expected = {"raw": raw, **answers(model, as_input(name, raw))}
             (folder / name / "expected.json").write_text(json.dumps(expected))
