@@ -13,7 +13,7 @@ import numpy as np
 
 import hirom_torch as hr
 from hirom_torch.data.targets import encode_targets, hierarchy_of
-from hirom_torch.evaluation import default_ignored
+from hirom_torch.evaluation.scores import go_roots
 
 from . import simple
 from .common import RUNS, hirom, kept, print_table
@@ -77,7 +77,7 @@ def measure_others(name):
     known, target = (encode_targets(rows, hierarchy, strict=False).closed.toarray() for rows in (train, test))
 
     def precision(scores):
-        return float(hr.micro_average_precision(scores, target, hierarchy, ignore=default_ignored(hierarchy)))
+        return float(hr.micro_average_precision(scores, target, hierarchy, ignore=go_roots(hierarchy)))
 
     by_sklearn = precision(simple.label_scores(train, known, test))
     if name not in TABULAR:

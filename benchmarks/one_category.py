@@ -16,7 +16,7 @@ from sklearn.metrics import f1_score
 
 import hirom_torch as hr
 from hirom_torch.data.targets import encode_targets
-from hirom_torch.training.encoding import encode_once
+from hirom_torch.inputs.encoding import encode_once
 
 from . import simple
 from .common import RUNS, hirom, kept, print_table

@@ -5,7 +5,7 @@ import subprocess
 import pandas as pd
 
 import hirom_torch as hr
-from hirom_torch.trees.sweep import PENALTIES
+from hirom_torch.diagnostics.trees.sweep import PENALTIES
 
 from .common import data_folder, median_seconds
 

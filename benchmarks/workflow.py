@@ -16,9 +16,9 @@ import pandas as pd
 import torch
 
 import hirom_torch as hr
-from hirom_torch.acceptance import Answers, choose_acceptance
+from hirom_torch.decoding.acceptance import Answers, choose_acceptance
 from hirom_torch.diagnostics.mistakes import judge
-from hirom_torch.scoring import Scored
+from hirom_torch.evaluation.scoring import Scored
 
 from . import simple
 from .common import RUNS, code_digest, data_folder, hirom, kept, print_table, python

@@ -7,11 +7,7 @@ probabilities, `marginals` their ancestor products, and label sets are bool.
 import importlib
 from typing import Any
 
-from . import _moved
-
 __version__ = "0.1.0"
-
-_moved.install()
 
 # Names are imported on first use, so that `hirom --help` loads no torch and prediction no Lightning.
 _MODULES = {
@@ -30,25 +26,26 @@ _MODULES = {
     "decoding": ["Decoder", "best_set", "cssa", "cssa_order", "decode", "decode_marginals"],
     "data.hierarchies": ["read_hierarchy"],
     "data.options": ["ReadOptions"],
-    "reading": ["make_rows", "read_data"],
+    "inputs.reading": ["make_rows", "read_data"],
     "batch": ["Batch"],
-    "calibration": ["calibrate"],
+    "fitting": ["audit", "calibrate", "fit"],
     "metrics": [
         "calibration_error",
+        "fmax",
         "hierarchical_f1",
         "hierarchical_precision",
         "hierarchical_recall",
         "macro_f1",
         "micro_average_precision",
+        "smin",
     ],
-    "cafa": ["fmax", "smin"],
     "backbones": ["MLP", "Linear"],
     "model": ["HierarchicalClassifier", "load"],
     "evaluation": ["evaluate"],
-    "answers": ["answer"],
-    "prediction": ["predict_file"],
-    "exporting": ["export"],
-    "training": ["Task", "audit", "fit"],
+    "inference.answers": ["answer"],
+    "inference.files": ["predict_file"],
+    "inference.exporting": ["export"],
+    "training": ["Task"],
     "estimators": ["HiromClassifier", "PerLabelClassifier", "hmc_scorer"],
     "diagnostics": ["CostSensitiveTree", "diagnose", "penalty_sweep"],
 }

@@ -1,11 +1,7 @@
 # What `__init__.py` imports on first use, spelled out for editors and type checkers.
-from .answers import answer as answer
 from .backbones import MLP as MLP
 from .backbones import Linear as Linear
 from .batch import Batch as Batch
-from .cafa import fmax as fmax
-from .cafa import smin as smin
-from .calibration import calibrate as calibrate
 from .data.hierarchies import read_hierarchy as read_hierarchy
 from .data.options import ReadOptions as ReadOptions
 from .decoding import Decoder as Decoder
@@ -24,7 +20,9 @@ from .estimators import HiromClassifier as HiromClassifier
 from .estimators import PerLabelClassifier as PerLabelClassifier
 from .estimators import hmc_scorer as hmc_scorer
 from .evaluation import evaluate as evaluate
-from .exporting import export as export
+from .fitting import audit as audit
+from .fitting import calibrate as calibrate
+from .fitting import fit as fit
 from .functional import balanced_miss_cost as balanced_miss_cost
 from .functional import gains as gains
 from .functional import h_loss as h_loss
@@ -34,19 +32,21 @@ from .functional import marginals as marginals
 from .functional import masked_loss as masked_loss
 from .functional import risk as risk
 from .hierarchy import Hierarchy as Hierarchy
+from .inference.answers import answer as answer
+from .inference.exporting import export as export
+from .inference.files import predict_file as predict_file
+from .inputs.reading.files import read_data as read_data
+from .inputs.reading.memory import make_rows as make_rows
 from .metrics import calibration_error as calibration_error
+from .metrics import fmax as fmax
 from .metrics import hierarchical_f1 as hierarchical_f1
 from .metrics import hierarchical_precision as hierarchical_precision
 from .metrics import hierarchical_recall as hierarchical_recall
 from .metrics import macro_f1 as macro_f1
 from .metrics import micro_average_precision as micro_average_precision
+from .metrics import smin as smin
 from .model import HierarchicalClassifier as HierarchicalClassifier
 from .model import load as load
-from .prediction import predict_file as predict_file
-from .reading.files import read_data as read_data
-from .reading.memory import make_rows as make_rows
 from .training import Task as Task
-from .training import audit as audit
-from .training import fit as fit
 
 __version__: str

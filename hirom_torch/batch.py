@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ._util.checks import as_tensor, check_range, check_sets
-from .counts import check_sparse_closed
 from .errors import InputError, InputWarning, some
 from .hierarchy import Hierarchy
+from .hierarchy.counts import check_sparse_closed
 
 INPUT_KEYS = ("inputs", "input", "x", "image", "images", "pixel_values", "features")
 TARGET_KEYS = ("target", "targets", "labels", "label", "y")
@@ -40,6 +40,16 @@ class Batch(NamedTuple):
     target: Any
     weights: Tensor | None = None
     fold: Tensor | None = None
+
+
+class Precomputed(NamedTuple):
+    """A backbone's output. Given in place of the input, it skips the backbone.
+
+    For held-out rows of a fit, `group` has a number that near copies share.
+    """
+
+    features: Any
+    group: Tensor | None = None
 
 
 def as_batch(batch: Any, labels: int) -> Batch:

@@ -16,7 +16,7 @@ def measure(devices):
     """Metrics on an odd number of rows, and on two rows whose average precision is 5/6."""
     trainer = pl.Trainer(accelerator="cpu", devices=devices, logger=False, enable_progress_bar=False)
     model = hr.HierarchicalClassifier(hr.Linear(2), hr.Hierarchy(["a", "b"]))
-    model.heads.weight.data = torch.eye(2)[None]
+    model.head.weight.data = torch.eye(2)[None]
     generator = torch.Generator().manual_seed(0)
     odd = torch.randn(7, 2, generator=generator), torch.rand(7, 2, generator=generator) < 0.5
     two = torch.tensor([[0.9, 0.8], [0.3, 0.2]]).logit(), torch.tensor([[1, 0], [1, 0]]).bool()

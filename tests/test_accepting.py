@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import hirom_torch as hr
-from hirom_torch.acceptance import Answers, choose_acceptance
-from hirom_torch.beliefs import DenseBeliefs
+from hirom_torch.decoding.acceptance import Answers, choose_acceptance
+from hirom_torch.decoding.predictions import DensePredictions
 
 from . import samples
 from .samples import hirom
@@ -213,5 +213,5 @@ def test_no_label_out_of_thousands_is_not_a_sure_answer():
     probs = torch.full((2, len(h)), 0.002)
     probs[1, 7] = 0.9
 
-    sureness = Answers.of(DenseBeliefs(probs, h, None), probs > 0.5).sureness
+    sureness = Answers.of(DensePredictions(probs, h, None), probs > 0.5).sureness
     assert sureness.tolist() == pytest.approx([0, 0.9])

@@ -10,7 +10,7 @@ from torchmetrics import MetricCollection
 
 import hirom_torch as hr
 from hirom_torch import training
-from hirom_torch.counts import count_labels
+from hirom_torch.hierarchy.counts import count_labels
 
 from .test_model import QUIET, H, pets
 
@@ -77,7 +77,7 @@ def overconfident(rows, seed):
 
 @pytest.mark.parametrize("most_cells", [1 << 26, 9_000])
 def test_calibrate_from_a_generator(most_cells, monkeypatch):
-    monkeypatch.setattr("hirom_torch.calibration.MOST_CELLS", most_cells)
+    monkeypatch.setattr("hirom_torch.fitting.calibration.MOST_CELLS", most_cells)
     model, x, target = overconfident(6_000, 0)
     hr.calibrate(model, zip(x.split(500), target.split(500)), miss_cost="best_f1")
 
@@ -94,7 +94,7 @@ def test_calibrate_from_a_generator(most_cells, monkeypatch):
 
 @pytest.mark.parametrize("kept_cells", [1 << 26, 10])
 def test_batches_score_like_rows(kept_cells, monkeypatch):
-    monkeypatch.setattr("hirom_torch.scoring.KEPT_CELLS", kept_cells)
+    monkeypatch.setattr("hirom_torch.evaluation.scoring.KEPT_CELLS", kept_cells)
     model, x, target = overconfident(300, 0)
     hr.calibrate(model, [overconfident(100, 1)[1:]])
 

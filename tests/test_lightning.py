@@ -3,12 +3,12 @@
 import lightning.pytorch as pl
 import pytest
 import torch
+from hirom_torch.training.plan import Plan
 from torch.utils.data import DataLoader
 
 import hirom_torch as hr
+from hirom_torch.recipe import Recipe
 from hirom_torch.training.batches import Split
-from hirom_torch.training.plan import Plan
-from hirom_torch.training.recipe import Recipe
 
 from . import samples
 from .samples import hirom

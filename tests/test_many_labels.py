@@ -12,7 +12,7 @@ from hirom_torch import storage
 from hirom_torch.backbones import TreeScores
 from hirom_torch.heads import ExclusiveTreeHead, TreeHead
 from hirom_torch.inputs import SparsePreprocessor
-from hirom_torch.training.label_tree import nodes
+from hirom_torch.scorers.label_tree import nodes
 
 from .samples import hirom
 

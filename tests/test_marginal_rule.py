@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import hirom_torch as hr
-from hirom_torch.counts import count_labels
+from hirom_torch.hierarchy.counts import count_labels
 
 from . import oracles
 from .samples import hirom

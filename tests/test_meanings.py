@@ -12,7 +12,7 @@ import hirom_torch as hr
 from hirom_torch.backbones import LabelScores
 from hirom_torch.inputs.bags import as_bags
 from hirom_torch.inputs.hashing import BUCKETS, hash_ngrams
-from hirom_torch.training.svm_solver import Svms, fit_svms
+from hirom_torch.scorers.svm_solver import Svms, fit_svms
 
 from . import samples
 from .samples import hirom

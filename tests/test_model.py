@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import scipy.sparse
 import torch
+from hirom_torch.training.objective import Objective
+from hirom_torch.training.presets import for_dense, for_sparse
 from scipy.special import expit
 from sklearn import metrics as sk
 from torch import nn
@@ -12,11 +14,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import hirom_torch as hr
 from hirom_torch import training
-from hirom_torch.counts import count_labels
 from hirom_torch.heads.platt import Examples, fit_platt
-from hirom_torch.training.objective import Objective
-from hirom_torch.training.presets import for_dense, for_sparse
-from hirom_torch.training.recipe import Recipe
+from hirom_torch.hierarchy.counts import count_labels
+from hirom_torch.recipe import Recipe
 
 from . import oracles
 
@@ -54,11 +54,11 @@ def test_your_own_loop_learns(backbone, device):
 def test_heads_without_eligible_rows_get_no_gradient():
     model = hr.HierarchicalClassifier(hr.Linear(6), H)
     model.loss(torch.randn(3, 6), H.encode([[]] * 3)).backward()
-    assert model.heads.weight.grad[..., :2].all() and not model.heads.weight.grad[..., 2:].any()
+    assert model.head.weight.grad[..., :2].all() and not model.head.weight.grad[..., 2:].any()
     model.zero_grad()
     loss = model.loss(torch.randn(0, 6), H.encode([]))
     loss.backward()
-    assert loss == 0 and not model.heads.weight.grad.any()
+    assert loss == 0 and not model.head.weight.grad.any()
 
 
 def objective(model, marginal_weight, x, target, brier_weight=16):
@@ -70,7 +70,7 @@ def objective(model, marginal_weight, x, target, brier_weight=16):
 def test_unknown_below_masks_the_children_of_the_last_label(marginal_weight):
     model = hr.HierarchicalClassifier(hr.Linear(6), H, unknown_below=True)
     objective(model, marginal_weight, torch.randn(1, 6), H.encode([["dog"]])).backward()
-    assert (model.heads.bias.grad.flatten() != 0).tolist() == [True, True, True, True, False]
+    assert (model.head.bias.grad.flatten() != 0).tolist() == [True, True, True, True, False]
 
 
 @pytest.mark.parametrize("marginal_weight", [0, 0.5])

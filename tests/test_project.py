@@ -10,18 +10,18 @@ from pathlib import Path
 import nbclient
 import nbformat
 import pytest
+from hirom_torch.fitting.fit import DATA_OPTIONS, READ_OPTIONS, RECIPE_OPTIONS
 
 import hirom_torch as hr
-from hirom_torch.training.fitting import DATA_OPTIONS, READ_OPTIONS, RECIPE_OPTIONS
-from hirom_torch.training.options import FitOptions
+from hirom_torch.fitting.options import FitOptions
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 ORDER = [
     *("_moved", "__init__", "errors", "_util", "hierarchy", "costs", "functional", "decoding", "metrics"),
-    *("counts", "ranking", "cafa", "tally", "goals", "batch", "provenance", "heads", "backbones", "branches"),
+    *("counts", "ranking", "cafa", "sums", "goals", "batch", "provenance", "heads", "backbones", "branches"),
     *(
-        "beliefs",
+        "predictions",
         "acceptance",
         "data",
         "inputs",

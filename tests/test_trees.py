@@ -10,7 +10,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import hirom_torch as hr
 from hirom_torch.diagnostics import label_problem
-from hirom_torch.trees.nodes import Node, set_heights
+from hirom_torch.diagnostics.trees.nodes import Node, set_heights
 
 REFERENCES = [
     f"{case}_{criterion}_{side}"

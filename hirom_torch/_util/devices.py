@@ -23,6 +23,17 @@ def choose_device(name: str = "auto") -> torch.device:
         raise InputError(f"cannot use the device {name!r}: {error}".splitlines()[0]) from None
 
 
+def device_numbers(devices: Any, device: torch.device) -> list[int]:
+    """On one machine, for the forms that Lightning's `devices` takes."""
+    if isinstance(devices, list | tuple):
+        return list(devices)
+    if str(devices) in ("auto", "-1"):
+        return list(range(torch.cuda.device_count() if device.type == "cuda" else 1))
+
+    numbers = [int(part) for part in str(devices).split(",") if part.strip().isdecimal()]
+    return (numbers if "," in str(devices) else list(range(sum(numbers)))) or [0]
+
+
 def widest_float(device: torch.device) -> torch.dtype:
     """Apple's GPUs have no float64, and nor have many runtimes for exported graphs."""
     return torch.float32 if device.type == "mps" or torch.compiler.is_exporting() else torch.float64

@@ -21,7 +21,7 @@ HEAD_WEIGHTS = 1_000_000_000
 KNAPSACK_CELLS = 100_000_000  # labels worth predicting in one row, times max_labels
 F1_LABELS = 50_000
 F1_EXPECTED_SIZE = 1_000
-NPZ_LABELS = 200_000  # of a label tree
+NPZ_LABELS = 200_000
 REQUEST_BYTES = 10_000_000  # unless the server is told otherwise
 BYTES_PER_CELL = 8  # a float32 result, and the parts that it is joined from
 

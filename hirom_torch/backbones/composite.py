@@ -1,4 +1,4 @@
-"""A backbone for rows that are seen in several ways, and whose labels have scores of their own."""
+"""Backbones for rows that are seen in several ways: as bags of features, through an encoder, and as a table."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._util.devices import full_precision
-from .frozen import Features
 from .mlp import Ensemble, SparseMLP, members_of
 from .scores import LabelScores
 
@@ -21,20 +20,16 @@ class Views(NamedTuple):
     bags: tuple[Tensor, ...] | None
     embedding: Tensor | None
     table: Tensor | None
+    words: tuple[Tensor, ...] | None = None
 
 
-class Composite(Ensemble):
-    """Returns what a network learned from the views, and then each source's score for each label.
-
-    The input is the tensors of the bags, of the encoder and of the table, one after another. `Features`
-    stand for the output, computed earlier.
+class MultiView(Ensemble):
+    """Takes the tensors of the bags, the encoder, the table and the words, one after another.
 
     Args:
         encoder: A pretrained encoder.
-        network: A `SparseMLP` if there are bags, and otherwise a network on the embedding and the table.
-        scores: Fixed scores. They read the bags, and the embedding and the table as `dense` gives them.
         has_bags: Whether the input starts with bags.
-        table_width: The number of table features that it ends with.
+        table_width: The number of table features.
         is_frozen: Whether the encoder stays as it is.
     """
 
@@ -43,38 +38,17 @@ class Composite(Ensemble):
     table_scale: Tensor
 
     def __init__(
-        self,
-        encoder: Any = None,
-        network: Any = None,
-        scores: Sequence[LabelScores] = (),
-        has_bags: bool = False,
-        table_width: int = 0,
-        is_frozen: bool = True,
+        self, encoder: Any = None, has_bags: bool = False, table_width: int = 0, is_frozen: bool = True
     ) -> None:
         super().__init__()
-        self.config = {"has_bags": has_bags, "table_width": table_width, "is_frozen": is_frozen}
+        self.config: dict[str, Any] = {"has_bags": has_bags, "table_width": table_width, "is_frozen": is_frozen}
         self.encoder = encoder.requires_grad_(False).eval() if encoder and is_frozen else encoder
-        self.network = network
-        self.scores: Any = nn.ModuleList(scores)
 
         self.embedding_width = encoder.out_features if encoder else 0
         self.dense_width = self.embedding_width + table_width
         self.register_buffer("mean", torch.zeros(self.dense_width))
         self.register_buffer("std", torch.ones(self.dense_width))
         self.register_buffer("table_scale", torch.ones(()))
-
-    @property
-    def members(self) -> int:  # type: ignore[override]
-        return members_of(self.network)
-
-    @property
-    def sources(self) -> list[str]:
-        return [source for scores in self.scores for source in scores.sources]
-
-    @property
-    def out_features(self) -> int:
-        learned = self.network.out_features if self.network else 0
-        return learned + sum(scores.column_of_label.numel() for scores in self.scores)
 
     def fit_scales(self, embedding: Tensor | None, table: Tensor | None) -> None:
         """From the training rows."""
@@ -91,23 +65,6 @@ class Composite(Ensemble):
         if self.encoder and self.config["is_frozen"]:
             self.encoder.eval()
         return self
-
-    def forward(self, x: Any) -> Tensor:
-        if isinstance(x, Features):
-            return x.values
-
-        views = x if isinstance(x, Views) else self._views(x)
-        dense = self.dense(views)
-
-        features = []
-        if isinstance(self.network, SparseMLP):
-            features.append(self.network(views.bags, dense))
-        elif self.network:
-            features.append(self.network(self.standardized(views)))
-
-        with full_precision(dense.device):
-            features += [scores(views.bags, dense).flatten(1) for scores in self.scores]
-        return torch.cat(features, dim=1)
 
     def dense(self, views: Views) -> Tensor:
         """The embedding and the table, on the scale of a row of n-grams."""
@@ -127,8 +84,15 @@ class Composite(Ensemble):
         features = torch.cat([part for part in (views.embedding, views.table) if part is not None], dim=1)
         return (features - self.mean) / self.std
 
-    def _views(self, x: Any) -> Views:
+    def views(self, x: Any) -> Views:
+        if isinstance(x, Views):
+            return x
+
         tensors = [x] if isinstance(x, Tensor) else list(x)
+        words = None
+        if self.config.get("has_words"):
+            words = tuple(tensors[-3:])
+            tensors = tensors[:-3]
         table = tensors.pop() if self.config["table_width"] else None
 
         bags = None
@@ -137,4 +101,43 @@ class Composite(Ensemble):
             tensors = tensors[3:]
 
         embedding = self.encoder(tensors[0] if len(tensors) == 1 else tensors) if self.encoder else None
-        return Views(bags, embedding, table)
+        return Views(bags, embedding, table, words)
+
+
+class Composite(MultiView):
+    """Returns what a network learned from the views.
+
+    Args:
+        network: A `SparseMLP` if there are bags, and otherwise a network on the embedding and the table.
+        scores: In a model of format 2, fixed scores for each label, which follow the network's output.
+        options: Those of `MultiView`.
+    """
+
+    def __init__(
+        self, encoder: Any = None, network: Any = None, scores: Sequence[LabelScores] = (), **options: Any
+    ) -> None:
+        super().__init__(encoder, **options)
+        self.network = network
+        self.scores: Any = nn.ModuleList(scores)
+
+    @property
+    def members(self) -> int:  # type: ignore[override]
+        return members_of(self.network)
+
+    @property
+    def out_features(self) -> int:
+        return sum(part.out_features for part in [self.network, *self.scores] if part)
+
+    def forward(self, x: Any) -> Tensor:
+        views = self.views(x)
+        dense = self.dense(views)
+
+        features = []
+        if isinstance(self.network, SparseMLP):
+            features.append(self.network(views.bags, dense))
+        elif self.network:
+            features.append(self.network(self.standardized(views)))
+
+        with full_precision(dense.device):
+            features += [scores(views.bags, dense) for scores in self.scores]
+        return torch.cat(features, dim=1)

@@ -52,7 +52,7 @@ def _run(arguments: list[str], owns_process: bool) -> None:
     arguments = ["--help" if argument == "--help_all" else argument for argument in arguments]
 
     if command in TRAINING_COMMANDS and not wants_short_help:
-        _imported("..training.audit_cli" if command == "audit" else "..training.cli", owns_process).run(arguments)
+        _imported(".audit" if command == "audit" else ".fit", owns_process).run(arguments)
     else:
         arguments = [arguments[0], "--help"] if command in TRAINING_COMMANDS else arguments
         options = build_parser(wants_short_help).parse_args(arguments)

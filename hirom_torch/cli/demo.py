@@ -8,10 +8,10 @@ import pandas as pd
 from .._util.files import replacing
 from ..data.rows import Rows
 from ..demo import digit_pairs, digits_hierarchy, draw_examples
-from ..evaluation import evaluate
+from ..evaluation.scores import evaluate
+from ..fitting import fit
+from ..inputs.reading.memory import make_rows
 from ..model import HierarchicalClassifier
-from ..reading.memory import make_rows
-from ..training import fit
 from .shared import print_table
 
 SCORED_MISS_COSTS = (0.2, 1, 3, 10, 50)

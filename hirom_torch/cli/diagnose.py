@@ -8,9 +8,9 @@ from pathlib import Path
 from .._util.progress import log
 from ..diagnostics.diagnosis import MISS_COSTS, Diagnosis, diagnose
 from ..diagnostics.report import decision, recommendation, summary, write_report
+from ..inference.files import schema_of
+from ..inputs.reading.files import read_data
 from ..model import HierarchicalClassifier, load
-from ..prediction import schema_of
-from ..reading.files import read_data
 from .shared import check_report_name, files, print_findings, read_options
 
 

@@ -5,10 +5,10 @@ from argparse import Namespace
 from typing import Any
 
 from ..errors import some
-from ..evaluation import evaluate
+from ..evaluation.scores import evaluate
+from ..inference.files import schema_of
+from ..inputs.reading.files import read_data
 from ..model import load
-from ..prediction import schema_of
-from ..reading.files import read_data
 from .shared import decoding_options, files, print_table, read_options
 
 SHOWN = {

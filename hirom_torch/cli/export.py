@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from ..exporting import export
+from ..inference.exporting import export
 from ..model import load
 
 

@@ -18,8 +18,8 @@ from ..data.rows import Rows, Schema
 from ..data.targets import encode_targets, hierarchy_of
 from ..errors import InputError, some
 from ..hierarchy import Hierarchy
-from ..reading.files import read_data
-from ..reading.summary import columns_by_use, example_path
+from ..inputs.reading.files import read_data
+from ..inputs.reading.summary import columns_by_use, example_path
 from .shared import read_options
 
 HIERARCHY_OPTIONS = ("subtree", "namespace", "path_names", "language")

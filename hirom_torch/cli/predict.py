@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from .._util.devices import choose_device
 from .._util.files import refuse_overwriting
+from ..inference.files import predict_file, schema_of
 from ..model import load
-from ..prediction import predict_file, schema_of
 from .shared import decoding_options, files, read_options
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from .._util.progress import log
 from ..data.cells import require_column
 from ..data.hierarchies import read_hierarchy
-from ..reading.files import read_data
-from ..trees.problems import label_problem, read_problem
-from ..trees.report import recommendation, summary, write_report
-from ..trees.sweep import PENALTIES, penalty_sweep
+from ..diagnostics.trees.problems import label_problem, read_problem
+from ..diagnostics.trees.report import recommendation, summary, write_report
+from ..diagnostics.trees.sweep import PENALTIES, penalty_sweep
+from ..inputs.reading.files import read_data
 from .shared import check_report_name, print_findings, read_options
 
 PASSED_ON = "penalised criterion minsplit minbucket maxdepth maxsurrogate cp positive folds max_error coverage seed"

@@ -15,6 +15,7 @@ class ReadOptions:
         text_columns: The columns to read as text, each of which counts the same however long it is. Default: text.
         image_column: The column of image paths, relative to the file. Default: image.
         id_column: The column that is carried to the output. Default: id.
+        group_column: Rows that share it are never split between learning and checking. It is never a feature.
         ignore_columns: Columns that are not features.
         categorical: Columns that are categories even where they look like numbers.
         label_separator: What stands between the labels in a cell.
@@ -63,6 +64,7 @@ class ReadOptions:
     labels: str | None = None
     lists_are_paths: bool = False
     literal_labels: bool = False
+    group_column: str | None = None
 
     def for_other_files(self) -> "ReadOptions":
         """Without the choices that describe how one file was saved."""

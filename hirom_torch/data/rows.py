@@ -69,6 +69,7 @@ class Rows:
         hierarchy: The one that the file declares, if it does.
         is_numbered: Whether the ids are the rows' numbers.
         cells: For a table that is read without its labels, all its columns as the file has them.
+        groups: The name of each row's group, if the rows have a `group_column`.
     """
 
     schema: Schema
@@ -79,6 +80,7 @@ class Rows:
     hierarchy: Hierarchy | None = None
     is_numbered: bool = False
     cells: pd.DataFrame | None = None
+    groups: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -92,7 +94,8 @@ class Rows:
             picks = np.asarray(picks, dtype=int)
 
         cells = None if self.cells is None else take(self.cells, picks)
-        return replace(self, inputs=take(self.inputs, picks), cells=cells, **lists)
+        groups = None if self.groups is None else self.groups[picks]
+        return replace(self, inputs=take(self.inputs, picks), cells=cells, groups=groups, **lists)
 
 
 _LISTS = ("labels", "ids", "places")
@@ -145,11 +148,13 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
         names = [name for hierarchy in declared for name in hierarchy.names]
         declared = [Hierarchy(names, [edge for hierarchy in declared for edge in hierarchy.edges])]
 
+    names_of_groups = [np.full(len(part), "", object) if part.groups is None else part.groups for part in parts]
     return Rows(
         parts[0].schema,
         joined,
         hierarchy=next(iter(declared), None),
         is_numbered=all(part.is_numbered for part in parts),
+        groups=np.concatenate(names_of_groups) if any(part.groups is not None for part in parts) else None,
         **lists,
     )
 

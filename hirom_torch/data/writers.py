@@ -1,4 +1,4 @@
-"""Predictions to CSV, Excel, JSON Lines, Parquet, NumPy and CAFA files, a chunk at a time."""
+"""DenseRows to CSV, Excel, JSON Lines, Parquet, NumPy and CAFA files, a chunk at a time."""
 
 import csv
 import json
@@ -28,7 +28,7 @@ _SIGNED_NUMBER = re.compile(r"-[\d.,]*(e[-+]?\d+)?")
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
-class Predictions(NamedTuple):
+class DenseRows(NamedTuple):
     ids: list[str]
     marginals: Tensor
     pred: Tensor
@@ -54,7 +54,7 @@ def write_records(path: PathLike, records: Iterable[dict[str, Any]], fields: dic
                 writer.writerows([_cell(value, separator) for value in record.values()] for record in records)
 
 
-def write_arrays(path: PathLike, chunks: Iterable[Predictions], hierarchy: Hierarchy) -> None:
+def write_arrays(path: PathLike, chunks: Iterable[DenseRows], hierarchy: Hierarchy) -> None:
     with replacing(path) as scratch:
         _write_npz(scratch, chunks, hierarchy)
 
@@ -136,7 +136,7 @@ def _write_parquet(path: Path, records: Iterable[dict[str, Any]], fields: dict[s
             writer.write_table(pa.Table.from_pylist(batch, schema))
 
 
-def _write_npz(path: Path, chunks: Iterable[Predictions], hierarchy: Hierarchy) -> None:
+def _write_npz(path: Path, chunks: Iterable[DenseRows], hierarchy: Hierarchy) -> None:
     # An array's header gives its number of rows, so the rows wait on disk until all are counted.
     with tempfile.TemporaryFile(dir=path.parent) as marginals, tempfile.TemporaryFile(dir=path.parent) as labels:
         ids = []

@@ -8,10 +8,10 @@ from ..costs import prices
 from ..functional import gains_at
 from ..hierarchy import Hierarchy
 from ..hierarchy.passes import LabelGraph
-from .single_path import best_one_path
+from .single_path import best_one_path, never_empty
 from .threshold import threshold_on_graph
 
-RULES_ON_GRAPH = ("hirom", "one_path")
+RULES_ON_GRAPH = ("hirom", "non_empty", "one_path")
 
 
 class GraphDecoder(nn.Module):
@@ -30,6 +30,8 @@ class GraphDecoder(nn.Module):
     def forward(self, probs: Tensor, graph: LabelGraph) -> Tensor:
         if self.rule == "hirom":
             return threshold_on_graph(probs, graph, self.miss_cost)
+        if self.rule == "non_empty":
+            return never_empty(threshold_on_graph(probs, graph, self.miss_cost), probs, graph.levels[0].stop)
 
         marginals = graph.marginals(probs.to(widest_float(probs.device)))
         return best_one_path(gains_at(marginals, self.miss, self.false_alarm), probs, graph)

@@ -17,10 +17,10 @@ from .best_set import TIME_LIMIT, best_set_of
 from .cssa import select_prefix
 from .f1 import SAMPLES, best_expected_f1
 from .h_loss import least_h_loss
-from .single_path import best_one_path, best_path, compiled_one_path, most_probable_leaf
+from .single_path import best_one_path, best_path, compiled_one_path, most_probable_leaf, never_empty
 from .threshold import above_threshold
 
-RULES = ("hirom", "cssa", "top_down", "h_loss", "path", "leaf", "f1", "one_path")
+RULES = ("hirom", "cssa", "top_down", "h_loss", "path", "leaf", "f1", "one_path", "non_empty")
 
 
 def default_rule(hierarchy: Hierarchy) -> str:
@@ -63,7 +63,7 @@ def decode(
         miss_cost: How many times worse a miss is than a false alarm: one number, or one per label.
         max_labels: The most labels in a row, ancestors included. `hirom`, `cssa` and `f1` choose within it; the other
             rules keep the most probable labels of their answer.
-        rule: `hirom`, `cssa`, `top_down`, `h_loss`, `path`, `leaf`, `f1` or `one_path`.
+        rule: `hirom`, `cssa`, `top_down`, `h_loss`, `path`, `leaf`, `f1`, `one_path` or `non_empty`.
         costs: Label costs to use in place of `hierarchy.costs`.
         time_limit: Seconds a row, for `max_labels` on a DAG; see `best_set`.
         samples: The draws a row from which `f1` is estimated under the product over all ancestors.
@@ -79,6 +79,10 @@ def decode(
         raise InputError(f"rule must be one of {', '.join(RULES)}; found {rule!r}")
     probs = check_floats(probs, "probs", len(hierarchy))
     miss_cost = check_miss_cost(miss_cost, hierarchy)
+
+    if rule == "non_empty":
+        pred = decode(probs, hierarchy, miss_cost, max_labels, costs=costs, time_limit=time_limit)
+        return pred if max_labels == 0 else never_empty(pred, probs, int(hierarchy.structure.level_start[1]))
 
     # At one miss cost the labels of positive gain are closed, so CSSA would only find them again, on a DAG on the host.
     is_least_risk = rule == "hirom" or (rule == "cssa" and not probs.is_cpu)

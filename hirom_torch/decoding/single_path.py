@@ -36,9 +36,19 @@ def best_one_path(gains: Tensor, probs: Tensor, graph: LabelGraph) -> Tensor:
 
 def compiled_one_path(probs: Tensor, hierarchy: Hierarchy, miss: Tensor, false_alarm: Tensor) -> Tensor:
     """`best_one_path` on a tree, in one pass over each row."""
-    never_empty = chance_of_empty(probs, graph_of(hierarchy, probs.device))[:, 0] == 0
-    needs_path = (never_empty & hierarchy.is_exclusive).long().numpy()
+    cannot_be_empty = chance_of_empty(probs, graph_of(hierarchy, probs.device))[:, 0] == 0
+    needs_path = (cannot_be_empty & hierarchy.is_exclusive).long().numpy()
     return kernels.run(kernels.one_path_rows, probs, hierarchy, miss.numpy(), false_alarm.numpy(), per_row=needs_path)
+
+
+def never_empty(pred: Tensor, probs: Tensor, top_labels: int) -> Tensor:
+    """An empty answer gets the likeliest top label. At one miss cost no other set that is not empty risks less."""
+    likeliest = probs[..., :top_labels].argmax(-1, keepdim=True)
+    is_likeliest = torch.arange(top_labels, device=probs.device) == likeliest
+
+    top = pred[..., :top_labels]
+    top = top | (is_likeliest & ~top.any(-1, keepdim=True))
+    return torch.cat([top, pred[..., top_labels:]], dim=-1)
 
 
 def chance_of_empty(probs: Tensor, graph: LabelGraph) -> Tensor:

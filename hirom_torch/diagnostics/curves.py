@@ -8,16 +8,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from .. import metrics
 from .._util import limits
 from .._util.progress import progress
-from ..beliefs import DenseBeliefs
-from ..decoding import cssa_order, decode, default_rule
+from ..decoding import cssa_order, decode
+from ..decoding.predictions import DensePredictions
+from ..evaluation.scoring import MIN_MARGINAL, ScoredBatch
 from ..hierarchy import Hierarchy
 from ..hierarchy.passes import graph_of
-from ..reports.purity import purity
-from ..scoring import FLOOR, ScoredBatch
-from ..tally import outcome_scores, where_known
+from ..metrics import functions as metrics
+from ..metrics.accumulator import outcome_scores, where_known
+from .reports.purity import purity
 
 F1_ROWS = 20_000  # the rule takes about a millisecond a row
 RELIABILITY_EDGES = [0, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.01]
@@ -46,25 +46,29 @@ def paper_rules(
             yield "h_loss", miss_cost, decode(probs, hierarchy, miss_cost, rule="h_loss")
 
 
-def count_by_rule(batches: Sequence[ScoredBatch], hierarchy: Hierarchy, miss_costs: Sequence[float]) -> Outcomes:
+def count_by_rule(
+    batches: Sequence[ScoredBatch], hierarchy: Hierarchy, miss_costs: Sequence[float], own_rule: str
+) -> Outcomes:
     """The single-path rules join in if every row has one path, and `f1` if it is affordable."""
-    if not isinstance(batches[0].beliefs, DenseBeliefs):
-        return _count_listed(batches, hierarchy, miss_costs)
+    if not isinstance(batches[0].predictions, DensePredictions):
+        return _count_listed(batches, hierarchy, miss_costs, own_rule)
 
     graph = graph_of(hierarchy, torch.device("cpu"))
     has_one_path = all((graph.most_specific(batch.target).sum(1) == 1).all() for batch in batches)
     affords_f1 = (
         sum(len(batch.target) for batch in batches) <= F1_ROWS
         and len(hierarchy) <= limits.F1_LABELS
-        and all(batch.beliefs.marginals.sum(1).max() <= limits.F1_EXPECTED_SIZE for batch in batches)
+        and all(batch.predictions.marginals.sum(1).max() <= limits.F1_EXPECTED_SIZE for batch in batches)
     )
-    path_rules = ["path"] * has_one_path + ["one_path"] * hierarchy.is_exclusive
+    path_rules = (
+        ["path"] * has_one_path + ["one_path"] * hierarchy.is_exclusive + ["non_empty"] * (own_rule == "non_empty")
+    )
     blind_to_costs = ["leaf"] * has_one_path + ["f1"] * affords_f1
 
     outcomes: Outcomes = {}
-    for beliefs, _, target, known in progress("Comparing rules", batches):
-        assert isinstance(beliefs, DenseBeliefs)
-        probs = beliefs.probs
+    for predictions, _, target, known in progress("Comparing rules", batches):
+        assert isinstance(predictions, DensePredictions)
+        probs = predictions.probs
         paths = ((rule, cost, decode(probs, hierarchy, cost, rule=rule)) for rule in path_rules for cost in miss_costs)
         for rule, cost, pred in itertools.chain(paper_rules(probs, hierarchy, miss_costs), paths):
             counts = metrics.count_outcomes(where_known(pred, known), target)
@@ -77,12 +81,14 @@ def count_by_rule(batches: Sequence[ScoredBatch], hierarchy: Hierarchy, miss_cos
     return outcomes
 
 
-def _count_listed(batches: Sequence[ScoredBatch], hierarchy: Hierarchy, miss_costs: Sequence[float]) -> Outcomes:
+def _count_listed(
+    batches: Sequence[ScoredBatch], hierarchy: Hierarchy, miss_costs: Sequence[float], own_rule: str
+) -> Outcomes:
     """The other rules need every label's probability."""
     outcomes: Outcomes = {}
-    for batch, rule, cost in itertools.product(batches, {"hirom", default_rule(hierarchy)}, miss_costs):
+    for batch, rule, cost in itertools.product(batches, dict.fromkeys(["hirom", own_rule]), miss_costs):
         pred = batch.decode(rule=rule, miss_cost=cost)
-        counts = metrics.count_outcomes(pred, batch.target, batch.beliefs.columns, len(hierarchy))
+        counts = metrics.count_outcomes(pred, batch.target, batch.predictions.columns, len(hierarchy))
         outcomes[rule, cost] = counts + outcomes.get((rule, cost), 0)
 
     return outcomes
@@ -111,9 +117,9 @@ def label_leaves(counts: Tensor, miss_cost: float, rows: np.ndarray) -> tuple[di
 def reliability(batches: Iterable[ScoredBatch]) -> pd.DataFrame:
     """For bins of marginals, finer near zero where most lie: the mean marginal and the observed rate."""
     sums = np.zeros((3, len(RELIABILITY_EDGES) - 1))
-    for beliefs, marginals, target, known in batches:
-        if beliefs.columns is not None:  # below the floor, only the true labels are listed
-            known = marginals > FLOOR
+    for predictions, marginals, target, known in batches:
+        if predictions.columns is not None:  # below it, only the true labels are listed
+            known = marginals > MIN_MARGINAL
         if known is not None:
             marginals = marginals[known]
             target = target[known]

@@ -9,19 +9,19 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
-from .. import goals
-from ..acceptance import CONFIDENCE, Acceptance, choose_acceptance, least_rows
 from ..costs import check_miss_cost
-from ..counts import count_labels
 from ..decoding import default_rule
+from ..decoding.acceptance import CONFIDENCE, Acceptance, choose_acceptance, least_rows
 from ..errors import InputError, InputWarning
-from ..evaluation import blind_prediction
+from ..evaluation.scores import blind_prediction
+from ..evaluation.scoring import Labelled, Scored, ScoredBatch
 from ..hierarchy import Hierarchy
-from ..metrics import constant_outcomes
+from ..hierarchy.counts import count_labels
+from ..metrics import miss_costs as from_goal
+from ..metrics.functions import constant_outcomes
 from ..model import HierarchicalClassifier
-from ..reports.figures import purity_plot
-from ..scoring import Labelled, Scored, ScoredBatch
 from . import curves, mistakes, plots
+from .reports.figures import purity_plot
 
 MISS_COSTS = (0.1, 0.2, 0.5, 1, 2, 3, 5, 10, 20, 50, 100)
 SAMPLED_CELLS = 1 << 25  # goals use every row; the tables use a random sample of this many cells
@@ -159,7 +159,7 @@ def diagnose(
     needed = least_rows(USUAL_PRECISION if precision is None else precision, confidence)
 
     highest = float(max([*miss_costs, 1 if precision is None else model.miss_cost]))
-    scored = Scored(model, rows, batch_size, model.floor_for(model.decoding(highest, "hirom")))
+    scored = Scored(model, rows, miss_cost=highest, rule="hirom", batch_size=batch_size)
     if precision is not None and len(scored) < needed:
         raise InputError(
             f"to guarantee a precision of {precision:g} with confidence {confidence:g} takes at least {needed:,} rows "
@@ -181,12 +181,12 @@ def diagnose(
 
     grid = sorted({chosen, *(float(cost) for cost in miss_costs if abs(cost / chosen - 1) > 0.05)})
 
-    most_rows = LISTED_ROWS if scored.floor else max(1, SAMPLED_CELLS // len(hierarchy))
+    most_rows = LISTED_ROWS if scored.predictor.lists_labels else max(1, SAMPLED_CELLS // len(hierarchy))
     picks = np.sort(np.random.default_rng(0).permutation(len(scored))[:most_rows])
     sample = scored.take(picks)
     counts = count_labels(scored.target[picks], hierarchy, model.unknown_below)
 
-    outcomes = curves.count_by_rule(sample, hierarchy, grid)
+    outcomes = curves.count_by_rule(sample, hierarchy, grid, rule)
     for cost in grid if model.training_rows else []:
         _, blind = blind_prediction(model, rule, miss_cost=cost)
         outcomes["blind", cost] = constant_outcomes(blind, counts.positives, counts.known)
@@ -245,15 +245,15 @@ def _recommend(
 ) -> tuple[Goal, float, str]:
     """The goal, its miss cost and its rule."""
     model = scored.model
-    usual_rule = default_rule(model.hierarchy)
+    usual_rule = "non_empty" if model.rule == "non_empty" else default_rule(model.hierarchy)
 
     if precision is not None:  # a miss cost chosen on the same rows would void the guarantee
         return ("precision", precision), model.miss_cost, "hirom" if model.rule == "hirom" else usual_rule
     if miss_rate is not None:
-        return ("miss_rate", miss_rate), goals.miss_cost_for_miss_rate(scored.marginals, miss_rate), "hirom"
+        return ("miss_rate", miss_rate), from_goal.miss_cost_for_miss_rate(scored.marginals, miss_rate), "hirom"
     if mean_labels is not None:
-        return ("mean_labels", mean_labels), goals.miss_cost_for_size(scored.marginals, mean_labels), "hirom"
-    return ("best_f1", None), goals.miss_cost_for_f1(scored.marginals), usual_rule
+        return ("mean_labels", mean_labels), from_goal.miss_cost_for_size(scored.marginals, mean_labels), "hirom"
+    return ("best_f1", None), from_goal.miss_cost_for_f1(scored.marginals), usual_rule
 
 
 def _telling_rows(model: HierarchicalClassifier, sample: list[ScoredBatch], miss_cost: float, rule: str) -> list[int]:
@@ -262,7 +262,7 @@ def _telling_rows(model: HierarchicalClassifier, sample: list[ScoredBatch], miss
     for batch in sample:
         pred = batch.decode(miss_cost=miss_cost, rule=rule)
         mistakes = miss_cost * (batch.target & ~pred) + (pred & ~batch.target)
-        losses.append((mistakes * batch.beliefs.in_places(model.hierarchy.costs)).sum(1))
+        losses.append((mistakes * batch.predictions.in_places(model.hierarchy.costs)).sum(1))
 
     order = torch.cat(losses).argsort(stable=True)
     has_labels = torch.cat([batch.target.any(1) for batch in sample])
@@ -284,7 +284,7 @@ def _row_tables(
     model: HierarchicalClassifier, batch: ScoredBatch, miss_cost: float, rule: str
 ) -> Iterator[pd.DataFrame]:
     preds = batch.decode(miss_cost=miss_cost, rule=rule)
-    labels = batch.beliefs.in_places(torch.arange(len(model.hierarchy))).expand_as(preds)
+    labels = batch.predictions.in_places(torch.arange(len(model.hierarchy))).expand_as(preds)
     for own_labels, marginals, pred, truth in zip(labels, batch.marginals, preds, batch.target):
         shown = sorted((pred | truth).nonzero()[:, 0].tolist(), key=own_labels.tolist().__getitem__)
         outcomes = ["hit" if pred[i] and truth[i] else "miss" if truth[i] else "false alarm" for i in shown]

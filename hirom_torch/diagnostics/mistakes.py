@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..acceptance import Answers
-from ..counts import most_specific
 from ..data.rows import Rows, excerpts, take
-from ..scoring import Scored
+from ..decoding.acceptance import Answers
+from ..evaluation.scoring import Scored
+from ..hierarchy.counts import most_specific
 
 LISTED = 10
 FEWEST_BRANCHES = 5
@@ -36,17 +36,17 @@ def judge(scored: Scored, miss_cost: float, rule: str) -> Judged:
     hierarchy = scored.model.hierarchy
     parts = []
     chosen: list[list[int]] = []
-    for beliefs, _, target, known in scored:
-        pred = beliefs.decode(miss_cost=miss_cost, rule=rule)
-        sureness, lineage, marginals = Answers.of(beliefs, pred)
+    for predictions, _, target, known in scored:
+        pred = predictions.decode(miss_cost=miss_cost, rule=rule)
+        sureness, lineage, marginals = Answers.of(predictions, pred)
         pred = pred if known is None else pred & known
-        chosen += ([label for label, _ in row] for row in beliefs.chosen(pred))
+        chosen += ([label for label, _ in row] for row in predictions.chosen(pred))
 
         padding = (0, hierarchy.depth - lineage.shape[1])
         padded = (
             F.pad(lineage, padding, value=-1),
             F.pad(marginals, padding),
-            F.pad(beliefs.at(target, lineage), padding),
+            F.pad(predictions.at(target, lineage), padding),
         )
         parts.append((sureness, *padded, (pred == target).all(1)))
 

@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from ..hierarchy import PATH_SEPARATOR, Hierarchy
-from ..reports.figures import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY, new_figure, shortened
+from .reports.figures import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY, new_figure, shortened
 
 RULE_STYLES: dict[str, dict[str, Any]] = {
     "hirom": {"label": "HIROM", "color": BLUE, "marker": "o"},

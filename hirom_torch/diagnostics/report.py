@@ -4,9 +4,9 @@ import pandas as pd
 
 from .._util.files import PathLike
 from .._util.showing import decimals
-from ..reports.page import Page, measure_glossary, percent
 from .diagnosis import DRAWN_LEAVES, Diagnosis
 from .mistakes import FEW_ROWS
+from .reports.page import Page, measure_glossary, percent
 
 
 def decision(diagnosis: Diagnosis) -> list[str]:

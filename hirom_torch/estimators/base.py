@@ -20,8 +20,7 @@ from ..decoding import decode, default_rule
 from ..errors import InputError
 from ..functional import hmc_loss, marginals
 from ..hierarchy import Hierarchy
-from ..metrics import hierarchical_f1
-from .cross_validation import refuse_encoded_labels
+from ..metrics.functions import hierarchical_f1
 
 
 class HierarchicalEstimator(BaseEstimator, ABC):
@@ -63,7 +62,7 @@ class HierarchicalEstimator(BaseEstimator, ABC):
     def predict_sets(self, X: Any) -> Tensor:
         """Closed label sets, as bool rows."""
         check_is_fitted(self, "hierarchy_")
-        rule = self.rule or default_rule(self.hierarchy_)
+        rule = self.rule or self._default_rule()
         return decode(self.predict_probs(X), self.hierarchy_, self.miss_cost_, self.max_labels, rule)
 
     def predict(self, X: Any) -> np.ndarray:
@@ -79,11 +78,13 @@ class HierarchicalEstimator(BaseEstimator, ABC):
         """Closed targets. A label that fitting never saw counts by its known ancestors."""
         return torch.from_numpy(encode_targets(labels_only(y), self.hierarchy_, strict=False).closed.toarray())
 
+    def _default_rule(self) -> str:
+        return default_rule(self.hierarchy_)
+
     def _given_hierarchy(self) -> Hierarchy | None:
         return self.hierarchy if isinstance(self.hierarchy, Hierarchy | None) else read_hierarchy(self.hierarchy)
 
     def __sklearn_tags__(self) -> Any:
-        refuse_encoded_labels()  # the one call that reaches us before lists of labels fail to encode
         tags = super().__sklearn_tags__()
         tags.target_tags.required = tags.input_tags.sparse = True
         return tags

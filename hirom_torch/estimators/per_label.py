@@ -18,7 +18,6 @@ from ..data.targets import encode_targets, hierarchy_of, warn_of_unseen
 from ..errors import InputError
 from ..functional import balance
 from .base import HierarchicalEstimator, labels_only
-from .cross_validation import refuse_encoded_labels
 
 
 class LabelModel(NamedTuple):
@@ -74,7 +73,6 @@ class PerLabelClassifier(HierarchicalEstimator):
         self.n_jobs = n_jobs
 
     def fit(self, X: Any, y: Any) -> Self:
-        refuse_encoded_labels()
         rows = labels_only(y)
         (X,) = indexable(X)
         if _count(X) != len(rows):

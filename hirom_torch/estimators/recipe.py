@@ -5,8 +5,8 @@ from typing import Any, Self
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from ..fitting import fit
 from .base import HierarchicalEstimator
-from .cross_validation import refuse_encoded_labels
 
 
 class HiromClassifier(HierarchicalEstimator):
@@ -16,7 +16,7 @@ class HiromClassifier(HierarchicalEstimator):
         hierarchy: A `Hierarchy` or its file. Default: the tree of the paths in `y`.
         miss_cost: A number, `balanced` or `best_f1`.
         max_labels: The most labels in a row, ancestors included.
-        rule: Default: `hirom`, or `one_path` for an exclusive model.
+        rule: Default: the fitted model's own.
         backbone: As in `fit`.
         epochs: As in `fit`.
         dropout: As in `fit`.
@@ -57,9 +57,6 @@ class HiromClassifier(HierarchicalEstimator):
         self.exclusive = exclusive
 
     def fit(self, X: Any, y: Any) -> Self:
-        from ..training import fit  # Lightning is slow to import, and predicting does not need it
-
-        refuse_encoded_labels()
         settings = {
             name: getattr(self, name) for name in ("miss_cost", "backbone", "epochs", "dropout", "lr", "exclusive")
         }
@@ -72,3 +69,6 @@ class HiromClassifier(HierarchicalEstimator):
     def predict_probs(self, X: Any) -> Tensor:
         check_is_fitted(self, "model_")
         return self.model_.predict_probs(X).cpu()
+
+    def _default_rule(self) -> str:
+        return self.model_.rule

@@ -10,18 +10,15 @@ from ..hierarchy import Hierarchy
 from .base import Head, HeldOut, LinearHead
 from .sigmoid import SigmoidHead
 from .softmax import SoftmaxHead
-from .tree import ExclusiveTreeHead, TreeHead
 
 __all__ = [
     "HEADS",
-    "ExclusiveTreeHead",
     "Head",
     "HeadChoice",
     "HeldOut",
     "LinearHead",
     "SigmoidHead",
     "SoftmaxHead",
-    "TreeHead",
     "make_head",
 ]
 
@@ -29,8 +26,6 @@ __all__ = [
 HEADS: dict[str, type[Head]] = {
     "sigmoid": SigmoidHead,
     "softmax": SoftmaxHead,
-    "tree": TreeHead,
-    "exclusive_tree": ExclusiveTreeHead,
 }
 
 HeadChoice = str | Head | Callable[[Hierarchy, int, int], Head]
@@ -50,6 +45,6 @@ def make_head(choice: HeadChoice, hierarchy: Hierarchy, width: int, members: int
     head = choice if isinstance(choice, Head) else choice(hierarchy, width, members)
     if not isinstance(head, Head):
         raise InputError(f"head must be a name or a hirom_torch.heads.Head; found {type(head).__name__}")
-    if head.hierarchy != hierarchy:
+    if not head.hierarchy.has_same_labels(hierarchy):
         raise InputError("the head was made for another hierarchy")
     return head

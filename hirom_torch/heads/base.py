@@ -10,7 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._util import limits
-from ..functional import masked_cross_entropy
+from .._util.checks import can_look_at
+from ..batch import check_target
+from ..decoding.predictions import DensePredictions, Predictions
+from ..errors import InputError
+from ..functional import check_closed, masked_cross_entropy
 from ..hierarchy import Hierarchy
 from ..hierarchy.passes import LabelGraph, graph_of
 from .evidence import EvidenceWeights
@@ -42,6 +46,8 @@ class Head(nn.Module, ABC):
     """
 
     is_exclusive: ClassVar[bool] = False  # whether it gives each row one path
+    ranks_by_itself: ClassVar[bool] = False  # whether `predictions` knows more than `probs` show
+    lists_labels = False  # whether it has `listed`
 
     def __init__(self, hierarchy: Hierarchy, width: int, members: int = 1) -> None:
         super().__init__()
@@ -73,9 +79,36 @@ class Head(nn.Module, ABC):
     def probs(self, outputs: Tensor) -> Tensor:
         return self.logits(outputs).sigmoid()
 
+    def predictions(self, features: Any, fold: Tensor | None, slope: Tensor, shift: Tensor) -> Predictions:
+        """From the backbone's output, under the model's calibration."""
+        return DensePredictions(self.hierarchy, self.probs(torch.addcmul(shift, self(features, fold), slope)))
+
+    def listed(self, backbone: Any, x: Any, slope: Tensor, shift: Tensor, min_marginal: float, k: int) -> Predictions:
+        """If it `lists_labels`: at least those above `min_marginal` and the `k` best, without scoring the others."""
+        raise NotImplementedError
+
+    def held_out(self, features: Any, fold: Tensor | None, target: Any, unknown_below: bool) -> HeldOut:
+        """What `fit_calibration` needs of a batch, whose target is a CSR array."""
+        outputs = self(features, fold)
+        dense = torch.from_numpy(target.toarray()).to(outputs.device)
+        self.check_target(dense)
+        return HeldOut(outputs, dense, self.graph.known(dense) if unknown_below else None)
+
     def loss(self, outputs: Tensor, target: Tensor, known: Tensor | None = None) -> Tensor:
         """The negative log-likelihood of each row's target. `outputs` may have a leading dimension of members."""
         return masked_cross_entropy(self.logits(outputs), target, self.learned(target, known))
+
+    def checked(self, target: Any) -> Tensor:
+        """A dense bool target that is closed, and that the head can learn."""
+        target = check_target(target, len(self.hierarchy))
+        check_closed(target, self.graph_for(target))
+        self.check_target(target)
+        return target
+
+    def checked_fold(self, fold: Tensor | None) -> Tensor | None:
+        if fold is not None and can_look_at(fold) and not ((fold >= 0) & (fold < self.members)).all():
+            raise InputError(f"a held-out row's fold must name a member, from 0 to {self.members - 1}")
+        return fold
 
     def check_target(self, target: Tensor) -> None:
         """Refuse a closed target that the head cannot learn."""

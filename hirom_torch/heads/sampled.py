@@ -10,7 +10,7 @@ from .._util.jit import in_threads, vectorised
 
 
 class SampledLinear(torch.autograd.Function):
-    """On the CPU, in float32. `features` are (members, rows, width), and `weight` is (members, width, labels).
+    """On the CPU, in float32. `features` are (members, rows, width), and `weight` is (members, labels, width).
 
     Returns outputs of shape (members, rows, columns), and of shape (members, entries) for the entries
     (`labels`, `rows`), which are in the order of their labels.
@@ -19,7 +19,6 @@ class SampledLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, columns: Tensor, labels: Tensor, rows: Tensor) -> Any:
         features = features.contiguous()
-        weight = weight.detach().mT.contiguous()  # as it already lies in memory
         in_columns = weight.index_select(1, columns)
         ctx.save_for_backward(features, weight, in_columns, columns, labels, rows)
 
@@ -45,8 +44,7 @@ class SampledLinear(torch.autograd.Function):
             torch.from_numpy(by_label),
         )
 
-        # Autograd would copy a view.
-        return of_features, torch.from_numpy(by_label.transpose(0, 2, 1)), None, None, None
+        return of_features, torch.from_numpy(by_label), None, None, None
 
 
 def _by_members(kernel: Any, *tensors: Tensor) -> None:

@@ -6,15 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._util.checks import is_capturing
 from ..hierarchy import Hierarchy
-from ..tally import where_known
+from ..metrics.accumulator import where_known
 from .base import HeldOut, LinearHead
 from .platt import Examples, fit_platt
-from .sampled import SampledLinear
 
 MOST_EXAMPLES = 4_000_000
-SAMPLED_LABELS = 1_500
 MOST_EXTRA_SHIFT = 0.3
 
 
@@ -47,21 +44,6 @@ class SigmoidHead(LinearHead):
     def learned(self, target: Tensor, known: Tensor | None) -> Tensor:
         learned = super().learned(target, known)
         return learned if self.evidence is None else learned & (self.is_learned | target)
-
-    def lay_out_by_label(self) -> None:
-        """For a fit: put each label's weights together in memory, if there are so many that sampling pays."""
-        if type(self) is SigmoidHead and self.evidence is None and self.out_features > SAMPLED_LABELS:
-            self.weight.data = self.weight.data.mT.contiguous().mT
-
-    def can_sample(self) -> bool:
-        is_by_label = self.evidence is None and not self.weight.is_contiguous()
-        return is_by_label and self.weight.is_cpu and self.weight.dtype == torch.float32 and not is_capturing()
-
-    def sampled_logits(self, features: Tensor, columns: Tensor, labels: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Each member's, for some `columns` in all rows, and for the entries (`labels`, `rows`)."""
-        by_member = features.unflatten(1, (self.members, -1)).transpose(0, 1)
-        in_columns, entries = SampledLinear.apply(by_member, self.weight, columns, labels, rows)
-        return in_columns + self.bias.index_select(2, columns), entries + self.bias[:, 0].index_select(1, labels)
 
     def fit_calibration(
         self, held_out: Sequence[HeldOut], label_counts: Tensor, by_member: Tensor | None

@@ -35,8 +35,7 @@ class SoftmaxHead(LinearHead):
         self.register_buffer("can_end", F.pad(hierarchy.leaves, (0, 1)))
 
         # The parent that each label's probability is conditional on. The last column stands for the root.
-        structure = self.hierarchy.structure
-        parents = structure.conditioning_parent if structure.is_conditioned else structure.main_parent
+        parents = self.hierarchy.structure.chain_parent
         self.register_buffer("given", torch.tensor(parents).long() % (len(hierarchy) + 1), persistent=False)
 
     def from_linear(self, linear: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The immutable `Hierarchy`: names, edges, ancestors and costs."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -34,8 +34,10 @@ class Hierarchy:
         synonyms: Other names of some labels. Text models learn from them, and data cannot use them as labels.
         descriptions: What some labels mean, in a sentence or more.
         exclusive: Whether a row has one path at most, so that siblings exclude each other.
+        obsolete: Retired ids, each with the labels that replace it, for messages about data that uses them.
+        elsewhere: Ids of a namespace that was left out. Data that uses them is read without them.
 
-    Hierarchies are equal if their names and edges are.
+    Hierarchies are equal if they have the same names, edges and rule for marginals, and so decode alike.
 
     >>> h = Hierarchy.from_edges([("animal", "dog"), ("pet", "dog")])
     >>> h
@@ -44,15 +46,6 @@ class Hierarchy:
     >>> h.names_of(target), h.names_of(target, most_specific=True)
     ([['animal', 'pet', 'dog'], []], [['dog'], []])
     """
-
-    # For a hierarchy that an earlier release pickled.
-    _synonyms: Mapping[str, list[str]] = {}
-    _descriptions: Mapping[str, str] = {}
-    _exclusive = False
-
-    # What the file knew beyond its labels, to explain data that uses it. Neither is saved.
-    obsolete: Mapping[str, Sequence[str]] = {}  # each with what replaces it
-    elsewhere: Set[str] = frozenset()  # in a namespace that was left out
 
     def __init__(
         self,
@@ -65,6 +58,8 @@ class Hierarchy:
         synonyms: Mapping[str, Sequence[str]] | None = None,
         descriptions: Mapping[str, str] | None = None,
         exclusive: bool = False,
+        obsolete: Mapping[str, Sequence[str]] | None = None,
+        elsewhere: Iterable[str] = (),
     ) -> None:
         given = list(dict.fromkeys(names))
         if not given:
@@ -90,6 +85,8 @@ class Hierarchy:
         self._aliases = {alias: name for alias, name in (aliases or {}).items() if name in number}
         self._synonyms = {name: list(_as_labels(s)) for name, s in (synonyms or {}).items() if name in number and s}
         self._descriptions = {name: text for name, text in (descriptions or {}).items() if name in number and text}
+        self.obsolete = {name: list(successors) for name, successors in (obsolete or {}).items()}
+        self.elsewhere = frozenset(elsewhere)
 
         # Exclusive parents are far from independent, so their product would be wrong. Any one of them will do.
         self._exclusive = bool(exclusive)
@@ -166,6 +163,8 @@ class Hierarchy:
             "synonyms": {name: list(others) for name, others in self._synonyms.items()},
             "descriptions": dict(self._descriptions),
             "exclusive": self._exclusive,
+            "obsolete": dict(self.obsolete),
+            "elsewhere": sorted(self.elsewhere),
         }
         return data | {key: value for key, value in optional.items() if value}
 
@@ -276,6 +275,14 @@ class Hierarchy:
         """Integer arrays for algorithms, which must not write to them."""
         return self._structure
 
+    def has_same_labels(self, other: "Hierarchy") -> bool:
+        """Whether the names and edges agree, whatever the rule for marginals."""
+        return (
+            self.names == other.names
+            and np.array_equal(self._structure.parent_start, other._structure.parent_start)
+            and np.array_equal(self._structure.parents, other._structure.parents)
+        )
+
     def find(self, label: object) -> int | None:
         """The column of a label given by name, other id, display name or path; None if there is none."""
         return self._lookup.find(str(label))
@@ -371,7 +378,8 @@ class Hierarchy:
 
     @cached_property
     def _hash(self) -> int:
-        return hash((len(self), int(self._structure.parents.sum())))
+        structure = self._structure
+        return hash((len(self), int(structure.parents.sum()), structure.is_conditioned, self._exclusive))
 
     def __len__(self) -> int:
         return len(self._names)
@@ -382,9 +390,9 @@ class Hierarchy:
     def __eq__(self, other: object) -> bool:
         return self is other or (
             isinstance(other, Hierarchy)
-            and self.names == other.names
-            and np.array_equal(self._structure.parent_start, other._structure.parent_start)
-            and np.array_equal(self._structure.parents, other._structure.parents)
+            and self.has_same_labels(other)
+            and self._exclusive == other._exclusive
+            and np.array_equal(self._structure.conditioning_parent, other._structure.conditioning_parent)
         )
 
     def __hash__(self) -> int:
@@ -394,7 +402,9 @@ class Hierarchy:
         return self
 
     def __repr__(self) -> str:
-        return f"Hierarchy({len(self):,} labels, {'tree' if self.is_tree else 'DAG'}, depth {self.depth})"
+        shape = f"{len(self):,} labels, {'tree' if self.is_tree else 'DAG'}, depth {self.depth}"
+        rule = ", conditioning parents" * self._structure.is_conditioned + ", exclusive" * self._exclusive
+        return f"Hierarchy({shape}{rule})"
 
 
 def _as_labels(row: Iterable[str]) -> Iterable[str]:

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from .._util.devices import widest_float
 from .core import Hierarchy
 
+ROUNDING = 1e-5  # a smaller share of a label's marginal is what subtracting its children leaves by rounding
+
 Combine = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -122,6 +124,20 @@ class LabelGraph(nn.Module):
         """The labels that are on and have no child on."""
         return sets & ~_any_over_edges(sets, self.edge_child, self.edge_parent)
 
+    def specific(self, marginals: Tensor) -> Tensor:
+        """The probability that a label is on and none of its children is. Ancestors of a good answer score low."""
+        if self.is_exclusive:
+            endings = self.endings(marginals)
+            return endings * (endings > ROUNDING * marginals)
+
+        # P(child | parent) is a ratio of marginals, since a child implies its parent.
+        by_row = by_label(marginals)
+        parents = by_row.index_select(0, self.edge_parent).clamp(min=torch.finfo(marginals.dtype).tiny)
+        child_is_off = (1 - by_row.index_select(0, self.edge_child) / parents).clamp(min=0)
+
+        log_no_child = torch.zeros_like(by_row).index_add(0, self.edge_parent, child_is_off.log())
+        return marginals * log_no_child.exp().T.reshape(marginals.shape)
+
     def known(self, target: Tensor) -> Tensor:
         """What is known of a target whose most specific labels say nothing about those below them."""
         return target | self.prune(~self.most_specific(target))
@@ -218,7 +234,7 @@ def _any_over_edges(sets: Tensor, source: Tensor, destination: Tensor) -> Tensor
     return (counts > 0).T.reshape(sets.shape)
 
 
-# By identity, since equal hierarchies can differ in their rule for marginals.
+# By identity, since comparing two large hierarchies takes longer than a prediction.
 _graphs: dict[int, dict[torch.device, LabelGraph]] = {}
 
 

@@ -33,6 +33,11 @@ class Structure(NamedTuple):
     def is_conditioned(self) -> bool:
         return len(self.conditioning_parent) > 0
 
+    @property
+    def chain_parent(self) -> np.ndarray:
+        """One parent for each label (-1 at the top): the conditioning parent, if the labels have those."""
+        return self.conditioning_parent if self.is_conditioned else self.main_parent
+
     def given(self) -> tuple[np.ndarray, np.ndarray]:
         """The parents that each label's probability is conditional on, packed."""
         if not self.is_conditioned:

@@ -19,6 +19,7 @@ from .sparse import SparseKind, SparsePreprocessor
 from .table import TableKind, TablePreprocessor
 from .text import TextKind
 from .tokens import TokenPreprocessor
+from .words import WordPreprocessor
 
 __all__ = [
     "KINDS",
@@ -33,6 +34,7 @@ __all__ = [
     "SparsePreprocessor",
     "TablePreprocessor",
     "TokenPreprocessor",
+    "WordPreprocessor",
 ]
 
 # A closed table, so that opening a model never imports or calls something that the folder names.

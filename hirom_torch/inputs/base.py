@@ -10,17 +10,18 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from ..data import copies
 from ..data.frames import Chunk
 from ..data.options import ReadOptions
+from ..data.provenance import Digest
 from ..data.rows import Rows, Schema, object_array
 from ..errors import InputError
-from ..provenance import Digest
 
 Example = dict[str, tuple[Tensor, list[str]]]
 """The backbone's inputs by name, each with the names of its leading axes that may have any size."""
 
-Learner = Literal["network", "stack", "tree"]
-"""A network takes gradient steps. The other two solve for sparse weights, and so afford many more features."""
+Vocabulary = Literal["small", "full", "light"]
+"""A network needs few features in all. Scorers afford many, and on large data want few in each row."""
 
 
 @dataclass(eq=False, repr=False)
@@ -58,9 +59,13 @@ class Preprocessor(ABC):
         """What the backbone takes, for rows that are used once."""
         return self.batch(self.prepare(inputs))
 
-    def with_views(self, inputs: Any) -> "Preprocessor":
-        """One that gives several versions of each row side by side, for the members of an ensemble."""
+    def with_views(self, inputs: Any, keeps_plain: bool = False) -> "Preprocessor":
+        """One that gives several versions of each row side by side, for an ensemble, and then perhaps the plain one."""
         return self
+
+    def signatures(self, inputs: Any, salt: int) -> np.ndarray:
+        """By which `data.copies` finds near copies of a row. By default it finds only equal ones."""
+        return copies.of_exact((row.tobytes() for row in np.asarray(self.prepare(inputs))), salt)
 
     def lengths(self, inputs: Any) -> np.ndarray | None:
         """Each row's length, if batches are padded to their longest row."""
@@ -83,7 +88,7 @@ class BackboneChoice:
     max_tokens: int
     encoder: str | None = None  # to add to the n-grams
     label_texts: Sequence[str] = ()
-    learner: Learner = "network"
+    vocabulary: Vocabulary = "small"
     pooling: str | None = None
     prefix: str | None = None
 
@@ -106,23 +111,24 @@ class InputKind(ABC):
     """Recognises its data in tables and in memory, and fits a preprocessor to it.
 
     Attributes:
-        default_backbone: What `fit` takes unless told otherwise.
-        has_bags: Whether it can give sparse features, which a label tree needs.
-        smallest_weight: That a label tree keeps, in units of a typical feature's value.
+        default_backbone: Its pretrained encoder, or the network that is trained on it end to end.
+        has_bags: Whether it can give sparse features, for linear models and neighbours.
+        keeps_whole_rows: Whether a model may hold its training rows, since they are no one's private words.
         preprocessors: Those that it fits, by the names under which they are saved.
     """
 
     default_backbone: ClassVar[str] = "mlp"
     has_bags: ClassVar[bool] = False
-    smallest_weight: ClassVar[float] = 1.6  # on validation texts, keeping three times as many gained .002
+    keeps_whole_rows: ClassVar[bool] = False
     preprocessors: ClassVar[dict[str, type[Preprocessor]]]
 
     @abstractmethod
     def fit(self, inputs: Any, schema: Schema, choice: BackboneChoice) -> Fitted:
         """Whatever is fitted comes from the training rows."""
 
-    def backbone_for(self, schema: Schema) -> str:
-        return self.default_backbone
+    def main_kind(self, schema: Schema) -> "InputKind":
+        """That of the text or image, where a table stands beside it."""
+        return self
 
     def reads_text(self, schema: Schema) -> bool:
         """Whether its rows can be compared with the labels' names."""
@@ -164,9 +170,9 @@ class InputKind(ABC):
         return Digest().add(inputs)
 
 
-def require_plain_backbone(schema: Schema, choice: BackboneChoice, or_module: bool = False) -> None:
+def require_plain_backbone(schema: Schema, choice: BackboneChoice, *others: str, or_module: bool = False) -> None:
     """For inputs that no pretrained encoder reads."""
-    if choice.backbone not in ("mlp", "linear") and not (or_module and isinstance(choice.backbone, nn.Module)):
+    if choice.backbone not in ("mlp", "linear", *others) and not (or_module and isinstance(choice.backbone, nn.Module)):
         raise InputError(f"for {schema.kind} data the backbone must be mlp or linear; found {choice.backbone!r}")
 
 

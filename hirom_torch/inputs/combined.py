@@ -1,5 +1,6 @@
 """Several inputs in one row: numbers and categories beside texts or images, and n-grams beside an encoder."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +12,9 @@ from ..data.cells import require_column
 from ..data.features import infer_types
 from ..data.frames import Chunk
 from ..data.options import ReadOptions, as_list
+from ..data.provenance import Digest
 from ..data.rows import MAIN, Rows, Schema, object_array
 from ..errors import InputError, some
-from ..provenance import Digest
 from .base import BackboneChoice, Example, Fitted, InputKind, Preprocessor, Variants
 from .table import TableKind, TablePreprocessor, warn_of_categories
 
@@ -24,10 +25,13 @@ FEATURE_TYPES = ("number", "category")
 class Parts:
     """What several preprocessors prepared for the same rows. None stands for one that is not there."""
 
-    values: tuple[Any, ...]
+    bags: Any = None
+    embedding: Any = None
+    table: Any = None
+    words: Any = None
 
     def __getitem__(self, rows: Any) -> "Parts":
-        return Parts(tuple(None if part is None else part[rows] for part in self.values))
+        return Parts(*(None if part is None else part[rows] for part in vars(self).values()))
 
 
 @dataclass(eq=False, repr=False)
@@ -37,13 +41,16 @@ class CombinedPreprocessor(Preprocessor):
     bags: Preprocessor | None = None
     encoded: Preprocessor | None = None
     table: Preprocessor | None = None
+    words: Preprocessor | None = None
 
     @classmethod
     def of(cls, preprocessor: Preprocessor, has_encoder: bool) -> "CombinedPreprocessor":
-        """Any preprocessor of texts or images, by its parts."""
+        """Any preprocessor, by its parts."""
         if isinstance(preprocessor, CombinedPreprocessor):
             return preprocessor
-        return cls(encoded=preprocessor) if has_encoder else cls(bags=preprocessor)
+        if has_encoder:
+            return cls(encoded=preprocessor)
+        return cls(bags=preprocessor) if preprocessor.is_sparse else cls(table=preprocessor)
 
     def simplified(self) -> Preprocessor:
         """The one part, if there is only one."""
@@ -73,15 +80,28 @@ class CombinedPreprocessor(Preprocessor):
 
     def split(self, inputs: Any) -> tuple[Any, Any]:
         """The texts or images, and the table."""
-        return (inputs, None) if self.table is None else (inputs[MAIN].to_numpy(), inputs)
+        if self.table is None:
+            return inputs, None
+        return inputs[MAIN].to_numpy() if self.bags or self.encoded else None, inputs
 
     def prepare(self, inputs: Any) -> Parts:
         main, table = self.split(inputs)
-        return Parts(tuple(part and part.prepare(own) for part, own in zip(self._parts, (main, main, table))))
+        return Parts(*(part and part.prepare(own) for part, own in zip(self._parts, (main, main, table, main))))
+
+    def of_inputs(self, inputs: Any) -> tuple[Tensor, ...]:
+        main, table = self.split(inputs)
+        return _in_a_row(part.of_inputs(own) for part, own in zip(self._parts, (main, main, table, main)) if part)
 
     def batch(self, prepared: Parts, training: bool = False) -> tuple[Tensor, ...]:
-        batches = [part.batch(own, training) for part, own in zip(self._parts, prepared.values) if part]
-        return tuple(tensor for batch in batches for tensor in (batch if isinstance(batch, tuple) else [batch]))
+        return _in_a_row(part.batch(own, training) for part, own in zip(self._parts, vars(prepared).values()) if part)
+
+    def signatures(self, inputs: Any, salt: int) -> np.ndarray:
+        """Half from the text or image, and half from the table."""
+        main, table = self.split(inputs)
+        found = [
+            part.signatures(own, salt) for part, own in [(self.bags or self.encoded, main), (self.table, table)] if part
+        ]
+        return found[0] if len(found) == 1 else np.where(np.arange(found[0].shape[1]) % 2, *found)
 
     def lengths(self, inputs: Any) -> np.ndarray | None:
         return self.encoded.lengths(self.split(inputs)[0]) if self.encoded else None
@@ -91,7 +111,7 @@ class CombinedPreprocessor(Preprocessor):
 
     @property
     def _parts(self) -> tuple[Preprocessor | None, ...]:
-        return self.bags, self.encoded, self.table
+        return self.bags, self.encoded, self.table, self.words
 
 
 class CombinedKind(InputKind):
@@ -102,9 +122,8 @@ class CombinedKind(InputKind):
     def __init__(self, main_kinds: dict[str, InputKind]) -> None:
         self.main_kinds = main_kinds
 
-    def backbone_for(self, schema: Schema) -> str:
-        kind, main_schema = self._main(schema)
-        return kind.backbone_for(main_schema)
+    def main_kind(self, schema: Schema) -> InputKind:
+        return self._main(schema)[0]
 
     def reads_text(self, schema: Schema) -> bool:
         kind, main_schema = self._main(schema)
@@ -176,6 +195,10 @@ class CombinedKind(InputKind):
 def with_main(features: pd.DataFrame, main: Any) -> pd.DataFrame:
     column = pd.Series(object_array(list(main)), index=features.index, dtype=object)
     return features.assign(**{MAIN: column})
+
+
+def _in_a_row(batches: Iterable[Any]) -> tuple[Tensor, ...]:
+    return tuple(tensor for batch in batches for tensor in (batch if isinstance(batch, tuple) else [batch]))
 
 
 def _feature_schema(schema: Schema) -> Schema:

@@ -11,10 +11,14 @@ from itertools import accumulate
 import numpy as np
 
 from .._util.jit import inlined, kernel
+from ..data import copies
 
 BUCKETS = 1 << 22  # for words, and as many again for characters
-CHARACTERS_READ = 20_000  # of each text
+CHARACTERS_READ = 20_000  # of each text, by models before format 3
 RUNS = (2, 5)  # the shortest and the longest run of characters
+SIGNED_CHARACTERS = 4_000
+SIGNED_AT_ONCE = 2_000
+UNSPACED = ((0x0E00, 0x0EFF), (0x1000, 0x109F), (0x1780, 0x17FF), (0x2E80, 0xD7AF))  # Thai to Khmer; CJK
 
 _UNSEEN, _SPACE, _WORD, _SYMBOL = range(4)
 _BLANK = ord(" ")
@@ -22,9 +26,11 @@ _BLANK = ord(" ")
 _classes = np.zeros(sys.maxunicode + 1, np.uint8)  # filled in as characters are met
 
 
-def hash_ngrams(texts: Sequence[str], runs: Sequence[int] = RUNS) -> tuple[np.ndarray, np.ndarray]:
+def hash_ngrams(
+    texts: Sequence[str], runs: Sequence[int] = RUNS, reads_all: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     """The bucket of every word, word pair and run of characters, and where each text's buckets start."""
-    cleaned = [unicodedata.normalize("NFKC", text[:CHARACTERS_READ]).lower() for text in texts]
+    cleaned = [unicodedata.normalize("NFKC", text if reads_all else text[:CHARACTERS_READ]).lower() for text in texts]
     codes = np.frombuffer("".join(cleaned).encode(errors="replace").decode().encode("utf-32-le"), np.uint32)
     ends = np.fromiter(accumulate(map(len, cleaned)), np.int64)
 
@@ -34,7 +40,17 @@ def hash_ngrams(texts: Sequence[str], runs: Sequence[int] = RUNS) -> tuple[np.nd
         _classes[new_codes] = _classes_of(new_codes.tolist())
         classes = _classes.take(codes)
 
-    return _hash_texts(codes, classes, ends, *runs)
+    return _hash_texts(codes, classes, ends, *runs, reads_all)
+
+
+def text_signatures(texts: Sequence[str], salt: int, is_sequence: bool = False) -> np.ndarray:
+    """From their words, word pairs and runs of characters. A sequence has so few letters that it needs long runs."""
+    runs = (10, 10) if is_sequence else (4, 4)
+    parts = [np.zeros((0, copies.LENGTH), np.uint8)]
+    for start in range(0, len(texts), SIGNED_AT_ONCE):
+        openings = [text[:SIGNED_CHARACTERS] for text in texts[start : start + SIGNED_AT_ONCE]]
+        parts.append(copies.of_sets(*hash_ngrams(openings, runs), salt))
+    return np.concatenate(parts)
 
 
 def _classes_of(codes: Sequence[int]) -> np.ndarray:
@@ -46,10 +62,10 @@ def _classes_of(codes: Sequence[int]) -> np.ndarray:
 
 @kernel
 def _hash_texts(
-    codes: np.ndarray, classes: np.ndarray, ends: np.ndarray, shortest_run: int, longest_run: int
+    codes: np.ndarray, classes: np.ndarray, ends: np.ndarray, shortest_run: int, longest_run: int, has_singles: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     # A character ends at most a token, a pair and a run of each length, and with its word's last blank, another.
-    buckets = np.empty(2 * (2 + longest_run - shortest_run) * len(codes), np.int32)
+    buckets = np.empty(2 * (3 + longest_run - shortest_run) * len(codes), np.int32)
     starts = np.zeros(len(ends) + 1, np.int64)
     longest = np.diff(np.concatenate((np.zeros(1, np.int64), ends))).max() if len(ends) else 0
     utf8 = np.empty(5 * longest + 8, np.uint8)
@@ -60,6 +76,8 @@ def _hash_texts(
         own = slice(ends[text - 1] if text else 0, ends[text])
         size = _add_words(codes[own], classes[own], utf8, buckets, size)
         size = _add_runs(codes[own], classes[own], utf8, offsets, buckets, size, shortest_run, longest_run)
+        if has_singles:
+            size = _add_singles(codes[own], utf8, buckets, size)
         starts[text + 1] = size
 
     return buckets[:size], starts
@@ -121,6 +139,18 @@ def _add_runs(
                 buckets[size] = BUCKETS + _bucket(utf8, offsets[first], offsets[first + run])
                 size += 1
         length = 1
+
+    return size
+
+
+@kernel
+def _add_singles(codes: np.ndarray, utf8: np.ndarray, buckets: np.ndarray, size: int) -> int:
+    """In a script without spaces, one character can be a word."""
+    for code in codes:
+        for low, high in UNSPACED:
+            if low <= code <= high:
+                buckets[size] = _bucket(utf8, 0, _append_utf8(utf8, 0, code))
+                size += 1
 
     return size
 

@@ -14,16 +14,19 @@ from PIL import Image
 from torch import Tensor
 
 from .._util.files import extension
+from .._util.progress import progress
 from ..backbones.image import load_image_encoder
-from ..data import images
+from ..data import copies, images
 from ..data.cells import cell_text, find_column, require_column
 from ..data.frames import Chunk
 from ..data.options import ReadOptions
+from ..data.provenance import Digest
 from ..data.rows import Rows, Schema, first_row, object_array
 from ..errors import InputError
-from ..provenance import Digest
 from .base import BackboneChoice, Example, Fitted, InputKind, Preprocessor, encoder_name
 
+THUMBNAIL = 12
+COPY_DISTANCE = 0.25  # between patterns of length 1
 CPU_SIZE = 160  # the default backbone is slow on a CPU at its usual size, and this takes half the time
 
 
@@ -54,6 +57,17 @@ class ImagePreprocessor(Preprocessor):
 
         normalised = (torch.from_numpy(pixels) / 255 - torch.tensor(self.mean)) / torch.tensor(self.std)
         return normalised.permute(0, 3, 1, 2)
+
+    def signatures(self, inputs: np.ndarray, salt: int) -> np.ndarray:
+        """From a small copy, with its brightness and contrast evened out, and from its mean colour."""
+        small = np.empty((len(inputs), THUMBNAIL, THUMBNAIL, 3))
+        for row, source in enumerate(progress("Comparing images", inputs)):
+            small[row] = images.load_image(source, 8 * THUMBNAIL).resize((THUMBNAIL,) * 2, Image.Resampling.BOX)
+
+        colours = small.mean((1, 2), keepdims=True)
+        patterns = (small - colours).reshape(len(small), -1)
+        patterns /= np.linalg.norm(patterns, axis=1, keepdims=True) + 1
+        return copies.of_points(np.hstack([patterns, colours[:, 0, 0] / 512]), COPY_DISTANCE, salt)
 
     def example(self) -> Example:
         return {"pixels": (torch.zeros(3, 3, self.size, self.size), ["rows"])}

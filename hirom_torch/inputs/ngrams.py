@@ -1,9 +1,8 @@
 """Texts as TF-IDF of word and character n-grams."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,8 @@ from ..data.cells import as_texts
 from ..data.rows import JoinedTexts
 from ..errors import InputError
 from .bags import MOST_FEATURES, BagPreprocessor, Bags, as_bags, bags_of, commonest, stack_rows
-from .base import Learner
-from .hashing import BUCKETS, CHARACTERS_READ, RUNS, hash_ngrams
+from .base import Vocabulary
+from .hashing import BUCKETS, RUNS, UNSPACED, hash_ngrams, text_signatures
 from .weighting import Packed, concatenate, count_documents, tf_idf, unit_sums
 
 FEWEST_NGRAMS = 40_000  # for a network, more are kept only where there are more rows than this
@@ -45,6 +44,8 @@ class NgramPreprocessor(BagPreprocessor):
             product's name is.
         long_columns: Those whose opening counts as much as their whole text, since it says what the thing is.
         runs: The lengths of the shortest and the longest run of characters.
+        reads_all: Whether it reads a text to its end, and single characters of scripts that have no spaces.
+            Models before format 3 read 20,000 characters, and no single ones.
     """
 
     buckets: np.ndarray
@@ -54,6 +55,8 @@ class NgramPreprocessor(BagPreprocessor):
     lead: int | None = None
     long_columns: list[int] = field(default_factory=list)
     runs: Sequence[int] = RUNS
+    reads_all: bool = False
+    of_sequences: bool = False
 
     def __post_init__(self) -> None:
         if not 2 <= self.runs[0] <= self.runs[1] <= 10:  # the kernel checks no bounds
@@ -61,15 +64,19 @@ class NgramPreprocessor(BagPreprocessor):
 
     @classmethod
     def fit(
-        cls, texts: np.ndarray, label_texts: Sequence[str] = (), learner: Learner = "network", runs: Sequence[int] = ()
+        cls,
+        texts: np.ndarray,
+        label_texts: Sequence[str] = (),
+        vocabulary: Vocabulary = "small",
+        runs: Sequence[int] = (),
     ) -> "NgramPreprocessor":
         """The n-grams of `label_texts` count if no row has them."""
         sample = texts[:: _characters(texts) // CHARACTERS_FITTED + 1] if len(texts) else label_texts
-        runs = runs or (_few_runs(sample) if learner == "tree" else RUNS)
+        runs = runs or (_few_runs(sample) if vocabulary == "light" else RUNS)
         counts = _document_counts(sample, runs)
         in_labels = _document_counts(label_texts, runs) > 0
 
-        wide = learner != "network"
+        wide = vocabulary != "small"
         keeps_single = len(sample) <= FEW_TEXTS or (wide and np.count_nonzero(counts) < MOST_FEATURES)
         used = np.flatnonzero((counts > (0 if keeps_single else 1)) | in_labels)
         if not counts[used].any():
@@ -79,14 +86,14 @@ class NgramPreprocessor(BagPreprocessor):
         buckets = used[commonest(counts[used] + 1.5 * in_labels[used], most)]
         idf = 1 + np.log((1 + len(sample)) / (1 + counts[buckets]))
 
-        fitted = cls(buckets, idf.astype(np.float32), by_column=True, runs=runs)
+        fitted = cls(buckets, idf.astype(np.float32), by_column=True, runs=runs, reads_all=True)
 
         columns = _columns(sample)
         short = [number for number, column in enumerate(columns) if _characters(column) < SHORT_COLUMN * len(column)]
         if len(columns) > 1 and short:
             fitted.lead = max(short, key=lambda number: len(set(columns[number])))
-            fitted.own_columns = short if learner == "stack" else []
-        if learner == "stack" and len(texts):
+            fitted.own_columns = short if vocabulary == "full" else []
+        if vocabulary == "full" and len(texts):
             fitted.long_columns = [number for number in range(len(columns)) if number not in short]
         return fitted
 
@@ -108,10 +115,23 @@ class NgramPreprocessor(BagPreprocessor):
     def of_inputs(self, inputs: np.ndarray) -> Bags:
         return self.batch(inputs)
 
-    def matrix(self, texts: Any, label_texts: Sequence[str] = ()) -> scipy.sparse.csr_array:
-        """A row of length 1 for each text, and then for each of `label_texts`."""
-        of_rows = map(self._in_threads, progress("Weighing n-grams", list(_chunks(texts))))
-        return stack_rows(chain(of_rows, map(self._tf_idf, _chunks(label_texts))), self.width)
+    def signatures(self, inputs: np.ndarray, salt: int) -> np.ndarray:
+        return text_signatures(inputs, salt, self.of_sequences)
+
+    def matrix(self, texts: Any) -> scipy.sparse.csr_array:
+        """A row of length 1 for each text."""
+        return stack_rows(map(self._in_threads, progress("Weighing n-grams", list(_chunks(texts)))), self.width)
+
+    def extended(self, texts: np.ndarray, label_texts: Sequence[str]) -> tuple["NgramPreprocessor", np.ndarray]:
+        """With the n-grams of more texts, and for each feature its number here, or -1. New n-grams count as rare."""
+        fresh = NgramPreprocessor.fit(texts, label_texts, "full", self.runs).buckets
+        buckets = np.union1d(self.buckets, fresh)
+        places = self.buckets.searchsorted(buckets).clip(max=len(self.buckets) - 1)
+        is_known = self.buckets[places] == buckets
+
+        idf = np.where(is_known, self.idf[places], self.idf.max())
+        blocks = np.arange(1 + len(self.own_columns))[:, None] * len(self.buckets)
+        return replace(self, buckets=buckets, idf=idf), np.where(is_known, blocks + places, -1).ravel()
 
     def of_labels(self, texts: Sequence[str]) -> scipy.sparse.csr_array:
         """Texts to compare with the sum of a row's columns."""
@@ -145,7 +165,7 @@ class NgramPreprocessor(BagPreprocessor):
         return _unit_sum([whole, self._tf_idf([text[:SHORT_COLUMN] for text in texts])], [1.0, 1.0])
 
     def _tf_idf(self, texts: Sequence[str]) -> Packed:
-        hashed = hash_ngrams(texts, self.runs)
+        hashed = hash_ngrams(texts, self.runs, self.reads_all)
         return Packed(*tf_idf(*hashed, self._feature_of_bucket, self.idf, self._word_features))
 
     @cached_property
@@ -180,14 +200,14 @@ def _columns(texts: Any, least: int = 1) -> list[list[str]]:
 
 
 def _few_runs(texts: Any) -> tuple[int, int]:
-    """A tree's time follows the features in a row. On validation rows, runs of 5 alone did as well as 4 and 5."""
+    """For large data, where time follows a row's features. On validation rows, 5 alone did as well as 4 and 5."""
     text = "".join(text[:SHORT_COLUMN] for text in texts[:: len(texts) // 1_000 + 1])
-    is_unspaced = sum("\u2e80" <= character <= "\ud7af" for character in text) > len(text) / 5
+    is_unspaced = sum(low <= ord(character) <= high for character in text for low, high in UNSPACED) > len(text) / 5
     return (2, 3) if is_unspaced else (5, 5)
 
 
 def _characters(texts: Any) -> int:
-    return sum(min(len(text), CHARACTERS_READ) for text in texts)
+    return sum(map(len, texts))
 
 
 def _chunks(texts: Any) -> Iterator[Sequence[str]]:
@@ -198,7 +218,7 @@ def _chunks(texts: Any) -> Iterator[Sequence[str]]:
 def _document_counts(texts: Any, runs: Sequence[int]) -> np.ndarray:
     counts = np.zeros(2 * BUCKETS, np.int32)
     for chunk in _chunks(texts):
-        count_documents(*hash_ngrams(chunk, runs), counts)
+        count_documents(*hash_ngrams(chunk, runs, reads_all=True), counts)
     return counts
 
 

@@ -1,6 +1,7 @@
 """Protein and nucleotide sequences, which become k-mers or a protein encoder's tokens."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,9 +27,9 @@ _SURE_SEQUENCE = re.compile(r"[A-Z*]{25,}")
 class SequenceKind(InputKind):
     """Claims a column `sequence` of letters, or a lone column that is plainly one under another name."""
 
-    default_backbone = "tree"
+    default_backbone = "ngram"
     has_bags = True
-    smallest_weight = 0.7  # evidence is spread over many k-mers: a text's limit lost .03 of validation Fmax
+    keeps_whole_rows = True
     preprocessors = {}  # those of texts
 
     def fit(self, inputs: np.ndarray, schema: Schema, choice: BackboneChoice) -> Fitted:
@@ -37,7 +38,9 @@ class SequenceKind(InputKind):
 
         is_nucleotide = set("".join(inputs[:100])) <= set("ACGTUN")
         runs = NUCLEOTIDE_KMERS if is_nucleotide else PROTEIN_KMERS
-        return Fitted(NgramPreprocessor.fit(inputs, learner=choice.learner, runs=runs))
+        return Fitted(
+            replace(NgramPreprocessor.fit(inputs, vocabulary=choice.vocabulary, runs=runs), of_sequences=True)
+        )
 
     def claim_table(self, frame: pd.DataFrame, options: ReadOptions, source: object) -> Schema | None:
         if options.text_columns or options.image_column or find_column("text", frame) or find_column("image", frame):

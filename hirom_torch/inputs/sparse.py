@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
+from ..data import copies
 from ..data.options import ReadOptions
 from ..data.rows import Schema
 from ..errors import InputError
@@ -55,17 +56,22 @@ class SparsePreprocessor(BagPreprocessor):
         kept.data *= self.scales[kept.indices]
         return kept
 
+    def signatures(self, inputs: scipy.sparse.csr_array, salt: int) -> np.ndarray:
+        """From each feature with its value, roughly, since rows may all have the same features."""
+        sizes = np.rint(4 * np.log2(np.abs(inputs.data) + 1e-30)).astype(np.int64)
+        return copies.of_sets(
+            1_000_003 * inputs.indices.astype(np.int64) + 2 * sizes + (inputs.data < 0), inputs.indptr, salt
+        )
+
 
 class SparseKind(InputKind):
     has_bags = True
     preprocessors = {"sparse": SparsePreprocessor}
 
     def fit(self, inputs: scipy.sparse.csr_array, schema: Schema, choice: BackboneChoice) -> Fitted:
-        if choice.learner == "tree":
-            return Fitted(SparsePreprocessor.fit(inputs, most=inputs.shape[1]))
-
-        require_plain_backbone(schema, choice)
-        return Fitted(SparsePreprocessor.fit(inputs))
+        require_plain_backbone(schema, choice, "svm", "tree")
+        most = MOST_FEATURES if choice.vocabulary == "small" else inputs.shape[1]
+        return Fitted(SparsePreprocessor.fit(inputs, most))
 
     def claim_values(self, values: Any, options: ReadOptions) -> Schema | None:
         return Schema("sparse", {}, options) if scipy.sparse.issparse(values) else None

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
+from ..data import copies
 from ..data.cells import cell_text, column_key
 from ..data.features import conform, distinct_levels, infer_types, level_numbers
 from ..data.frames import Chunk
@@ -25,6 +27,8 @@ OFTEN_MISSING = 0.02
 HEAVY_TAIL = 5  # a standard deviation this many times what the quartiles suggest comes from a few huge values
 SOFT_LIMIT = 4
 SAMPLED_ROWS = 50_000
+COMPARED_ROWS = 2_000
+CHANCE_COPIES = 0.01  # the share of rows that may have a near copy by chance
 
 
 @dataclass(eq=False, repr=False)
@@ -32,7 +36,8 @@ class TablePreprocessor(Preprocessor):
     """`scaling` has a row per numeric column: median, tail scale (0 for none), mean and standard deviation.
 
     After `with_views`, the output is two versions of each row side by side. `graded` then lists the numeric
-    columns with more than two values, and `ranks` and `whitening` are what `views` fitted to them.
+    columns with more than two values, and `ranks` and `whitening` are what `views` fitted to them. With
+    `keeps_plain` a third version follows, which is not decorrelated.
     """
 
     columns: list[str]
@@ -43,6 +48,8 @@ class TablePreprocessor(Preprocessor):
     graded: np.ndarray | None = None
     ranks: np.ndarray | None = None
     whitening: np.ndarray | None = None
+    keeps_plain: bool = False
+    copy_distance: float = 1e-6
 
     @classmethod
     def fit(cls, frame: pd.DataFrame, types: dict[str, str]) -> "TablePreprocessor":
@@ -65,9 +72,13 @@ class TablePreprocessor(Preprocessor):
         fitted.centre = fitted.prepare(_sample(frame)).mean(0)
         if not fitted.width:
             raise InputError("no column can be learned from: every value is different. Is it text? Set text_columns")
+
+        fitted.copy_distance = _copy_distance(
+            fitted._encode(frame.iloc[:: len(frame) // COMPARED_ROWS + 1]), len(frame)
+        )
         return fitted
 
-    def with_views(self, inputs: pd.DataFrame) -> "TablePreprocessor":
+    def with_views(self, inputs: pd.DataFrame, keeps_plain: bool = False) -> "TablePreprocessor":
         """Returns itself if there are no graded numbers to see in two ways."""
         sample = _sample(inputs)
         scaled = self._encode(sample)[:, : len(self.scaling)]
@@ -80,6 +91,7 @@ class TablePreprocessor(Preprocessor):
             versions = np.hsplit(fitted.prepare(sample), 2)
             fitted.whitening = np.stack([views.fit_whitening(version[:, graded]) for version in versions])
 
+        fitted.keeps_plain = keeps_plain
         fitted.centre = fitted.prepare(sample).mean(0)
         return fitted
 
@@ -99,6 +111,7 @@ class TablePreprocessor(Preprocessor):
 
     def prepare(self, inputs: pd.DataFrame) -> np.ndarray:
         versions = [self._encode(inputs)]
+        plain = [versions[0].copy()] if self.keeps_plain else []
         if self.ranks is not None:
             by_rank = versions[0].copy()
             by_rank[:, self.graded] = views.normal_scores(by_rank[:, self.graded], self.ranks)
@@ -108,7 +121,10 @@ class TablePreprocessor(Preprocessor):
             for version, matrix in zip(versions, self.whitening):
                 version[:, self.graded] = version[:, self.graded].astype(float) @ matrix
 
-        return np.ascontiguousarray(np.hstack(versions) - self.centre)
+        return np.ascontiguousarray(np.hstack(versions + plain) - self.centre)
+
+    def signatures(self, inputs: pd.DataFrame, salt: int) -> np.ndarray:
+        return copies.of_points(self._encode(inputs), self.copy_distance, salt)
 
     def _array_as_frame(self, raw: Any) -> pd.DataFrame:
         array = raw.detach().cpu().numpy() if isinstance(raw, Tensor) else raw
@@ -212,6 +228,18 @@ def _is_prose(column: pd.Series) -> bool:
 
 def _sample(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.iloc[:: len(frame) // SAMPLED_ROWS + 1]
+
+
+def _copy_distance(sample: np.ndarray, rows: int) -> float:
+    """So near that rows hardly get there by chance. How fast neighbours multiply with distance shows where that is."""
+    points = torch.from_numpy(np.unique(sample, axis=0))
+    if len(points) < 50:
+        return 1e-6
+
+    tenth, twentieth = torch.cdist(points, points).sort(1).values[:, [10, 20]].median(0).values.tolist()
+    inverse_dimension = np.log2(twentieth / max(tenth, 1e-9) + 1e-9)
+    share = (CHANCE_COPIES / 10 * len(sample) / rows) ** inverse_dimension
+    return float(max(1e-6, tenth * min(share, 0.2)))
 
 
 def _fit_levels(column: pd.Series) -> list[str]:

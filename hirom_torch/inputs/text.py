@@ -15,6 +15,7 @@ from .base import BackboneChoice, Fitted, InputKind, Variants, encoder_name
 from .combined import CombinedPreprocessor
 from .ngrams import NgramPreprocessor
 from .tokens import TokenPreprocessor, load_transformer
+from .words import WordPreprocessor
 
 ON_NGRAMS = ("ngram", "svm", "tree", "mlp", "linear")
 EXPLAINED_WORDS = 60  # each costs one prediction
@@ -24,7 +25,7 @@ _WORD = re.compile(r"[\u2e80-\ud7af]{1,2}|[^\W\u2e80-\ud7af]+")  # scripts witho
 class TextKind(InputKind):
     default_backbone = "ngram"
     has_bags = True
-    preprocessors = {"ngram": NgramPreprocessor, "tokens": TokenPreprocessor}
+    preprocessors = {"ngram": NgramPreprocessor, "tokens": TokenPreprocessor, "words": WordPreprocessor}
 
     def fit(self, inputs: np.ndarray, schema: Schema, choice: BackboneChoice) -> Fitted:
         if choice.backbone not in ON_NGRAMS:
@@ -32,7 +33,7 @@ class TextKind(InputKind):
                 raise InputError("encoder adds to the n-grams; give either that or a pretrained backbone")
             return load_transformer(encoder_name(schema, choice), choice)
 
-        ngrams = NgramPreprocessor.fit(inputs, choice.label_texts, choice.learner)
+        ngrams = NgramPreprocessor.fit(inputs, choice.label_texts, choice.vocabulary)
         if not choice.encoder:
             return Fitted(ngrams)
 

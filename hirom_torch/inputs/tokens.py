@@ -14,6 +14,7 @@ from ..backbones import TextEncoder, hub
 from ..data.cells import as_texts
 from ..errors import InputError, require
 from .base import BackboneChoice, Example, Fitted, Preprocessor
+from .hashing import text_signatures
 
 CHARACTERS_PER_TOKEN = 100  # at most; longer texts are cut before the tokenizer sees them
 PROBE = "MKTAYIAKQRQISFVKSHFSRQLEERLGLIEVQ"
@@ -29,6 +30,7 @@ class TokenPreprocessor(Preprocessor):
     pad_id: int
     max_tokens: int
     prefix: str = ""
+    of_sequences: bool = False
 
     def accept(self, raw: Any) -> np.ndarray:
         return as_texts(raw)
@@ -43,6 +45,9 @@ class TokenPreprocessor(Preprocessor):
         mask = torch.tensor([encoding.attention_mask or [1] for encoding in encodings], dtype=torch.int64)
         mask[..., :1] = 1
         return ids, mask
+
+    def signatures(self, inputs: np.ndarray, salt: int) -> np.ndarray:
+        return text_signatures(inputs, salt, self.of_sequences)
 
     def lengths(self, inputs: np.ndarray) -> np.ndarray:
         return np.array([len(text) for text in inputs])
@@ -77,7 +82,7 @@ def load_transformer(name: str, choice: BackboneChoice, windows: int = 1) -> Fit
         prefix = _own_prefix(name) if choice.prefix is None else choice.prefix
         prefix += " " * prefix.endswith(":")  # a shell or YAML drops that space
         preprocessor = TokenPreprocessor(
-            _as_json(tokenizer, name), tokenizer.pad_token_id or 0, windows * longest, prefix
+            _as_json(tokenizer, name), tokenizer.pad_token_id or 0, windows * longest, prefix, windows > 1
         )
         encoder = TextEncoder(
             architecture, network, choice.pooling or _own_pooling(name), longest if windows > 1 else None

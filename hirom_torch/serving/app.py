@@ -13,10 +13,10 @@ from starlette.requests import ClientDisconnect
 from .. import __version__
 from .._util.limits import REQUEST_BYTES
 from .._util.progress import log
-from ..answers import Answerer
 from ..errors import InputError
+from ..inference.answers import Answerer
+from ..inference.files import schema_of
 from ..model import HierarchicalClassifier
-from ..prediction import schema_of
 from .requests import fields_of, parse
 
 

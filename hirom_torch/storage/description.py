@@ -8,19 +8,22 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .. import backbones
 from .._util.files import PathLike
-from ..acceptance import Acceptance
+from ..data.provenance import Provenance
 from ..data.rows import Schema
+from ..decoding.acceptance import Acceptance
 from ..errors import InputError
 from ..heads import HEADS, Head, HeadChoice
+from ..heads.shared import HEADS as OF_SCORERS
 from ..hierarchy import Hierarchy
 from ..inputs import describe_preprocessor, rebuild_preprocessor
-from ..provenance import Provenance
+from ..scorers.label_tree import HEADS as OF_LABEL_TREE
+from .backbones import describe_backbone, rebuild_backbone
 from .folder import opening, read
 from .migrations import Description
 
 PREPROCESSOR = "preprocessor."
+SIGNATURES = "provenance.signatures"
 
 Model = TypeVar("Model")
 
@@ -32,6 +35,10 @@ def describe(model: Any) -> tuple[Description, dict[str, Tensor]]:
         preprocessor, arrays = describe_preprocessor(model.preprocessor)
         tensors |= {PREPROCESSOR + name: torch.tensor(array) for name, array in arrays.items()}
 
+    provenance = asdict(model.provenance)
+    if (signatures := provenance.pop("signatures")) is not None:
+        tensors[SIGNATURES] = torch.from_numpy(signatures)
+
     description = {
         "miss_cost": model.miss_cost,
         "miss_costs": model.miss_costs,
@@ -39,10 +46,10 @@ def describe(model: Any) -> tuple[Description, dict[str, Tensor]]:
         "acceptance": model.acceptance and asdict(model.acceptance),
         "unknown_below": model.unknown_below,
         "width": model.width,
-        "members": model.members,
+        "members": model.head.members,
         "settings": model.settings,
-        "provenance": asdict(model.provenance),
-        "backbone": backbones.describe(model.backbone),
+        "provenance": provenance,
+        "backbone": describe_backbone(model.backbone),
         "head": _describe_head(model.head),
         "schema": model.schema and asdict(model.schema),
         "preprocessor": preprocessor,
@@ -71,9 +78,11 @@ def build(
         names = [name for name in tensors if name.startswith(PREPROCESSOR)]
         arrays = {name.removeprefix(PREPROCESSOR): tensors.pop(name).numpy() for name in names}
 
+        signatures = tensors.pop(SIGNATURES).numpy() if SIGNATURES in tensors else None
+        hierarchy = Hierarchy(**saved["hierarchy"])
         model: Any = make_model(
-            backbones.rebuild(saved["backbone"]) if backbone is None else backbone,
-            Hierarchy(**saved["hierarchy"]),
+            rebuild_backbone(saved["backbone"], hierarchy) if backbone is None else backbone,
+            hierarchy,
             saved["width"],
             miss_cost=saved["miss_cost"],
             preprocessor=saved["preprocessor"] and rebuild_preprocessor(saved["preprocessor"], arrays),
@@ -87,21 +96,27 @@ def build(
         model.rule = saved["rule"]
         model.acceptance = saved.get("acceptance") and Acceptance(**saved["acceptance"])
         model.settings = saved["settings"]
-        model.provenance = Provenance(saved["provenance"]["seed"], tuple(saved["provenance"]["fitted_on"]))
+        fitted_on = tuple(saved["provenance"]["fitted_on"])
+        model.provenance = Provenance(**saved["provenance"] | {"fitted_on": fitted_on}, signatures=signatures)
         model.schema = Schema.from_dict(saved["schema"])
 
     return model
 
 
+def _heads() -> dict[str, type[Head]]:
+    """Also those that come with their own backbone, and so are no choice for users."""
+    return OF_SCORERS | OF_LABEL_TREE | HEADS
+
+
 def _describe_head(head: Head) -> dict[str, Any]:
-    names = {kind: name for name, kind in HEADS.items()}
+    names = {kind: name for name, kind in _heads().items()}
     return {"type": names.get(type(head), type(head).__qualname__), "config": head.config}
 
 
 def _head_maker(saved: dict[str, Any], given: HeadChoice | None) -> HeadChoice:
     if isinstance(given, Head | str):
         return given
-    if given is None and saved["type"] not in HEADS:
+    if given is None and saved["type"] not in _heads():
         raise InputError(f"its head is your own {saved['type']}: call hr.load(folder, head=...) with its class")
 
-    return partial(given or HEADS[saved["type"]], **saved["config"])
+    return partial(given or _heads()[saved["type"]], **saved["config"])

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Description = dict[str, Any]
 
@@ -24,9 +25,29 @@ def _from_version_1(saved: Description, tensors: dict[str, Tensor]) -> Descripti
     }
 
 
+def _from_version_2(saved: Description, tensors: dict[str, Tensor]) -> Description:
+    """A frozen encoder could have a backbone of its own kind."""
+    backbone = saved["backbone"]
+    if backbone["type"] != "frozen":
+        return saved
+
+    _rename(tensors, "backbone.top.", "backbone.network.")
+    _rename(tensors, "backbone.deviation", "backbone.std")
+    tensors["backbone.table_scale"] = torch.ones(())
+
+    parts = {"encoder": backbone["encoder"], "network": backbone["top"]}
+    return saved | {"backbone": {"type": "composite", "config": {}, "parts": parts, "scores": []}}
+
+
+def _rename(tensors: dict[str, Tensor], old_start: str, new_start: str) -> None:
+    for name in [name for name in tensors if name.startswith(old_start)]:
+        tensors[new_start + name.removeprefix(old_start)] = tensors.pop(name)
+
+
 # Each step may also change the tensors, in place.
 STEPS: dict[int, Callable[[Description, dict[str, Tensor]], Description]] = {
     1: _from_version_1,
+    2: _from_version_2,
 }
 
 

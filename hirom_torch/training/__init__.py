@@ -1,15 +1,20 @@
-"""Training with Lightning. Nothing outside this package imports Lightning or torchmetrics."""
+"""End-to-end training with Lightning."""
 
-from .auditing import audit
+from ..metrics.classes import (
+    HierarchicalF1,
+    HierarchicalPrecision,
+    HierarchicalRecall,
+    HLoss,
+    HMCLoss,
+    MacroF1,
+    MicroAP,
+    Risk,
+)
 from .data import DataModule
-from .experiment import Experiment
-from .fitting import fit
-from .metrics import HierarchicalF1, HierarchicalPrecision, HierarchicalRecall, HLoss, HMCLoss, MacroF1, MicroAP, Risk
 from .task import Task
 
 __all__ = [
     "DataModule",
-    "Experiment",
     "HLoss",
     "HMCLoss",
     "HierarchicalF1",
@@ -19,6 +24,4 @@ __all__ = [
     "MicroAP",
     "Risk",
     "Task",
-    "audit",
-    "fit",
 ]

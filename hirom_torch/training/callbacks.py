@@ -1,17 +1,19 @@
-"""Early stopping, seeding and progress."""
+"""Early stopping, seeding, checkpoints and progress."""
 
 import math
+import os
+import time
+from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import Callback, ProgressBar
+from lightning.pytorch.callbacks import Callback, Checkpoint, ProgressBar
 from torch import Tensor
 
 from .._util.progress import log, progress
-from ..heads import SigmoidHead
+from ..storage.claiming import BESIDE_LAST, LAST, MARK, is_ours, scratch_for
 from .batches import mix
-from .optimizer import AdamW
 
 CHECKS = 10
 
@@ -43,7 +45,7 @@ class KeepBest(Callback):
         # A few rows are soon ranked perfectly. While the loss still falls, training is still helping.
         if score > self.state["best_score"] or loss < self.state["best_loss"]:
             weights = {name: t.to("cpu", copy=True) for name, t in _changing(task).items()}
-            self.state |= {"score": score, "waited": 0, "weights": weights}
+            self.state |= {"waited": 0, "weights": weights}
             self.state["best_score"] = max(score, self.state["best_score"])
             self.state["best_loss"] = min(loss, self.state["best_loss"])
         else:
@@ -55,7 +57,7 @@ class KeepBest(Callback):
         if self.state["waited"] >= self.patience and trainer.global_step < trainer.estimated_stepping_batches:
             log.info("Stopped early: %d checks in a row brought no gain. --model.patience allows more.", self.patience)
 
-    def restore(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
+    def on_fit_end(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
         """Weights from after the last check are not known to be worse, so they stay."""
         if self.state["checked_step"] == trainer.global_step:
             task.load_state_dict(self.state["weights"], strict=False)
@@ -77,19 +79,36 @@ class SeedEachEpoch(Callback):
         torch.manual_seed(mix(self.seed, trainer.current_epoch, trainer.global_rank))
 
 
-class SampleLabels(Callback):
-    """On a CPU, lets the head score only the labels that the loss looks at."""
+class LastCheckpoint(Checkpoint):
+    """Replaces one checkpoint at the end of an epoch, if the last is at least `seconds` old."""
 
-    def on_train_start(self, trainer: pl.Trainer, task: Any) -> None:
-        head = task.model.head
-        is_ours = all(isinstance(optimizer, AdamW) for optimizer in trainer.optimizers)
-        if isinstance(head, SigmoidHead) and task.device.type == "cpu" and trainer.world_size == 1 and is_ours:
-            head.lay_out_by_label()
+    def __init__(self, folder: Path, seconds: float) -> None:
+        self.folder = folder
+        self.seconds = seconds
+        self.saved_at = -float("inf")
+        self.is_saving = False
 
-    def on_train_end(self, trainer: pl.Trainer, task: Any) -> None:
-        task.zero_grad()
-        for weight in task.model.head.parameters():
-            weight.data = weight.data.contiguous()
+    def on_train_epoch_end(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
+        if not trainer.strategy.broadcast(time.monotonic() - self.saved_at >= self.seconds):
+            return
+
+        self.is_saving = True
+        trainer.save_checkpoint(scratch_for(self.folder / LAST), weights_only=False)
+        self.is_saving = False
+
+        if trainer.is_global_zero:
+            os.replace(scratch_for(self.folder / LAST), self._free_path(trainer))
+        self.saved_at = time.monotonic()
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, task: pl.LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self.is_saving:
+            checkpoint[MARK] = True
+
+    def _free_path(self, trainer: pl.Trainer) -> Path:
+        last = self.folder / LAST
+        is_wanted = any(getattr(callback, "save_last", False) for callback in trainer.checkpoint_callbacks)
+        is_taken = is_wanted or (self.folder / BESIDE_LAST).exists() or (last.exists() and not is_ours(last))
+        return self.folder / BESIDE_LAST if is_taken else last
 
 
 class SpreadChecks(Callback):

@@ -11,7 +11,7 @@ from torch import nn
 from ..errors import InputError
 from ..model import HierarchicalClassifier
 from ..storage.description import PREPROCESSOR, build, describe
-from ..storage.migrations import FORMAT_VERSION
+from ..storage.migrations import FORMAT_VERSION, migrate
 
 
 def described(model: HierarchicalClassifier, options: dict[str, Any]) -> dict[str, Any]:
@@ -43,12 +43,14 @@ def model_in(checkpoint: dict[str, Any], backbone: nn.Module | None) -> Hierarch
     block = checkpoint.get("hirom", {})
     description = json.loads(block.get("model", "{}"))
     remedy = "build it again, and call load_from_checkpoint(path, model=...)"
-    if description.get("format") != FORMAT_VERSION:
+    if description.get("format") not in range(2, FORMAT_VERSION + 1):
         raise InputError(f"this checkpoint does not describe its model: {remedy}")
 
     state = checkpoint["state_dict"].items()
     weights = {name.removeprefix("model."): tensor for name, tensor in state if name.startswith("model.")}
+    tensors = weights | block["arrays"]
+    description = migrate(description | {"format_version": description["format"]}, tensors)
     try:
-        return build(description, weights | block["arrays"], HierarchicalClassifier, backbone, None)
+        return build(description, tensors, HierarchicalClassifier, backbone, None)
     except InputError:
         raise InputError(f"the model has a backbone or a head of your own: {remedy}, or give backbone=...") from None

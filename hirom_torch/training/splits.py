@@ -1,24 +1,56 @@
-"""The rows of a fit, prepared for one model."""
+"""The rows of an end-to-end fit, divided and prepared for one model."""
 
 import os
-import warnings
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import scipy.sparse
 import torch
 
-from ..backbones import Composite, TreeScores
+from ..backbones import Composite
+from ..data.holding_out import hold_out
 from ..data.rows import take
-from ..errors import InputWarning
+from ..errors import InputError
 from ..inputs import CombinedPreprocessor
-from ..model import HierarchicalClassifier
+from ..inputs.encoding import as_views, prepare_views
+from ..inputs.training_rows import TrainingRows
+from ..model import HierarchicalClassifier, Predictor
 from .batches import CAN_FORK, Split
-from .encoding import as_views, prepare_views
-from .rows import TrainingRows
 
 MOST_WORKERS = 8
+FOLDS = 10
+FOLD_ROWS = 20_000  # with more rows than this, a plain held-out share is large enough
+MOST_HELD_OUT = 10_000
+
+
+class Division(NamedTuple):
+    """The numbers of the rows to learn from and of those held out, and each row's fold if members hold out one each."""
+
+    learn: np.ndarray
+    held: np.ndarray
+    folds: np.ndarray | None
+
+
+def divide(rows: TrainingRows, members: int) -> Division:
+    everything = np.arange(len(rows.train))
+    if rows.val:
+        return Division(everything, everything[:0], None)
+
+    # Each member leaves out another tenth of the rows, so held-out rows are still learned from.
+    if members > 1 and len(everything) <= FOLD_ROWS:
+        folds = (hold_out(rows.groups, rows.seed) * max(FOLDS, members)).astype(np.int64)
+        folds -= folds.min()
+        return Division(everything, everything[folds < members], folds)
+
+    # Never take the only row that shows a label, if others will do.
+    has_one_row = np.bincount(rows.target.indices, minlength=len(rows.hierarchy)) == 1
+    positions = hold_out(rows.groups, rows.seed, rows.target @ has_one_row)
+
+    share = min(rows.val_fraction, MOST_HELD_OUT / len(everything), np.nextafter(positions.max(), 0))
+    is_held = positions <= max(share, positions.min())
+    return Division(everything[~is_held | is_held.all()], everything[is_held], None)
 
 
 class Splits:
@@ -34,19 +66,31 @@ class Splits:
         model: HierarchicalClassifier,
         device: torch.device,
         batch_size: int | None = None,
-        prepared: Split | None = None,
+        prepared: Any = None,
     ) -> None:
+        if model.preprocessor is None:
+            raise InputError("a DataModule prepares rows by the model's preprocessor, and this model has none")
+
         self.rows = rows
         self.model = model
+        self.preprocessor = model.preprocessor
         self.device = device
         self.batch_size = batch_size or rows.batch_size or 32
         self._prepared = prepared
 
     @cached_property
+    def division(self) -> Division:
+        rows = self.rows
+        needs_groups = not (len(rows.groups) or rows.val)
+        return divide(
+            rows.grouped(self.preprocessor, self.model.provenance.salt) if needs_groups else rows,
+            self.model.head.members,
+        )
+
+    @cached_property
     def train(self) -> Split:
-        learn, _, folds = self.rows.divide(self.model.members)
-        whole = self._prepared or self.prepare(self.rows.train.inputs, self.rows.target)
-        return replace(whole, rows=learn, folds=folds)
+        whole = self.prepare(self.rows.train.inputs, self.rows.target, self._prepared)
+        return replace(whole, rows=self.division.learn, folds=self.division.folds)
 
     @cached_property
     def val(self) -> Split:
@@ -54,46 +98,39 @@ class Splits:
         if rows.val:
             return self.prepare(rows.val.inputs, rows.val_target)
 
-        backbone = self.model.backbone
-        if isinstance(backbone, TreeScores) or (isinstance(backbone, Composite) and backbone.network is None):
-            message = "this model learned from these rows, so these scores flatter it; give --data.val FILE"
-            warnings.warn(message, InputWarning, stacklevel=2)
-
-        _, held, folds = rows.divide(self.model.members)
-        if self._prepared:
-            return replace(self._prepared, rows=held, folds=folds)
+        _, held, folds = self.division
+        if self._prepared is not None:
+            return replace(self.train, rows=held)
 
         split = self.prepare(take(rows.train.inputs, held), rows.target[held])
         return split if folds is None else replace(split, folds=folds[held])
 
     @property
     def scoring_batch_size(self) -> int:
-        return max(self.batch_size, self.model.batch_size // self.model.members)
+        return max(self.batch_size, Predictor(self.model, needs_all=True).batch_size // self.model.head.members)
 
     @property
     def workers(self) -> int:
         if self.rows.workers is not None:
             return self.rows.workers
 
-        preprocessor = self.model.preprocessor
-        is_frozen = isinstance(self.model.backbone, Composite) and self.model.backbone.config["is_frozen"]
-        reads_each_epoch = preprocessor and preprocessor.reads_files and not is_frozen
+        reads_each_epoch = self.preprocessor.reads_files and not self._is_frozen
         if not (reads_each_epoch and CAN_FORK) or self.device.type == "cpu":
             return 0
         return max(1, min(MOST_WORKERS, len(os.sched_getaffinity(0)) // max(1, torch.cuda.device_count())))
 
-    def prepare(self, inputs: Any, target: scipy.sparse.csr_array) -> Split:
-        return prepare_split(self.model, inputs, target, self.device)
+    def prepare(self, inputs: Any, target: scipy.sparse.csr_array, prepared: Any = None) -> Split:
+        if self._is_frozen:
+            encoder = self.model.backbone.encoder
+            parts = CombinedPreprocessor.of(self.preprocessor, encoder is not None)
+            prepared = prepared or prepare_views(parts, encoder, inputs, self.device)
+            return Split.whole(prepared, partial(as_views, parts), target)
 
+        prepared = self.preprocessor.prepare(inputs) if prepared is None else prepared
+        return replace(
+            Split.whole(prepared, self.preprocessor.batch, target), lengths=self.preprocessor.lengths(inputs)
+        )
 
-def prepare_split(
-    model: HierarchicalClassifier, inputs: Any, target: scipy.sparse.csr_array, device: torch.device
-) -> Split:
-    preprocessor = model.preprocessor
-    assert preprocessor is not None
-
-    backbone = model.backbone
-    if isinstance(backbone, Composite) and backbone.config["is_frozen"]:
-        parts = CombinedPreprocessor.of(preprocessor, backbone.encoder is not None)
-        return Split.whole(prepare_views(parts, backbone.encoder, inputs, device), partial(as_views, parts), target)
-    return Split.whole(preprocessor.prepare(inputs), preprocessor.batch, target)
+    @property
+    def _is_frozen(self) -> bool:
+        return isinstance(self.model.backbone, Composite) and self.model.backbone.config["is_frozen"]

@@ -8,17 +8,18 @@ from typing import Any, Self
 import lightning.pytorch as pl
 from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import AdamW, Optimizer
 
 from .._util.checks import checks_on_host_only
-from ..backbones import Composite, SparseMLP
+from .._util.devices import full_precision
+from ..backbones import Composite
+from ..backbones.optimizing import parameter_groups, warm_up_and_decay
 from ..batch import as_batch, inputs_of
 from ..errors import InputError
 from ..model import HierarchicalClassifier
 from . import checkpoints
 from .held_out import HeldOutScores, own_rows
 from .objective import Objective
-from .optimizer import AdamW, warm_up_and_decay
 
 
 class Task(pl.LightningModule):
@@ -68,8 +69,8 @@ class Task(pl.LightningModule):
         self.lr = float(lr)
         self.weight_decay = float(weight_decay)
         self.backbone_lr = None if backbone_lr is None else float(backbone_lr)
-        self.embedding_eps = float(embedding_eps) / model.members  # the loss is a mean over members
-        self.objective = Objective(model, float(marginal_weight), float(brier_weight))
+        self.embedding_eps = float(embedding_eps) / model.head.members  # the loss is a mean over members
+        self.objective = Objective(model.head, model.label_counts[0], float(marginal_weight), float(brier_weight))
         self.make_optimizer = optimizer
         self.make_scheduler = lr_scheduler
 
@@ -117,27 +118,24 @@ class Task(pl.LightningModule):
         is_for_our_step = self.training and type(self).training_step is Task.training_step
         if is_for_our_step and self.device.type != "cpu":
             batch = as_batch(batch, len(self.model.hierarchy))
-            self.model.checked(batch.target)
+            self.model.head.checked(batch.target)
         return batch
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         model = self.model
         with checks_on_host_only():
             inputs, target, weights, fold = as_batch(batch, len(model.hierarchy))
-            known = model.known(target)
-            model.head.check_target(target)
+            model.head.checked(target)
 
         with _running_statistics(model, rows=len(target)):
-            loss = model.head.mean_loss(self.objective(model, inputs, target, known), weights, fold)
+            features = model.features(inputs)
+        with full_precision(model.device):
+            outputs = model.head.member_outputs(features)
+        loss = model.head.mean_loss(self.objective(model.head, outputs, target, model.known(target)), weights, fold)
 
         # Lightning fetches a progress bar's values at every step.
         self.log("train_loss", loss, prog_bar=loss.is_cpu, batch_size=len(target))
         return loss
-
-    def held_out_logits(self, batch: Any) -> Tensor:
-        """Logits from the members that did not learn from these rows."""
-        inputs, _, _, fold = as_batch(batch, len(self.model.hierarchy))
-        return self.model.logits(inputs) if fold is None else self.model.logits_by(inputs, fold)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         with checks_on_host_only():
@@ -187,27 +185,19 @@ class Task(pl.LightningModule):
         backbone = self.model.backbone
         encoder = backbone.encoder if isinstance(backbone, Composite) and backbone.encoder else backbone
         pretrained = set(encoder.parameters()) if self.backbone_lr is not None else set()
-        embeddings = {module.embeddings for module in backbone.modules() if isinstance(module, SparseMLP)}
+        named = list(self.model.named_parameters())
 
-        groups: dict[tuple[float | None, float, float], list[nn.Parameter]] = {}
-        for name, parameter in self.model.named_parameters():
-            if parameter.requires_grad:
-                lr = self.backbone_lr if parameter in pretrained else self.lr
-                decay = self.weight_decay if parameter.ndim > 1 and not name.endswith("bias") else 0.0
-                eps = self.embedding_eps if parameter in embeddings else 1e-8
-                groups.setdefault((lr, decay, eps), []).append(parameter)
-
-        return [
-            {"params": parameters, "lr": lr, "weight_decay": decay, "eps": eps}
-            for (lr, decay, eps), parameters in groups.items()
-        ]
+        of_encoder = [(name, weight) for name, weight in named if weight in pretrained]
+        others = [(name, weight) for name, weight in named if weight not in pretrained]
+        groups = parameter_groups(of_encoder, self.backbone_lr, self.weight_decay, self.embedding_eps)
+        return groups + parameter_groups(others, self.lr, self.weight_decay, self.embedding_eps)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Plain data: saved hyper-parameters would pickle the hierarchy and override the command line.
         checkpoint["hirom"] = self._identity() | checkpoints.described(self.model, self._options())
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if type(self).get_extra_state is nn.Module.get_extra_state:  # `hirom fit` wrote it
+        if type(self).get_extra_state is nn.Module.get_extra_state:  # `hirom fit` wrote one, up to format 2
             checkpoint["state_dict"].pop("_extra_state", None)
         if "hirom" not in checkpoint:
             return
@@ -223,7 +213,7 @@ class Task(pl.LightningModule):
             "weight_decay": self.weight_decay,
             "backbone_lr": self.backbone_lr,
             "marginal_weight": self.objective.marginal_weight,
-            "embedding_eps": self.embedding_eps * self.model.members,
+            "embedding_eps": self.embedding_eps * self.model.head.members,
             "brier_weight": self.objective.brier_weight,
         }
 

@@ -1,5 +1,6 @@
-"""The Trainer's arguments for a plan, and how it is run."""
+"""The Trainer's arguments for a fit, and how it is run."""
 
+import inspect
 import logging
 import math
 import os
@@ -8,7 +9,6 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
@@ -17,10 +17,10 @@ from lightning.pytorch.loggers import CSVLogger
 
 from .._util.processes import launch
 from ..errors import Terminated
-from .callbacks import SpreadChecks, StepBar
-from .folder import LastCheckpoint
-from .plan import Plan
+from ..recipe import Run
+from .callbacks import LastCheckpoint, SpreadChecks, StepBar
 
+TRAINER_OPTIONS = list(inspect.signature(pl.Trainer).parameters)
 ADVICE = (
     "many workers",
     "logging interval",
@@ -40,7 +40,7 @@ def given_options(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None and value != unsaid.get(name)}
 
 
-def placement(plan: Plan, given: dict[str, Any]) -> dict[str, Any]:
+def placement(is_fine_tuning: bool, given: dict[str, Any]) -> dict[str, Any]:
     """The Trainer's `devices` and `num_nodes`."""
     if started := launch():
         if "SLURM_NTASKS" in os.environ:  # Lightning refuses a job that was asked for by --ntasks alone
@@ -48,23 +48,12 @@ def placement(plan: Plan, given: dict[str, Any]) -> dict[str, Any]:
         return {"devices": given.get("devices", started.per_node), "num_nodes": started.nodes}
 
     # Lightning would take every GPU, and a small network only gets slower for it.
-    usual = "auto" if plan.is_fine_tuning else 1
+    usual = "auto" if is_fine_tuning else 1
     return {"devices": given.get("devices", usual), "num_nodes": given.get("num_nodes", 1)}
 
 
-def device_numbers(devices: Any, device: torch.device) -> list[int]:
-    """On one machine, for the forms that Lightning's `devices` takes."""
-    if isinstance(devices, list | tuple):
-        return list(devices)
-    if str(devices) in ("auto", "-1"):
-        return list(range(torch.cuda.device_count() if device.type == "cuda" else 1))
-
-    numbers = [int(part) for part in str(devices).split(",") if part.strip().isdecimal()]
-    return (numbers if "," in str(devices) else list(range(sum(numbers)))) or [0]
-
-
 def duration(given: dict[str, Any], epochs: int, is_asked_for: bool, steps_per_epoch: int) -> dict[str, Any]:
-    """How long to train and when to validate. The plan's `epochs` give way to the Trainer's own limits."""
+    """How long to train and when to validate. The recipe's `epochs` give way to the Trainer's own limits."""
     steps_per_epoch = math.ceil(steps_per_epoch / given.get("accumulate_grad_batches", 1))
     least = max(given.get("min_epochs", 0), math.ceil(given.get("min_steps", 0) / steps_per_epoch))
     options: dict[str, Any] = {"max_epochs": max(epochs, least)}
@@ -78,9 +67,10 @@ def duration(given: dict[str, Any], epochs: int, is_asked_for: bool, steps_per_e
 
 
 def trainer_options(
-    plan: Plan, given: dict[str, Any], out: Path | None, callbacks: list[pl.Callback], checkpoint_seconds: float
+    given: dict[str, Any], run: Run, callbacks: list[pl.Callback], is_fine_tuning: bool, device: torch.device
 ) -> dict[str, Any]:
-    """Those `given`, and the plan's for those that were left out."""
+    """Those `given`, and ours for those that were left out."""
+    out = run.out
     defaults: dict[str, Any] = {
         "num_sanity_val_steps": 0,
         "log_every_n_steps": 20,
@@ -88,24 +78,21 @@ def trainer_options(
         "enable_checkpointing": out is not None,
         "default_root_dir": out,
         "logger": out is not None and CSVLogger(out, name="logs"),
-        "gradient_clip_val": 1.0 if plan.is_fine_tuning else None,
+        "gradient_clip_val": 1.0 if is_fine_tuning else None,
     }
-    if plan.is_fine_tuning and plan.device.type == "cuda":
+    if is_fine_tuning and device.type == "cuda":
         defaults["precision"] = "bf16-mixed" if torch.cuda.is_bf16_supported(False) else "16-mixed"
-    options = defaults | given
-
-    if plan.is_solved:
-        options |= {"max_epochs": 0, "limit_train_batches": 0, "limit_val_batches": 0, "fast_dev_run": False}
+    options = ({} if given.get("barebones") else defaults) | given
 
     own = given.get("callbacks", [])
     callbacks = [*(own if isinstance(own, list) else [own]), *callbacks]
     if not given.keys() & {"check_val_every_n_epoch", "val_check_interval"}:
         callbacks.append(SpreadChecks())
-    if out and options["enable_checkpointing"]:
-        callbacks.append(LastCheckpoint(out, checkpoint_seconds))
+    if out and options.get("enable_checkpointing"):
+        callbacks.append(LastCheckpoint(out, run.checkpoint_seconds))
 
     has_bar = any(isinstance(callback, pl.callbacks.ProgressBar) for callback in callbacks)
-    if options.get("enable_progress_bar", True) and not has_bar:
+    if options.get("enable_progress_bar", not given.get("barebones")) and not has_bar:
         callbacks.append(StepBar())
     return options | {"callbacks": callbacks}
 

@@ -28,7 +28,13 @@ def cases(scratch):
     dag = hr.Hierarchy.from_edges(oracles.PETS, {"dog": "Canis"})
     yield "table", features, table["labels"], SMALL, records
     yield "dag", features, pets, {"hierarchy": dag, **SMALL}, records
-    yield "linear", features, pets, {"hierarchy": dag, "backbone": "linear", "unknown_below": True, "epochs": 10}, records
+    yield (
+        "linear",
+        features,
+        pets,
+        {"hierarchy": dag, "backbone": "linear", "unknown_below": True, "epochs": 10},
+        records,
+    )
 
     sparse = hr.read_data(samples.write_libsvm(scratch)).inputs[:60, :40]
     yield "sparse", sparse, table["labels"], SMALL, sparse[:4].toarray().tolist()

@@ -1,0 +1,244 @@
+"""A fixed sparse linear map over bags of features: by a kernel on the CPU, and in tensor operations elsewhere."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor, nn
+
+from .._util.checks import is_capturing
+from .._util.jit import in_threads, kernel, vectorised
+
+ENTRIES_AT_ONCE = 1 << 12  # of the bags, where tensor operations list every weight that they touch
+ENTRIES_PER_THREAD = 20_000
+LINE_ROWS = 64
+LINE_CELLS = 1 << 21
+
+
+class Fixed(nn.Module):
+    """A module whose tensors were solved for and not trained. Loading a state gives them their sizes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_load_state_dict_post_hook(_check_loaded)
+
+    def check(self) -> None:
+        """Kernels check no bounds, so the tensors of an altered folder must not reach them."""
+
+    def keep(self, **values: Tensor | np.ndarray) -> None:
+        """Make these attributes that are saved with the model and move with it."""
+        for name, value in values.items():
+            self.register_buffer(name, torch.as_tensor(value).contiguous())
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for key, tensor in state.items():
+            name = key.removeprefix(prefix)
+            if key.startswith(prefix) and "." not in name:
+                self.register_buffer(name, torch.empty_like(tensor))
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class SparseWeights(Fixed):
+    """From bags to (rows, columns). For each feature it holds its columns and their weights, as a CSR matrix does."""
+
+    def __init__(self, matrix: Any = None, bias: np.ndarray | None = None) -> None:
+        """`matrix` has shape (features, columns)."""
+        super().__init__()
+        matrix = scipy.sparse.csr_array((0, 0) if matrix is None else matrix, dtype=np.float32)
+        self.keep(
+            starts=matrix.indptr.astype(np.int32, copy=False),
+            entry_columns=matrix.indices.astype(np.int32, copy=False),
+            entry_weights=matrix.data,
+            bias=np.zeros(matrix.shape[1], np.float32) if bias is None else bias.astype(np.float32),
+        )
+
+    def check(self) -> None:
+        if self.can_use_kernel():
+            self.matrix().check_format(full_check=True)
+            if (self.starts.diff() < 0).any() or self.starts[-1] != len(self.entry_weights):
+                raise ValueError("the sparse weights are out of order")
+
+    def matrix(self) -> scipy.sparse.csr_array:
+        arrays = (self.entry_weights.numpy(), self.entry_columns.numpy(), self.starts.numpy())
+        return scipy.sparse.csr_array(arrays, (len(self.starts) - 1, len(self.bias)))
+
+    def product(self, bags: Sequence[Tensor]) -> Tensor:
+        if self.can_use_kernel():
+            return self._by_kernel(bags)
+
+        rows = bags[1].shape[0]
+        width = self.bias.shape[0]
+        scores = self.bias.float().repeat(rows)
+        for row, column, value in self.entries(bags):
+            scores = scores.scatter_add(0, row * width + column, value)
+        return scores.reshape(-1, width)
+
+    def largest(self, bags: Sequence[Tensor], k: int) -> tuple[Tensor, Tensor]:
+        """Each row's `k` largest products, in falling order, and their columns. No product may be negative."""
+        if not self.can_use_kernel():
+            return self.product(bags).topk(k)
+
+        bounds, *entries = self.checked_arrays(*bags)
+        values = np.zeros((len(bounds) - 1, k), np.float32)
+        columns = np.zeros(values.shape, np.int64)
+        given = (*entries, *self.arrays(), len(self.bias))
+
+        threads = min(torch.get_num_threads(), len(values) // 16)
+        in_threads(
+            lambda rows: _largest(bounds[rows.start :], *given, values[rows], columns[rows]), len(values), threads
+        )
+        return torch.from_numpy(values), torch.from_numpy(columns)
+
+    def entries(self, bags: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """The row, the column and the product of every weight that the bags touch, some at a time."""
+        indices, starts, values = bags
+        whole = (indices, _run_of_each(starts, indices.shape[0]), values.float())
+
+        for feature, row, value in [whole] if is_capturing() else zip(*(x.split(ENTRIES_AT_ONCE) for x in whole)):
+            first = self.starts[feature].long()
+            sizes = self.starts[feature + 1] - first
+            run_starts = sizes.cumsum(0) - sizes
+            total: Any = sizes.sum().item()
+            torch._check(total >= 0)
+
+            entry = _run_of_each(run_starts, total)
+            weight = torch.arange(total, device=values.device) + (first - run_starts).index_select(0, entry)
+            products = value.index_select(0, entry) * self.entry_weights.index_select(0, weight)
+            yield row.index_select(0, entry), self.entry_columns.index_select(0, weight).long(), products
+
+    def can_use_kernel(self) -> bool:
+        return self.bias.is_cpu and self.bias.dtype == torch.float32 and not is_capturing()
+
+    def checked_arrays(self, indices: Tensor, starts: Tensor, values: Tensor) -> tuple[np.ndarray, ...]:
+        """Where each row starts and the last ends, the features, and their values. Kernels check no bounds."""
+        features = indices.numpy()
+        if len(features) and not 0 <= features.min() <= features.max() < len(self.starts) - 1:
+            raise IndexError("a feature's number is out of range")
+        if len(values) != len(features):
+            raise IndexError("there must be one value for each feature")
+
+        bounds = np.concatenate([starts.numpy(), [len(features)]])
+        return bounds, features, values.detach().numpy().astype(np.float32, copy=False)
+
+    def extra_repr(self) -> str:
+        return f"{len(self.entry_weights):,} weights"
+
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        return self.starts.numpy(), self.entry_columns.numpy(), self.entry_weights.numpy()
+
+    def _by_kernel(self, bags: Sequence[Tensor]) -> Tensor:
+        """In NumPy, whose steps take a fraction of the time of torch's for one row."""
+        bounds, *entries = self.checked_arrays(*bags)
+        scores = self.bias.numpy()[None].repeat(len(bounds) - 1, axis=0)
+        given = (*entries, *self.arrays())
+
+        threads = min(torch.get_num_threads(), bounds[-1] // ENTRIES_PER_THREAD)
+        in_threads(lambda rows: _multiply(bounds[rows.start :], *given, scores[rows]), len(scores), threads)
+        return torch.from_numpy(scores)
+
+
+def _run_of_each(starts: Tensor, total: int) -> Tensor:
+    """For `total` items in consecutive runs, the run that each is in."""
+    beginning_here = starts.new_zeros(total + 1).scatter_add(0, starts, torch.ones_like(starts))
+    return beginning_here.cumsum(0).narrow(0, 0, total) - 1
+
+
+def check_numbers(numbers: Tensor, count: int, length: int) -> None:
+    if numbers.shape != (length,) or (length and not 0 <= int(numbers.min()) <= int(numbers.max()) < count):
+        raise ValueError("a table of numbers is out of range")
+
+
+def _check_loaded(module: Fixed, _: Any) -> None:
+    module.check()
+
+
+@kernel
+def _largest(
+    bounds: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    starts: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+    width: int,
+    best: np.ndarray,
+    best_columns: np.ndarray,
+) -> None:
+    """Visits only the columns that a row touches."""
+    sums = np.zeros(width, np.float32)
+    for row in range(len(best)):
+        features = indices[bounds[row] : bounds[row + 1]]
+        firsts = starts[features]
+        lasts = starts[features + 1]
+        for value, first, last in zip(values[bounds[row] : bounds[row + 1]], firsts, lasts):
+            for entry in range(np.uint32(first), np.uint32(last)):
+                sums[np.uint32(columns[entry])] += value * weights[entry]
+
+        least = np.float32(0)
+        for first, last in zip(firsts, lasts):
+            for entry in range(np.uint32(first), np.uint32(last)):
+                column = np.uint32(columns[entry])
+                if sums[column] > least:
+                    least = _insert(sums[column], column, best[row], best_columns[row])
+                sums[column] = 0
+
+
+@kernel
+def _insert(value: float, column: int, best: np.ndarray, best_columns: np.ndarray) -> float:
+    """Into values in falling order, in place of the last. Returns the new last."""
+    place = len(best) - 1
+    while place and best[place - 1] < value:
+        best[place] = best[place - 1]
+        best_columns[place] = best_columns[place - 1]
+        place -= 1
+
+    best[place] = value
+    best_columns[place] = column
+    return best[-1]
+
+
+@vectorised
+def _multiply(
+    bounds: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    starts: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+    scores: np.ndarray,
+) -> None:
+    """A feature with weights in many columns is written out once, and then added a whole line at a time."""
+    width = scores.shape[1]
+    lines = np.empty(
+        (min(bounds[len(scores)] - bounds[0], LINE_CELLS // width) * (len(scores) >= LINE_ROWS), width), np.float32
+    )
+    line_of = np.zeros((len(starts) - 1) * (len(lines) > 0), np.int32)
+    written = 0
+
+    for row in range(len(scores)):
+        own = scores[row]
+        features = indices[bounds[row] : bounds[row + 1]]
+        firsts = starts[features]  # looked up together, so that the processor waits for many at once
+        lasts = starts[features + 1]
+
+        for feature, value, first, last in zip(features, values[bounds[row] : bounds[row + 1]], firsts, lasts):
+            is_full = len(lines) > 0 and 5 * (last - first) > width
+            if is_full and line_of[feature] == 0 and written < len(lines):
+                lines[written] = 0
+                for entry in range(first, last):
+                    lines[written, columns[entry]] += weights[entry]
+                written += 1
+                line_of[feature] = written
+
+            if is_full and line_of[feature]:
+                line = line_of[feature] - 1
+                for column in range(width):
+                    own[column] += value * lines[line, column]
+            else:
+                for entry in range(np.uint32(first), np.uint32(last)):
+                    own[np.uint32(columns[entry])] += value * weights[entry]

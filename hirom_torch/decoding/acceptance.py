@@ -1,0 +1,154 @@
+"""Which rows can be left to the machine, with a guarantee: Learn then Test (Angelopoulos et al., 2021)."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from .predictions import Predictions
+
+CONFIDENCE = 0.9
+LEAST_RIVAL = 0.01  # less likely labels do not count against an answer, so that a model need not list them
+MANY_LABELS = 1_000  # among more, an empty answer mostly means that the probability is spread over such labels
+STARTING_SHARES = (0.05, 0.25, 0.5)  # of the rows; one start alone can fail early by bad luck
+
+# Fixed before any row is seen, from strict to loose.
+THRESHOLDS = 1 / (1 + np.exp(-np.linspace(14, -5, 951)))
+
+
+class Answers(NamedTuple):
+    """For some rows.
+
+    Attributes:
+        sureness: The probability that the row's whole answer is right.
+        lineage: Its first label and that label's ancestors, from the deepest up, and then -1.
+        marginals: Of the `lineage`.
+    """
+
+    sureness: Tensor
+    lineage: Tensor
+    marginals: Tensor
+
+    @classmethod
+    def of(cls, predictions: Predictions, pred: Tensor) -> "Answers":
+        specific = predictions.specific.double().clamp(0, 1)
+        last_labels = _padded([[label for label, _ in row] for row in predictions.chosen(pred)])
+        sureness = torch.where(last_labels >= 0, predictions.at(specific, last_labels), 1).prod(1)
+
+        no_rival = (1 - specific * (~pred & (specific > LEAST_RIVAL))).prod(1)
+        has_rivals = ~pred.any(1) | (not predictions.hierarchy.is_exclusive)  # one ending already rules out the others
+        sureness = torch.where(has_rivals, sureness * no_rival, sureness)
+        if len(predictions.hierarchy) > MANY_LABELS and not predictions.hierarchy.is_exclusive:
+            sureness *= pred.any(1)
+
+        parents = np.append(predictions.hierarchy.structure.main_parent, -1)
+        levels = [predictions.first()[:, 0].numpy()]
+        while len(levels) < predictions.hierarchy.depth and (levels[-1] >= 0).any():
+            levels.append(parents[levels[-1]])
+
+        lineage = torch.from_numpy(np.stack(levels, axis=1))
+        return cls(sureness, lineage, predictions.at(predictions.marginals, lineage).double())
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """With the given `confidence`, accepted rows are wholly right at least as often as `precision` says. So are, with
+    that confidence again, the safe labels of the others. This holds for new rows from the same source.
+
+    Attributes:
+        threshold: The least probability of an accepted answer. None if no threshold passed.
+        safe_threshold: The least marginal of a safe label. None if no threshold passed.
+        miss_cost: With `rule`, the decoding that it holds for.
+        share: Of the rows that it was chosen on, those that are accepted.
+        safe_share: Those that are not, and get a safe label.
+        rows_needed: If no threshold passed, about how many such rows would have let one. None if no number would.
+    """
+
+    precision: float
+    confidence: float
+    threshold: float | None
+    safe_threshold: float | None
+    miss_cost: float
+    rule: str
+    share: float
+    safe_share: float
+    rows_needed: int | None = None
+
+    def apply(self, answers: Answers) -> tuple[list[bool], list[int]]:
+        """Whether each row is accepted, and its deepest safe ancestor or -1."""
+        accepted = answers.sureness >= (self.threshold or math.inf)
+        is_there, places = (answers.marginals >= (self.safe_threshold or math.inf)).max(1, keepdim=True)
+        safe = torch.where(is_there, answers.lineage.gather(1, places), -1)[:, 0]
+        return accepted.tolist(), safe.tolist()
+
+
+def least_rows(precision: float, confidence: float) -> int:
+    """The fewest that can pass the test, if all of them are right."""
+    for name, value in [("precision", precision), ("confidence", confidence)]:
+        if not 0 < value < 1:
+            raise InputError(f"{name} must lie between 0 and 1, such as 0.95 for 95%; found {value:g}")
+    return math.ceil(math.log((1 - confidence) / len(STARTING_SHARES)) / math.log(precision))
+
+
+def choose_acceptance(
+    answers: Answers,
+    is_right: Tensor,
+    is_true: Tensor,
+    precision: float,
+    confidence: float,
+    miss_cost: float,
+    rule: str,
+) -> Acceptance:
+    """`is_right` judges each row's whole answer, and `is_true` each label of its lineage."""
+    sureness = answers.sureness.numpy()
+    counts, wrong = (_reaching(values) for values in (sureness, sureness[~is_right.numpy()]))
+    threshold = loosest_passing(counts, wrong, precision, confidence)
+    rejected = sureness < (threshold or math.inf)
+
+    # A label is a row's answer at the thresholds that it reaches and the one below it does not.
+    marginals = answers.marginals.numpy()[rejected]
+    below = np.pad(marginals[:, :-1], ((0, 0), (1, 0)))
+    is_wrong = (~is_true & (answers.lineage >= 0)).numpy()[rejected]
+    safe_counts = _reaching(marginals.max(1, initial=0))
+    safe_wrong = _reaching(marginals[is_wrong]) - _reaching(below[is_wrong])
+    safe_threshold = loosest_passing(safe_counts, safe_wrong, precision, confidence)
+
+    safe_rows = (marginals >= (safe_threshold or math.inf)).any(1).sum()
+    shares = (float(1 - rejected.mean()), float(safe_rows / len(sureness)))
+    needed = None if threshold else _rows_needed(counts, wrong, len(sureness), precision, confidence)
+    return Acceptance(precision, confidence, threshold, safe_threshold, miss_cost, rule, *shares, needed)
+
+
+def loosest_passing(counts: np.ndarray, wrong: np.ndarray, precision: float, confidence: float) -> float | None:
+    """From each start, test `THRESHOLDS` in order by an exact binomial bound, up to the first that fails."""
+    from scipy.special import bdtr
+
+    chances = bdtr(wrong, counts, 1 - precision)  # of so few mistakes, if the precision were only just too low
+    passes = chances <= (1 - confidence) / len(STARTING_SHARES)
+
+    passed = []
+    for share in STARTING_SHARES:
+        start = np.searchsorted(counts, max(least_rows(precision, confidence), share * counts[-1]))
+        passed += THRESHOLDS[start:][np.logical_and.accumulate(passes[start:])].tolist()
+    return min(passed, default=None)
+
+
+def _rows_needed(counts: np.ndarray, wrong: np.ndarray, rows: int, precision: float, confidence: float) -> int | None:
+    for times in (2, 3, 5, 10, 20, 50):
+        if loosest_passing(times * counts, times * wrong + times // 2, precision, confidence):
+            return times * rows
+    return None
+
+
+def _reaching(values: np.ndarray) -> np.ndarray:
+    """How many reach each of `THRESHOLDS`."""
+    return len(values) - np.searchsorted(np.sort(values), THRESHOLDS)
+
+
+def _padded(rows: list[list[int]]) -> Tensor:
+    width = max(1, *map(len, rows))
+    return torch.tensor([row + [-1] * (width - len(row)) for row in rows])

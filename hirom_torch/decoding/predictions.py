@@ -1,0 +1,216 @@
+"""A model's probabilities for a batch: of all labels, or of those that it listed because the others cannot matter."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from .._util.jit import kernel
+from ..hierarchy import Hierarchy
+from ..hierarchy.passes import graph_of
+from .branches import Branches
+from .kernels.one_path import one_path_among
+from .rules import decode
+
+UNRANKED = -1.0
+
+
+class Predictions(ABC):
+    """Tensors of shape (rows, places), on the CPU.
+
+    Attributes:
+        marginals: The probability of the label in each place.
+        specific: The probability that it is one of the row's most specific labels; negative where it is not known.
+        columns: The label in each place. None if the places are all labels, in their order.
+    """
+
+    hierarchy: Hierarchy
+    marginals: Tensor
+    specific: Tensor
+    columns: Tensor | None = None
+
+    @abstractmethod
+    def decode(self, **decoding: Any) -> Tensor:
+        """Which places `model.decode` would choose."""
+
+    @abstractmethod
+    def take(self, rows: Tensor) -> "Predictions": ...
+
+    @abstractmethod
+    def tensors(self) -> tuple[Tensor, ...]:
+        """On the CPU, as the constructor takes them after the hierarchy."""
+
+    def including(self, sets: scipy.sparse.csr_array) -> "Predictions":
+        """With a place for every label of `sets`."""
+        return self
+
+    def labels_at(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+        return places if self.columns is None else self.columns.numpy()[rows, places]
+
+    def in_places(self, per_label: Tensor) -> Tensor:
+        return per_label if self.columns is None else per_label[self.columns]
+
+    def sets_in_places(self, sets: scipy.sparse.csr_array) -> Tensor:
+        return torch.from_numpy(sets.toarray())
+
+    def at(self, values: Tensor, labels: Tensor) -> Tensor:
+        """From values in these places, those of some `labels` for each row. One that has no place, as -1, gets 0."""
+        if self.columns is None:
+            return values.gather(1, labels.clamp(min=0)) * (labels >= 0)
+
+        is_there, places = (self.columns[:, None] == labels[..., None]).max(2)
+        return values.gather(1, places) * (is_there & (labels >= 0))
+
+    def first(self) -> Tensor:
+        """Each row's likeliest most specific label, of shape (rows, 1)."""
+        places = self.specific.argmax(1, keepdim=True)
+        return places if self.columns is None else self.columns.gather(1, places)
+
+    def chosen(self, pred: Tensor, most_specific: bool = True) -> list[list[tuple[int, float]]]:
+        """Each row's labels in the hierarchy's order, with their marginals."""
+        rows, places = np.nonzero(pred.numpy())
+        labels = self.labels_at(rows, places)
+        structure = self.hierarchy.structure
+        kept = _have_no_child(rows, labels, structure.parent_start, structure.parents) if most_specific else slice(None)
+
+        found: list[list[tuple[int, float]]] = [[] for _ in range(len(pred))]
+        marginals = self.marginals.numpy()[rows, places]
+        for row, label, marginal in zip(*(values[kept].tolist() for values in (rows, labels, marginals))):
+            found[row].append((label, marginal))
+        return found
+
+    def ranked(self, k: int) -> list[list[tuple[int, float]]]:
+        """Each row's `k` likeliest most specific labels, with that probability."""
+        values, places = self.specific.topk(min(k, self.specific.shape[1]))
+        labels = places if self.columns is None else self.columns.gather(1, places)
+        return [[pair for pair in zip(*row) if pair[1] >= 0] for row in zip(labels.tolist(), values.tolist())]
+
+
+class DensePredictions(Predictions):
+    def __init__(
+        self, hierarchy: Hierarchy, probs: Tensor, specific: Tensor | None = None, branches: Branches | None = None
+    ) -> None:
+        """`probs` may be on any device, where the work is then done. By default `specific` follows from them."""
+        self.probs = branches.limit(probs) if branches else probs
+        self.branches = branches
+        self.hierarchy = hierarchy
+        self._specific = None if branches and hierarchy.is_exclusive else specific
+        self._graph = graph_of(hierarchy, probs.device)
+
+    @cached_property
+    def marginals(self) -> Tensor:  # type: ignore[override]
+        return self._marginals_on_device.cpu()
+
+    @cached_property
+    def specific(self) -> Tensor:  # type: ignore[override]
+        given = self._specific
+        specific = (self._graph.specific(self._marginals_on_device) if given is None else given).cpu()
+        return specific.masked_fill(~self.branches.inside, UNRANKED) if self.branches else specific
+
+    def decode(self, **decoding: Any) -> Tensor:
+        pred = decode(self.probs, self.hierarchy, **decoding).cpu()
+        if self.branches is None:
+            return pred
+
+        # A label above the branches is no answer by itself.
+        inside = pred & self.branches.inside
+        if self.hierarchy.is_exclusive or decoding["rule"] == "non_empty":
+            inside |= torch.zeros_like(pred).scatter_(1, self.first(), ~inside.any(1, keepdim=True))
+        return graph_of(self.hierarchy, pred.device).fill(inside)
+
+    def within(self, branches: Branches) -> "DensePredictions":
+        return DensePredictions(self.hierarchy, self.probs, self._specific, branches)
+
+    def take(self, rows: Tensor) -> "DensePredictions":
+        return DensePredictions(self.hierarchy, *(tensor[rows] for tensor in self.tensors()))
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.probs.cpu(),) if self._specific is None else (self.probs.cpu(), self._specific.cpu())
+
+    @cached_property
+    def _marginals_on_device(self) -> Tensor:
+        return self._graph.marginals(self.probs)
+
+
+class ListedPredictions(Predictions):
+    """A row's labels stand in the hierarchy's order, and its unused places hold label -1 at probability 0.
+
+    Attributes:
+        needs_path: For each row, whether it cannot be empty.
+    """
+
+    columns: Tensor
+
+    def __init__(
+        self, hierarchy: Hierarchy, columns: Tensor, marginals: Tensor, specific: Tensor, needs_path: Tensor
+    ) -> None:
+        self.hierarchy = hierarchy
+        self.columns = columns
+        self.marginals = marginals
+        self.specific = specific
+        self.needs_path = needs_path
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.columns, self.marginals, self.specific, self.needs_path
+
+    def decode(self, **decoding: Any) -> Tensor:
+        """For the rules that go by one threshold, down to the marginal at which labels were listed."""
+        threshold = 1 / (1 + decoding["miss_cost"])
+        if decoding["rule"] == "hirom":
+            return self.marginals.double() > threshold
+
+        if decoding["rule"] == "non_empty":  # a top label comes first among equals
+            return (self.marginals.double() > threshold).scatter_(1, self.marginals.argmax(1, keepdim=True), True)
+
+        listed = (self.columns.numpy(), self.marginals.numpy(), self.needs_path.numpy())
+        parents = self.hierarchy.structure.main_parent
+        return torch.from_numpy(one_path_among(*listed, parents, self.hierarchy.cost_array, threshold))
+
+    def take(self, rows: Tensor) -> "ListedPredictions":
+        return ListedPredictions(self.hierarchy, *(tensor[rows] for tensor in self.tensors()))
+
+    def sets_in_places(self, sets: scipy.sparse.csr_array) -> Tensor:
+        columns = self.columns.numpy()
+        return torch.from_numpy(
+            np.isin(self._keys(np.arange(len(columns))[:, None], columns), self._keys(*sets.nonzero()))
+        )
+
+    def including(self, sets: scipy.sparse.csr_array) -> "ListedPredictions":
+        """Those that were not listed get probability 0."""
+        rows, labels = sets.nonzero()
+        listed = self._keys(np.arange(sets.shape[0])[:, None], self.columns.numpy())
+        is_new = ~np.isin(self._keys(rows, labels), listed)
+        rows = rows[is_new]
+
+        places = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        added = torch.full((sets.shape[0], int(places.max(initial=-1)) + 1), -1)
+        added.numpy()[rows, places] = labels[is_new]
+
+        return ListedPredictions(
+            self.hierarchy,
+            torch.cat([self.columns, added], dim=1),
+            torch.cat([self.marginals, torch.zeros(added.shape)], dim=1),
+            torch.cat([self.specific, torch.full(added.shape, UNRANKED)], dim=1),
+            self.needs_path,
+        )
+
+    def _keys(self, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return rows.astype(np.int64) * (len(self.hierarchy) + 1) + labels
+
+
+@kernel
+def _have_no_child(rows: np.ndarray, labels: np.ndarray, parent_start: np.ndarray, parents: np.ndarray) -> np.ndarray:
+    """For labels in the order of their rows, and within a row in the hierarchy's."""
+    is_last = np.ones(len(labels), np.bool_)
+    first = 0
+    for place, label in enumerate(labels):
+        first = first if rows[place] == rows[first] else place
+        for parent in parents[parent_start[label] : parent_start[label + 1]]:
+            found = first + np.searchsorted(labels[first:place], parent)
+            is_last[found] &= labels[found] != parent
+
+    return is_last

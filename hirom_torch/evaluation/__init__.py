@@ -1,0 +1,5 @@
+"""A model's scores on labelled rows."""
+
+from .scores import evaluate
+
+__all__ = ["evaluate"]

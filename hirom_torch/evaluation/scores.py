@@ -1,0 +1,182 @@
+"""A model's scores on labelled rows, beside those of a baseline that ignores the features."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..costs import PerLabel, prices
+from ..decoding import decode_marginals
+from ..decoding.single_path import never_empty
+from ..functional import marginals as marginals_of
+from ..hierarchy.counts import count_labels
+from ..hierarchy.passes import graph_of
+from ..metrics import functions as metrics
+from ..metrics.accumulator import ScoreAccumulator, where_known
+from ..metrics.cafa import CafaAccumulator, go_roots
+from ..metrics.ranking import RankAccumulator
+from ..model import HierarchicalClassifier
+from .scoring import Labelled, Scored
+
+Prices = tuple[Tensor, Tensor]
+
+
+def evaluate(
+    model: HierarchicalClassifier,
+    rows: Labelled,
+    miss_cost: PerLabel | str | None = None,
+    max_labels: int | None = None,
+    rule: str | None = None,
+    *,
+    costs: PerLabel | None = None,
+    ignore: Iterable[str] | None = None,
+    batch_size: int | None = None,
+) -> dict[str, Any]:
+    """A model's scores, with those of its training rows' label frequencies under `baseline`.
+
+    Args:
+        model: What to score. If it takes an inner label for "unknown below", those labels count in no score.
+        rows: What `read_data` or `make_rows` returns, or any iterable of `(inputs, target)` batches.
+        miss_cost: As in `model.decode`.
+        max_labels: As in `model.decode`.
+        rule: As in `model.decode`.
+        costs: As in `model.decode`.
+        ignore: The labels to leave out of average precision. Default: the three top Gene Ontology terms.
+        batch_size: Rows to predict at a time, unless they come in batches.
+
+    Returns:
+        Scores by name. `risk` is the HMC-loss that the model expected. It allows for `model.excess`, which
+        `hr.risk` and `risk_of_marginals` do not. `accuracy`, `by_level`, `precision_at_K`, `ndcg_at_K` and `mrr` judge
+        `model.rank`, whatever the rule, and `confidence` is the mean probability of its first label.
+
+    >>> scores = hr.evaluate(model, hr.make_rows(new_texts, new_paths))
+    >>> scores["accuracy"], round(scores["baseline"]["accuracy"], 2)
+    (1.0, 0.33)
+    """
+    decoding: dict[str, Any] = {"miss_cost": model.resolve_miss_cost(miss_cost), "rule": rule or model.rule}
+    decoding |= {"max_labels": max_labels, "costs": costs}
+    ignored = go_roots(model.hierarchy) if ignore is None else list(ignore)
+
+    # A bad option fails before the long work.
+    model.decode(torch.zeros(0, len(model.hierarchy)), **decoding)
+    metrics.kept_labels(model.hierarchy, ignored)
+    return scores_of(Scored(model, rows, batch_size=batch_size, **decoding), decoding, ignored)
+
+
+def scores_of(scored: Scored, decoding: dict[str, Any], ignored: list[str]) -> dict[str, Any]:
+    model = scored.model
+    hierarchy = model.hierarchy
+    miss_cost = decoding["miss_cost"]
+    price = prices(hierarchy, torch.device("cpu"), miss_cost, decoding.get("costs"))
+    kept = metrics.kept_labels(hierarchy, ignored)
+
+    sums = ScoreAccumulator(len(hierarchy))
+    bins = torch.zeros(3, metrics.CALIBRATION_BINS, dtype=torch.float64)
+    cafa = CafaAccumulator(hierarchy)
+    true_scores = []
+    for batch in scored:
+        predictions, marginals, target, _ = batch
+        sums.add(marginals, batch.decode(**decoding), target, predictions.columns)
+        cafa.add(marginals, target, predictions.columns)
+        bins += metrics.reliability_bins(marginals, target)
+        true_scores.append(marginals.numpy()[(target & predictions.in_places(kept)).numpy()])
+
+    curve = metrics.PrecisionCurve(np.concatenate(true_scores))
+    ranks, blind_ranks = (RankAccumulator(hierarchy, scored.target, scored.feed.unknown_per_row) for _ in range(2))
+    blind_ranking = _blind_ranking(model)
+    confidence = 0.0
+    for predictions, marginals, _, known in scored:
+        curve.count((marginals * predictions.in_places(kept)).numpy())
+        ranks.add(predictions.specific, predictions.columns, known)
+        confidence += float(predictions.specific.amax(1).sum())
+        if known is not None:
+            blind_ranks.add(predictions.in_places(blind_ranking).expand_as(marginals), predictions.columns, known)
+
+    curve.reached[curve.thresholds == 0] = len(scored) * int(kept.sum())  # also the labels that were not listed
+    if not model.unknown_below:
+        blind_ranks.add_same_for_all(blind_ranking)
+
+    scores = _all_scores(sums, curve, bins, price)
+    return {
+        "rows": len(scored),
+        "miss_cost": miss_cost if isinstance(miss_cost, float) else None,
+        "rule": decoding["rule"],
+        **scores,
+        "risk": max(0.0, scores["risk"] + _risk_of_excess(model, sums, price)),
+        "risk_of_marginals": scores["risk"],
+        "fmax": cafa.fmax(),
+        **ranks.scores(),
+        "confidence": confidence / len(scored),
+        "baseline": _baseline(scored, kept, price, decoding) | blind_ranks.scores() if model.training_rows else None,
+        "ignored_in_micro_ap": ignored,
+        "unknown_labels": len(scored.feed.unknown),
+        "unknown_label_uses": scored.feed.unknown.total(),
+    }
+
+
+def blind_prediction(model: HierarchicalClassifier, rule: str = "hirom", **options: Any) -> tuple[Tensor, Tensor]:
+    """The label frequencies of the training rows, and the one label set that they decode to."""
+    positives, eligible = model.label_counts.cpu().double()
+    rates = positives / eligible.clamp(min=1)
+
+    # A share of all rows would count the rows in which a label is unknown against it.
+    frequencies = marginals_of(rates, model.hierarchy) if model.unknown_below else positives / model.training_rows
+
+    if rule in ("hirom", "non_empty"):
+        pred = decode_marginals(frequencies, model.hierarchy, **options)
+        top_labels = int(model.hierarchy.structure.level_start[1])
+        is_filled = rule == "non_empty" and options.get("max_labels") != 0
+        return frequencies, never_empty(pred, frequencies, top_labels) if is_filled else pred
+    return frequencies, model.decode(rates, rule=rule, **options)
+
+
+def _blind_ranking(model: HierarchicalClassifier) -> Tensor:
+    positives, eligible = model.label_counts.cpu().double()
+    graph = graph_of(model.hierarchy, torch.device("cpu"))
+    return graph.specific(graph.marginals(positives / eligible.clamp(min=1)))
+
+
+def _all_scores(sums: ScoreAccumulator, curve: metrics.PrecisionCurve, bins: Tensor, price: Prices) -> dict[str, float]:
+    return sums.scores(*price) | {
+        "micro_ap": curve.average_precision(),
+        "calibration_error": float(metrics.calibration_error_of(bins)),
+    }
+
+
+def _risk_of_excess(model: HierarchicalClassifier, sums: ScoreAccumulator, price: Prices) -> float:
+    miss, false_alarm = price
+    predicted = sums.outcomes[:2].sum(0) / sums.rows
+    return float(model.excess.cpu().double() @ ((1 - predicted) * miss - predicted * false_alarm))
+
+
+def _baseline(scored: Scored, kept: Tensor, price: Prices, decoding: dict[str, Any]) -> dict[str, float]:
+    """Every row gets the same answer, so the label counts are enough."""
+    model = scored.model
+    frequencies, pred = blind_prediction(model, **decoding)
+    positives, _, known = count_labels(scored.target, model.hierarchy, model.unknown_below)
+
+    sums = ScoreAccumulator(len(pred))
+    sums.rows += len(scored)
+    sums.exact_rows += _rows_equal_to(pred, scored)
+    sums.outcomes += metrics.constant_outcomes(pred, positives, known)
+    sums.expected += known * torch.stack([frequencies * ~pred, frequencies * pred])
+
+    bins = torch.zeros(3, metrics.CALIBRATION_BINS, dtype=torch.float64)
+    bins.index_add_(1, metrics.bin_of(frequencies), torch.stack([known, known * frequencies, positives]))
+
+    curve = metrics.PrecisionCurve(frequencies[kept].repeat_interleave(positives[kept]).numpy())
+    curve.count_repeated(frequencies[kept].numpy(), known[kept].numpy())
+
+    cafa = CafaAccumulator(model.hierarchy)
+    cafa.add_same_for_all(frequencies, scored.target)
+    return _all_scores(sums, curve, bins, price) | {"fmax": cafa.fmax()}
+
+
+def _rows_equal_to(pred: Tensor, scored: Scored) -> int:
+    if scored.model.unknown_below:
+        return sum(int((where_known(pred, batch.known) == batch.target).all(1).sum()) for batch in scored)
+
+    agreement = scored.target @ np.where(pred.numpy(), 1, -1)
+    return int((agreement == int(pred.sum())).sum())

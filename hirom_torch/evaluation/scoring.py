@@ -1,0 +1,196 @@
+"""Running a model over labelled rows, which may be `Rows` or any iterable of batches."""
+
+import tempfile
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from .._util.progress import progress
+from ..batch import Batch, Precomputed, as_sparse_batch
+from ..data.provenance import Digest, fingerprint
+from ..data.rows import Rows, row_numbers
+from ..data.targets import encode_targets
+from ..decoding.predictions import DensePredictions, ListedPredictions, Predictions
+from ..errors import InputError
+from ..hierarchy.passes import graph_of
+from ..inputs import kind_of
+from ..metrics.accumulator import where_known
+from ..metrics.ranking import DEEPEST_RANK
+from ..model import HierarchicalClassifier, Predictor
+
+KEPT_CELLS = 1 << 26
+MIN_MARGINAL = 1e-3  # where a model lists its labels, scores may take smaller marginals for 0
+
+Labelled = Rows | Iterable[Any]
+"""What `read_data` or `make_rows` returns, or batches of `(inputs, target)`, such as a `DataLoader` gives."""
+
+
+class Feed:
+    """Labelled rows as checked batches with CSR targets. After one pass, it knows all targets and the fingerprint."""
+
+    def __init__(self, predictor: Predictor, source: Labelled) -> None:
+        if isinstance(source, str | Tensor) or not isinstance(source, Rows | Iterable):
+            found = type(source).__name__
+            raise InputError(f"expected batches of (inputs, target), or rows from hr.read_data; found {found}")
+
+        self.predictor = predictor
+        self.hierarchy = predictor.model.hierarchy
+        self.source = source
+        self.unknown = Counter[str]()
+        self._digest = Digest()
+        if isinstance(source, Rows):
+            self.target, self.unknown = encode_targets(source, self.hierarchy, strict=False)
+            self.unknown_per_row = np.array([len(self.unknown.keys() & (labels or ())) for labels in source.labels])
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self._from_rows(self.source) if isinstance(self.source, Rows) else self._from_batches(self.source)
+
+    @property
+    def ids(self) -> list[str]:
+        return self.source.ids if isinstance(self.source, Rows) else row_numbers(self.target.shape[0])
+
+    def fingerprint(self) -> str:
+        if isinstance(self.source, Rows):
+            return fingerprint(self.target, kind_of(self.source.schema).digest(self.source.inputs, self.source.schema))
+        return fingerprint(self.target, self._digest)
+
+    def _from_rows(self, rows: Rows) -> Iterator[Batch]:
+        size = self.predictor.batch_size
+        for number, inputs in enumerate(self.predictor.input_batches(rows.inputs)):
+            target = self.target[number * size : (number + 1) * size]
+            yield Batch(inputs, target)
+
+    def _from_batches(self, batches: Iterable[Any]) -> Iterator[Batch]:
+        targets = []
+        for given in batches:
+            batch = as_sparse_batch(given, self.hierarchy)
+            if not isinstance(batch.inputs, Precomputed):
+                self._digest.add(batch.inputs)
+            targets.append(batch.target)
+            yield batch
+
+        if not sum(target.shape[0] for target in targets):
+            raise InputError("the batches hold no rows; a generator can be used only once")
+        self.target = scipy.sparse.vstack(targets, format="csr")
+        self.unknown_per_row = np.zeros(self.target.shape[0], int)
+
+
+class ScoredBatch(NamedTuple):
+    """In the places of the `predictions`. Where `known` is False, the marginals are zero."""
+
+    predictions: Predictions
+    marginals: Tensor
+    target: Tensor
+    known: Tensor | None
+
+    def decode(self, **decoding: Any) -> Tensor:
+        return where_known(self.predictions.decode(**decoding), self.known)
+
+    def take(self, rows: Tensor) -> "ScoredBatch":
+        known = None if self.known is None else self.known[rows]
+        return ScoredBatch(self.predictions.take(rows), self.marginals[rows], self.target[rows], known)
+
+
+class Scored:
+    """A model's predictions about labelled rows, which can be gone through many times in bounded memory.
+
+    Past `KEPT_CELLS`, the dense ones of `Rows` are computed anew for each pass. Batches may come in another order
+    each time, or only once, so theirs wait in a temporary file.
+
+    Args:
+        options: Those of `Predictor`. Decoding at a lower miss cost is served too.
+    """
+
+    def __init__(self, model: HierarchicalClassifier, source: Labelled, **options: Any) -> None:
+        self.model = model
+        self.predictor = Predictor(model, k=DEEPEST_RANK, min_marginal=MIN_MARGINAL, **options)
+        self.feed = Feed(self.predictor, source)
+
+        is_large = isinstance(source, Rows) and len(source) * len(model.hierarchy) > KEPT_CELLS
+        self._kept = None if is_large and not self.predictor.lists_labels else _Spool(self._compute())
+        self.target = self.feed.target
+        self.ids = self.feed.ids
+
+    def __len__(self) -> int:
+        return self.target.shape[0]
+
+    def __iter__(self) -> Iterator[ScoredBatch]:
+        hierarchy = self.model.hierarchy
+        start = 0
+        for tensors in self._kept or self._compute():
+            kind: Any = ListedPredictions if len(tensors) > 2 else DensePredictions
+            predictions = kind(hierarchy, *tensors)
+            rows = self.target[start : start + len(tensors[0])]
+            target = predictions.sets_in_places(rows)
+            known = self._known(predictions, rows) if self.model.unknown_below else None
+            yield ScoredBatch(predictions, where_known(predictions.marginals, known), target, known)
+            start += len(target)
+
+    @property
+    def marginals(self) -> Iterable[tuple[Tensor, Tensor]]:
+        """Pairs of marginals and target, which can also be gone through many times."""
+        return _Pairs(self)
+
+    def take(self, rows: np.ndarray) -> list[ScoredBatch]:
+        """The rows with these numbers, in rising order."""
+        taken = []
+        start = 0
+        for batch in self:
+            end = start + len(batch.target)
+            picks = torch.from_numpy(np.sort(rows[(rows >= start) & (rows < end)]) - start)
+            if len(picks):
+                taken.append(batch.take(picks))
+            start = end
+
+        return taken
+
+    def _known(self, predictions: Predictions, target: scipy.sparse.csr_array) -> Tensor:
+        known = graph_of(self.model.hierarchy, torch.device("cpu")).known(torch.from_numpy(target.toarray()))
+        return known if predictions.columns is None else known.gather(1, predictions.columns.clamp(min=0))
+
+    def _compute(self) -> Iterator[tuple[Tensor, ...]]:
+        total = len(self.feed.source) if isinstance(self.feed.source, Rows) else None
+        with progress("Scoring", total=total, unit=" rows") as bar:
+            for batch in self.feed:
+                predictions = self.predictor(batch.inputs, batch.fold)
+                check_row_counts(len(predictions.tensors()[0]), batch)
+                yield predictions.including(batch.target).tensors()
+                bar.update(batch.target.shape[0])
+
+
+def check_row_counts(input_rows: int, batch: Batch) -> None:
+    if input_rows != batch.target.shape[0]:
+        raise InputError(f"a batch has {input_rows} rows of input and {batch.target.shape[0]} of target")
+
+
+class _Pairs:
+    def __init__(self, scored: Scored) -> None:
+        self.scored = scored
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return ((batch.marginals, batch.target) for batch in self.scored)
+
+
+class _Spool:
+    """Tensors in memory, or past `KEPT_CELLS` in a temporary file."""
+
+    def __init__(self, groups: Iterable[tuple[Tensor, ...]]) -> None:
+        self.file = tempfile.SpooledTemporaryFile(4 * KEPT_CELLS + 1)  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+        self.places = []
+        for tensors in groups:
+            self.places.append((self.file.tell(), len(tensors)))
+            for tensor in tensors:
+                np.save(self.file, tensor.numpy())
+
+    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
+        for start, count in self.places:
+            self.file.seek(start)
+            yield tuple(torch.from_numpy(np.load(self.file)) for _ in range(count))

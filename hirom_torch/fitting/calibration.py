@@ -1,0 +1,199 @@
+"""What is fitted on held-out rows once training is over: the calibration, the named miss costs and the rule."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._util.devices import evaluating, map_tensors, to_device
+from .._util.progress import progress
+from ..batch import Batch, Precomputed
+from ..costs import check_miss_cost
+from ..data.rows import Rows
+from ..errors import InputError
+from ..evaluation.scores import scores_of
+from ..evaluation.scoring import Feed, Labelled, Scored, check_row_counts
+from ..functional import balance
+from ..hierarchy import Hierarchy
+from ..hierarchy.counts import count_labels
+from ..inputs.training_rows import TrainingRows
+from ..metrics.cafa import go_roots
+from ..metrics.functions import precision_curve
+from ..metrics.miss_costs import best_f1_miss_cost
+from ..model import HierarchicalClassifier, Predictor
+from ..recipe import Recipe
+
+MOST_CELLS = 1 << 26  # past this, a random sample of the rows is used
+MEMBER_CELLS = 1 << 23
+NAMED_MISS_COSTS = ("balanced", "best_f1")
+WHOLE_PATH_MISS_COST = 1_000.0
+RECORDED = ("rows", "precision_at_1", "confidence", "micro_ap", "micro_f1", "hmc_loss", "exact_match")
+
+
+def calibrate(
+    model: HierarchicalClassifier, batches: Labelled, *, miss_cost: float | str | None = None
+) -> HierarchicalClassifier:
+    """Do what `fit` does after training: calibrate the probabilities, and store the named miss costs.
+
+    A model that was not told its training rows' label counts takes those of these rows, for `balanced`
+    and for the feature-blind baseline.
+
+    Args:
+        model: A trained model, which is changed in place.
+        batches: Rows that it did not learn from: any iterable of `(inputs, target)` or `hr.Batch`, which is
+            read once, or what `read_data` returns. Every row counts once, whatever its weight.
+        miss_cost: The model's default from now on, such as `best_f1`, which `fit` takes. None leaves it.
+
+    Returns:
+        The model.
+
+    >>> own = hr.HierarchicalClassifier(hr.MLP(4), h)
+    >>> batches = [(torch.randn(2, 4), h.encode([["animal > dog"], ["plant"]]))]
+    >>> sorted(hr.calibrate(own, batches, miss_cost="best_f1").miss_costs)
+    ['balanced', 'best_f1']
+    """
+    if miss_cost is not None:
+        check_default_miss_cost(miss_cost, model.hierarchy)
+
+    feed = Feed(Predictor(model, 1.0, "hirom"), batches)
+    held_out = precomputed(model, feed)
+    if not model.training_rows:
+        counts = count_labels(feed.target, model.hierarchy, model.unknown_below)
+        model.label_counts.copy_(torch.stack([counts.positives, counts.eligible]))
+        model.miss_costs["balanced"] = balance(int(counts.positives.sum()), int(counts.known.sum()))
+
+    calibrate_on(model, held_out)
+    if miss_cost is not None:
+        model.miss_cost = miss_cost
+
+    can_sign = isinstance(batches, Rows) and model.preprocessor
+    signatures = model.preprocessor.signatures(batches.inputs, model.provenance.salt) if can_sign else None  # type: ignore[union-attr]
+    model.provenance = model.provenance.including([feed.fingerprint()], signatures)
+    return model
+
+
+def check_default_miss_cost(miss_cost: float | str, hierarchy: Hierarchy) -> None:
+    if not isinstance(miss_cost, str):
+        check_miss_cost(miss_cost, hierarchy)
+    elif miss_cost not in NAMED_MISS_COSTS:
+        raise InputError(f"miss_cost must be a number, balanced or best_f1; found {miss_cost!r}")
+
+
+def precomputed(model: HierarchicalClassifier, batches: Iterable[Batch]) -> list[Batch]:
+    """With the backbone's output in place of their inputs, so that the backbone runs once. Targets are CSR arrays."""
+    rng = np.random.default_rng(0)
+    kept: list[Batch] = []
+    share = 1.0
+    cells = 0
+
+    for batch in progress("Calibrating", batches):
+        features = _features(model, batch.inputs)
+        values = features if isinstance(features, Tensor) else features.values
+        check_row_counts(len(values), batch)
+
+        kept.append(_some_rows(batch._replace(inputs=Precomputed(features)), share, rng))
+        per_row = max(values[:1].numel(), model.head.out_features * isinstance(features, Tensor))
+        cells += per_row * kept[-1].target.shape[0]
+        if cells > MOST_CELLS:
+            share /= 2
+            cells //= 2
+            kept = [_some_rows(part, 0.5, rng) for part in kept]
+
+    return [batch for batch in kept if batch.target.shape[0]]
+
+
+@torch.no_grad()
+def calibrate_on(model: HierarchicalClassifier, batches: list[Batch], corrects: bool = True) -> Scored:
+    """From `precomputed` batches. Without `corrects`, only the miss costs are found."""
+    model.reset_calibration()
+    with evaluating(model):
+        held_out = [_held_out(model, batch) for batch in batches]
+        if corrects:
+            slope, shift = model.head.fit_calibration(held_out, model.label_counts, _by_member(model, batches))
+            model.slope.copy_(slope)
+            model.shift.copy_(shift)
+
+    del held_out
+    scored = Scored(model, batches)
+    if corrects and not model.hierarchy.has_exact_chain_rule:
+        model.excess.copy_(_excess(scored))
+
+    all_cells = model.training_rows * len(model.hierarchy)
+    model.miss_costs.setdefault("balanced", balance(int(model.label_counts[0].sum()), all_cells))
+    model.miss_costs["best_f1"] = best_f1_miss_cost(precision_curve(scored.marginals))
+    return scored
+
+
+def record_scores(model: HierarchicalClassifier, rows: TrainingRows, recipe: Recipe, scored: Scored | None) -> None:
+    """The last choices of a fit, its miss cost and its rule, and its scores on the held-out rows."""
+    if not len(rows.train):  # as if every row had one path
+        depths = model.hierarchy.depths[model.hierarchy.leaves]
+        model.miss_costs["balanced"] = balance(int(depths.sum()), len(depths) * len(model.hierarchy))
+
+    if recipe.miss_cost == "best_f1" and "best_f1" not in model.miss_costs:  # which only held-out rows can show
+        model.miss_cost = WHOLE_PATH_MISS_COST if model.exclusive else 1.0
+    else:
+        model.miss_cost = recipe.miss_cost
+
+    has_empty_rows = (np.diff(rows.target.indptr) == 0).any()
+    if not model.exclusive and (not has_empty_rows or (scored and _empty_answers_are_mostly_wrong(scored))):
+        model.rule = "non_empty"
+
+    if scored:
+        scores = scores_of(scored, {"miss_cost": model.miss_cost, "rule": model.rule}, go_roots(model.hierarchy))
+        blind = {f"blind_{name}": scores["baseline"][name] for name in ("precision_at_1", "micro_ap")}
+        model.settings["validation"] = {name: scores[name] for name in RECORDED} | blind
+
+
+def _features(model: HierarchicalClassifier, x: Any) -> Any:
+    backbone: Any = model.backbone
+    with evaluating(model):
+        if hasattr(backbone, "listed") and model.head.lists_labels and model.device.type == "cpu":
+            return backbone.listed(x)
+        return model.features(to_device(x, model.device))
+
+
+def _some_rows(batch: Batch, share: float, rng: np.random.Generator) -> Batch:
+    if share == 1:
+        return batch
+
+    picks = np.flatnonzero(rng.random(batch.target.shape[0]) < share)
+    inputs, fold = map_tensors(lambda values: values[picks], (batch.inputs, batch.fold))
+    return Batch(inputs, batch.target[picks], fold=fold)
+
+
+def _held_out(model: HierarchicalClassifier, batch: Batch) -> Any:
+    fold = to_device(model.head.checked_fold(batch.fold), model.device)
+    held_out = model.head.held_out(batch.inputs.features, fold, batch.target, model.unknown_below)
+    if not held_out.outputs.isfinite().all():
+        raise InputError("training diverged: the model's output is not finite. Try a lower lr")
+    return held_out
+
+
+def _by_member(model: HierarchicalClassifier, batches: list[Batch]) -> Tensor | None:
+    """If the held-out outputs come from single members, every member's outputs for some rows."""
+    parts: list[Tensor] = []
+    for batch in batches:
+        features = batch.inputs.features
+        if batch.fold is not None and isinstance(features, Tensor) and sum(map(torch.numel, parts)) < MEMBER_CELLS:
+            parts.append(model.head.member_outputs(features))
+    return torch.cat(parts, dim=1) if parts else None
+
+
+def _excess(scored: Scored) -> Tensor:
+    """No calibration can lift a label above the product of its parents, so the shortfall is kept for `risk`."""
+    return torch.stack([target.sum(0) - marginals.sum(0) for marginals, target in scored.marginals]).sum(0) / len(
+        scored
+    )
+
+
+def _empty_answers_are_mostly_wrong(scored: Scored) -> bool:
+    """Whether their likeliest label is true more often than the row is empty."""
+    lead = 0
+    for _, marginals, target, _ in scored:
+        best, places = marginals.max(1, keepdim=True)
+        is_left_empty = best[:, 0] <= 1 / (1 + scored.model.miss_cost)
+        lead += int((is_left_empty & target.gather(1, places)[:, 0]).sum() - (is_left_empty & ~target.any(1)).sum())
+    return lead > 0

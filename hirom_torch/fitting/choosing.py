@@ -1,0 +1,251 @@
+"""What a fit chooses before it learns anything. Sizes and options decide, and never the labels' shape."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._util.devices import choose_device, device_numbers
+from .._util.processes import local_rank
+from .._util.progress import log
+from ..errors import InputError, some, suggest
+from ..heads import head_class
+from ..hierarchy import Hierarchy
+from ..hierarchy.counts import most_specific
+from ..hierarchy.label_text import has_meaningful_names
+from ..inputs import BackboneChoice, Fitted, kind_of
+from ..inputs.text import ON_NGRAMS
+from ..inputs.training_rows import TrainingRows
+from ..recipe import Recipe, Run
+from ..scorers import SCORERS
+from ..scorers.label_text import Texts, texts_of
+from .calibration import check_default_miss_cost
+from .warm_start import WarmStart
+
+NETWORKS = ("mlp", "linear", "ngram")
+SCORERS_OF_BACKBONE = {"svm": ["linear", "regression", "names", "embedded_names"], "tree": ["label_tree"]}
+STEP_OPTIONS = (
+    "callbacks",
+    "max_steps",
+    "min_steps",
+    "min_epochs",
+    "max_time",
+    "val_check_interval",
+    "gradient_clip_val",
+    "limit_train_batches",
+)
+
+# Past any of these, scoring every label for every row takes minutes, and the label tree stands in.
+MOST_CHARACTERS = 20_000_000  # their n-grams take about 100 bytes each
+MOST_WORK = 2e10  # characters times the labels that have rows
+MOST_LABELS = 200_000
+CHARACTERS_PER_FEATURE = 0.3
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a fit is going to do.
+
+    Attributes:
+        recipe: With its `backbone`, `exclusive` and `freeze`, and end to end with its `head`.
+        hierarchy: The model's, with its rule for marginals.
+        label_texts: From `texts_of`, if the rows can be compared with them.
+        is_end_to_end: Whether Lightning trains one network. Otherwise scorers learn from fixed features.
+        is_large: Whether rows and labels are too many to score every pair of them.
+        is_update: Whether an earlier model's weights go on learning.
+    """
+
+    recipe: Recipe
+    hierarchy: Hierarchy
+    label_texts: tuple[Texts, ...]
+    device: torch.device
+    is_end_to_end: bool
+    is_large: bool
+    is_update: bool
+
+
+def choose(rows: TrainingRows, recipe: Recipe, run: Run, warm_start: WarmStart | None) -> Plan:
+    check_default_miss_cost(recipe.miss_cost, rows.hierarchy)
+    device = device_of(run)
+    kind = kind_of(rows.train.schema)
+    is_text = kind.reads_text(rows.train.schema)
+    _check_recipe(recipe, rows, is_text)
+
+    if warm_start:
+        recipe = warm_start.continued(recipe, rows)
+        is_end_to_end = warm_start.is_end_to_end
+    else:
+        recipe = _with_encoder(recipe, rows, device)
+        is_end_to_end = _is_end_to_end(recipe, run, rows)
+
+    recipe = with_exclusive(recipe, rows)
+    if is_end_to_end:
+        usual = kind.main_kind(rows.train.schema).default_backbone
+        recipe = recipe.filled(backbone=usual, head="softmax" if recipe.exclusive else "sigmoid")
+    else:
+        recipe = recipe.filled(epochs=run.trainer.get("max_epochs"), scorers=SCORERS_OF_BACKBONE.get(recipe.backbone))  # type: ignore[arg-type]
+
+    hierarchy = _model_hierarchy(recipe, rows)
+    label_texts = texts_of(hierarchy) if is_text and has_meaningful_names(hierarchy) else ()
+    is_update = bool(warm_start and warm_start.goes_on)
+    is_large = warm_start.is_large if warm_start and is_update else _is_large(recipe, rows)
+    return Plan(recipe, hierarchy, label_texts, device, is_end_to_end, is_large, is_update)
+
+
+def fit_inputs(rows: TrainingRows, plan: Plan, warm_start: WarmStart | None) -> Fitted:
+    """The preprocessor, and the pretrained encoder if there is one."""
+    recipe = plan.recipe
+    schema = rows.train.schema
+    kind = kind_of(schema)
+
+    choice = BackboneChoice(
+        backbone=recipe.backbone or kind.main_kind(schema).default_backbone,
+        pretrained=recipe.pretrained,
+        device=plan.device,
+        image_size=recipe.image_size,
+        augment=recipe.augment,
+        max_tokens=recipe.max_tokens,
+        encoder=recipe.encoder,
+        label_texts=[text for texts in plan.label_texts for own in texts for text in own],
+        vocabulary="small" if plan.is_end_to_end else "light" if plan.is_large else "full",
+        pooling=recipe.pooling,
+        prefix=recipe.prefix,
+    )
+    fitted = warm_start.inputs(rows, choice) if warm_start else kind.fit(rows.train.inputs, schema, choice)
+
+    if fitted.encoder is not None and recipe.freeze is not False:
+        hint = "" if recipe.encoder else " --model.freeze false fine-tunes it, which is slow without a GPU."
+        log.info("The encoder is frozen, and its features are computed once.%s", hint)
+    return fitted
+
+
+def device_of(run: Run) -> torch.device:
+    """The one that Lightning would give this process. Naming it does not start CUDA."""
+    accelerator = run.trainer.get("accelerator", "auto")
+    is_cuda = accelerator == "cuda" and torch.cuda.is_available()
+    device = torch.device("cuda") if is_cuda else choose_device(accelerator if isinstance(accelerator, str) else "auto")
+    if device.type != "cuda":
+        return device
+
+    numbers = device_numbers(run.trainer.get("devices", "auto"), device)
+    return torch.device("cuda", numbers[local_rank()] if local_rank() < len(numbers) else local_rank())
+
+
+def with_exclusive(recipe: Recipe, rows: TrainingRows) -> Recipe:
+    if recipe.head is not None:
+        exclusive = head_class(recipe.head).is_exclusive
+        if recipe.exclusive not in (None, exclusive):
+            raise InputError(f"the head {recipe.head} does not go with exclusive={recipe.exclusive}")
+    elif recipe.exclusive is not None:
+        exclusive = recipe.exclusive
+    else:
+        exclusive = _has_one_path_a_row(rows)
+        if exclusive and len(rows.train):
+            log.info("No training row has two paths, so each row will get one. --model.exclusive false allows several.")
+
+    if exclusive:
+        _refuse_two_paths(rows)
+    return replace(recipe, exclusive=exclusive)
+
+
+def _check_recipe(recipe: Recipe, rows: TrainingRows, is_text: bool) -> None:
+    schema = rows.train.schema
+    if recipe.encoder and not is_text:
+        raise InputError(f"encoder adds to the n-grams of texts, and this is {schema.kind} data")
+    if recipe.encoder and recipe.freeze is False:
+        raise InputError("an encoder beside the n-grams stays frozen; to fine-tune it, give it as the backbone")
+
+    for name in recipe.scorers or ():
+        if name not in SCORERS:
+            raise InputError(f"there is no scorer {name!r} in hirom_torch.scorers.SCORERS{suggest(name, SCORERS)}")
+    if recipe.head == "tree":
+        raise InputError("the label tree is no head: leave head out, and give --model.backbone tree")
+
+    if isinstance(recipe.backbone, str) and recipe.backbone in SCORERS_OF_BACKBONE:
+        if not kind_of(schema).main_kind(schema).has_bags:
+            raise InputError(
+                f"the {recipe.backbone} backbone takes texts, sequences or sparse features; found {schema.kind} data"
+            )
+        if options := recipe.network_options() + ["head"] * bool(recipe.head):
+            raise InputError(f"the {recipe.backbone} backbone takes no {some(options)}")
+
+
+def _with_encoder(recipe: Recipe, rows: TrainingRows, device: torch.device) -> Recipe:
+    """Where the backbone is a pretrained encoder: with its name, and whether it is frozen."""
+    schema = rows.train.schema
+    backbone = recipe.backbone or kind_of(schema).main_kind(schema).default_backbone
+    if not isinstance(backbone, str) or backbone in ON_NGRAMS:
+        return recipe
+
+    stays = not len(rows.train) or (recipe.pretrained and device.type in ("cpu", "mps"))
+    return recipe.filled(backbone=backbone, freeze=stays)
+
+
+def _is_end_to_end(recipe: Recipe, run: Run, rows: TrainingRows) -> bool:
+    backbone = recipe.backbone
+    if not len(rows.train) or (isinstance(backbone, str) and backbone in SCORERS_OF_BACKBONE):
+        return False
+    if backbone is not None and (not isinstance(backbone, str) or backbone in NETWORKS):
+        return True
+    if backbone is not None and recipe.freeze is False:
+        return True
+
+    asked: dict[str, Any] = {name: run.trainer.get(name) for name in STEP_OPTIONS}
+    asked |= {"optimizer": run.optimizer, "lr_scheduler": run.lr_scheduler, "ckpt_path": run.checkpoint}
+    asked |= {"head": recipe.head, "marginals": recipe.marginals == "product" and not rows.hierarchy.is_tree}
+    if reasons := [name for name, value in asked.items() if value]:
+        log.info("Because of %s, one network is trained end to end, in place of scorers.", some(reasons))
+    return bool(reasons)
+
+
+def _is_large(recipe: Recipe, rows: TrainingRows) -> bool:
+    schema = rows.train.schema
+    kind = kind_of(schema).main_kind(schema)
+    named = {"linear", "label_tree"} & set(recipe.scorers or ())
+    if len(named) == 1:
+        return "label_tree" in named
+    if not (kind.has_bags and len(rows.train)) or recipe.freeze:
+        return False
+
+    inputs = rows.train.inputs
+    if hasattr(inputs, "nnz"):
+        characters = CHARACTERS_PER_FEATURE * inputs.nnz
+    else:
+        characters = sum(len(cell) for cell in np.asarray(inputs).ravel() if isinstance(cell, str))
+
+    work = characters * len(np.unique(rows.target.indices))
+    return (
+        kind.keeps_whole_rows or characters > MOST_CHARACTERS or work > MOST_WORK or len(rows.hierarchy) > MOST_LABELS
+    )
+
+
+def _model_hierarchy(recipe: Recipe, rows: TrainingRows) -> Hierarchy:
+    """The rows' hierarchy, with the rule for marginals that the model will carry."""
+    hierarchy = rows.hierarchy
+    if hierarchy.is_exclusive != recipe.exclusive:
+        hierarchy = hierarchy.replace(exclusive=recipe.exclusive, conditioning=None)
+
+    if recipe.marginals == "product":
+        return hierarchy.conditioned_on(None)
+    return hierarchy if hierarchy.conditioning else hierarchy.conditioned_on(rows.target)
+
+
+def _has_one_path_a_row(rows: TrainingRows) -> bool:
+    """A label with two parents lies on two paths."""
+    has_two_parents = np.diff(rows.hierarchy.structure.parent_start) > 1
+    return all(
+        not has_two_parents[target.indices].any() and (np.diff(most_specific(target, rows.hierarchy).indptr) <= 1).all()
+        for _, target in rows.labelled_sets()
+    )
+
+
+def _refuse_two_paths(rows: TrainingRows) -> None:
+    for labelled, target in rows.labelled_sets():
+        last_labels = most_specific(target, rows.hierarchy)
+        if len(found := np.flatnonzero(np.diff(last_labels.indptr) > 1)):
+            names = some(rows.hierarchy.titles[label] for label in last_labels[[found[0]]].indices)
+            raise InputError(
+                f"{labelled.places[found[0]]} has two paths ({names}), and an exclusive model takes one "
+                f"({len(found):,} such rows); mend them, or set exclusive to false"
+            )

@@ -1,0 +1,170 @@
+"""The other way to fit: one network, which Lightning trains. This builds it, and `training` does the rest."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .. import backbones
+from ..batch import as_sparse_batch
+from ..data.provenance import Provenance
+from ..hierarchy.counts import count_labels
+from ..inputs import CombinedPreprocessor, Fitted, Preprocessor
+from ..inputs.encoding import dense_views, prepare_views
+from ..inputs.training_rows import TrainingRows
+from ..recipe import Recipe, Run
+from ..scorers.network import presets
+from ..scorers.network.layers import dense_network, sparse_network
+from .calibration import precomputed
+from .choosing import Plan
+from .new_model import Learned, new_model
+from .warm_start import WarmStart
+
+EPOCHS_OF_UPDATE = 0.15  # of those of a fresh fit
+
+
+class Network(NamedTuple):
+    """With the recipe filled in for it, and the training rows prepared for it."""
+
+    recipe: Recipe
+    batch_size: int
+    backbone: nn.Module
+    preprocessor: Preprocessor
+    prepared: Any
+
+
+def train_end_to_end(rows: TrainingRows, plan: Plan, fitted: Fitted, run: Run, warm_start: WarmStart | None) -> Learned:
+    from ..training.running import Splits, divide, train  # Lightning is slow to import
+
+    rows.report_groups()
+    network = _build(rows, plan, fitted, warm_start)
+    learn = divide(rows, backbones.members_of(network.backbone)).learn
+
+    counts = count_labels(rows.target[learn], plan.hierarchy, rows.unknown_below)
+    counts = warm_start.label_counts(plan.hierarchy) if warm_start else counts
+    model = new_model(
+        rows, replace(plan, recipe=network.recipe), network.backbone, network.preprocessor, plan.recipe.head, counts
+    )
+    model.provenance = Provenance(rows.seed, salt=rows.salt)  # so that a checkpoint knows which rows were held out
+    model.head.start(counts.positives, counts.eligible)
+    if warm_start:
+        warm_start.copy_head(model)
+
+    splits = Splits(rows, model, plan.device, network.batch_size, network.prepared)
+    train(model, splits, network.recipe, plan.recipe, run)
+    if warm_start and not rows.val:
+        warm_start.copy_calibration(model)
+        return Learned(model, [])
+
+    loader = splits.val.loader(splits.scoring_batch_size, splits.workers)
+    batches = (as_sparse_batch(batch, model.hierarchy) for batch in loader)
+    return Learned(model, precomputed(model.to(plan.device), batches))
+
+
+def _build(rows: TrainingRows, plan: Plan, fitted: Fitted, warm_start: WarmStart | None) -> Network:
+    """With `warm_start`, its network goes on learning, for a fraction of the epochs."""
+    recipe = plan.recipe
+    if recipe.exclusive:  # its loss already compares all labels on every row
+        recipe = recipe.filled(marginal_weight=0.0)
+
+    preprocessor, encoder = fitted
+    if encoder is not None and recipe.freeze is False:
+        network = _fine_tuned(rows, recipe, fitted)
+    elif encoder is not None or preprocessor.is_sparse or isinstance(preprocessor, CombinedPreprocessor):
+        network = _on_fixed_views(rows, recipe, fitted, plan.device, warm_start)
+    else:
+        network = _on_table(rows, recipe, preprocessor, warm_start)
+
+    if warm_start and recipe.epochs is None:
+        epochs = max(1, round(EPOCHS_OF_UPDATE * (network.recipe.epochs or 1)))
+        network = network._replace(recipe=replace(network.recipe, epochs=epochs))
+    return network
+
+
+def _on_table(rows: TrainingRows, recipe: Recipe, plain: Preprocessor, warm_start: WarmStart | None) -> Network:
+    inputs = rows.train.inputs
+    features = plain.prepare(inputs)
+    recipe = _dense_recipe(rows, recipe, features)
+    if warm_start:
+        return Network(recipe, _batch_size(rows), warm_start.model.backbone, plain, features)
+
+    is_ensemble = recipe.backbone == "mlp" and recipe.members != 1
+    preprocessor = plain.with_views(inputs) if is_ensemble else plain
+    if preprocessor is not plain:
+        features = preprocessor.prepare(inputs)
+
+    backbone = _dense_network(recipe, torch.from_numpy(features), views=preprocessor.width // plain.width)
+    return Network(recipe, _batch_size(rows), backbone, preprocessor, features)
+
+
+def _on_fixed_views(
+    rows: TrainingRows, recipe: Recipe, fitted: Fitted, device: torch.device, warm_start: WarmStart | None
+) -> Network:
+    """Bags, a frozen encoder's features and a table, whichever there are."""
+    parts = CombinedPreprocessor.of(fitted.preprocessor, fitted.encoder is not None)
+    prepared = prepare_views(parts, fitted.encoder, rows.train.inputs, device)
+
+    backbone = backbones.Composite(fitted.encoder, has_bags=parts.bags is not None, table_width=parts.table_width)
+    dense = dense_views(prepared)
+    backbone.fit_scales(dense.embedding, dense.table)
+
+    if parts.bags:
+        recipe = presets.for_sparse(recipe, len(rows.train), parts.bags.width, len(rows.hierarchy), _batch_size(rows))
+        backbone.network = sparse_network(recipe, parts.bags.width, backbone.dense_width)
+    else:
+        features = backbone.standardized(dense)
+        recipe = _dense_recipe(rows, recipe, features.numpy())
+        backbone.network = _dense_network(recipe, features)
+
+    if warm_start:
+        backbone.network = warm_start.backbone.network
+        warm_start.copy_scales(backbone)
+    return Network(recipe, _batch_size(rows), backbone, fitted.preprocessor, prepared)
+
+
+def _fine_tuned(rows: TrainingRows, recipe: Recipe, fitted: Fitted) -> Network:
+    preprocessor, backbone = fitted
+    assert backbone is not None
+    _freeze_unused(backbone, CombinedPreprocessor.of(preprocessor, has_encoder=True).encoded)
+    if isinstance(preprocessor, CombinedPreprocessor):
+        backbone = backbones.Composite(backbone, table_width=preprocessor.table_width, is_frozen=False)
+        backbone.network = backbones.Linear(backbone.dense_width)
+
+    batch_size = rows.batch_size or presets.FINE_TUNING_BATCH_SIZE
+    recipe = presets.for_fine_tuning(recipe, len(rows.train), batch_size)
+    return Network(recipe, batch_size, backbone, preprocessor, preprocessor.prepare(rows.train.inputs))
+
+
+def _freeze_unused(encoder: nn.Module, preprocessor: Any) -> None:
+    """DDP would wait for the gradient of a weight that no input reaches."""
+    inputs = [tensor for tensor, _ in preprocessor.example().values()]
+    weights = [weight for weight in encoder.parameters() if weight.requires_grad]
+
+    with torch.enable_grad():
+        features = encoder.eval()(inputs[0] if len(inputs) == 1 else inputs)
+        gradients = torch.autograd.grad(features.sum(), weights, allow_unused=True)
+
+    for weight, gradient in zip(weights, gradients):
+        weight.requires_grad_(gradient is not None)
+    encoder.train()
+
+
+def _batch_size(rows: TrainingRows) -> int:
+    return rows.batch_size or presets.batch_size_for(*rows.target.shape)
+
+
+def _dense_recipe(rows: TrainingRows, recipe: Recipe, features: Any) -> Recipe:
+    if isinstance(recipe.backbone, nn.Module):
+        recipe = recipe.filled(members=1, lr=2e-3, weight_decay=0.01)
+    elif recipe.backbone == "linear":
+        recipe = recipe.filled(members=1, marginal_weight=0.0)
+    return presets.for_dense(recipe, features, rows.target, _batch_size(rows))
+
+
+def _dense_network(recipe: Recipe, features: torch.Tensor, views: int = 1) -> nn.Module:
+    if isinstance(recipe.backbone, nn.Module):
+        return recipe.backbone
+    if recipe.backbone == "linear":
+        return backbones.Linear(features.shape[1])
+    return dense_network(recipe, features, views)

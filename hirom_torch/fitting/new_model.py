@@ -1,0 +1,38 @@
+"""What both ways to fit do with a backbone and a head."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..batch import Batch
+from ..functional import balance
+from ..hierarchy.counts import LabelCounts
+from ..inputs import Preprocessor
+from ..inputs.training_rows import TrainingRows
+from ..model import HierarchicalClassifier
+from .choosing import Plan
+
+
+class Learned(NamedTuple):
+    """A model, and batches of rows that it did not learn from, by which it is then calibrated."""
+
+    model: HierarchicalClassifier
+    held_out: list[Batch]
+
+
+def new_model(
+    rows: TrainingRows, plan: Plan, backbone: nn.Module, preprocessor: Preprocessor, head: Any, counts: LabelCounts
+) -> HierarchicalClassifier:
+    """`counts` are those of the rows that it learns from."""
+    model = HierarchicalClassifier(
+        backbone, plan.hierarchy, preprocessor=preprocessor, unknown_below=rows.unknown_below, head=head
+    )
+    model.schema = rows.train.schema
+    model.settings = {**plan.recipe.as_settings(), "seed": rows.seed}
+    if not isinstance(plan.recipe.miss_cost, str):
+        model.miss_cost = plan.recipe.miss_cost
+
+    model.label_counts.copy_(torch.stack([counts.positives, counts.eligible]))
+    model.miss_costs["balanced"] = balance(int(counts.positives.sum()), int(counts.known.sum()))
+    return model

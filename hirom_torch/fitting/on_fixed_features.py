@@ -1,0 +1,253 @@
+"""One way to fit: scorers learn from fixed features, and the shared head learns from their out-of-fold scores."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+
+from .._util.progress import progress
+from ..batch import Batch, Precomputed
+from ..data.holding_out import hold_out
+from ..errors import InputError, some
+from ..heads.nodes import Scores
+from ..heads.shared import ExclusiveSharedHead, SharedHead
+from ..hierarchy.counts import LabelCounts, count_labels
+from ..inputs import CombinedPreprocessor, Fitted, WordPreprocessor, kind_of
+from ..inputs.combined import Parts
+from ..inputs.encoding import dense_views, prepare_views
+from ..inputs.training_rows import TrainingRows
+from ..model import HierarchicalClassifier
+from ..scorers import SCORERS, Problem, Scorer, Scorers
+from ..scorers.label_text import LabelText
+from ..scorers.names import MOST_LABELS
+from ..scorers.problem import Fold
+from .choosing import Plan
+from .new_model import Learned, new_model
+from .selecting import select_scorers
+from .weighing import fit_head, sample_endings
+
+FOLDS = 5
+HELD_ROWS = 4_000  # enough for the head,
+HELD_CELLS = 12_000_000  # and a bound on their memory
+ENOUGH_VAL_ROWS = 2_000  # with fewer, the head also learns from folds of the training rows
+ALL_NODES = 10_000  # up to which the head sees every node of every row
+CANDIDATES = 100
+CANDIDATES_WHEN_LARGE = 20
+BATCH_CELLS = 1 << 21
+
+
+def fit_scorers(rows: TrainingRows, plan: Plan, fitted: Fitted) -> Learned:
+    parts = _parts(rows, plan, fitted)
+    backbone = Scorers(plan.hierarchy, fitted.encoder, **_layout(rows, plan, fitted, parts))
+    problem = training_problem(rows, plan, parts, backbone, fits_scales=True)
+    rows.report_groups()
+
+    suitable = _suitable(problem, plan)
+    trial = replace(problem, is_trial=len(suitable) > 1)
+    folds = _folds(rows, problem, backbone)
+    by_fold = {name: SCORERS[name].cross_fit(trial, folds) for name in suitable} if folds else {}
+    held_out = _out_of_fold(backbone, problem, folds, by_fold)
+
+    report = None
+    if any(held_out):
+        model = scorer_model(rows, plan, backbone, parts, _counts(rows, plan))
+        kept, report = select_scorers(backbone, sample_endings(model, sum(held_out, [])), problem)
+        trials = [name for name in kept if by_fold[name][0].is_trial]
+        if trials or kept != list(by_fold):
+            by_fold = {name: by_fold[name] for name in kept}
+            by_fold |= {name: SCORERS[name].cross_fit(problem, folds) for name in trials}
+            held_out = _out_of_fold(backbone, problem, folds, by_fold)
+
+    backbone.use(_on_all_rows(problem, suitable, by_fold), problem.row_counts)
+    model = scorer_model(rows, plan, backbone, parts, _counts(rows, plan))
+    model.settings |= {"scorers": list(backbone.scorers), "scorer_accuracy": report}
+
+    fit_head(model, sum(held_out, []), problem)
+    return Learned(model, held_out[0] if rows.val and held_out else sum(held_out, []))
+
+
+def training_problem(
+    rows: TrainingRows, plan: Plan, parts: CombinedPreprocessor, backbone: Scorers, fits_scales: bool
+) -> Problem:
+    prepared = _prepare(parts, backbone, rows.train.inputs, plan.device)
+    if fits_scales:
+        backbone.fit_scales(*dense_views(prepared)[1:3])
+
+    schema = rows.train.schema
+    return Problem(
+        nodes=backbone.nodes,
+        target=backbone.nodes.target(rows.target),
+        prepared=prepared,
+        positions=hold_out(rows.groups, rows.seed),
+        parts=parts,
+        as_features=backbone.features,
+        label_text=LabelText(plan.label_texts, parts, backbone.encoder, plan.device),
+        recipe=plan.recipe,
+        is_large=plan.is_large,
+        keeps_whole_rows=kind_of(schema).main_kind(schema).keeps_whole_rows,
+        unknown_below=rows.unknown_below,
+        batch_size=rows.batch_size,
+        seed=rows.seed,
+        device=plan.device,
+    )
+
+
+def scorer_model(
+    rows: TrainingRows, plan: Plan, backbone: Scorers, parts: CombinedPreprocessor, counts: LabelCounts
+) -> HierarchicalClassifier:
+    """Around the backbone's present scorers, with a head that has yet to be fitted."""
+    backbone.config["has_words"] = any(scorer.reads_words for scorer in backbone.scorers.values())
+    preprocessor = (parts if backbone.config["has_words"] else replace(parts, words=None)).simplified()
+
+    kind = ExclusiveSharedHead if plan.hierarchy.is_exclusive else SharedHead
+    head = partial(kind, sources=backbone.sources, lists_labels=backbone.config["candidates"] is not None)
+    return new_model(rows, plan, backbone, preprocessor, head, counts).eval()
+
+
+def validation_fold(rows: TrainingRows, problem: Problem, backbone: Scorers, most: int) -> Fold:
+    assert rows.val is not None
+    picks = np.sort(np.random.default_rng(rows.seed).permutation(len(rows.val))[:most])
+    prepared = _prepare(problem.parts, backbone, rows.val.take(picks).inputs, problem.device)
+
+    held = replace(problem, target=backbone.nodes.target(rows.val_target[picks]), prepared=prepared)
+    return Fold(np.arange(len(problem)), replace(held, positions=np.linspace(2, 3, len(picks))))
+
+
+def held_out_batches(backbone: Scorers, held: Problem, is_possible: np.ndarray | None = None) -> Iterator[Batch]:
+    """The scores of the backbone's present scorers. Each row names the head's member that will not learn from it."""
+    first_group = int(held.positions.min(initial=1) * 1e9)
+    size = 500 if not backbone.scores_every_label else max(1, min(500, BATCH_CELLS // len(held.nodes)))
+    groups = torch.from_numpy(np.unique(held.positions, return_inverse=True)[1]) + first_group
+
+    for start in range(0, len(held), size):
+        rows = slice(start, start + size)
+        features = held.features(rows)
+        if held.positions.max() <= 1:
+            features = features._replace(positions=torch.from_numpy(held.positions[rows]))
+
+        with torch.no_grad():
+            scores = (
+                backbone.of_candidates(features) if backbone.config["candidates"] else backbone.of_all_nodes(features)
+            )
+        if is_possible is not None:
+            scores = _only(scores, is_possible)
+
+        target = held.target[rows][:, : len(held.nodes.hierarchy)]
+        yield Batch(Precomputed(scores, groups[rows]), target, fold=groups[rows] % backbone.members)
+
+
+def _parts(rows: TrainingRows, plan: Plan, fitted: Fitted) -> CombinedPreprocessor:
+    parts = CombinedPreprocessor.of(fitted.preprocessor, fitted.encoder is not None)
+    if parts.table and not (parts.bags or parts.encoded):
+        return replace(parts, table=parts.table.with_views(rows.train.inputs, keeps_plain=True))
+
+    if plan.label_texts and (not plan.is_large or len(plan.hierarchy) <= MOST_LABELS):
+        words = WordPreprocessor.fit([name for names in plan.label_texts[0] for name in names])
+        return replace(parts, words=words if words.vocabulary else None)
+    return parts
+
+
+def _layout(rows: TrainingRows, plan: Plan, fitted: Fitted, parts: CombinedPreprocessor) -> dict[str, Any]:
+    nodes = 2 * len(plan.hierarchy) - int(plan.hierarchy.leaves.sum())
+    labels_a_row = rows.target.nnz // max(1, len(rows.train))
+    candidates = CANDIDATES_WHEN_LARGE if plan.is_large else max(CANDIDATES, 2 * labels_a_row)
+
+    plain_width = CombinedPreprocessor.of(fitted.preprocessor, fitted.encoder is not None).table_width
+    return {
+        "candidates": candidates if plan.is_large or nodes > ALL_NODES else None,
+        "table_views": parts.table_width // max(1, plain_width) - bool(plain_width),
+        "has_bags": parts.bags is not None,
+        "table_width": parts.table_width,
+    }
+
+
+def _prepare(parts: CombinedPreprocessor, backbone: Scorers, inputs: Any, device: torch.device) -> Parts:
+    prepared = prepare_views(parts, backbone.encoder, inputs, device)
+    if parts.bags and not scipy.sparse.issparse(
+        prepared.bags
+    ):  # too many to keep by default, but scorers need them all
+        return replace(prepared, bags=parts.bags.matrix(prepared.bags))  # type: ignore[attr-defined]
+    return prepared
+
+
+def _counts(rows: TrainingRows, plan: Plan) -> LabelCounts:
+    return count_labels(rows.target, plan.hierarchy, rows.unknown_below)
+
+
+def _suitable(problem: Problem, plan: Plan) -> list[str]:
+    names = [name for name in SCORERS if name in (plan.recipe.scorers or SCORERS)]
+    suitable = [
+        name for name in names if (len(problem) or not SCORERS[name].needs_rows) and SCORERS[name].suits(problem)
+    ]
+    if not suitable:
+        raise InputError(f"none of the scorers {some(names)} can learn from these rows; leave scorers and backbone out")
+    return suitable
+
+
+def _folds(rows: TrainingRows, problem: Problem, backbone: Scorers) -> list[Fold]:
+    """Only as many as give the head enough rows."""
+    if not len(problem):
+        return []
+
+    most = HELD_ROWS if backbone.config["candidates"] else min(HELD_ROWS, HELD_CELLS // len(problem.nodes))
+    folds = [validation_fold(rows, problem, backbone, most)] if rows.val else []
+    if rows.val and len(rows.val) >= min(most, ENOUGH_VAL_ROWS):
+        return folds
+
+    share = min(1, most / len(problem))
+    count = max(1, round(share * FOLDS))
+    bounds = np.linspace(0, min(share, count / FOLDS), count + 1)
+    for low, high in zip(bounds, bounds[1:]):
+        is_held = (problem.positions >= low) & (problem.positions < high)
+        if is_held.any() and problem.target[~is_held].nnz:
+            folds.append(Fold(np.flatnonzero(~is_held), problem.take(is_held)))
+    return folds
+
+
+def _out_of_fold(
+    backbone: Scorers, problem: Problem, folds: list[Fold], by_fold: dict[str, list[Scorer]]
+) -> list[list[Batch]]:
+    """For each fold, its batches."""
+    found = []
+    for number, fold in enumerate(progress("Scoring held-out rows", folds)):
+        row_counts = np.bincount(problem.target[fold.learn].indices, minlength=len(problem.nodes))
+        backbone.use({name: scorers[number] for name, scorers in by_fold.items()}, row_counts)
+
+        is_possible = _possible_nodes(problem, row_counts)
+        held = _drawn_at_random(fold.held, is_possible)
+        found.append(list(held_out_batches(backbone, held, None if is_possible.all() else is_possible)))
+    return found
+
+
+def _possible_nodes(problem: Problem, row_counts: np.ndarray) -> np.ndarray:
+    """A label whose only rows are held out stands for one that has none. If the hierarchy has few of those, most
+    such rows stand for labels that it lacks, and the head must not learn that a label without rows is a good guess."""
+    is_ending = problem.nodes.is_ending[:-1].numpy()
+    is_leaf = is_ending & (np.arange(len(is_ending)) < len(problem.nodes.hierarchy))
+    without_rows = (is_leaf & (problem.row_counts == 0)).sum()
+
+    lost = np.flatnonzero(is_ending & (row_counts == 0) & (problem.row_counts > 0))
+    is_possible = np.ones(len(is_ending), bool)
+    is_possible[np.random.default_rng(0).permutation(lost)[without_rows:]] = False
+    return is_possible
+
+
+def _drawn_at_random(held: Problem, is_possible: np.ndarray) -> Problem:
+    """If most rows have a label to themselves, they were written one for each, and say nothing of new rows."""
+    can_be_right = (held.endings @ is_possible) | (np.diff(held.endings.indptr) == 0)
+    return held if 2 * can_be_right.sum() >= len(held) else held.take(can_be_right)
+
+
+def _only(scores: Scores, is_possible: np.ndarray) -> Scores:
+    mask = scores.at_nodes(torch.from_numpy(np.append(is_possible, False))).expand(len(scores.values), -1)
+    return scores._replace(is_listed=mask)
+
+
+def _on_all_rows(problem: Problem, suitable: list[str], by_fold: dict[str, list[Scorer]]) -> dict[str, Scorer]:
+    if not by_fold:
+        return {name: SCORERS[name].fitted(problem) for name in suitable}
+    return {name: scorers[0].refit(problem) for name, scorers in by_fold.items()}

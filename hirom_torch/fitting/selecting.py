@@ -1,0 +1,72 @@
+"""Which scorers stay. Linear heads are fitted on the held-out rows, each without one scorer."""
+
+import torch
+from torch import Tensor
+
+from ..heads.terms import source_of_terms
+from ..scorers import Problem, Scorers
+from .weighing import Sample, fit_weights, prior_weights, row_losses, usable
+
+LEAST_GAIN = 0.004  # of the loss
+CHANCE_GAIN = 3.0  # what the weights of one score gain on any rows, in log-likelihood
+
+
+def select_scorers(backbone: Scorers, sample: Sample, problem: Problem) -> tuple[list[str], dict[str, float]]:
+    """The scorers that gain something, and how often each one alone gets a row's first label right."""
+    all_rows = len(sample.group)
+    sample = usable(sample, problem)
+    kept = list(backbone.scorers)
+    if not len(sample.group):
+        return kept, {}
+
+    judged: dict[tuple[str, ...], tuple[Tensor, Tensor]] = {}
+    alone = [(name,) for name in kept]
+    chance_gain = CHANCE_GAIN * len(sample.group) / sample.groups
+
+    while True:
+        optional = [name for name in kept if len(kept) > 1 and not _is_needed(backbone, name, problem)]
+        without = [tuple(other for other in kept if other != name) for name in optional]
+        if new := [names for names in dict.fromkeys([*alone, tuple(kept), *without]) if names not in judged]:
+            judged |= dict(zip(new, zip(*_judge(backbone, new, sample, problem))))
+
+        whole = float(judged[tuple(kept)][0])
+        gains = [float(judged[names][0]) - whole for names in without]
+        needed = [max(LEAST_GAIN * whole, chance_gain * len(backbone.scorers[name].priors)) for name in optional]
+        idle = [place for place, gain in enumerate(gains) if gain < needed[place]]
+        if not idle:
+            break
+
+        # Of those that gain about as little as the least, the last in the table goes first.
+        least = min(gains[place] for place in idle)
+        kept = list(without[max(place for place in idle if gains[place] < least + chance_gain)])
+
+    return kept, {name: int(judged[name,][1]) / all_rows for name in backbone.scorers}
+
+
+def _is_needed(backbone: Scorers, name: str, problem: Problem) -> bool:
+    """Only names can find a label that has no rows, whatever the held-out rows show."""
+    scorer = backbone.scorers[name]
+    leaves = problem.nodes.hierarchy.leaves.numpy()
+    has_unseen = (problem.row_counts[: len(leaves)][leaves] == 0).any()
+    return bool(has_unseen) and not (scorer.needs_rows or scorer.reads_words or problem.is_large)
+
+
+def _judge(
+    backbone: Scorers, choices: list[tuple[str, ...]], sample: Sample, problem: Problem
+) -> tuple[Tensor, Tensor]:
+    """For each choice of scorers, the loss of all rows and the number whose first ending is true."""
+    owners = [name for name, scorer in backbone.scorers.items() for _ in scorer.priors]
+    sources = source_of_terms(len(owners))
+    is_used = torch.stack([torch.tensor([*(owner in names for owner in owners), True])[sources] for names in choices])
+
+    priors = torch.zeros(is_used.shape)
+    for prior, used, names in zip(priors, is_used, choices):
+        prior[used] = prior_weights([backbone.scorers[name] for name in names], problem)
+
+    is_exclusive = problem.nodes.hierarchy.is_exclusive
+    weights = fit_weights(sample, priors, is_used, torch.ones(len(choices), len(sample.group)), is_exclusive)
+
+    logits = weights.logits(sample.terms)
+    first = logits.masked_fill(sample.weights == 0, -torch.inf).argmax(2)
+    right = (sample.truth | sample.unknown).gather(1, first.T).sum(0)
+    return row_losses(logits, sample, weights.empty_logit, is_exclusive).sum(1), right

@@ -1,0 +1,107 @@
+"""`hr.fit`, step by step."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+
+from .._util.files import PathLike
+from .._util.processes import is_first_process
+from ..data.provenance import Provenance
+from ..inputs.training_rows import TrainingRows
+from ..model import HierarchicalClassifier
+from ..recipe import Recipe, Run
+from ..storage.claiming import claimed, remove_checkpoints
+from .arguments import read_arguments, trainer_run
+from .calibration import calibrate_on, record_scores
+from .choosing import choose, fit_inputs
+from .end_to_end import train_end_to_end
+from .on_fixed_features import fit_scorers
+from .options import FitOptions
+from .updating import update_scorers
+from .warm_start import WarmStart
+
+
+def fit(
+    train: Any = None,
+    labels: Any = None,
+    *,
+    groups: Any = None,
+    out: PathLike | None = None,
+    seed: int = 0,
+    trainer: dict[str, Any] | None = None,
+    **options: Unpack[FitOptions],
+) -> HierarchicalClassifier:
+    """What `hirom fit` does: choose a model from the rows, train it, calibrate it and choose its miss cost.
+
+    Args:
+        train: Files, or a DataFrame that holds its labels; or, with `labels`, texts, images, an array, a sparse
+            matrix or a DataFrame. Without it, a `hierarchy` gives a model from the labels' names alone.
+        labels: Each row's label names or paths; or beside files, a second file of ids and labels.
+        groups: For each row a name. Rows that share one are never split between learning and checking.
+        out: A folder for the model and its logs. Without it nothing is written.
+        seed: For every random choice.
+        trainer: Arguments for Lightning's Trainer. It uses one device unless these ask for more. Those that
+            steer training steps, such as `callbacks`, ask for a network that is trained end to end.
+        options: The command's `--data.*` and `--model.*` options, as the reference lists them. `hierarchy` may be a
+            `Hierarchy`, and `val` a DataFrame or a pair of inputs and labels. `init_from` is an earlier model or its
+            folder, and `label_map` may be a dictionary from its labels to today's.
+
+    Returns:
+        The calibrated model, on the CPU and ready to predict.
+
+    >>> model = hr.fit(texts, paths)
+    >>> model.predict(["a saw for wood"])
+    [['Tools > Saws']]
+    """
+    run = trainer_run(trainer, out)
+    with claimed(out):
+        rows, recipe, earlier = read_arguments(train, labels, groups, dict(options))
+        return fit_rows(replace(rows, seed=int(seed)), recipe, run, earlier)
+
+
+def fit_rows(
+    rows: TrainingRows, recipe: Recipe, run: Run, earlier: HierarchicalClassifier | None = None
+) -> HierarchicalClassifier:
+    """Choose, group the rows for holding out, fit, calibrate, save."""
+    with _seeded(rows.seed):
+        warm_start = WarmStart.of(earlier, rows)
+        plan = choose(rows, recipe, run, warm_start)
+        fitted = fit_inputs(rows, plan, warm_start)
+
+        seen = warm_start.provenance(rows) if warm_start else Provenance(rows.seed, salt=rows.salt)
+        rows = rows.grouped(fitted.preprocessor, seen.salt)
+
+        if plan.is_end_to_end:
+            model, held_out = train_end_to_end(rows, plan, fitted, run, warm_start)
+        elif warm_start and plan.is_update:
+            model, held_out = update_scorers(rows, plan, fitted, warm_start)
+        else:
+            model, held_out = fit_scorers(rows, plan, fitted)
+
+        scored = calibrate_on(model, held_out, plan.recipe.calibrate) if held_out else None
+        record_scores(model, rows, plan.recipe, scored)
+        model.provenance = seen.including(rows.fingerprints, rows.all_signatures(fitted.preprocessor, seen.salt))
+        model.cpu().eval()
+
+    if run.out and is_first_process():
+        model.save(run.out)
+        remove_checkpoints(run.out)
+    return model
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """The caller's random numbers stay as they were, and CUDA is not started."""
+    states = random.getstate(), np.random.get_state()  # noqa: NPY002
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+        torch.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])  # noqa: NPY002

@@ -1,0 +1,246 @@
+"""Starting from an earlier model, whose labels may since have been added to, renamed or dropped."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._util.progress import log
+from ..backbones import Composite, Fixed, ImageEncoder, Linear, MultiView, TextEncoder
+from ..data.copies import copies_among, is_common
+from ..data.provenance import Provenance
+from ..errors import InputError, at, some
+from ..heads import LinearHead
+from ..hierarchy import Hierarchy, join_path, split_path
+from ..hierarchy.counts import LabelCounts, count_labels
+from ..inputs import BackboneChoice, CombinedPreprocessor, Fitted, NgramPreprocessor
+from ..inputs.training_rows import TrainingRows
+from ..model import HierarchicalClassifier
+from ..recipe import Recipe
+from ..scorers import Scorers
+
+INHERITED = "as in the earlier model"
+SET_BY_EARLIER = ("backbone", "encoder", "hidden", "members", "image_size", "freeze", "scorers")
+SAME_ROW = 0.95  # the likeness of two signatures
+MOST_ROWS = 0.9  # the share of the earlier model's rows from which they count as all
+GROWTH = 1.3  # with all earlier rows and so many times as many, choosing and weighing the scorers anew gains
+
+
+class WarmStart:
+    """What a new model takes over.
+
+    Attributes:
+        old_label: For each new label, the earlier model's column, or -1.
+        old_feature: After `inputs`, for each new sparse feature the earlier one, or -1.
+    """
+
+    def __init__(self, model: HierarchicalClassifier, rows: TrainingRows) -> None:
+        _check_same_input(model, rows)
+        self.model = model
+        self.rows = rows
+        self.old_label = match_labels(model.hierarchy, rows.hierarchy, rows.label_map)
+        self.old_feature = np.zeros(0, int)
+        self.backbone = _as_multi_view(model.backbone)
+
+        assert model.preprocessor is not None
+        self.parts = CombinedPreprocessor.of(model.preprocessor, self.backbone.encoder is not None)
+        if model.acceptance:
+            goal = f"--precision {model.acceptance.precision:g} --save"
+            log.info(
+                "The earlier acceptance thresholds no longer hold. To renew them: hirom diagnose MODEL FILE %s", goal
+            )
+
+    @classmethod
+    def of(cls, model: HierarchicalClassifier | None, rows: TrainingRows) -> "WarmStart | None":
+        return None if model is None else cls(model, rows)
+
+    @property
+    def is_end_to_end(self) -> bool:
+        return getattr(self.backbone, "network", None) is not None or not self.backbone.config["is_frozen"]
+
+    @property
+    def is_large(self) -> bool:
+        return isinstance(self.backbone, Scorers) and "label_tree" in self.backbone.scorers
+
+    @cached_property
+    def is_seen(self) -> np.ndarray:
+        """Which of the rows the earlier model learned from. One that keeps no signatures is judged by their number."""
+        seen = self.model.provenance
+        if seen.signatures is None or self.model.preprocessor is None:
+            count = len(self.rows.train)
+            return np.arange(count) < self.model.training_rows * (count >= MOST_ROWS * self.model.training_rows)
+
+        signatures = self.model.preprocessor.signatures(self.rows.train.inputs, seen.salt)
+        return copies_among(signatures, seen.signatures, SAME_ROW) | is_common(signatures)
+
+    @property
+    def has_all_rows(self) -> bool:
+        return bool(self.is_seen.sum() >= MOST_ROWS * self.model.training_rows)
+
+    @cached_property
+    def goes_on(self) -> bool:
+        """Whether its weights go on learning. Otherwise the rows are fitted afresh, with its columns and encoder."""
+        if self.is_end_to_end:
+            return True
+        if isinstance(self.backbone, Scorers) and self.backbone.row_counts.any():
+            return not (self.has_all_rows and len(self.rows.train) >= GROWTH * self.model.training_rows)
+
+        had_rows = self.model.training_rows and not isinstance(self.backbone, Scorers)
+        if had_rows and not self.has_all_rows:
+            raise InputError(
+                f"the earlier model is of an older format, and would lose what it learned from its "
+                f"{self.model.training_rows:,} rows: give those too, as --data.train '[earlier.csv, new.csv]'"
+            )
+        return False
+
+    def provenance(self, rows: TrainingRows) -> Provenance:
+        seen = self.model.provenance
+        return replace(seen, seed=rows.seed, salt=rows.salt if seen.signatures is None else seen.salt)
+
+    def continued(self, recipe: Recipe, rows: TrainingRows) -> Recipe:
+        """The recipe with the earlier model's architecture."""
+        if given := [name for name in SET_BY_EARLIER if getattr(recipe, name) is not None]:
+            log.info("The earlier model decides %s.", some(given))
+        if not self.has_all_rows and not self.model.exclusive:  # a few rows cannot show that none has two paths
+            recipe = recipe.filled(exclusive=False)
+        if not self.is_end_to_end:
+            return replace(recipe, backbone=None, encoder=None, scorers=None, freeze=self.parts.bags is None)
+
+        network = getattr(self.backbone, "network", None)
+        config = getattr(network, "config", {})
+        return replace(
+            recipe,
+            backbone="linear" if isinstance(network, Linear) or config.get("linear") else INHERITED,
+            encoder=None,
+            hidden=config.get("hidden"),
+            members=self.model.head.members,
+            freeze=bool(self.backbone.config["is_frozen"]),
+        )
+
+    def inputs(self, rows: TrainingRows, choice: BackboneChoice) -> Fitted:
+        """Its preprocessor and encoder. Scorers can take new n-grams, which new labels need."""
+        parts = replace(self.parts, words=None)
+        bags: Any = parts.bags
+        self.old_feature = np.arange(bags.width if bags else 0)
+
+        if isinstance(bags, NgramPreprocessor) and not self.is_end_to_end:
+            texts, _ = parts.split(rows.train.inputs)
+            if self.goes_on:
+                bags, self.old_feature = bags.extended(texts, choice.label_texts)
+            else:
+                runs = bags.runs if choice.vocabulary == "light" and rows.train.schema.kind == "sequence" else ()
+                bags = replace(
+                    NgramPreprocessor.fit(texts, choice.label_texts, choice.vocabulary, runs), of_sequences=bool(runs)
+                )
+
+        return Fitted(replace(parts, bags=bags).simplified(), self.backbone.encoder)
+
+    def copy_scales(self, backbone: MultiView) -> None:
+        for name in ("mean", "std", "table_scale"):
+            getattr(backbone, name).copy_(getattr(self.backbone, name))
+
+    def copy_head(self, model: HierarchicalClassifier) -> None:
+        """New labels keep their starting values. Another kind of head means other things by its weights."""
+        old = self.model.head
+        new = model.head
+        if type(old) is type(new) and isinstance(old, LinearHead) and isinstance(new, LinearHead):
+            self.copy_columns(old.weight.data, new.weight.data)
+            self.copy_columns(old.bias.data, new.bias.data)
+
+    def copy_calibration(self, model: HierarchicalClassifier) -> None:
+        """It may have learned from any row that could be held out now. New labels get the median."""
+        if "best_f1" in self.model.miss_costs:
+            model.miss_costs["best_f1"] = self.model.miss_costs["best_f1"]
+        if type(self.model.head) is type(model.head) and isinstance(model.head, LinearHead):
+            for old, new in [(self.model.slope, model.slope), (self.model.shift, model.shift)]:
+                self.copy_columns(old, new.fill_(old.median()))
+
+    def copy_columns(self, old: Tensor, new: Tensor) -> None:
+        kept = np.flatnonzero(self.old_label >= 0)
+        new[..., kept] = old[..., self.old_label[kept]]
+
+    def label_counts(self, hierarchy: Hierarchy) -> LabelCounts:
+        """Of the earlier rows and the new ones together."""
+        rows = self.rows
+        if self.has_all_rows:
+            return count_labels(rows.target, hierarchy, rows.unknown_below)
+
+        new = count_labels(rows.target[~self.is_seen], hierarchy, rows.unknown_below)
+        positives = torch.zeros_like(new.positives)
+        self.copy_columns(self.model.label_counts[0], positives)
+        positives = with_ancestors_counted(positives, hierarchy)
+
+        parents = torch.tensor(hierarchy.structure.chain_parent).long()
+        eligible = torch.where(parents >= 0, positives[parents], self.model.training_rows)
+        return LabelCounts(new.positives + positives, new.eligible + eligible, new.known + self.model.training_rows)
+
+
+def match_labels(old: Hierarchy, new: Hierarchy, label_map: Sequence[tuple[str, str]]) -> np.ndarray:
+    """For each new label its old column, or -1. The paths below a renamed path follow it. Reports the changes."""
+    with at("the label map's old labels"):
+        sources = [old.index(label) for label, _ in label_map]
+    with at("the label map's new labels"):
+        destinations = [new.index(label) for _, label in label_map]
+
+    renamed = {old.names[source]: new.names[destination] for source, destination in zip(sources, destinations)}
+    column_of = {name: column for column, name in enumerate(new.names)}
+    pairs = list(zip(sources, destinations))
+    for source, name in enumerate(old.names):
+        destination = column_of.get(_below_renamed(name, renamed), column_of.get(name))
+        if name not in renamed and destination is not None:
+            pairs.append((source, destination))
+
+    old_label = np.full(len(new), -1)
+    for source, destination in pairs:  # of merged labels, one that keeps its name comes last
+        old_label[destination] = source
+
+    matched = {source for source, _ in pairs}
+    dropped = [title for source, title in enumerate(old.titles) if source not in matched]
+    added = [new.titles[label] for label in np.flatnonzero(old_label < 0)]
+    if not pairs:
+        raise InputError("the earlier model has none of these labels; give a label map with columns old and new")
+
+    log.info("From the earlier model: %s labels kept.", f"{len(new) - len(added):,}")
+    for what, labels in [("Added", added), ("Dropped", dropped)]:
+        if labels:
+            log.info("%s %s: %s", what, f"{len(labels):,}", some(labels, most=20))
+    return old_label
+
+
+def _below_renamed(name: str, renamed: Mapping[str, str]) -> str:
+    parts = split_path(name)
+    for depth in range(len(parts) - 1, 0, -1):
+        if (prefix := join_path(parts[:depth])) in renamed:
+            return join_path([renamed[prefix], *parts[depth:]])
+    return name
+
+
+def with_ancestors_counted(counts: Tensor, hierarchy: Hierarchy) -> Tensor:
+    """A label that is new, or has other children, has at least the rows of each child."""
+    structure = hierarchy.structure
+    children = np.repeat(np.arange(len(hierarchy)), np.diff(structure.parent_start))
+    found = counts.numpy().copy()
+    for _ in range(hierarchy.depth - 1):
+        np.maximum.at(found, structure.parents, found[children])
+    return torch.from_numpy(found)
+
+
+def _check_same_input(model: HierarchicalClassifier, rows: TrainingRows) -> None:
+    if model.schema is None or model.preprocessor is None:
+        raise InputError("the earlier model was built in Python and does not know its input; train it with hr.Task")
+    if model.schema.kind != rows.train.schema.kind:
+        raise InputError(f"the earlier model takes {model.schema.kind} data, and this is {rows.train.schema.kind} data")
+    if not len(rows.train):
+        raise InputError("going on from an earlier model takes rows: give --data.train FILE")
+
+
+def _as_multi_view(backbone: Any) -> MultiView:
+    if isinstance(backbone, MultiView):
+        return backbone
+    if isinstance(backbone, TextEncoder | ImageEncoder):
+        return Composite(backbone, is_frozen=False)
+    return Composite(network=None if isinstance(backbone, Fixed) else backbone)

@@ -1,0 +1,341 @@
+"""Fitting the shared head on out-of-fold scores: first the endings' logits, and then the inner labels'."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..batch import Batch
+from ..heads.nodes import Scores
+from ..heads.shared import HIDDEN, NEVER, SharedHead, log_odds
+from ..heads.terms import term_count, term_place, terms_of
+from ..model import HierarchicalClassifier
+from ..scorers import Problem, Scorer
+
+SAMPLED_CELLS = 400_000
+PLACES = (64, 768)  # the fewest and the most that a row's sample has
+INNER_CELLS = 150_000
+BATCH_CELLS = 6_000
+STEPS = 250  # for one ending a row. Rows with many endings take more, and linear heads and few rows fewer.
+LINEAR_LR = 0.05
+HIDDEN_LR = 0.05
+PRIOR_STD = 3.0  # of a linear weight around its starting value
+HIDDEN_STD = 0.7
+NO_STOPS = -30.0
+UNMATCHED_LOGIT = -3.0
+CONSTANT = term_place("constant", 0) - term_count(0)  # counted from the end
+
+
+class Sample(NamedTuple):
+    """Some endings of each held-out row: the true ones, each score's best, and others that stand for the rest.
+
+    Attributes:
+        terms: Of shape (rows, places, terms).
+        weights: How many endings each place stands for.
+        unknown: Places of which at least one is true, under `unknown_below`.
+        group: For each row, a number that its near copies share.
+        is_empty: The rows that have no label at all.
+    """
+
+    terms: Tensor
+    weights: Tensor
+    truth: Tensor
+    unknown: Tensor
+    group: Tensor
+    is_empty: Tensor
+
+    def take(self, rows: Any) -> "Sample":
+        return Sample(*(part[rows] for part in self))
+
+    @property
+    def groups(self) -> int:
+        """Rows of one group are worth about one row."""
+        return len(self.group.unique())
+
+    @property
+    def has_truth(self) -> Tensor:
+        return (self.truth | self.unknown).any(1)
+
+
+class Weights(NamedTuple):
+    """Of several heads side by side."""
+
+    linear: Tensor
+    hidden: Tensor
+    output: Tensor
+    empty_logit: Tensor
+
+    def logits(self, terms: Tensor) -> Tensor:
+        """Of shape (heads, rows, places)."""
+        flat = terms.flatten(0, 1).T
+        logits = self.linear @ flat
+        if self.output.numel():
+            hidden = (self.hidden @ flat).relu().unflatten(0, self.output.shape)
+            logits = logits + (self.output[:, None] @ hidden)[:, 0]
+        return logits.unflatten(1, terms.shape[:2])
+
+
+def fit_head(model: HierarchicalClassifier, batches: Sequence[Batch], problem: Problem) -> None:
+    head = model.head
+    assert isinstance(head, SharedHead)
+    prior = prior_weights(list(model.backbone.scorers.values()), problem)  # type: ignore[union-attr, operator]
+
+    head.linear_weight.data.copy_(prior)
+    head.empty_logit.data.fill_(0.0 if _has_empty_rows(problem) else NEVER)
+    sample = usable(sample_endings(model, batches), problem) if batches else None
+    if sample is None or not len(sample.group):
+        return
+
+    learns = sample.group % head.members != torch.arange(head.members)[:, None]
+    every_term = torch.ones(head.members, len(prior), dtype=torch.bool)
+    weights = fit_weights(sample, prior.expand_as(every_term), every_term, learns, head.is_exclusive, HIDDEN)
+
+    head.linear_weight.data.copy_(weights.linear)
+    head.hidden_weight.data.copy_(weights.hidden)
+    head.output_weight.data.copy_(weights.output)
+    head.empty_logit.data.copy_(weights.empty_logit)
+    if not head.is_exclusive:
+        _fit_inner_labels(head, batches, model.unknown_below)
+
+
+def prior_weights(scorers: list[Scorer], problem: Problem) -> Tensor:
+    """Scorers that learn from the same rows share one vote. Stops start at their share of the rows."""
+    learners = sum(scorer.needs_rows for scorer in scorers)
+    priors = torch.tensor(
+        [
+            [weight / (learners if scorer.needs_rows else 1) for weight in prior]
+            for scorer in scorers
+            for prior in scorer.priors
+        ]
+    )
+    sources = len(priors)
+
+    weights = torch.zeros(term_count(sources))
+    for name, column in zip(("own", "saturated", "ancestors"), priors.T):
+        weights[term_place(name, sources) :][:sources] = column
+
+    stops = 0 if problem.unknown_below else problem.row_counts[len(problem.nodes.hierarchy) :].sum()
+    weights[term_place("is_stop", sources)] = math.log(stops / problem.endings.nnz) if stops else NO_STOPS
+    weights[term_place("constant", sources)] = UNMATCHED_LOGIT - 0.5 * float(priors[:, 0].sum())
+    return weights
+
+
+def usable(sample: Sample, problem: Problem) -> Sample:
+    """With one path a row, a row whose ending is no candidate teaches nothing."""
+    if not problem.nodes.hierarchy.is_exclusive:
+        return sample
+    return sample.take(sample.has_truth | (sample.is_empty & _has_empty_rows(problem)))
+
+
+@torch.no_grad()
+def sample_endings(model: HierarchicalClassifier, batches: Sequence[Batch]) -> Sample:
+    head = model.head
+    assert isinstance(head, SharedHead)
+    rows = sum(batch.target.shape[0] for batch in batches)
+    most_endings = max(int(batch.inputs.features.at_nodes(head.nodes.is_ending).sum(1).max()) for batch in batches)
+    places = min(most_endings, int(np.clip(SAMPLED_CELLS // rows, *PLACES)))
+
+    generator = torch.Generator().manual_seed(0)
+    parts = [_sample(head, *piece, places, generator) for piece in _pieces(head, batches, model.unknown_below)]
+    return Sample(*map(torch.cat, zip(*parts)))
+
+
+@torch.enable_grad()
+def fit_weights(
+    sample: Sample, prior: Tensor, is_used: Tensor, learns: Tensor, is_exclusive: bool, hidden: int = 0
+) -> Weights:
+    """The most probable weights of several heads, by Adam on terms of equal spread.
+
+    Args:
+        prior: Of shape (heads, terms). Linear weights start there, and are drawn back to it.
+        is_used: Which terms each head sees.
+        learns: Of shape (heads, rows): which rows each head learns from.
+    """
+    heads, term_number = prior.shape
+    rows, places = sample.truth.shape
+    scaling = _scaling(sample)
+    generator = torch.Generator().manual_seed(0)
+
+    moved = torch.zeros(heads, term_number, requires_grad=True)
+    first = (torch.randn(heads * hidden, term_number, generator=generator) / term_number**0.5).requires_grad_()
+    output = torch.zeros(heads, hidden, requires_grad=True)
+    empty_logit = torch.zeros((), requires_grad=True)
+    groups_of_rows = sample.groups
+    can_be_empty = not sample.has_truth.all()
+
+    def weights() -> Weights:
+        linear = prior + (moved * is_used) @ scaling
+        return Weights(linear * is_used, first @ scaling, output, empty_logit if can_be_empty else torch.tensor(NEVER))
+
+    batch_rows = min(rows, max(16, BATCH_CELLS // places))
+    steps = _steps(sample, has_hidden=bool(hidden))
+    groups = [
+        {"params": [moved, empty_logit], "lr": LINEAR_LR * (1 if hidden else 3)},
+        {"params": [first, output], "lr": HIDDEN_LR},
+    ]
+    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
+
+    order = torch.cat([torch.randperm(rows, generator=generator) for _ in range(-(-steps * batch_rows // rows))])
+    is_free = torch.arange(term_number) == term_number + CONSTANT
+    for picks in order.split(batch_rows)[:steps]:
+        own = sample.take(picks)
+        now = weights()
+        fit = (row_losses(now.logits(own.terms), own, now.empty_logit, is_exclusive) * learns[:, picks]).sum()
+
+        penalty = ((now.linear - prior) * is_used * ~is_free).square().sum() / PRIOR_STD**2
+        penalty = penalty + (first.square().sum() + output.square().sum()) / HIDDEN_STD**2
+        optimizer.zero_grad()
+        (fit / len(picks) + penalty / 2 / groups_of_rows).backward()
+        optimizer.step()
+        schedule.step()
+
+    return Weights(*(part.detach() for part in weights()))
+
+
+def row_losses(logits: Tensor, sample: Sample, empty_logit: Tensor, is_exclusive: bool) -> Tensor:
+    """The negative log-likelihood of each row's endings, for logits of shape (heads, rows, places)."""
+    has_truth = sample.has_truth
+    if is_exclusive:
+        weighted = logits + sample.weights.log().clamp(min=NEVER)
+        true = weighted.masked_fill(~(sample.truth | sample.unknown), NEVER).logsumexp(2)
+        return torch.logaddexp(weighted.logsumexp(2), empty_logit) - torch.where(has_truth, true, empty_logit)
+
+    rates = F.softplus(logits.clamp(min=-60)) * sample.weights
+    true = (logits * sample.truth).sum(2) + torch.where(has_truth, 0, empty_logit)
+    if sample.unknown.any():
+        true = true + torch.where(sample.unknown.any(1), _log_expm1((rates * sample.unknown).sum(2)), 0)
+    return torch.logaddexp(_log_expm1(rates.sum(2)), empty_logit) - true
+
+
+def _steps(sample: Sample, has_hidden: bool) -> int:
+    size = min(1, max(0.25, (len(sample.truth) / 400) ** 0.5))
+    endings = float(sample.truth.sum(1).float().mean().clamp(1, 12))
+    return round(STEPS * size * (endings**0.5 if has_hidden else 0.5))
+
+
+def _log_expm1(values: Tensor) -> Tensor:
+    return values + (-torch.expm1(-values.clamp(min=1e-30))).log()
+
+
+def _has_empty_rows(problem: Problem) -> bool:
+    return bool((np.diff(problem.target.indptr) == 0).any())
+
+
+def _scaling(sample: Sample) -> Tensor:
+    """From weights on centred terms of equal spread to weights on the terms as they are."""
+    terms = sample.terms[:: len(sample.terms) // 500 + 1][sample.weights[:: len(sample.terms) // 500 + 1] > 0]
+    std, mean = torch.std_mean(terms, dim=0, correction=0)
+
+    std = std.clamp(min=0.1)
+    scaling = torch.diag(1 / std)
+    scaling[:, CONSTANT] = -mean / std
+    scaling[CONSTANT, CONSTANT] = 1
+    return scaling
+
+
+def _pieces(head: SharedHead, batches: Sequence[Batch], unknown_below: bool) -> Iterator[tuple[Any, ...]]:
+    """A few rows at a time: their scores, their true and their unknown places, and their group."""
+    for batch in batches:
+        scores = batch.inputs.features
+        target = head.nodes.target(batch.target)
+        truth = scores.sets_in_places(target)
+        unknown = scores.sets_in_places(head.nodes.below_stops(target)) if unknown_below else torch.zeros_like(truth)
+        if unknown_below:
+            truth &= scores.at_nodes(torch.arange(len(head.nodes) + 1) < len(head.hierarchy))
+
+        is_empty = torch.from_numpy(np.diff(target.indptr) == 0)
+        size = max(1, (1 << 16) // truth.shape[1])
+        for start in range(0, len(truth), size):
+            rows = slice(start, start + size)
+            yield scores.take(rows), truth[rows], unknown[rows], batch.inputs.group[rows], is_empty[rows]
+
+
+def _counted(scores: Scores, of_nodes: Tensor) -> Tensor:
+    mask = scores.at_nodes(of_nodes).expand(len(scores.values), -1)
+    return mask if scores.is_listed is None else mask & scores.is_listed
+
+
+def _sample(
+    head: SharedHead,
+    scores: Scores,
+    truth: Tensor,
+    unknown: Tensor,
+    group: Tensor,
+    is_empty: Tensor,
+    places: int,
+    generator: torch.Generator,
+) -> Sample:
+    is_ending = _counted(scores, head.nodes.is_ending)
+    own = scores.values.masked_fill(~is_ending[:, None], -torch.inf)
+    each = max(1, min(places // own.shape[1], own.shape[2]))
+
+    is_best = torch.zeros_like(truth).scatter_(1, own.topk(each).indices.flatten(1), True)
+    is_best |= unknown & torch.zeros_like(truth).scatter_(
+        1, own[:, 0].masked_fill(~unknown, -torch.inf).topk(each).indices, True
+    )
+    is_certain = is_ending & (truth | is_best)
+
+    keys = is_ending * (1 + torch.rand(truth.shape, generator=generator) + is_certain + truth)
+    keys, picks = F.pad(keys, (0, max(0, places - keys.shape[1]))).topk(places)
+    picks = picks.clamp(max=truth.shape[1] - 1)
+
+    is_drawn = (keys > 0) & ~is_certain.gather(1, picks)
+    stands_for = (is_ending & ~is_certain).sum(1, keepdim=True) / is_drawn.sum(1, keepdim=True).clamp(min=1)
+    weights = torch.where(is_drawn, stands_for, 1.0) * (keys > 0)
+
+    terms = terms_of(scores, head.nodes, head.traits)
+    terms = terms.gather(2, picks[:, None].expand(-1, terms.shape[1], -1)).mT
+    return Sample(terms, weights, *(sets.gather(1, picks) & (keys > 0) for sets in (truth, unknown)), group, is_empty)
+
+
+def _fit_inner_labels(head: SharedHead, batches: Sequence[Batch], unknown_below: bool) -> None:
+    """A logistic regression that starts at trusting the endings' sum. Unlikely labels are sampled, and weigh more."""
+    terms, odds, truth, weights = _inner_cells(head, batches, unknown_below)
+    if not len(truth):
+        return
+
+    inputs = torch.cat([terms, odds[:, None]], dim=1).double()
+    prior = F.pad(torch.zeros(terms.shape[1], dtype=torch.float64), (0, 1), value=1.0)
+    precision = torch.diag(F.pad(torch.ones_like(prior[1:]), (0, 1), value=10.0))
+
+    def loss(at: Tensor) -> float:
+        logits = inputs @ at
+        return float(
+            weights.double() @ (F.softplus(logits) - truth * logits) + (at - prior) @ precision @ (at - prior) / 2
+        )
+
+    found = prior
+    for _ in range(12):
+        fitted = (inputs @ found).sigmoid()
+        gradient = inputs.T @ (weights * (fitted - truth.double())) + precision @ (found - prior)
+        step = torch.linalg.solve((inputs.T * (weights * fitted * (1 - fitted))) @ inputs + precision, gradient)
+        found = min((found - share * step for share in (1, 0.3, 0.05, 0)), key=loss)
+        if gradient @ step < 0.1:
+            break
+
+    head.inner_weight.data.copy_(found[:-1])
+    head.inner_trust.data.copy_(found[-1])
+
+
+@torch.no_grad()
+def _inner_cells(head: SharedHead, batches: Sequence[Batch], unknown_below: bool) -> list[Tensor]:
+    is_inner = ~head.nodes.is_ending & (head.nodes.label >= 0)
+    per_row = INNER_CELLS / sum(batch.target.shape[0] for batch in batches)
+    generator = torch.Generator().manual_seed(0)
+
+    found = []
+    for scores, truth, unknown, group, _ in _pieces(head, batches, unknown_below):
+        any_below, _ = head.from_endings(head(scores, group % head.members), scores.nodes)
+        interest = (torch.maximum(any_below, truth.float()).sqrt() + 0.01) * (_counted(scores, is_inner) & ~unknown)
+        chances = (per_row * interest / interest.sum(1, keepdim=True).clamp(min=1e-9)).clamp(max=1)
+
+        kept = torch.rand(chances.shape, generator=generator) < chances
+        terms = terms_of(scores, head.nodes, head.traits).mT[kept]
+        found.append((terms, log_odds(any_below[kept]), truth[kept], 1 / chances[kept]))
+
+    return [torch.cat(parts) for parts in zip(*found)]

@@ -1,0 +1,116 @@
+"""What scorers hand to the shared head: a few scores for each node.
+
+The nodes are the labels, followed by a *stop* for each inner label, which stands for "this label and none of its
+children". Leaves and stops are the *endings*: a row's most specific labels.
+"""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..hierarchy import Hierarchy
+from ..hierarchy.counts import most_specific
+
+SATURATION = 10  # a score's second term flattens past a tenth: the first sign of a match says the most
+
+
+def saturated(scores: Tensor) -> Tensor:
+    return (SATURATION * scores.clamp(min=0) + 1).log()
+
+
+class Scores(NamedTuple):
+    """For a batch: of all nodes, or of each row's candidates and their ancestors.
+
+    Attributes:
+        values: Of shape (rows, sources, places). The last source is the logarithm of the node's training rows.
+        nodes: The node in each place, in rising order, and after those the number of nodes. None for all nodes.
+        above: The place of each node's parent; for a top label, the number of places. None for all nodes.
+        is_listed: Which places count, if not all.
+    """
+
+    values: Tensor
+    nodes: Tensor | None = None
+    above: Tensor | None = None
+    is_listed: Tensor | None = None
+
+    def take(self, rows: slice | Tensor) -> "Scores":
+        return Scores(*(None if part is None else part[rows] for part in self))  # type: ignore[arg-type]
+
+    def at_nodes(self, per_node: Tensor) -> Tensor:
+        """From values of shape (..., nodes + 1), as `Nodes` has them, to (rows or 1, ..., places)."""
+        return per_node[None, ..., :-1] if self.nodes is None else per_node[..., self.nodes].movedim(-2, 0)
+
+    def sets_in_places(self, sets: scipy.sparse.csr_array) -> Tensor:
+        """From sets of nodes."""
+        if self.nodes is None:
+            return torch.from_numpy(sets.toarray()).to(self.values.device)
+
+        width = sets.shape[1] + 1
+        rows, nodes = sets.nonzero()
+        keys = np.arange(len(self.nodes))[:, None] * width + self.nodes.numpy()
+        return torch.from_numpy(np.isin(keys, rows.astype(np.int64) * width + nodes))
+
+
+class Nodes(nn.Module):
+    """A hierarchy's nodes. Tables by node have a last entry for the root and for unused places.
+
+    Attributes:
+        label: Of each node.
+        parent: Of each node. A stop hangs under its label.
+        ending: Of each label: the label itself or its stop.
+    """
+
+    label: Tensor
+    parent: Tensor
+    ending: Tensor
+    is_ending: Tensor
+
+    def __init__(self, hierarchy: Hierarchy) -> None:
+        super().__init__()
+        self.hierarchy = hierarchy
+        labels = torch.arange(len(hierarchy))
+        inner = labels[~hierarchy.leaves]
+        self.count = len(labels) + len(inner)
+
+        parents = torch.tensor(hierarchy.structure.chain_parent).long() % (self.count + 1)
+        tables = {
+            "label": F.pad(torch.cat([labels, inner]), (0, 1), value=-1),
+            "parent": F.pad(torch.cat([parents, inner]), (0, 1), value=self.count),
+            "ending": labels.index_copy(0, inner, torch.arange(len(labels), self.count)),
+            "is_ending": F.pad(F.pad(hierarchy.leaves, (0, len(inner)), value=True), (0, 1)),
+        }
+        for name, table in tables.items():
+            self.register_buffer(name, table, persistent=False)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def target(self, closed: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
+        """From closed label sets to sets of nodes."""
+        stops = most_specific(closed, self.hierarchy)[:, self.label[len(self.hierarchy) : -1].cpu().numpy()]
+        return scipy.sparse.hstack([closed, stops], format="csr")
+
+    def below_stops(self, target: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
+        """For sets of nodes, those below the labels at which they stop. Under `unknown_below` they are unknown."""
+        labels = len(self.hierarchy)
+        below = self.lineages[:, self.label[labels:-1].cpu().numpy()].T
+        return scipy.sparse.csr_array((target[:, labels:] @ below) > target)
+
+    @cached_property
+    def lineages(self) -> scipy.sparse.csr_array:
+        """For each node, itself and all its ancestors."""
+        structure = self.hierarchy.structure
+        own_labels = self.label[len(self.hierarchy) : -1].cpu().numpy()
+        starts = np.append(structure.parent_start, len(structure.parents) + 1 + np.arange(len(own_labels)))
+        parents = np.append(structure.parents, own_labels)
+        edges = scipy.sparse.csr_array((np.ones(len(parents), bool), parents, starts), (self.count, self.count))
+
+        lineages = edges + scipy.sparse.eye_array(self.count, dtype=bool, format="csr")
+        for _ in range(self.hierarchy.depth.bit_length()):  # each product doubles the reach
+            lineages = lineages @ lineages
+        return lineages.sorted_indices()

@@ -1,0 +1,86 @@
+"""The training loss: the masked loss, with some of a loss on the marginals mixed in."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..functional import masked_cross_entropy
+from ..hierarchy.passes import LabelGraph
+from .base import Head
+from .sampled import SampledLinear
+
+MARGINAL_LABELS = 700
+
+
+class Objective(nn.Module):
+    """The masked loss never shows a label the rows that lack its parents; the marginals' loss does.
+
+    That term touches every row, so only the commonest labels get it. The others keep the masked loss.
+
+    It is cross-entropy plus `brier_weight` times the squared error. Both are least at the true marginals. Where a
+    model cannot reach those, cross-entropy bends the common labels to suit the rare ones, and squared error does not.
+    """
+
+    columns: Tensor
+    is_common: Tensor
+
+    def __init__(self, head: Head, positives: Tensor, marginal_weight: float, brier_weight: float = 0.0) -> None:
+        """`positives` counts the training rows of each label."""
+        super().__init__()
+        self.marginal_weight = marginal_weight
+        self.brier_weight = brier_weight
+
+        # No label is commoner than its parents, and they come first among equals, so this set is closed.
+        hierarchy = head.hierarchy
+        commonest = positives.cpu().argsort(descending=True, stable=True)
+        columns = commonest[: MARGINAL_LABELS if marginal_weight else 0].sort().values
+
+        self.register_buffer("columns", columns, persistent=False)
+        self.register_buffer("is_common", torch.isin(torch.arange(len(hierarchy)), columns), persistent=False)
+        if marginal_weight:
+            self.graph = LabelGraph(hierarchy.subset(hierarchy.names[column] for column in columns.tolist()))
+
+    def forward(self, head: Head, outputs: Tensor, target: Tensor, known: Tensor | None) -> Tensor:
+        """The loss of each member on each row."""
+        if not self.marginal_weight:
+            return head.loss(outputs, target, known)
+
+        logits = head.logits(outputs)
+        learned = head.learned(target, known)
+        if len(self.columns) == target.shape[-1]:
+            return self._of_common(logits, target, learned, known)
+
+        of_others = masked_cross_entropy(logits, target, learned & ~self.is_common)
+        return of_others + self._of_common(logits.index_select(-1, self.columns), target, learned, known)
+
+    def sampled(self, head: Head, features: Tensor, by_label: Tensor, target: Tensor, known: Tensor | None) -> Tensor:
+        """The same for masked sigmoids on a CPU, without the logits that no term looks at.
+
+        `by_label` stands in for the head's weight, and has shape (members, labels, width).
+        """
+        learned = head.learned(target, known)
+        labels, rows = (learned & ~self.is_common).T.nonzero().T.contiguous()
+
+        bias = head.get_parameter("bias")
+        by_member = features.unflatten(1, (head.members, -1)).transpose(0, 1)
+        common, others = SampledLinear.apply(by_member, by_label, self.columns, labels, rows)
+        common = common + bias.index_select(2, self.columns)
+        others = others + bias[:, 0].index_select(1, labels)
+
+        losses = F.softplus(others * (1 - 2.0 * target[rows, labels]))
+        of_others = losses.new_zeros(head.members, len(target)).index_add(1, rows, losses)
+        return of_others + self._of_common(common, target, learned, known) if self.marginal_weight else of_others
+
+    def _of_common(self, logits: Tensor, target: Tensor, learned: Tensor, known: Tensor | None) -> Tensor:
+        """From the logits of the `columns`."""
+        on = target[..., self.columns].to(logits.dtype)
+        off = 1 - on if known is None else (1 - on) * known[..., self.columns]
+        log_probs = F.logsigmoid(logits)
+        masked = ((1 - on) * logits - log_probs) * learned[..., self.columns]
+
+        log_marginals = self.graph.log_marginals(log_probs)
+        of_marginals = -torch.addcmul(on * log_marginals, off, torch.log(1e-7 - torch.expm1(log_marginals)))
+        if self.brier_weight:
+            of_marginals = of_marginals + self.brier_weight * (on + off) * (log_marginals.exp() - on).square()
+
+        return torch.lerp(masked.sum(-1), of_marginals.sum(-1), self.marginal_weight)

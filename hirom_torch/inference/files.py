@@ -1,0 +1,193 @@
+"""Label a file of any size, in one process or shared among those that `torchrun` starts."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, repeat
+from typing import Any, Unpack
+
+import torch.distributed as dist
+
+from .._util import limits
+from .._util.batches import batched
+from .._util.files import PathLike, refuse_overwriting
+from .._util.progress import progress
+from ..costs import PerLabel
+from ..data.kept_columns import KeptColumns
+from ..data.options import ReadOptions
+from ..data.rows import Rows, Schema
+from ..data.writers import DenseRows, check_output, write_arrays, write_cafa, write_records
+from ..decoding.branches import Labels
+from ..decoding.rules import RuleOptions
+from ..errors import InputError
+from ..inputs.reading.files import Paths, as_paths, read_chunks
+from ..model import HierarchicalClassifier, Predictor
+from .answers import Answerer, Record
+
+CAFA_LEAST_SCORE = 0.001
+CAFA_MOST_TERMS = 1_500
+
+
+def schema_of(model: HierarchicalClassifier) -> Schema:
+    if model.schema is None:
+        raise InputError("this model was built in Python and does not know its input columns: call model.predict")
+    return model.schema
+
+
+def predict_file(
+    model: HierarchicalClassifier,
+    source: Paths,
+    out: PathLike,
+    options: ReadOptions | None = None,
+    batch_size: int | None = None,
+    *,
+    top_k: int | None = None,
+    keep_columns: bool = False,
+    explain: bool = False,
+    only: Labels = None,
+    exclude: Labels = None,
+    cafa: bool = False,
+    miss_cost: PerLabel | str | None = None,
+    max_labels: int | None = None,
+    rule: str | None = None,
+    **further: Unpack[RuleOptions],
+) -> int:
+    """Write each row's id and its `hr.answer` to a file, a chunk at a time.
+
+    If `torch.distributed` is initialised, the processes share the batches and the first one writes.
+
+    Args:
+        model: One that knows its columns, as those from `fit` do.
+        source: Data files or image folders.
+        out: A .csv, .tsv, .xlsx, .jsonl or .parquet file; or .npz, for every label's marginal.
+        options: How to read the files. Default: as the training files were read.
+        batch_size: Rows to predict at a time.
+        top_k: As in `hr.answer`.
+        keep_columns: Whether to copy the input's columns. One whose name is taken gets the prefix `input_`.
+        explain: As in `hr.answer`.
+        only: As in `hr.answer`.
+        exclude: As in `hr.answer`.
+        cafa: Whether to write CAFA's three columns, protein, term and score, in place of answers.
+        miss_cost: As in `model.decode`.
+        max_labels: As in `model.decode`.
+        rule: As in `model.decode`.
+        further: Further options of `hr.decode`.
+
+    Returns:
+        The number of rows written.
+
+    >>> _ = Path("new.csv").write_text("text\\ngreen tea")
+    >>> hr.predict_file(model, "new.csv", "review.xlsx", top_k=2, keep_columns=True)
+    1
+    """
+    is_dense = not cafa and check_output(out) == ".npz"
+    refuse_overwriting(out, as_paths(source))
+    if (is_dense or cafa) and (top_k or keep_columns or explain or only or exclude):
+        raise InputError(
+            "an .npz or CAFA file holds marginals alone, and no ranking; write another format for top_k, "
+            "keep_columns, explain, only and exclude"
+        )
+
+    schema = schema_of(model)
+    asked: dict[str, Any] = {"miss_cost": miss_cost, "rule": rule, "max_labels": max_labels, **further}
+    chunks = read_chunks(source, options, schema, labelled=False)
+
+    predict: Callable[[Rows], Any]
+    write: Callable[[Iterator[Any]], None]
+    if cafa:
+        predictor = Predictor(model, 1.0, "hirom", min_marginal=CAFA_LEAST_SCORE, batch_size=batch_size)
+        predict = partial(_as_terms, predictor)
+        write = partial(write_cafa, out)
+    elif is_dense:
+        _check_dense_output(model)
+        predictor = Predictor(model, batch_size=batch_size, needs_all=True, **asked)
+        predict = partial(_as_tensors, predictor)
+        write = partial(write_arrays, out, hierarchy=model.hierarchy)
+    else:
+        answerer = Answerer(model, top_k, explain, only, exclude, batch_size=batch_size, **asked)
+        predictor = answerer.predictor
+        first = next(chunks)
+        chunks = chain([first], chunks)
+        kept = KeptColumns(first, options or schema.options, answerer.fields) if keep_columns else None
+        predict = partial(_as_records, answerer, kept)
+        fields = {"id": str, **dict.fromkeys(kept.new_names.values() if kept else (), str), **answerer.fields}
+
+        def write(batches: Iterator[Any]) -> None:
+            write_records(out, chain.from_iterable(batches), fields, schema.options.label_separator)
+
+    return _predict_and_write(_batches(chunks, predictor.batch_size), predict, write)
+
+
+def _predict_and_write(
+    batches: Iterator[Rows], predict: Callable[[Rows], Any], write: Callable[[Iterator[Any]], None]
+) -> int:
+    is_first = not dist.is_initialized() or dist.get_rank() == 0
+    written = 0
+
+    def results() -> Iterator[Any]:
+        nonlocal written
+        with progress("Predicting", unit=" rows", disable=not is_first) as bar:
+            for count, result in _shared_out(lambda rows: (len(rows), predict(rows)), batches):
+                written += count
+                bar.update(count)
+                yield result
+
+    if is_first:
+        write(results())
+    else:
+        list(results())
+    return written
+
+
+def _as_records(answerer: Answerer, kept: KeptColumns | None, rows: Rows) -> list[Record]:
+    copied = kept.of(rows) if kept else repeat({})
+    answers = answerer(rows.inputs)
+    return [{"id": row_id, **cells, **record} for row_id, cells, record in zip(rows.ids, copied, answers)]
+
+
+def _as_tensors(predictor: Predictor, rows: Rows) -> DenseRows:
+    model = predictor.model
+    probs = predictor.probs(rows.inputs)
+    return DenseRows(rows.ids, model.marginals(probs).cpu(), model.decode(probs, **predictor.decoding).cpu())
+
+
+def _as_terms(predictor: Predictor, rows: Rows) -> list[tuple[str, str, float]]:
+    model = predictor.model
+    [predictions] = predictor.in_batches(rows.inputs)
+
+    # Parents come first among equals, so the terms that are kept are a closed set.
+    return [
+        (row_id, model.hierarchy.names[label], marginal)
+        for row_id, terms in zip(
+            rows.ids, predictions.chosen(predictions.marginals >= CAFA_LEAST_SCORE, most_specific=False)
+        )
+        for label, marginal in sorted(terms, key=lambda pair: -pair[1])[:CAFA_MOST_TERMS]
+    ]
+
+
+def _check_dense_output(model: HierarchicalClassifier) -> None:
+    if len(model.hierarchy) > limits.NPZ_LABELS:
+        raise InputError(
+            f"an .npz file would hold {len(model.hierarchy):,} marginals a row, above the limit of "
+            f"{limits.NPZ_LABELS:,}; write .parquet, .jsonl or .csv, with top_k for the best labels"
+        )
+
+
+def _batches(chunks: Iterator[Rows], size: int) -> Iterator[Rows]:
+    for chunk in chunks:
+        for start in range(0, len(chunk), size):
+            yield chunk.take(slice(start, start + size))
+
+
+def _shared_out(predict: Callable[[Rows], Any], batches: Iterator[Rows]) -> Iterator[Any]:
+    """Every process predicts one batch of each round. The first gets all results in order, and the others none."""
+    if not dist.is_initialized():
+        yield from map(predict, batches)
+        return
+
+    rank = dist.get_rank()
+    for one_round in batched(batches, dist.get_world_size()):
+        own = predict(one_round[rank]) if rank < len(one_round) else None
+        results: list[Any] = [None] * dist.get_world_size()
+        dist.gather_object(own, results if rank == 0 else None)
+        if rank == 0:
+            yield from results[: len(one_round)]

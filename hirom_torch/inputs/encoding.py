@@ -1,0 +1,81 @@
+"""Preparing rows once for a backbone whose encoder is frozen."""
+
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._util.devices import evaluating, to_device
+from .._util.processes import Launch, launch
+from .._util.progress import progress
+from ..backbones import Views
+from .base import Preprocessor
+from .combined import CombinedPreprocessor, Parts
+from .feature_cache import FeatureCache
+
+
+def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: torch.device) -> np.ndarray:
+    """Its features for each row, of which only those that are not in the cache are computed."""
+    prepared = preprocessor.prepare(inputs)
+    features = np.empty((len(inputs), encoder.out_features), np.float32)
+    if not len(inputs):
+        return features
+    home = next(encoder.parameters()).device
+
+    with (
+        closing(FeatureCache(encoder, preprocessor, device)) as cache,
+        evaluating(encoder.to(device)),
+        progress("Computing features", total=len(inputs), unit=" rows") as bar,
+    ):
+        for rows in _batches(preprocessor, inputs, device):
+            keys = [cache.key(inputs[row]) if cache.database else str(row).encode() for row in rows]
+            vectors = cache.read(keys)
+
+            if new := {key: row for key, row in zip(keys, rows) if key not in vectors}:
+                batch = to_device(preprocessor.batch(prepared[list(new.values())]), device)
+                computed = dict(zip(new, encoder(batch).float().cpu().numpy()))
+                cache.write(computed)
+                vectors |= computed
+
+            features[rows] = [vectors[key] for key in keys]
+            bar.update(len(rows))
+
+    encoder.to(home)
+    return features
+
+
+def _batches(preprocessor: Preprocessor, inputs: Any, device: torch.device) -> list[np.ndarray]:
+    """Each process starts with its own share, and then finds the others' in the cache."""
+    lengths = preprocessor.lengths(inputs)
+    order = np.arange(len(inputs)) if lengths is None else np.argsort(lengths, kind="stable")  # less padding
+    size = preprocessor.batch_size * (1 if device.type == "cpu" else 8)
+    batches = [order[start : start + size] for start in range(0, len(order), size)]
+
+    started = launch() or Launch(0, 1, 1)
+    own = batches[started.rank :: started.processes]
+    others = [batch for number, batch in enumerate(batches) if number % started.processes != started.rank]
+    return own + others
+
+
+def prepare_views(parts: CombinedPreprocessor, encoder: Any, inputs: Any, device: torch.device) -> Parts:
+    """The bags, the frozen encoder's features and the table, each indexed by row."""
+    main, table = parts.split(inputs)
+    return Parts(
+        parts.bags and parts.bags.prepare(main),
+        parts.encoded and encode_once(encoder, parts.encoded, main, device),
+        parts.table and parts.table.prepare(table),
+        parts.words and main,
+    )
+
+
+def as_views(parts: CombinedPreprocessor, prepared: Parts, training: bool = False) -> Views:
+    bags = parts.bags.batch(prepared.bags, training) if parts.bags else None
+    words = parts.words.batch(prepared.words) if parts.words else None
+    return dense_views(prepared)._replace(bags=bags, words=words)
+
+
+def dense_views(prepared: Parts) -> Views:
+    return Views(
+        None, *(None if part is None else torch.from_numpy(part) for part in (prepared.embedding, prepared.table))
+    )

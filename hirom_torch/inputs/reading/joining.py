@@ -1,0 +1,111 @@
+"""Labels that do not stand in one cell of their row: in a second file, or in a row of their own each."""
+
+import warnings
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import scipy.sparse
+
+from ..._util.progress import log
+from ...data.cells import cell_text, column_key, find_column
+from ...data.frames import Chunk, read_frames
+from ...data.labels import label_column_names, require_label_columns, table_labels
+from ...data.options import WAYS_TO_LABEL, ReadOptions
+from ...data.rows import Rows
+from ...errors import InputError, InputWarning, some
+
+ID_NAMES = ("id", "entryid", "entry", "accession", "protein", "image", "file", "filename")
+LABEL_NAMES = ("labels", "label", "term", "terms")
+REPEATED_SHARE = 0.3
+
+
+def with_label_file(rows: Rows, options: ReadOptions) -> Rows:
+    """Rows that the file does not mention are left out: nothing says that they have no labels."""
+    if rows.is_numbered:
+        raise InputError(f"the labels in {options.labels} are joined by id, and the rows have none; set id_column")
+
+    # An image goes by its path within the folder, or by its file's name, with or without the extension.
+    is_folder = rows.schema.kind == "image" and not rows.schema.columns
+    spellings = [[row_id, Path(row_id).name, Path(row_id).stem] if is_folder else [row_id] for row_id in rows.ids]
+    by_id = _read_label_file(options, {spelling for own in spellings for spelling in own})
+    labels = [next((by_id[spelling] for spelling in own if spelling in by_id), None) for own in spellings]
+
+    lacking = [row_id for row_id, own in zip(rows.ids, labels) if own is None]
+    if len(lacking) == len(rows):
+        raise InputError(
+            f"{options.labels} has the ids {some(by_id, most=3)}, and the rows have {some(rows.ids, most=3)}"
+        )
+    if lacking:
+        message = f"{len(lacking):,} rows are left out, which {options.labels} lacks: {some(lacking, most=3)}"
+        warnings.warn(message, InputWarning, stacklevel=2)
+
+    return replace(rows, labels=labels).take([row for row, own in enumerate(labels) if own is not None])
+
+
+def _read_label_file(options: ReadOptions, ids: set[str]) -> dict[str, list[str]]:
+    path = options.labels
+    assert path is not None
+    options = replace(options.for_other_files(), encoding=options.encoding)
+    id_names = [options.id_column] if options.id_column else ID_NAMES
+
+    by_id: dict[str, dict[str, None]] = {}
+    for number, chunk in enumerate(read_frames(path, options, [*id_names, *LABEL_NAMES, options.label_column or ""])):
+        first, *others = chunk.frame.columns
+        id_column = next(filter(None, (find_column(name, chunk.frame) for name in id_names)), None)
+        own_options = options
+        if id_column is None and len(others) == 1:  # two columns need no header
+            own_options = replace(options, **dict.fromkeys(WAYS_TO_LABEL) | {"label_column": others[0]})  # type: ignore[arg-type]
+            id_column = first
+            chunk = _with_header_as_row(chunk) if number == 0 and first in ids else chunk
+        elif id_column is None:
+            raise InputError(f"{path} has no column of ids; call it id, or set id_column")
+        elif not find_column(label_column_names(chunk.frame, options)[0], chunk.frame) and not options.label_column:
+            own_options = replace(
+                options, label_column=next((c for c in chunk.frame if column_key(c) in LABEL_NAMES), None)
+            )
+
+        labels = table_labels(chunk, require_label_columns(chunk.frame, own_options, path), own_options)
+        for row_id, own in zip(map(cell_text, chunk.frame[id_column].tolist()), labels):
+            by_id.setdefault(row_id, {}).update(dict.fromkeys(own))
+
+    return {row_id: list(labels) for row_id, labels in by_id.items()}
+
+
+def _with_header_as_row(chunk: Chunk) -> Chunk:
+    header = pd.DataFrame([list(chunk.frame)], columns=chunk.frame.columns, dtype=object)
+    return Chunk(pd.concat([header, chunk.frame]), [chunk.places[0].rpartition(" ")[0] + " 1", *chunk.places])
+
+
+def with_one_row_an_id(rows: Rows) -> Rows:
+    """Rows that share their id and their inputs are one row, if the file gives such rows different labels."""
+    if (
+        scipy.sparse.issparse(rows.inputs)
+        or None in rows.labels
+        or (not rows.is_numbered and len(set(rows.ids)) == len(rows))
+    ):
+        return rows
+
+    is_table = isinstance(rows.inputs, pd.DataFrame)
+    inputs = pd.util.hash_pandas_object(rows.inputs, index=False).tolist() if is_table else rows.inputs.tolist()
+    keys = inputs if rows.is_numbered else list(zip(rows.ids, inputs))
+    times = Counter(keys)
+
+    first_row: dict[object, int] = {}
+    merged: dict[int, dict[str, None]] = {}
+    for row, key in enumerate(keys):
+        if times[key] > 1:
+            merged.setdefault(first_row.setdefault(key, row), {}).update(dict.fromkeys(rows.labels[row] or ()))
+
+    differing = sum(times[keys[row]] for row, labels in merged.items() if len(labels) > len(rows.labels[row] or ()))
+    if rows.is_numbered and not is_table and differing > REPEATED_SHARE * len(rows):
+        message = f"{differing:,} rows repeat an input with other labels; an id column would merge them"
+        warnings.warn(message, InputWarning, stacklevel=2)
+    if rows.is_numbered or not differing:
+        return rows
+
+    kept = [row for row, key in enumerate(keys) if first_row.get(key, row) == row]
+    log.info("%s rows become %s, since rows with the same id hold one label each.", f"{len(rows):,}", f"{len(kept):,}")
+    labels = [list(merged[row]) if row in merged else own for row, own in enumerate(rows.labels)]
+    return replace(rows, labels=labels).take(kept)

@@ -1,0 +1,96 @@
+"""Rows from arrays, DataFrames and lists that are already in memory."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ...data.cells import find_column
+from ...data.frames import Chunk
+from ...data.label_cells import parse_labels
+from ...data.labels import label_column_names, label_lists, require_label_columns, table_labels
+from ...data.options import ReadOptions
+from ...data.rows import Rows, Schema, row_numbers
+from ...errors import InputError
+from .. import KINDS, kind_of
+from .tables import group_names, infer_schema
+
+SOURCE = "the data"
+
+
+def make_rows(
+    inputs: Any, labels: Iterable[Any] | None = None, schema: Schema | None = None, options: ReadOptions | None = None
+) -> Rows:
+    """Labelled rows from data in memory, for `evaluate`, `diagnose` and `calibrate`.
+
+    Args:
+        inputs: Texts, sequences, images, an array, a sparse matrix or a DataFrame, which is read like a table file.
+        labels: Each row's label names or paths. Default: the DataFrame's column of labels, which is then no feature.
+        schema: A model's `schema`, to take the columns that it was trained on.
+        options: How to read a DataFrame, if there is no `schema`.
+
+    Returns:
+        What `read_data` returns for a file.
+
+    >>> len(hr.make_rows(texts, paths))
+    30
+    """
+    options = schema.options if schema else options or ReadOptions()
+    count = inputs.shape[0] if hasattr(inputs, "shape") else len(inputs)
+    places = [f"row {row}" for row in range(count)]
+    if isinstance(inputs, pd.DataFrame):
+        inputs = inputs.rename(columns=str)
+
+    names: list[Any] = _own_labels(inputs, places, options) if labels is None else label_lists(labels, options)
+    if count != len(names) or not count:
+        raise InputError(f"there are {count} rows of input and {len(names)} of labels")
+
+    claimed = None if isinstance(inputs, pd.DataFrame) else _claim(inputs, options)
+    if claimed:
+        values = kind_of(claimed).from_values(inputs)
+        return Rows(schema or claimed, values, names, row_numbers(count), places, is_numbered=True)
+
+    frame = inputs if isinstance(inputs, pd.DataFrame) else _as_frame(inputs, schema)
+    schema = schema or _schema_of(frame, names, options)
+    values = kind_of(schema).from_table(Chunk(frame, places), schema, options, SOURCE)
+    return Rows(schema, values, names, row_numbers(count), places, is_numbered=True, groups=group_names(frame, options))
+
+
+def _own_labels(inputs: Any, places: list[str], options: ReadOptions) -> list[list[str]]:
+    if not isinstance(inputs, pd.DataFrame):
+        raise InputError("give each row's labels too; only a DataFrame or a file can hold its own")
+    return table_labels(Chunk(inputs, places), require_label_columns(inputs, options, SOURCE), options)
+
+
+def _claim(values: Any, options: ReadOptions) -> Schema | None:
+    claims = (kind.claim_values(values, options) for kind in reversed(KINDS.values()))
+    return next(filter(None, claims), None)
+
+
+def _schema_of(frame: pd.DataFrame, labels: list[list[str]], options: ReadOptions) -> Schema:
+    label_columns = [find_column(name, frame) for name in label_column_names(frame, options)]
+
+    # As in `make_rows(frame, frame["category"])`.
+    copies = [name for name, column in frame.items() if _holds(column, labels, options)]
+    if copies and len(copies) < frame.shape[1]:
+        if not any(label_columns):
+            options = replace(options, label_column=str(copies[0]))
+        label_columns += copies
+
+    return infer_schema(frame, label_columns, options, SOURCE)
+
+
+def _holds(column: pd.Series, labels: list[list[str]], options: ReadOptions) -> bool:
+    try:
+        return all(parse_labels(cell, options, SOURCE) == row for cell, row in zip(column, labels))
+    except InputError:
+        return False
+
+
+def _as_frame(inputs: Any, schema: Schema | None) -> pd.DataFrame:
+    frame = pd.DataFrame(inputs if isinstance(inputs, list) else np.asarray(inputs))
+    if schema and len(schema.columns) == frame.shape[1] and isinstance(frame.columns, pd.RangeIndex):
+        frame.columns = pd.Index(schema.columns)
+    return frame.rename(columns=str)

@@ -1,0 +1,141 @@
+"""Which columns of a table are its labels and ids, and which kind of input the others are."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..._util.files import PathLike
+from ...data.cells import cell_text, column_key, find_column, require_column, unescaped
+from ...data.frames import Chunk, read_frames
+from ...data.labels import further_label_columns, label_column_names, require_label_columns, table_labels
+from ...data.numbers import decimal_shown
+from ...data.options import WAYS_TO_LABEL, ReadOptions, as_list
+from ...data.rows import Rows, Schema, object_array, row_numbers
+from ...errors import InputWarning, some
+from .. import KINDS, kind_of
+
+NOT_NAMED = "not named in text_columns or feature_columns"
+OUR_COLUMNS = re.compile(
+    r"(ranked[ _]?)?(probabilities|names)|ranked|accepted|safe[ _](label|name)|explanation|id|input .*"
+)
+COUNTED_ROWS = 10
+
+
+def read_table(path: PathLike, options: ReadOptions, schema: Schema | None, labelled: bool) -> Iterator[Rows]:
+    label_names = options.level_columns or as_list(options.label_columns or options.label_column) or ["labels", "label"]
+    input_names = as_list(options.text_columns) or [options.image_column or "image", "text", "sequence"]
+    expected = [*label_names, options.id_column or "id", *(schema.columns if schema else input_names)]
+    has_labels = labelled and not options.labels
+
+    decimal = schema.decimal if schema else None
+    for chunk in read_frames(path, options, expected):
+        frame = chunk.frame
+        if _is_reviewed(frame, options):
+            options = replace(options, **dict.fromkeys(WAYS_TO_LABEL), lists_are_paths=False)  # type: ignore[arg-type]
+
+        label_columns = (
+            require_label_columns(frame, options, path) if has_labels or not (schema or options.labels) else []
+        )
+        if options.id_column and (schema is None or options.id_column != schema.options.id_column):
+            require_column(options.id_column, list(frame), path)
+
+        is_first = schema is None
+        if schema is None:
+            for name in as_list(options.ignore_columns):
+                require_column(name, list(frame), path)
+            schema = infer_schema(frame, label_columns, options, path)
+
+        # A number such as 1.200 is read as the file's other numbers show, or else as those of training did.
+        numbers = {column_key(name) for name, kind in schema.columns.items() if kind == "number"}
+        decimal = decimal_shown(column for name, column in frame.items() if column_key(name) in numbers) or decimal
+        schema = replace(schema, decimal=options.decimal or decimal) if is_first else schema
+        chunk = chunk._replace(likely_decimal=decimal or chunk.likely_decimal)
+
+        labels: list[Any] = table_labels(chunk, label_columns, options) if has_labels else [None] * len(frame)
+        rows = table_rows(chunk, labels, schema, options, path)
+        yield rows if labelled else replace(rows, cells=frame)
+
+
+def infer_schema(frame: pd.DataFrame, label_columns: list[str], options: ReadOptions, source: object) -> Schema:
+    others = frame.loc[:, ~frame.columns.isin([*label_columns, find_column(options.id_column or "id", frame)])]
+    left_out = _no_features(others, label_columns, options, source)
+    if options.group_column:
+        left_out[require_column(options.group_column, list(frame), source)] = "it names the groups"
+    features = others.loc[:, ~others.columns.isin(list(left_out))]
+
+    claims = (kind.claim_table(features, options, source) for kind in reversed(KINDS.values()))
+    schema = next(filter(None, claims))
+
+    # Columns beside a text or an image are used only when named, since they often give the answer away.
+    used = {column_key(re.sub(r"\[0\]$", "", name)) for name in schema.columns} | set(map(column_key, schema.columns))
+    return replace(schema, left_out=left_out | {name: NOT_NAMED for name in features if column_key(name) not in used})
+
+
+def table_rows(chunk: Chunk, labels: list[Any], schema: Schema, options: ReadOptions, source: object) -> Rows:
+    inputs = kind_of(schema).from_table(chunk, schema, options, source)
+    groups = group_names(chunk.frame, options)
+
+    id_column = find_column(options.id_column or "id", chunk.frame)
+    if id_column is None:
+        return Rows(schema, inputs, labels, row_numbers(len(labels)), chunk.places, is_numbered=True, groups=groups)
+
+    ids = [unescaped(cell_text(cell)) for cell in chunk.frame[id_column].tolist()]
+    return Rows(schema, inputs, labels, ids, chunk.places, groups=groups)
+
+
+def group_names(frame: pd.DataFrame, options: ReadOptions) -> np.ndarray | None:
+    column = options.group_column and find_column(options.group_column, frame)
+    return object_array([cell_text(cell).casefold() for cell in frame[column].tolist()]) if column else None
+
+
+def _is_reviewed(frame: pd.DataFrame, options: ReadOptions) -> bool:
+    """`predict` writes the column `labels`, whichever columns the training files had them in."""
+    is_ours = find_column("probabilities", frame) and find_column("labels", frame)
+    return bool(is_ours) and not any(find_column(name, frame) for name in label_column_names(frame, options))
+
+
+def _no_features(frame: pd.DataFrame, label_columns: list[str], options: ReadOptions, source: object) -> dict[str, str]:
+    """Columns that would give the answer away, each with the reason. One that the user named is never among them."""
+    given = (options.text_columns, options.feature_columns, options.categorical)
+    named = {column_key(name) for names in given for name in as_list(names)}
+    candidates = frame.loc[:, [column_key(name) not in named for name in frame]]
+    ignored = filter(None, (find_column(name, frame) for name in as_list(options.ignore_columns)))
+
+    reasons = {name: "it counts the rows" for name, column in candidates.items() if _counts_rows(str(name), column)}
+    reasons = reasons if len(reasons) < frame.shape[1] else {}
+    if find_column("probabilities", frame):
+        reasons |= {name: "hirom predict wrote it" for name in candidates if OUR_COLUMNS.fullmatch(column_key(name))}
+
+    further = [
+        name
+        for name in further_label_columns(candidates, label_columns)
+        if not find_column(name, as_list(options.ignore_columns))
+    ]
+    if further and not options.label_columns:
+        message = (
+            f"{source}: {some(further)} seem to hold labels, and are left out; join all labels in one column with |"
+        )
+        warnings.warn(message, InputWarning, stacklevel=2)
+        reasons |= dict.fromkeys(further, "it seems to hold more labels")
+
+    return {str(name): reason for name, reason in (reasons | dict.fromkeys(ignored, "in ignore_columns")).items()}
+
+
+def _counts_rows(name: str, column: pd.Series) -> bool:
+    """Files are often sorted by label, and such a column then predicts it."""
+    if re.fullmatch(r"Unnamed: 0(\.\d+)?", name):
+        return True
+
+    texts = list(map(cell_text, column.head(1_000).tolist()))
+    if len(texts) < 3 or not all(text.isascii() and text.isdecimal() and len(text) < 18 for text in texts):
+        return False
+
+    numbers = np.array(texts, dtype=np.int64)
+    if re.search(r"(?i:(^|[\W_])(id|index|idx|row|no|nr|number))$|[a-z]I[dD]$", name):
+        return bool((np.diff(numbers) == 1).all()) or (len(numbers) >= COUNTED_ROWS and len(set(texts)) == len(texts))
+    return len(numbers) >= COUNTED_ROWS and numbers[0] < 2 and bool((np.diff(numbers) == 1).all())

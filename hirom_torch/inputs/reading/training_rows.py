@@ -1,0 +1,159 @@
+"""Reading all that a fit takes from its data."""
+
+import warnings
+from typing import Any
+
+import scipy.sparse
+
+from ..._util.progress import log
+from ...data import datasets
+from ...data.cells import column_key
+from ...data.hierarchies import read_hierarchy
+from ...data.images import splits_of
+from ...data.label_map import read_label_map
+from ...data.options import ReadOptions, as_list
+from ...data.rows import Rows, Schema, object_array
+from ...data.targets import encode_targets, hierarchy_of, warn_of_unseen
+from ...errors import InputError, InputWarning, some
+from ...hierarchy import Hierarchy
+from ...hierarchy.label_text import has_meaningful_names
+from ..training_rows import TrainingRows
+from .files import read_data
+from .summary import summary
+
+HIERARCHY_OPTIONS = ("format", "subtree", "namespace", "path_names", "separator", "encoding", "language")
+
+
+def read_training_rows(
+    train: str | list[str] | None = None,
+    val: str | list[str] | None = None,
+    test: str | list[str] | None = None,
+    dataset: str | None = None,
+    hierarchy: str | None = None,
+    hierarchy_options: dict[str, Any] | None = None,
+    unknown_below: bool = False,
+    val_fraction: float = 0.1,
+    batch_size: int | None = None,
+    workers: int | None = None,
+    label_map: str | dict[str, str] | None = None,
+    _earlier: Schema | None = None,
+    **options: Any,
+) -> TrainingRows:
+    """Files to learn from.
+
+    Args:
+        train: A table, an ARFF or LIBSVM file or an image folder, or a list of them.
+        val: Rows for early stopping and calibration. Default: rows held out from train.
+        test: Rows for the test command. Fitting never reads them.
+        dataset: The name of a public set, such as eisen_FUN, in place of the files.
+        hierarchy: A hierarchy file. Default: the one that the data declares, or the tree of its paths.
+        hierarchy_options: For read_hierarchy, such as {format: edges} or {namespace: molecular_function}.
+        unknown_below: Take a label that stops at an inner node for "unknown below", not "none below".
+        val_fraction: The share of rows to hold out from one network that is trained end to end.
+        batch_size: Rows per step and process. Default: chosen for the backbone.
+        workers: Processes that prepare batches. Default: none on a CPU, several for images on a GPU.
+        label_map: With init_from, a table with the columns old and new, for labels whose names changed.
+        _earlier: That model's schema. Its columns are read unless others are named.
+    """
+    reading = reading_options(ReadOptions(**options), _earlier)
+    train, val, test = _sources(train, val, test, dataset)
+    if not train and hierarchy is None:
+        raise InputError("name the training data with --data.train FILE, or give --data.hierarchy FILE alone")
+    if not 0 < val_fraction < 1 or (batch_size is not None and batch_size < 1):
+        raise InputError("val_fraction must lie between 0 and 1, and batch_size must be 1 or more")
+
+    given = _given_hierarchy(hierarchy, hierarchy_options or {}, reading)
+    train_rows = _read_training(train, given, reading, _earlier)
+    labels = given or hierarchy_of(train_rows)
+    target = encode_targets(train_rows, labels, strict=True).closed
+
+    val_rows, val_target = read_labelled(val, train_rows.schema, labels, strict=bool(given)) if val else (None, None)
+    if train and (len(train_rows) < 2 - bool(_earlier) or not target.nnz):
+        raise InputError("training needs at least two rows, and at least one label among them")
+    if train:
+        log.info("\n".join(summary(train_rows, labels, target)))
+    if train and not _earlier:
+        warn_of_unseen(target, labels)
+
+    sizes = {"val_fraction": val_fraction, "batch_size": batch_size, "workers": workers}
+    return TrainingRows(
+        train_rows, target, labels, val_rows, val_target, test, unknown_below, _label_map(label_map), **sizes
+    )  # type: ignore[arg-type]
+
+
+def read_labelled(
+    source: Any, schema: Schema, hierarchy: Hierarchy, strict: bool
+) -> tuple[Rows, scipy.sparse.csr_array]:
+    rows = source if isinstance(source, Rows) else read_data(source, schema.options, schema)
+    target, unknown = encode_targets(rows, hierarchy, strict)
+    if unknown:
+        message = f"{len(unknown):,} labels that training lacks count only by their ancestors: {some(unknown)}"
+        warnings.warn(message, InputWarning, stacklevel=2)
+    return rows, target
+
+
+def reading_options(given: ReadOptions, earlier: Schema | None) -> ReadOptions:
+    return earlier.options.for_other_files().changed_by(given) if earlier else given
+
+
+def _sources(train: Any, val: Any, test: Any, dataset: str | None) -> list[Any]:
+    named: Any = datasets.locate(dataset) if dataset else (None, None, None)
+    if splits := splits_of(train):
+        log.info("%s holds the splits %s.", train, some(splits))
+        named = [splits.get(role) for role in ("train", "val", "test")]
+        train = None
+    return [given or found for given, found in zip((train, val, test), named)]
+
+
+def _given_hierarchy(source: Any, options: dict[str, Any], reading: ReadOptions) -> Hierarchy | None:
+    if source is None or isinstance(source, Hierarchy):
+        return source
+    if unknown := options.keys() - set(HIERARCHY_OPTIONS):
+        raise InputError(f"hierarchy_options takes {', '.join(HIERARCHY_OPTIONS)}; found {some(unknown)}")
+
+    return read_hierarchy(source, **{"separator": reading.path_separator, **options})
+
+
+def _read_training(source: Any, hierarchy: Hierarchy | None, reading: ReadOptions, earlier: Schema | None) -> Rows:
+    if not source:
+        assert hierarchy is not None
+        return _no_rows(hierarchy, reading)
+
+    rows = source if isinstance(source, Rows) else read_data(source, reading)
+    if earlier and earlier.kind == rows.schema.kind:
+        _check_same_columns(earlier, rows.schema)
+    return rows
+
+
+def _label_map(source: Any) -> list[tuple[str, str]]:
+    if isinstance(source, dict):
+        return [(str(old), str(new)) for old, new in source.items()]
+    return read_label_map(source) if source else []
+
+
+def _check_same_columns(earlier: Schema, now: Schema) -> None:
+    """Texts and images go by their place, so only their number must agree."""
+
+    def described(schema: Schema) -> list[str]:
+        kinds = schema.columns.items()
+        return sorted(
+            kind if kind == "text" else f"{column_key(name)} ({kind})" for name, kind in kinds if kind != "image"
+        )
+
+    if described(earlier) != described(now):
+        raise InputError(f"the earlier model reads the columns {some(earlier.columns)}; found {some(now.columns)}")
+
+
+def _no_rows(hierarchy: Hierarchy, options: ReadOptions) -> Rows:
+    """What a fit from the labels' names alone starts from."""
+    if options.image_column or options.feature_columns:
+        raise InputError("only texts can be compared with the labels' names: give --data.train FILE")
+    if not has_meaningful_names(hierarchy):
+        raise InputError(
+            f"without training rows the labels need names, and these are only codes: {some(hierarchy.titles, most=3)}. "
+            "Add a column name or description to the hierarchy file, or give --data.train FILE"
+        )
+
+    log.info("There are no training rows, so texts are compared with the labels' names alone.")
+    schema = Schema("text", dict.fromkeys(as_list(options.text_columns or "text"), "text"), options)
+    return Rows(schema, object_array([]), [], [], [])

@@ -1,0 +1,95 @@
+"""The rows of one fit, and which of them belong together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from .._util.progress import log
+from ..data import copies
+from ..data.holding_out import find_groups
+from ..data.provenance import fingerprint
+from ..data.rows import Rows
+from ..errors import InputError
+from ..hierarchy import Hierarchy
+from . import Preprocessor, kind_of
+
+
+@dataclass(frozen=True)
+class TrainingRows:
+    """All that a fit takes from its data. `batch_size` and `workers` are None where the fit is to choose.
+
+    Attributes:
+        test: Where the test rows are. A fit never reads them.
+        signatures: After `grouped`, of the training rows.
+        groups: After `grouped`, the first row of each training row's group.
+    """
+
+    train: Rows
+    target: scipy.sparse.csr_array
+    hierarchy: Hierarchy
+    val: Rows | None
+    val_target: Any
+    test: Any
+    unknown_below: bool
+    label_map: Sequence[tuple[str, str]]
+    val_fraction: float
+    batch_size: int | None
+    workers: int | None
+    seed: int = 0
+    signatures: np.ndarray = field(default_factory=lambda: np.zeros((0, copies.LENGTH), np.uint8))
+    groups: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+
+    def labelled_sets(self) -> list[tuple[Rows, scipy.sparse.csr_array]]:
+        """The training rows, and the validation rows if they were given, each with its target."""
+        return [(self.train, self.target), *([(self.val, self.val_target)] if self.val else [])]
+
+    def take(self, picks: np.ndarray) -> "TrainingRows":
+        """With only some of the training rows."""
+        return replace(self, train=self.train.take(picks), target=self.target[picks])
+
+    def grouped(self, preprocessor: Preprocessor, salt: int) -> "TrainingRows":
+        named = self.train.groups
+        if named is not None and len(set(named)) == 1 and len(named) > 1:
+            raise InputError(
+                f"all rows are in the one group {named[0]!r}, so none could be held out; name other groups"
+            )
+        if not len(self.train):
+            return self
+
+        signatures = preprocessor.signatures(self.train.inputs, salt)
+        pairs, likeness = copies.near_pairs(signatures)
+        are_copies = ~copies.is_common(signatures)[pairs].any(1)
+        groups = find_groups(named, pairs[are_copies], likeness[are_copies], len(signatures))
+        return replace(self, signatures=signatures, groups=groups)
+
+    def all_signatures(self, preprocessor: Preprocessor, salt: int) -> np.ndarray:
+        """With those of the validation rows."""
+        of_val = [preprocessor.signatures(self.val.inputs, salt)] if self.val else []
+        return np.concatenate([self.signatures, *of_val])
+
+    def report_groups(self) -> None:
+        sizes = np.bincount(self.groups)
+        if (sizes > 1).any():
+            found = f"{sizes[sizes > 1].sum():,} rows lie in {(sizes > 1).sum():,} groups"
+            why = (
+                "equal or nearly equal rows"
+                if self.train.groups is None
+                else "rows that share a name or are near copies"
+            )
+            log.info("%s of %s, each of which is held out whole.", found, why)
+
+    @cached_property
+    def fingerprints(self) -> tuple[str, ...]:
+        kind = kind_of(self.train.schema)
+        return tuple(
+            fingerprint(target, kind.digest(rows.inputs, rows.schema)) for rows, target in self.labelled_sets()
+        )
+
+    @property
+    def salt(self) -> int:
+        """For signatures, so that those of two models cannot be compared."""
+        return int(self.fingerprints[0].partition(":")[2][:12], 16)

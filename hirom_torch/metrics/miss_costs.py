@@ -1,0 +1,98 @@
+"""A miss cost from a goal. Each function takes a list of held-out (marginals, target) batches."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from torch import Tensor
+
+from .._util.checks import check_probabilities, check_same_shape, check_sets
+from ..errors import InputError
+from .functions import PrecisionCurve, precision_curve
+
+Batches = Iterable[tuple[Tensor, Tensor]]
+
+
+def miss_cost_for_f1(batches: Batches) -> float:
+    """The miss cost with the best micro-F1. `batches` is read twice."""
+    return best_f1_miss_cost(precision_curve(batches, _true_cells(batches)[0]))
+
+
+def miss_cost_for_size(batches: Batches, mean_labels: float) -> float:
+    """The least miss cost that predicts this many labels a row, ancestors included. Reads `batches` twice."""
+    rows = labels = 0
+    for marginals, _ in batches:
+        rows = rows + len(marginals)
+        labels = marginals.shape[1]
+    if not 0 < mean_labels <= labels:
+        raise InputError(
+            f"mean_labels must be above 0 and at most {labels:,}, the number of labels; found {mean_labels:g}"
+        )
+
+    wanted = max(1, round(mean_labels * rows))
+    top = np.zeros(0, np.float32)
+    for marginals, _ in batches:
+        top = np.concatenate([top, marginals.detach().cpu().numpy().ravel()])
+        top = np.partition(top, -wanted)[-wanted:] if len(top) > wanted else top
+    if top.min() == 0:
+        raise InputError(f"no miss cost gives {mean_labels:g} labels a row: the model rules out too many labels")
+    return miss_cost_below(float(top.min()))
+
+
+def miss_cost_for_miss_rate(batches: Batches, miss_rate: float) -> float:
+    """The least miss cost at which a new row is expected to lose at most this share of its labels.
+
+    This is conformal risk control (Angelopoulos et al., 2022). It holds for rows from the same source as
+    `batches`, provided that no step of fitting saw those.
+    """
+    if not 0 < miss_rate < 1:
+        raise InputError(f"miss_rate must lie between 0 and 1, such as 0.1 for 10%; found {miss_rate:g}")
+    scores, weights, rows = _true_cells(batches)
+    allowed = miss_rate * (rows + 1) - 1
+    if allowed < -1e-9:
+        raise InputError(
+            f"{rows:,} rows cannot guarantee a miss rate of {miss_rate:g}: "
+            f"that takes at least {math.ceil(1 / miss_rate - 1 - 1e-9):,}"
+        )
+
+    order = np.argsort(scores)
+    missed = np.searchsorted(weights[order].cumsum(), allowed + 1e-9, side="right")
+    threshold = float(scores[order[missed]]) if missed < len(order) else 1.0
+    if threshold == 0:
+        raise InputError(
+            f"no miss cost guarantees a miss rate of {miss_rate:g}: too many true labels have probability 0"
+        )
+    return miss_cost_below(threshold)
+
+
+def best_f1_miss_cost(curve: PrecisionCurve) -> float:
+    """The miss cost whose threshold gives the best micro-F1."""
+    if not len(curve.thresholds):
+        return 1.0
+
+    # For calibrated marginals the best threshold is half the best F1, so never above one half. Cleanly
+    # separated rows would otherwise put it just below 1.
+    return max(1.0, miss_cost_below(float(curve.thresholds[(curve.f1() * (curve.thresholds > 0)).argmax()])))
+
+
+def miss_cost_below(threshold: float) -> float:
+    """A miss cost at which a marginal equal to `threshold` is just predicted."""
+    return 1 / max(threshold * (1 - 1e-5), 1e-300) - 1
+
+
+def _true_cells(batches: Batches) -> tuple[np.ndarray, np.ndarray, int]:
+    """The marginals of the true labels, each one's share of its row, and the number of rows."""
+    scores = []
+    weights = []
+    rows = 0
+    for marginals, target in batches:
+        marginals = check_probabilities(marginals, "marginals", marginals.shape[-1]).detach().cpu()
+        target = check_sets(target, "target", marginals.shape[-1]).cpu()
+        check_same_shape(marginals=marginals, target=target)
+        sizes = target.sum(1).numpy()
+        scores.append(marginals[target].numpy())
+        weights.append(np.repeat(1 / sizes.clip(min=1), sizes))
+        rows += len(target)
+    if not sum(map(len, scores)):
+        raise InputError("no row has a label that the model knows, so no miss cost can be chosen")
+    return np.concatenate(scores), np.concatenate(weights), rows

@@ -1,0 +1,121 @@
+"""The one call that gives a batch's predictions."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .._util.devices import evaluating, full_precision, to_device
+from ..batch import Precomputed
+from ..costs import PerLabel
+from ..data.rows import take
+from ..decoding.branches import Branches
+from ..decoding.predictions import DensePredictions, Predictions
+
+if TYPE_CHECKING:
+    from .classifier import HierarchicalClassifier
+
+BATCH_CELLS = 1 << 21
+MOST_LISTED_MISS_COST = 1e6
+
+
+class Predictor:
+    """Gives what one way of decoding needs. A model with many labels lists only those that can matter to it.
+
+    Args:
+        miss_cost: With `rule` and `options`, as in `model.decode`.
+        k: How many ranked labels are needed.
+        min_marginal: Labels above it are needed, whatever the decoding.
+        branches: To answer from.
+        needs_all: Whether every label's probability is needed.
+
+    Attributes:
+        decoding: For `Predictions.decode`, with the model's own choices filled in.
+        batch_size: Rows to predict at a time.
+    """
+
+    def __init__(
+        self,
+        model: "HierarchicalClassifier",
+        miss_cost: PerLabel | str | None = None,
+        rule: str | None = None,
+        *,
+        k: int = 0,
+        min_marginal: float = 1.0,
+        branches: Branches | None = None,
+        batch_size: int | None = None,
+        needs_all: bool = False,
+        **options: Any,
+    ) -> None:
+        self.model = model
+        self.k = k
+        self.branches = branches
+        self.decoding: dict[str, Any] = {"miss_cost": model.resolve_miss_cost(miss_cost), "rule": rule or model.rule}
+
+        is_plain = not (branches or needs_all) and all(
+            options[name] is None for name in options.keys() - {"time_limit"}
+        )
+        self.lists_labels = is_plain and _can_list(model) and self._goes_by_threshold()
+        self.min_marginal = min(min_marginal, 1 / (1 + self.decoding["miss_cost"])) if self.lists_labels else 0.0
+
+        self.decoding |= options
+        self.batch_size = batch_size or self._usual_batch_size()
+
+    def __call__(self, x: Any, fold: Tensor | None = None) -> Predictions:
+        """For what the backbone takes. With `fold`, from the members that did not learn from these rows."""
+        model = self.model
+        head = model.head
+        x, fold = to_device((x, head.checked_fold(fold)), model.device)
+        is_plain_input = fold is None and not isinstance(x, Precomputed)
+
+        with evaluating(model):
+            if is_plain_input and self.lists_labels:
+                return head.listed(model.backbone, x, model.slope, model.shift, self.min_marginal, self.k)
+
+            if is_plain_input and not head.ranks_by_itself:  # through `forward`, which a subclass may have changed
+                found: Any = DensePredictions(model.hierarchy, model(x))
+            else:
+                features = model.features(x)
+                with full_precision(model.device):
+                    found = head.predictions(features, fold, model.slope, model.shift)
+
+        return found.within(self.branches) if self.branches else found
+
+    def in_batches(self, inputs: Any) -> Iterator[Predictions]:
+        """For inputs as a reader returns them."""
+        return map(self, self.input_batches(inputs))
+
+    def input_batches(self, inputs: Any) -> Iterator[Any]:
+        """What the backbone takes, for inputs as a reader returns them."""
+        preprocessor = self.model.preprocessor
+        for start in range(0, inputs.shape[0], self.batch_size):
+            part = take(inputs, slice(start, start + self.batch_size))
+            yield preprocessor.of_inputs(part) if preprocessor else self.model.accept(part)
+
+    def probs(self, inputs: Any) -> Tensor:
+        """Of all labels, on the model's device."""
+        model = self.model
+        with evaluating(model):
+            batches = [model(to_device(x, model.device)) for x in self.input_batches(inputs)]
+        return torch.cat([model.slope.new_zeros(0, len(model.hierarchy)), *batches])
+
+    def _goes_by_threshold(self) -> bool:
+        hierarchy = self.model.hierarchy
+        rules = ["hirom", "non_empty", *["one_path"] * (hierarchy.is_exclusive and hierarchy.is_tree)]
+        miss_cost = self.decoding["miss_cost"]
+        return self.decoding["rule"] in rules and isinstance(miss_cost, float) and miss_cost < MOST_LISTED_MISS_COST
+
+    def _usual_batch_size(self) -> int:
+        """A row lists at most a few labels for each time that `min_marginal` goes into 1."""
+        model = self.model
+        most = model.preprocessor.batch_size if model.preprocessor else 256
+        is_sparse = self.lists_labels and not getattr(model.backbone, "scores_every_label", False)
+
+        cells = 1 / self.min_marginal + self.k if is_sparse else len(model.hierarchy)
+        return max(1, min(most, int(BATCH_CELLS / cells)))
+
+
+def _can_list(model: "HierarchicalClassifier") -> bool:
+    is_on_kernels = model.device.type == "cpu" and model.slope.dtype == torch.float32
+    return model.head.lists_labels and is_on_kernels and not model.unknown_below

@@ -1,0 +1,161 @@
+"""The part of a model that learns: from tensors to probabilities and a loss."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import backbones
+from .._util.checks import check_probabilities, checks_on_host_only
+from .._util.devices import full_precision, map_tensors, to_device
+from ..batch import Precomputed, check_weights
+from ..errors import InputError
+from ..heads import Head, HeadChoice, make_head
+from ..heads.nodes import Scores
+from ..hierarchy import Hierarchy
+
+
+class ProbabilityModel(nn.Module):
+    """A backbone, a head and its calibration. `HierarchicalClassifier` describes the arguments."""
+
+    slope: Tensor
+    shift: Tensor
+    excess: Tensor
+    label_counts: Tensor
+    _has_checked_on_device = False
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        hierarchy: Hierarchy,
+        width: int | None,
+        unknown_below: bool,
+        head: HeadChoice | None,
+        exclusive: bool,
+        members: int | None,
+    ) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.width = int(width or backbones.output_width(backbone))
+
+        # Released state dicts have the head's weights under this name.
+        head = ("softmax" if exclusive else "sigmoid") if head is None else head
+        self.heads = make_head(head, hierarchy, self.width, int(members or backbones.members_of(backbone)))
+        self.hierarchy = self.head.hierarchy
+        if exclusive and not self.exclusive:
+            raise InputError(f"exclusive needs a head that gives each row one path; found {type(self.head).__name__}")
+
+        self.register_buffer("slope", torch.ones(self.head.out_features))
+        self.register_buffer("shift", torch.zeros(self.head.out_features))
+        self.register_buffer("excess", torch.zeros(len(hierarchy)))
+        self.register_buffer("label_counts", torch.zeros(2, len(hierarchy), dtype=torch.int64))
+
+        self.unknown_below = bool(unknown_below)
+
+    @property
+    def head(self) -> Head:
+        return self.heads
+
+    @property
+    def exclusive(self) -> bool:
+        return self.hierarchy.is_exclusive
+
+    @property
+    def device(self) -> torch.device:
+        return self.slope.device
+
+    @property
+    def training_rows(self) -> int:
+        """0 for a model that was not told its label counts."""
+        return int(self.label_counts[1, 0])
+
+    def forward(self, x: Any) -> Tensor:
+        """Each label's probability given its parents.
+
+        Args:
+            x: What the backbone takes.
+
+        Returns:
+            Calibrated `probs` of shape (..., labels), in float32 or wider.
+        """
+        return self.head.probs(self.calibrated(self.outputs(x)))
+
+    def logits(self, x: Any) -> Tensor:
+        """The log-odds of what `forward` returns."""
+        return self.head.logits(self.calibrated(self.outputs(x)))
+
+    def outputs(self, x: Any, fold: Tensor | None = None) -> Tensor:
+        """The head's uncalibrated outputs; with `fold`, from the members that did not learn from these rows."""
+        features = self.features(x)
+        with full_precision(self.device):
+            return self.head(features, self.head.checked_fold(fold))
+
+    def features(self, x: Any) -> Any:
+        """What the backbone hands to the head, in float32 or wider."""
+        if isinstance(x, Precomputed):
+            return x.features
+        if self.slope.dtype != torch.float32:  # as after `model.bfloat16()`
+            x = map_tensors(lambda part: part.to(self.slope.dtype) if part.is_floating_point() else part, x)
+
+        is_bare = backbones.is_from_transformers(self.backbone)
+        features = backbones.bare_features(self.backbone, x) if is_bare else self.backbone(x)
+        if isinstance(features, Scores):
+            return features
+        if not isinstance(features, Tensor) or features.shape[-1] != self.width:
+            found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+            raise InputError(f"the backbone must return (rows, {self.width}); found {found}. Set width to match")
+
+        return features.to(torch.promote_types(features.dtype, torch.float32))
+
+    def calibrated(self, logits: Tensor) -> Tensor:
+        return torch.addcmul(self.shift, logits, self.slope)
+
+    def reset_calibration(self) -> None:
+        self.slope.fill_(1)
+        self.shift.fill_(0)
+        self.excess.fill_(0)
+
+    def marginals(self, probs: Tensor) -> Tensor:
+        """`hr.marginals` under the model's own rule.
+
+        Args:
+            probs: Conditional probabilities, of shape (..., labels).
+
+        Returns:
+            Each label's probability outright, of shape (..., labels).
+        """
+        return self.head.graph.marginals(check_probabilities(probs, "probs", len(self.hierarchy)))
+
+    def loss(self, x: Any, target: Tensor, weights: Tensor | None = None) -> Tensor:
+        """The negative log-likelihood of the rows' label sets, averaged over rows and ensemble members.
+
+        Args:
+            x: What the backbone takes.
+            target: Closed label sets of shape (rows, labels), on the CPU or the model's device. On a device only
+                the first batch is checked, since each check makes the host wait.
+            weights: Of shape (rows,).
+
+        Returns:
+            One number, to call `backward` on.
+        """
+        features = self.features(x)
+        with full_precision(self.device):
+            outputs = self.calibrated(self.head.member_outputs(features))
+
+        with checks_on_host_only() if self._has_checked_on_device else nullcontext():
+            target = self.head.checked(target)
+            weights = None if weights is None else check_weights(weights, target)
+        if not target.is_cpu:
+            self._has_checked_on_device = True
+
+        if outputs.shape[1:-1] != target.shape[:-1]:
+            shapes = f"{(*outputs.shape[1:-1], len(self.hierarchy))} and {tuple(target.shape)}"
+            raise InputError(f"probs and target must have the same shape; found {shapes}")
+
+        target, weights = to_device((target, weights), self.device)
+        return self.head.mean_loss(self.head.loss(outputs, target, self.known(target)), weights)
+
+    def known(self, target: Tensor) -> Tensor | None:
+        """Where a target's truth is known; None for everywhere."""
+        return self.head.graph_for(target).known(target) if self.unknown_below else None

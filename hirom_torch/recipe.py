@@ -1,0 +1,128 @@
+"""The options of a fit: what to fit, and how to run it."""
+
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from .errors import InputError
+
+MARGINAL_RULES = ("conditioning_parent", "product")
+CHECKPOINT_SECONDS = 30.0
+NETWORK_OPTIONS = (
+    "hidden",
+    "members",
+    "dropout",
+    "input_dropout",
+    "input_noise",
+    "epochs",
+    "lr",
+    "weight_decay",
+    "embedding_eps",
+    "marginal_weight",
+    "brier_weight",
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to train. Whatever is left out is chosen from the training rows.
+
+    Args:
+        backbone: A network to train end to end: mlp, linear, ngram, or for tables your own module. Or one scorer: svm
+            or tree. Or a pretrained encoder: a Hugging Face name or folder, timm/NAME, torchvision/NAME, hf-hub:NAME
+            or local-dir:FOLDER. Default: the scorers that gain on held-out rows.
+        pretrained: Whether a named text or image backbone starts from its published weights.
+        freeze: Compute a pretrained backbone's features once and leave it unchanged. Default: without CUDA.
+        hidden: The width of each hidden layer.
+        members: The number of networks in the ensemble.
+        dropout: After each hidden layer.
+        input_dropout: On the features.
+        input_noise: The standard deviation of noise added to dense features, as a share of their own.
+        epochs: Passes over the training rows.
+        patience: End to end, the validation checks with no record in average precision or loss before training stops.
+        lr: The peak learning rate.
+        backbone_lr: The peak learning rate of a backbone that is fine-tuned.
+        weight_decay: For AdamW.
+        embedding_eps: Adam's epsilon for the embeddings of sparse features; larger is more cautious with rare ones.
+        marginal_weight: The share of the loss that is on the marginals; 0 is the plain masked loss.
+        calibrate: Whether to calibrate the probabilities on held-out rows.
+        miss_cost: The saved model's default: a number, balanced or best_f1.
+        image_size: The side in pixels that images are resized to.
+        augment: Whether images are cropped, mirrored and tinted at random while fine-tuning.
+        max_tokens: How much of each text a transformer reads.
+        brier_weight: The weight of the marginals' squared error, where their cross-entropy has 1.
+        marginals: On a DAG, conditioning_parent, or the product over all ancestors.
+        head: A name in hirom_torch.heads.HEADS, to train end to end under that head.
+        exclusive: Whether each row has one path. Default: if no training row has two.
+        encoder: A Hugging Face encoder to add, frozen, to the n-grams of texts.
+        pooling: How a transformer's tokens become one vector: mean, cls, last or max. Default: the encoder's own.
+        prefix: What a transformer reads before each text, such as query: for E5. Default: the encoder's own.
+        scorers: The names in hirom_torch.scorers.SCORERS to choose among. Default: all that suit the rows.
+    """
+
+    backbone: str | nn.Module | None = None
+    pretrained: bool = True
+    freeze: bool | None = None
+    hidden: list[int] | None = None
+    members: int | None = None
+    dropout: float | None = None
+    input_dropout: float | None = None
+    input_noise: float | None = None
+    epochs: int | None = None
+    patience: int = 5
+    lr: float | None = None
+    backbone_lr: float | None = None
+    weight_decay: float | None = None
+    embedding_eps: float | None = None
+    marginal_weight: float | None = None
+    calibrate: bool = True
+    miss_cost: float | str = "best_f1"
+    image_size: int | None = None
+    augment: bool = True
+    max_tokens: int = 256
+    brier_weight: float | None = None
+    marginals: str = "conditioning_parent"
+    head: str | None = None
+    exclusive: bool | None = None
+    encoder: str | None = None
+    pooling: str | None = None
+    prefix: str | None = None
+    scorers: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        if min(self.patience, self.max_tokens, 1 if self.epochs is None else self.epochs) < 1:
+            raise InputError("epochs, patience and max_tokens must be 1 or more")
+        if self.marginals not in MARGINAL_RULES:
+            raise InputError(f"marginals must be {' or '.join(MARGINAL_RULES)}; found {self.marginals!r}")
+
+    def filled(self, **defaults: Any) -> "Recipe":
+        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+
+    def network_options(self) -> list[str]:
+        """Those that were given and that only a network takes."""
+        return [name for name in NETWORK_OPTIONS if getattr(self, name) is not None]
+
+    def as_settings(self) -> dict[str, Any]:
+        values = {own.name: getattr(self, own.name) for own in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, str | int | float | list | tuple)}
+
+
+@dataclass(frozen=True)
+class Run:
+    """Where a fit runs, and what it writes. All but `out` are for Lightning.
+
+    Attributes:
+        trainer: The Trainer's arguments that were given.
+        checkpoint: To resume from.
+        on_trainer: Is called with the Trainer before it starts.
+    """
+
+    out: Path | None = None
+    trainer: dict[str, Any] = field(default_factory=dict)
+    optimizer: Any = None
+    lr_scheduler: Any = None
+    checkpoint: Path | None = None
+    checkpoint_seconds: float = CHECKPOINT_SECONDS
+    on_trainer: Any = None

@@ -1,0 +1,33 @@
+"""What learns from fixed features. Each scorer gives every label a score, and the shared head weighs them.
+
+A new scorer is a subclass of `Scorer`, and a line in `SCORERS`.
+"""
+
+from .backbone import Scorers
+from .base import Prior, Scorer
+from .coverage import Coverage
+from .forest import Forest
+from .label_tree import LabelTree
+from .linear import Linear
+from .names import EmbeddedNames, Names
+from .neighbours import EmbeddedNeighbours, Neighbours
+from .network import Network
+from .problem import Features, Problem
+from .regression import Regression
+
+__all__ = ["SCORERS", "Features", "Prior", "Problem", "Scorer", "Scorers"]
+
+# A closed table, so that opening a model never imports or calls something that the folder names.
+# Of two that do equally well, the earlier stays.
+SCORERS: dict[str, type[Scorer]] = {
+    "linear": Linear,
+    "label_tree": LabelTree,
+    "regression": Regression,
+    "forest": Forest,
+    "network": Network,
+    "neighbours": Neighbours,
+    "embedded_neighbours": EmbeddedNeighbours,
+    "names": Names,
+    "embedded_names": EmbeddedNames,
+    "coverage": Coverage,
+}

@@ -1,0 +1,157 @@
+"""Extremely randomised trees on a table (Geurts et al., 2006), grown by scikit-learn and kept as tensors."""
+
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from .._util.jit import kernel
+from ..backbones.sparse_weights import SparseWeights, check_numbers
+from ..heads.nodes import Nodes
+from .base import LOG_ODDS_RANGE, Prior, Scorer, as_score
+from .problem import Changes, Features, Problem
+
+TREES = 120
+FEWEST_TREES = 30
+MOST_ENTRIES = 6_000_000  # of all leaves together
+MOST_ROWS = 200_000
+DEPTH = 40
+DIRECTIONS = 24  # of the targets, along which splits are judged; each takes time
+PRIOR_SHARE = 0.02  # of the votes, which goes to each node by its rate
+
+
+class Forest(Scorer):
+    """Each tree votes for the nodes of the training rows in the row's leaf. Its setting is the fewest rows in a leaf.
+
+    The trees' splits stand in one table. A leaf leads to itself on both sides.
+    """
+
+    priors = [Prior(LOG_ODDS_RANGE), Prior()]
+    settings = [1, [3, 8]]
+
+    def __init__(self, nodes: Nodes, **config: object) -> None:
+        super().__init__(nodes, **config)
+        self.votes = SparseWeights()
+
+    @classmethod
+    def suits(cls, problem: Problem) -> bool:
+        return problem.dense.table is not None and len(problem) <= MOST_ROWS and not problem.is_large
+
+    def fit(self, problem: Problem) -> None:
+        from sklearn.ensemble import ExtraTreesRegressor
+
+        assert problem.dense.table is not None
+        trees = int(np.clip(MOST_ENTRIES * self.config["setting"] / max(problem.target.nnz, 1), FEWEST_TREES, TREES))
+        leaf_rows = max(self.config["setting"], trees * problem.target.nnz // MOST_ENTRIES)
+
+        options = {"max_features": "sqrt", "max_depth": DEPTH, "random_state": problem.seed % 2**32}
+        forest = ExtraTreesRegressor(trees, min_samples_leaf=leaf_rows, n_jobs=torch.get_num_threads(), **options)
+        forest.fit(problem.dense.table.numpy(), _directions(problem.target, problem.seed))
+
+        self._keep_splits([tree.tree_ for tree in forest.estimators_])
+        self._keep_votes(*self._counts(problem), problem.row_counts / len(problem))
+
+    def forward(self, features: Features) -> Tensor:
+        assert features.table is not None
+        leaves = self._leaves(features.table)
+        starts = torch.arange(leaves.shape[0], device=leaves.device) * leaves.shape[1]
+
+        votes = self.votes.product((leaves.flatten(), starts, torch.ones_like(leaves, dtype=torch.float32).flatten()))
+        return torch.stack([as_score(votes), votes], dim=1)
+
+    def updated(self, problem: Problem, changes: Changes) -> Self:
+        """The trees stay, and the rows join the leaves that they reach."""
+        scorer = type(self)(problem.nodes, **self.config)
+        scorer.keep(**dict(self.named_buffers(recurse=False)))
+
+        sizes = self.leaf_rows.numpy()
+        node_map = changes.node_map()
+        earlier = self.votes.matrix().multiply(sizes[:, None] * len(self.roots) / (1 - PRIOR_SHARE)) @ node_map
+        counts, new_sizes = scorer._counts(problem)
+
+        rates = np.maximum(
+            self.votes.bias.numpy() @ node_map / PRIOR_SHARE, problem.row_counts / sizes.sum() * len(self.roots)
+        )
+        scorer._keep_votes(earlier + counts, sizes + new_sizes, rates)
+        return scorer
+
+    def check(self) -> None:
+        splits = len(self.threshold)
+        check_numbers(self.roots, splits, length=len(self.roots))
+        check_numbers(self.branches, splits, length=2 * splits)
+        check_numbers(self.column, 1 << 31, length=splits)
+
+    def _leaves(self, table: Tensor) -> Tensor:
+        """Of shape (rows, trees)."""
+        if self.votes.can_use_kernel():
+            splits = (part.numpy() for part in (self.roots, self.branches, self.column, self.threshold))
+            return torch.from_numpy(_descend(table.float().numpy(), *splits, self.config["depth"]))
+
+        place = self.roots.expand(table.shape[0], -1)
+        for _ in range(self.config["depth"]):
+            goes_right = table.float().gather(1, self.column[place].long()) > self.threshold[place]
+            place = self.branches[2 * place + goes_right].long()
+        return place
+
+    def _keep_splits(self, trees: list[Any]) -> None:
+        roots = np.cumsum([0, *(tree.node_count for tree in trees[:-1])])
+        branches = []
+        for root, tree in zip(roots, trees):
+            children = np.stack([tree.children_left, tree.children_right], axis=1)
+            branches.append(root + np.where(children < 0, np.arange(len(children))[:, None], children))
+
+        self.config["depth"] = max(int(tree.max_depth) for tree in trees)
+        self.keep(
+            roots=roots,
+            branches=np.concatenate(branches).ravel().astype(np.int32),
+            column=np.concatenate([tree.feature.clip(min=0) for tree in trees]).astype(np.int32),
+            threshold=np.concatenate([tree.threshold for tree in trees]).astype(np.float32),
+        )
+
+    def _counts(self, problem: Problem) -> tuple[scipy.sparse.csr_array, np.ndarray]:
+        """For each leaf, its rows that have each node, and all its rows."""
+        assert problem.dense.table is not None
+        leaves = self._leaves(problem.dense.table).numpy()
+        starts = np.arange(len(leaves) + 1) * leaves.shape[1]
+
+        reached = scipy.sparse.csr_array(
+            (np.ones(leaves.size, np.float32), leaves.ravel(), starts), (len(leaves), len(self.threshold))
+        )
+        return reached.T.tocsr() @ problem.target.astype(np.float32), reached.sum(0)
+
+    def _keep_votes(self, counts: Any, sizes: np.ndarray, rates: np.ndarray) -> None:
+        shares = (1 - PRIOR_SHARE) / len(self.roots) / sizes.clip(min=1)
+        self.votes = SparseWeights(counts.multiply(shares[:, None]), PRIOR_SHARE * rates)
+        self.keep(leaf_rows=sizes.astype(np.float32))
+
+
+@kernel
+def _descend(
+    table: np.ndarray, roots: np.ndarray, branches: np.ndarray, column: np.ndarray, threshold: np.ndarray, depth: int
+) -> np.ndarray:
+    leaves = np.empty((len(table), len(roots)), np.int64)
+    for tree, root in enumerate(roots):
+        for row in range(len(table)):
+            place = root
+            for _ in range(depth):
+                if branches[2 * place] == place:
+                    break
+                if column[place] >= table.shape[1]:
+                    raise IndexError("the table lacks a column that the forest reads")
+                place = branches[2 * place + (table[row, column[place]] > threshold[place])]
+            leaves[row, tree] = place
+
+    return leaves
+
+
+def _directions(target: scipy.sparse.csr_array, seed: int) -> np.ndarray:
+    """The targets along their main directions, which keeps the distances between the rows' label sets."""
+    from sklearn.utils.extmath import randomized_svd
+
+    left, lengths, _ = randomized_svd(
+        target.astype(np.float32), min(DIRECTIONS, *target.shape), random_state=seed % 2**32
+    )
+    directions = (left * lengths)[:, lengths >= 1e-4 * lengths[0]].round(4)  # equal targets must stay equal
+    return directions[:, 0] if directions.shape[1] == 1 else directions

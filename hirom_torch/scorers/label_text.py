@@ -1,0 +1,106 @@
+"""What the hierarchy says about its labels, in the forms that rows are compared with."""
+
+import re
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+
+from ..data.rows import object_array
+from ..hierarchy import Hierarchy
+from ..hierarchy.label_text import label_names
+from ..inputs import CombinedPreprocessor, NgramPreprocessor, WordPreprocessor
+from ..inputs.encoding import encode_once
+from ..inputs.ngrams import unit_rows
+
+DESCRIPTION_CHARACTERS = 300  # the start says what a label is; the rest is often what it is not
+PRIOR_TEXTS = 10  # so that the mean of a few names does not take their meaning with it
+
+_ASIDE = re.compile(r"\([^()]*\)|\[[^][]*\]")
+
+Texts = list[list[str]]
+"""For each label, any number of texts."""
+
+
+def texts_of(hierarchy: Hierarchy) -> tuple[Texts, Texts]:
+    """The labels' names with their synonyms, and their descriptions."""
+    descriptions = [[text[:DESCRIPTION_CHARACTERS]] if text else [] for text in hierarchy.descriptions]
+    return label_names(hierarchy), descriptions
+
+
+class LabelText:
+    """Each form is computed when it is first needed.
+
+    Args:
+        texts: From `texts_of`. Empty where the rows are no texts, or the labels are only codes.
+    """
+
+    def __init__(
+        self, texts: tuple[Texts, ...], parts: CombinedPreprocessor, encoder: Any, device: torch.device
+    ) -> None:
+        self.texts = texts
+        self.parts = parts
+        self.encoder = encoder
+        self.device = device
+
+    @property
+    def has_ngrams(self) -> bool:
+        return bool(self.texts) and isinstance(self.parts.bags, NgramPreprocessor)
+
+    @property
+    def has_embeddings(self) -> bool:
+        return bool(self.texts) and self.encoder is not None
+
+    @cached_property
+    def ngrams(self) -> list[scipy.sparse.csr_array]:
+        """Of the names and of the descriptions, each of shape (labels, features)."""
+        return [_mean_direction(texts, self._as_ngrams) for texts in self.texts]
+
+    @cached_property
+    def embeddings(self) -> list[np.ndarray]:
+        """Of the names and of the descriptions, each of shape (labels, width)."""
+        return [_mean_direction(texts, self._embedded).toarray() for texts in self.texts]
+
+    @cached_property
+    def as_rows(self) -> tuple[np.ndarray, scipy.sparse.csr_array]:
+        """The label and the n-grams of every single text."""
+        owned = [(label, text) for texts in self.texts for label, own in enumerate(texts) for text in own]
+        return np.array([label for label, _ in owned]), self._as_ngrams([text for _, text in owned])
+
+    @cached_property
+    def name_words(self) -> tuple[np.ndarray, scipy.sparse.csr_array]:
+        """The label and the words of every name. A name with words in brackets also counts without them."""
+        words = self.parts.words
+        assert isinstance(words, WordPreprocessor)
+        names = [
+            (label, words.numbers(form))
+            for label, own in enumerate(self.texts[0])
+            for form in dict.fromkeys(form for name in own for form in (name, _ASIDE.sub(" ", name)))
+        ]
+
+        numbers = np.array([word for _, own in names for word in own], int)
+        arrays = (np.ones(len(numbers), np.float32), numbers, np.cumsum([0, *(len(own) for _, own in names)]))
+        shape = (len(names), len(words.vocabulary))
+        return np.array([label for label, _ in names]), scipy.sparse.csr_array(arrays, shape)
+
+    def _as_ngrams(self, texts: list[str]) -> scipy.sparse.csr_array:
+        assert isinstance(self.parts.bags, NgramPreprocessor)
+        return self.parts.bags.of_labels(texts)
+
+    def _embedded(self, texts: list[str]) -> scipy.sparse.csr_array:
+        """Less their mean, which says only that they are all short labels."""
+        assert self.parts.encoded is not None
+        embeddings = encode_once(self.encoder, self.parts.encoded, object_array(texts), self.device)
+        return unit_rows(embeddings - embeddings.sum(0) / (len(texts) + PRIOR_TEXTS))
+
+
+def _mean_direction(texts: Texts, vectorise: Callable[[list[str]], Any]) -> scipy.sparse.csr_array:
+    """Of each label's texts, which on validation rows beat its main name alone."""
+    starts = np.cumsum([0, *map(len, texts)])
+    owners = scipy.sparse.csr_array(
+        (np.ones(starts[-1], np.float32), np.arange(starts[-1]), starts), (len(texts), starts[-1])
+    )
+    return unit_rows(owners @ vectorise([text for own in texts for text in own]))

@@ -1,0 +1,273 @@
+"""A probabilistic label tree: the head for very many labels."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..._util.jit import in_threads
+from ...decoding.predictions import UNRANKED, ListedPredictions
+from ...heads.base import Head
+from ...heads.nodes import saturated
+from ...heads.softmax import check_one_path
+from ...hierarchy import Hierarchy
+from ...hierarchy.passes import ROUNDING
+from .descent import Tree, descend_rows
+
+LEVELS = 6  # deeper ones share the last level's weights
+TRAITS = 4
+START = (-4.0, 1.0, 1.5)  # the bias, and the weights of an SVM's score and of its saturating transform
+PRIOR_STD = 1.0
+ITERATIONS = 40
+ROWS_PER_THREAD = 8
+
+
+class Families(NamedTuple):
+    """The children of each node that is true in a row: all that the loss looks at.
+
+    Attributes:
+        row: For each family.
+        parent: For each family.
+        starts: Where each family starts among the `nodes`, and where the last ends.
+        on: Whether each of the `nodes` is true.
+    """
+
+    row: np.ndarray
+    parent: np.ndarray
+    starts: np.ndarray
+    nodes: np.ndarray
+    on: np.ndarray
+
+
+class TreeHead(Head):
+    """Turns a score for each node into its probability given its parent. Nodes are labels and hidden groups.
+
+    A group is on when any of its members is, so a label's conditional probability is the product over the
+    groups between it and its parent. The hierarchy, the costs and every answer know only the labels.
+
+    Args:
+        width: The number of nodes. They are numbered level by level, and siblings stand together.
+        group_depth: The most groups between a label and its parent.
+
+    Attributes:
+        parent: Of each node; -1 is the root.
+        traits: Of each node: 1, and the logarithms of its rows, its parent's, and those that stop at its parent.
+        weight: For each level, of a constant, the score and its saturating transform, each times each trait.
+        can_stop: For each node and last for the root, whether a training row had it and none of its children.
+    """
+
+    lists_labels = True
+    parent: Tensor
+    node_of_label: Tensor
+    traits: Tensor
+    can_stop: Tensor
+    level: Tensor
+    chains: Tensor
+    child_start: np.ndarray
+    label_of_node: np.ndarray
+
+    def __init__(self, hierarchy: Hierarchy, width: int, members: int = 1, group_depth: int = 0) -> None:
+        super().__init__(hierarchy, width, members)
+        self.config = {"group_depth": group_depth}
+        self.out_features = width
+        self.weight = nn.Parameter(torch.zeros(LEVELS, len(START), TRAITS))
+        self.weight.data[..., 0] = torch.tensor(START)
+
+        self.register_buffer("parent", torch.zeros(width, dtype=torch.int64))
+        self.register_buffer("node_of_label", torch.zeros(len(hierarchy), dtype=torch.int64))
+        self.register_buffer("traits", torch.zeros(width, TRAITS))
+        self.register_buffer("can_stop", torch.zeros(width + 1, dtype=torch.bool))
+        self.register_buffer("level", torch.zeros(width, dtype=torch.int64), persistent=False)
+        self.register_buffer(
+            "chains", torch.zeros(group_depth + 1, len(hierarchy), dtype=torch.int64), persistent=False
+        )
+        self.register_load_state_dict_post_hook(_index_nodes)
+
+    def set_nodes(self, parent: np.ndarray, node_of_label: np.ndarray) -> None:
+        self.parent.copy_(torch.from_numpy(parent))
+        self.node_of_label.copy_(torch.from_numpy(node_of_label))
+        _index_nodes(self)
+
+    def set_traits(self, node_target: scipy.sparse.csr_array) -> None:
+        """From the training rows' `node_target`."""
+        rows_with = np.append(node_target.sum(0), node_target.shape[0])
+        parent = self.parent.numpy()
+        edges = scipy.sparse.csr_array(
+            (np.ones(self.width, bool), parent % (self.width + 1), np.arange(self.width + 1))
+        )
+        edges.resize((self.width, self.width + 1))
+        stopping = rows_with - (node_target @ edges).sum(0)
+
+        logarithms = np.log1p([rows_with[:-1], rows_with[parent], stopping[parent]]).T
+        self.traits.copy_(F.pad(torch.from_numpy(logarithms / 5), (1, 0), value=1.0))
+        self.can_stop.copy_(torch.from_numpy(stopping > 0))
+
+    def node_target(self, target: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
+        """The true labels' nodes, and the groups above them."""
+        chains = self.chains.cpu().numpy().T
+        is_node = chains < self.width
+        starts = np.append(0, is_node.sum(1).cumsum())
+        nodes_of = scipy.sparse.csr_array(
+            (np.ones(starts[-1], bool), chains[is_node], starts), (len(chains), self.width)
+        )
+        return (target @ nodes_of).sorted_indices()
+
+    def families(self, target: scipy.sparse.csr_array) -> Families:
+        true_rows, true_nodes = self.node_target(target).nonzero()
+        row = np.concatenate([np.arange(target.shape[0]), true_rows])
+        parent = np.concatenate([np.full(target.shape[0], -1), true_nodes])
+
+        has_children = self.child_start[parent + 1] < self.child_start[parent + 2]
+        row = row[has_children]
+        parent = parent[has_children]
+
+        first = self.child_start[parent + 1]
+        sizes = self.child_start[parent + 2] - first
+        starts = np.append(0, sizes.cumsum())
+        nodes = np.arange(starts[-1]) + np.repeat(first - starts[:-1], sizes)
+
+        on = np.isin(np.repeat(row, sizes) * self.width + nodes, true_rows.astype(np.int64) * self.width + true_nodes)
+        return Families(row, parent, starts, nodes, on)
+
+    def as_arrays(self, slope: Tensor, shift: Tensor) -> Tree:
+        """For the descent, with the model's calibration."""
+        tensors = (self.node_of_label, self.level, self.traits, self.weight.data, slope, shift, self.can_stop)
+        node_of_label, level, traits, weight, *others = (tensor.numpy() for tensor in tensors)
+
+        by_level = weight[np.arange(level[-1] + 1).clip(max=LEVELS - 1)]
+        nodes = (self.parent.numpy(), self.child_start, self.label_of_node, node_of_label, level)
+        return Tree(*nodes, traits, by_level, *others, self.is_exclusive)  # type: ignore[call-arg, arg-type]
+
+    def listed(
+        self, backbone: Any, x: Any, slope: Tensor, shift: Tensor, min_marginal: float, k: int
+    ) -> ListedPredictions:
+        """By a descent, which also lists whatever else it meets on the way."""
+        bounds, *entries = backbone.checked_arrays(*x)
+        tree = self.as_arrays(slope, shift)
+        wanted = (float(min_marginal), max(k, 1))
+        given = (*entries, backbone.as_arrays(), tree, self.hierarchy.structure, *wanted)
+
+        rows = len(bounds) - 1
+        threads = min(torch.get_num_threads(), rows // ROWS_PER_THREAD)
+        parts = in_threads(lambda own: descend_rows(bounds[own.start : own.stop + 1], *given), rows, threads)
+        sizes, lines, empty = map(np.concatenate, zip(*parts))
+
+        table = np.empty((3, rows, max(1, sizes.max(initial=0))), np.float32)
+        table.T[:] = (-1, 0, UNRANKED)
+        table[:, np.arange(table.shape[2]) < sizes[:, None]] = lines.T
+
+        columns, marginals, specific = torch.from_numpy(table)
+        needs_path = torch.from_numpy((empty <= ROUNDING) & self.is_exclusive)
+        return ListedPredictions(self.hierarchy, columns.long(), marginals, specific, needs_path)
+
+    def member_outputs(self, features: Tensor) -> Tensor:
+        return self._node_logits(features, slice(None))[None]
+
+    def probs(self, outputs: Tensor) -> Tensor:
+        node_probs = F.pad(self._node_probs(outputs), (0, 1), value=1.0)
+        probs = node_probs.index_select(-1, self.chains[0])
+        for groups in self.chains[1:]:
+            probs = probs * node_probs.index_select(-1, groups)
+        return probs
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        return self.probs(outputs).logit(eps=1e-7)
+
+    @torch.enable_grad()
+    def fit_weights(self, parts: Sequence[tuple[Families, np.ndarray]]) -> None:
+        """The most probable weights for held-out families and their nodes' scores, under a normal prior."""
+        self.weight.data.zero_()[..., 0] = torch.tensor(START)
+        prior = self.weight.detach().clone()
+        optimizer = torch.optim.LBFGS([self.weight], max_iter=ITERATIONS, line_search_fn="strong_wolfe")
+
+        # The logits are linear in the weights, so each weight's effect is computed once.
+        effects = [self._effects(torch.from_numpy(scores), torch.from_numpy(part.nodes)) for part, scores in parts]
+        rows = sum(int((part.parent < 0).sum()) for part, _ in parts)
+
+        def loss() -> Tensor:
+            optimizer.zero_grad()
+            total = (self.weight - prior).square().sum() / (2 * PRIOR_STD**2)
+            for (families, _), (effect, level) in zip(parts, effects):
+                logits = (effect @ self.weight.flatten(1).T).gather(1, level[:, None])[:, 0]
+                total = total + F.binary_cross_entropy_with_logits(
+                    logits, torch.from_numpy(families.on).float(), reduction="sum"
+                )
+
+            (total / rows).backward()
+            return total.detach() / rows
+
+        optimizer.step(loss)
+        self.weight.grad = None
+
+    def _effects(self, scores: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        terms = torch.stack([torch.ones_like(scores), scores, saturated(scores)], dim=1)
+        return (terms[:, :, None] * self.traits[nodes, None]).flatten(1), self.level[nodes].clamp(max=LEVELS - 1)
+
+    def _node_logits(self, scores: Tensor, nodes: slice) -> Tensor:
+        weight = self.weight[self.level[nodes].clamp(max=LEVELS - 1)]
+        bias, linear, saturating = (weight * self.traits[nodes, None]).to(scores.dtype).sum(2).unbind(1)
+        return bias + linear * scores + saturating * saturated(scores)
+
+    def _node_probs(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+
+class ExclusiveTreeHead(TreeHead):
+    """In exclusive models of format 2: a softmax over each family of siblings and stopping, whose logit is 0."""
+
+    is_exclusive = True
+
+    def loss(self, outputs: Tensor, target: Tensor, known: Tensor | None = None) -> Tensor:
+        endings = self.graph.endings(self.graph.marginals(self.probs(outputs)))
+        chance = (endings * self.graph.most_specific(target)).sum(-1) + (1 - endings.sum(-1)) * ~target.any(-1)
+        return -chance.clamp(min=1e-12).log()
+
+    def check_target(self, target: Tensor) -> None:
+        check_one_path(target, self.graph, self.hierarchy)
+
+    def _node_probs(self, logits: Tensor) -> Tensor:
+        family = self.parent % (self.width + 1)
+        odds, totals = _odds(logits, family, self.can_stop)
+        return odds / totals.index_select(-1, family)
+
+
+def _odds(logits: Tensor, family: Tensor, can_stop: Tensor) -> tuple[Tensor, Tensor]:
+    """Each node's odds against its family's top logit, and for each family their sum."""
+    stop_logits = torch.where(can_stop, 0.0, -1e30).to(logits.dtype).expand(*logits.shape[:-1], -1)
+    places = family.expand_as(logits)
+    top = stop_logits.scatter_reduce(-1, places, logits.detach(), "amax")
+
+    odds = (logits - top.index_select(-1, family)).exp()
+    return odds, (stop_logits - top).exp().scatter_add(-1, places, odds)
+
+
+def _index_nodes(head: Any, _: Any = None) -> None:
+    """The descent checks no bounds, so a folder with altered nodes must not reach it."""
+    parent = head.parent.cpu().numpy()
+    node_of_label = head.node_of_label.cpu().numpy()
+    numbers = np.arange(len(parent))
+    if parent[0] != -1 or (np.diff(parent) < 0).any() or (parent >= numbers).any():
+        raise ValueError("the tree's nodes are out of order")
+    if not 0 <= node_of_label.min() <= node_of_label.max() < len(parent):
+        raise ValueError("a label has no node")
+
+    head.child_start = np.searchsorted(parent, np.arange(-1, len(parent) + 1))
+    head.label_of_node = np.full(len(parent) + 1, -1)
+    head.label_of_node[node_of_label] = np.arange(len(node_of_label))
+
+    level_ends = [int(head.child_start[1])]
+    while level_ends[-1] < len(parent):
+        level_ends.append(int(head.child_start[level_ends[-1] + 1]))
+    head.level.copy_(torch.from_numpy(np.searchsorted(level_ends, numbers, side="right")))
+
+    # The place after the last node stands for "no group".
+    is_group = np.append(head.label_of_node[:-1] < 0, False)
+    group_above = np.append(np.where(is_group[parent], parent, len(parent)), len(parent))
+    chain = node_of_label
+    for row in head.chains:
+        row.copy_(torch.from_numpy(chain))
+        chain = group_above[chain]

@@ -1,0 +1,159 @@
+"""The label tree as a scorer. Its time follows the true labels, and not all labels."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._util.progress import log
+from ...heads.nodes import Nodes
+from ...inputs.bags import as_bags
+from ..base import LOG_ODDS_RANGE, Cells, Prior, Scorer, as_score
+from ..problem import Changes, Features, Fold, Problem
+from ..svm_solver import Svms
+from .clustering import profiles
+from .descent import score_families
+from .families import fit_families
+from .head import TreeHead
+from .nodes import TreeNodes, build_nodes, moved_nodes
+from .scores import TreeScores
+
+LISTED = 30  # labels a row, and four for each that a training row has
+WEIGHED_ROWS = 500  # at a time
+MOST_WEIGHED_CELLS = 2_000_000
+
+# The least weight that is kept, in units of a typical feature's value. On validation texts, keeping three times as
+# many gained .002. A sequence's evidence is spread over many k-mers, and a text's limit lost it .03 of Fmax.
+SMALLEST_WEIGHT = 1.6
+SMALLEST_WEIGHT_OF_KMERS = 0.7
+
+
+class LabelTree(Scorer):
+    """The tree's probability of each node, down to that of the row's last listed label. Smaller ones score 0."""
+
+    priors = [Prior(LOG_ODDS_RANGE)]
+    lists_cells = True
+
+    def __init__(self, nodes: Nodes, **config: Any) -> None:
+        super().__init__(nodes, **config)
+        self.scores = TreeScores()
+        if "width" in config:
+            self.head = TreeHead(nodes.hierarchy, config["width"], group_depth=config["group_depth"])
+
+    @classmethod
+    def suits(cls, problem: Problem) -> bool:
+        return problem.bags is not None and problem.is_large
+
+    @classmethod
+    def cross_fit(cls, problem: Problem, folds: Sequence[Fold]) -> list[Self]:
+        """The first fold finds the groups, and the weights that turn an SVM's score into a probability."""
+        first = cls.fitted(problem.take(folds[0].learn))
+        first._weigh(folds[0].held)
+        return [first, *(first.refit(problem.take(fold.learn)) for fold in folds[1:])]
+
+    def fit(self, problem: Problem) -> None:
+        x, target = _with_names(problem)
+        tree = build_nodes(self.nodes.hierarchy, partial(profiles, target.T.tocsr(), x))
+        if groups := len(tree.parent) - len(self.nodes.hierarchy):
+            log.info("The label tree has %s hidden groups.", f"{groups:,}")
+        self._solve(problem, tree, x, target)
+
+    def refit(self, problem: Problem) -> Self:
+        if self.learned_rows == len(problem):
+            return self
+
+        scorer = type(self)(problem.nodes)
+        scorer._solve(problem, self._tree(), *_with_names(problem))
+        scorer.head.weight.data.copy_(self.head.weight)
+        return scorer
+
+    def updated(self, problem: Problem, changes: Changes) -> Self:
+        hierarchy = problem.nodes.hierarchy
+        tree, earlier = moved_nodes(self._tree(), hierarchy, changes.nodes[: len(hierarchy)])
+        node_map = changes._replace(nodes=earlier, earlier_nodes=self.head.width).node_map()
+        start = Svms(changes.feature_map() @ self.scores.matrix() @ node_map, self.scores.bias.numpy() @ node_map)
+
+        scorer = type(self)(problem.nodes)
+        scorer._solve(problem, tree, *_with_names(problem, changes.nodes[: len(hierarchy)] < 0), start)
+        scorer.config["listed"] = self.config["listed"]
+        scorer.head.weight.data.copy_(self.head.weight)
+
+        kept = np.flatnonzero(earlier >= 0)
+        scorer.head.traits[kept] = torch.maximum(scorer.head.traits[kept], self.head.traits[earlier[kept]])
+        return scorer
+
+    def forward(self, features: Features) -> Tensor:
+        marginals = self.head.graph.marginals(self.head.probs(self.head(self.scores(features.bags))))
+        specific = self.head.graph.specific(marginals)
+
+        stops = specific.index_select(1, self.nodes.label[marginals.shape[1] : -1])
+        probabilities = torch.cat([marginals, stops], dim=1)
+        return (as_score(probabilities) * (probabilities > self._least(specific)))[:, None]
+
+    def cells(self, features: Features) -> Cells:
+        no_calibration = (torch.ones(()).expand(self.head.width), torch.zeros(()).expand(self.head.width))
+        found = self.head.listed(self.scores, features.bags, *no_calibration, 1.0, self.config["listed"] + 1)
+
+        labels = found.columns
+        endings = self.nodes.ending[labels]
+        nodes = torch.cat([labels, endings], dim=1)
+        probabilities = torch.cat([found.marginals, found.specific * (endings != labels)], dim=1)
+
+        scores = as_score(probabilities) * (probabilities > self._least(found.specific))
+        rows, places = scores.nonzero().T
+        return Cells(rows, nodes[rows, places], scores[rows, places, None])
+
+    def _least(self, specific: Tensor) -> Tensor:
+        """Just above the first that is not listed, so that rounding decides nothing."""
+        wanted = self.config["listed"] + 1
+        return 1.001 * F.pad(specific, (0, wanted)).topk(wanted).values[:, -1:]
+
+    def _tree(self) -> TreeNodes:
+        return TreeNodes(self.head.parent.numpy(), self.head.node_of_label.numpy(), self.config["group_depth"])
+
+    def _solve(self, problem: Problem, tree: TreeNodes, x: Any, target: Any, start: Svms | None = None) -> None:
+        listed = LISTED + 4 * problem.endings.nnz // len(problem)
+        self.config |= {"width": len(tree.parent), "group_depth": tree.group_depth, "listed": listed}
+        self.head = TreeHead(self.nodes.hierarchy, len(tree.parent), group_depth=tree.group_depth)
+        self.head.set_nodes(tree.parent, tree.node_of_label)
+
+        node_target = self.head.node_target(target)
+        self.head.set_traits(node_target[: len(problem)])
+
+        smallest = SMALLEST_WEIGHT_OF_KMERS if problem.keeps_whole_rows else SMALLEST_WEIGHT
+        svms = fit_families(x, node_target, self.head.child_start, smallest, problem.unknown_below, start)
+        self.scores = TreeScores(*svms)
+
+    def _weigh(self, held: Problem) -> None:
+        parts: list[Any] = []
+        for start in range(0, len(held), WEIGHED_ROWS):
+            if sum(len(families.nodes) for families, _ in parts) > MOST_WEIGHED_CELLS:
+                break
+
+            rows = held.take(slice(start, start + WEIGHED_ROWS))
+            families = self.head.families(rows.target[:, : len(self.nodes.hierarchy)])
+            where = (families.row, families.nodes[families.starts[:-1]], families.starts)
+            bags = self.scores.checked_arrays(*as_bags(rows.bags))
+            parts.append((families, score_families(*bags, self.scores.as_arrays(), *where)))
+
+        self.head.fit_weights(parts)
+
+
+def _with_names(problem: Problem, is_wanted: np.ndarray | None = None) -> tuple[Any, scipy.sparse.csr_array]:
+    """Each text about a label is one more row, which also leads the groups above to a label that has none."""
+    hierarchy = problem.nodes.hierarchy
+    target = problem.target[:, : len(hierarchy)]
+    if not problem.label_text.has_ngrams:
+        return problem.bags, target
+
+    labels, ngrams = problem.label_text.as_rows
+    picks = slice(None) if is_wanted is None else is_wanted[labels]
+    name_target = problem.nodes.lineages[labels[picks]][:, : len(hierarchy)]
+    return scipy.sparse.vstack([problem.bags, ngrams[picks]], format="csr"), scipy.sparse.vstack(
+        [target, name_target], format="csr"
+    )

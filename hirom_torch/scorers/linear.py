@@ -1,0 +1,160 @@
+"""One linear SVM for each node, on the bags and the table."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..backbones import SparseWeights
+from ..heads.nodes import Nodes
+from ..inputs.bags import as_bags
+from .base import Prior, Scorer
+from .problem import Changes, Features, Fold, Problem
+from .svm_solver import BIAS_FEATURE, PASSES, Svms, duals_by_gram, fit_svms
+
+NAME_WEIGHT = 2.0  # a row that is just a label's name starts on the margin of that label's rows
+PASSES_OF_UPDATE = 1
+
+
+class Linear(Scorer):
+    """Each SVM starts from its label's names. Nodes with the same rows share one, and those without rows score 0.
+
+    Its setting is the SVMs' C.
+    """
+
+    priors = [Prior(3, 2.2, 1.5)]
+    settings = [1.0, [4.0, 16.0], [1 / 4, 1 / 16, 1 / 64]]
+
+    def __init__(self, nodes: Nodes, **config: object) -> None:
+        super().__init__(nodes, **config)
+        self.weights = SparseWeights()
+
+    @classmethod
+    def suits(cls, problem: Problem) -> bool:
+        return problem.bags is not None and not problem.is_large
+
+    @classmethod
+    def cross_fit(cls, problem: Problem, folds: Sequence[Fold]) -> list[Any]:
+        assert problem.bags is not None
+        has_few_long_rows = cls is Linear and problem.bags.nnz > len(problem) ** 2 and problem.dense.table is None
+        return _ByGram.cross_fit(problem, folds) if has_few_long_rows else super().cross_fit(problem, folds)
+
+    def fit(self, problem: Problem) -> None:
+        asked, column_of_node = _distinct_columns(problem.target.tocsc())
+        svms = self._solve(problem, asked, _from_names(problem, asked), PASSES)
+        self._store(problem, [svms], column_of_node)
+
+    def forward(self, features: Features) -> Tensor:
+        assert features.bags is not None
+        scores = self.weights.product(features.bags)
+        if len(self.table_weights):
+            scores = scores + features.dense[:, -len(self.table_weights) :].float() @ self.table_weights.float()
+        return scores.index_select(1, self.column_of_node)[:, None] / 2
+
+    def updated(self, problem: Problem, changes: Changes) -> Self:
+        """The earlier SVMs take one pass over the rows, which moves them only as far as those need."""
+        no_column = len(self.weights.bias) - 1
+        earlier = np.where(changes.nodes >= 0, self.column_of_node.numpy()[changes.nodes], no_column)
+        asked, column_of_node = _distinct_columns(problem.target.tocsc(), np.where(earlier < no_column, earlier, -1))
+
+        table = scipy.sparse.csr_array(self.table_weights.numpy())
+        weights = scipy.sparse.vstack([changes.feature_map() @ self.weights.matrix(), table], format="csc")
+        is_kept = earlier[asked] < no_column
+        kept = asked[is_kept]
+        fresh = asked[~is_kept]
+
+        start = Svms(weights[:, earlier[kept]], self.weights.bias.numpy()[earlier[kept]])
+        scorer = type(self)(problem.nodes, **self.config)
+        blocks = [
+            scorer._solve(problem, kept, start, PASSES_OF_UPDATE),
+            scorer._solve(problem, fresh, _from_names(problem, fresh), PASSES),
+        ]
+
+        place = np.append(np.argsort(np.argsort(~is_kept, kind="stable")), len(asked))
+        scorer._store(problem, blocks, place[column_of_node])
+        return scorer
+
+    def _solve(self, problem: Problem, nodes: np.ndarray, start: Svms, passes: int) -> Svms:
+        unknown = None if problem.unknown is None else problem.unknown.tocsc()[:, nodes]
+        return fit_svms(
+            _matrix(problem), problem.target.tocsc()[:, nodes], self.config["setting"], start, passes, unknown
+        )
+
+    def _store(self, problem: Problem, blocks: list[Svms], column_of_node: np.ndarray) -> None:
+        """A last column of zeros serves the nodes that have no SVM."""
+        weights = scipy.sparse.hstack([block.weights for block in blocks], format="csr")
+        weights.resize((weights.shape[0], weights.shape[1] + 1))
+        bias = np.concatenate([*(block.bias for block in blocks), [0]])
+
+        sparse_width = weights.shape[0] - _table(problem).shape[1]
+        self.weights = SparseWeights(weights[:sparse_width], bias)
+        self.keep(table_weights=weights[sparse_width:].toarray(), column_of_node=column_of_node)
+
+
+class _ByGram(Linear):
+    """For the folds of few, long rows. It holds those rows, so it never stands in a model."""
+
+    def fit(self, problem: Problem) -> None:
+        bags: Any = problem.bags
+        asked, column_of_node = _distinct_columns(problem.target.tocsc())
+        self.rows = SparseWeights(bags.T)
+        self.weights = SparseWeights(_from_names(problem, asked).weights)
+
+        signs = 2 * problem.target[:, asked].toarray().astype(np.float32) - 1
+        if problem.unknown is not None:
+            signs[problem.unknown[:, asked].toarray()] = 0
+
+        gram, start_scores = (weights.product(as_bags(bags)) for weights in (self.rows, self.weights))
+        duals = duals_by_gram(gram, torch.from_numpy(signs), start_scores, self.config["setting"])
+        self.keep(duals=duals, column_of_node=column_of_node)
+
+    def forward(self, features: Features) -> Tensor:
+        assert features.bags is not None
+        scores = self.weights.product(features.bags) + (self.rows.product(features.bags) + BIAS_FEATURE) @ self.duals
+        return F.pad(scores, (0, 1)).index_select(1, self.column_of_node)[:, None] / 2
+
+    def refit(self, problem: Problem) -> Any:
+        return Linear.fitted(problem, setting=self.config["setting"])
+
+
+def _table(problem: Problem) -> Tensor:
+    features = problem.dense
+    return features.dense[:, 0 if features.embedding is None else features.embedding.shape[1] :]
+
+
+def _matrix(problem: Problem) -> scipy.sparse.csr_array:
+    table = _table(problem).numpy()
+    return (
+        scipy.sparse.hstack([problem.bags, scipy.sparse.csr_array(table)], format="csr") if table.size else problem.bags
+    )
+
+
+def _from_names(problem: Problem, nodes: np.ndarray) -> Svms:
+    assert problem.bags is not None
+    shape = (problem.bags.shape[1] + _table(problem).shape[1], len(nodes))
+    weights = scipy.sparse.csc_array(shape, dtype=np.float32)
+    if problem.label_text.has_ngrams:
+        weights = NAME_WEIGHT * problem.label_text.ngrams[0][problem.nodes.label.numpy()[nodes]].T
+        weights.resize(shape)
+    return Svms(weights, np.zeros(len(nodes), np.float32))
+
+
+def _distinct_columns(
+    target: scipy.sparse.csc_array, earlier: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The last of each set of nodes with the same rows and the same `earlier` SVM, and each node's place among
+    those. A node that has neither gets the place after the last."""
+    target = target.sorted_indices()
+    earlier = np.full(target.shape[1], -1) if earlier is None else earlier
+    used = np.flatnonzero((np.diff(target.indptr) > 0) | (earlier >= 0))
+    keys = [(earlier[node], target.indices[target.indptr[node] : target.indptr[node + 1]].tobytes()) for node in used]
+
+    last_with = dict(zip(keys, used))
+    place_of = {key: place for place, key in enumerate(last_with)}
+    places = np.full(target.shape[1], len(last_with))
+    places[used] = [place_of[key] for key in keys]
+    return np.array(list(last_with.values()), int), places

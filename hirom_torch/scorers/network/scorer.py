@@ -1,0 +1,187 @@
+"""An ensemble of small networks under masked sigmoids or a softmax, trained in a plain loop."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..._util.devices import to_device
+from ..._util.progress import progress
+from ...backbones import MLP, SparseMLP
+from ...backbones.optimizing import parameter_groups, warm_up_and_decay
+from ...heads import SigmoidHead, SoftmaxHead
+from ...heads.nodes import Nodes
+from ...heads.objective import Objective
+from ...hierarchy.counts import count_labels
+from ...inputs.bags import commonest
+from ...recipe import Recipe
+from ..base import LOG_ODDS_RANGE, Prior, Scorer, as_score
+from ..problem import Features, Fold, Problem
+from . import presets
+from .layers import dense_network, sparse_network
+
+TRIAL_STEPS = 250
+SPARSE_FEATURES = 40_000
+ROWS_PER_LABEL = 100  # on bags a network takes longer than all other scorers, and gains only where labels have many
+SAMPLED_LABELS = 1_500  # with more, a step computes only the logits that the loss looks at
+SINGLE_PATH_SHARE = 0.9  # of the rows, from which a softmax learns faster than sigmoids
+
+
+class Network(Scorer):
+    """Each member leaves out other held-out rows, so one fit gives both their scores and the final ensemble."""
+
+    priors = [Prior(LOG_ODDS_RANGE)]
+
+    def __init__(self, nodes: Nodes, **config: Any) -> None:
+        super().__init__(nodes, **config)
+        if "layers" in config:
+            self._use((SparseMLP if config["is_sparse"] else MLP)(**config["layers"]), config["is_softmax"])
+
+    @classmethod
+    def suits(cls, problem: Problem) -> bool:
+        if problem.bags is None or problem.recipe.network_options():
+            return True
+        return not problem.is_large and problem.endings.nnz >= ROWS_PER_LABEL * len(np.unique(problem.endings.indices))
+
+    @classmethod
+    def cross_fit(cls, problem: Problem, folds: Sequence[Fold]) -> list[Self]:
+        recipe = _filled(problem)
+        left_out = [fold for fold in folds if len(fold.learn) < len(problem)]
+        steps = (recipe.epochs or 1) * len(problem) / _batch_size(problem)
+        is_trial = problem.is_trial and steps > 3 * TRIAL_STEPS and not problem.recipe.network_options()
+        if is_trial:
+            recipe = replace(recipe, epochs=math.ceil(TRIAL_STEPS / steps * (recipe.epochs or 1)), members=1)
+        if problem.recipe.members is None:
+            recipe = replace(recipe, members=max(recipe.members or 1, len(left_out)))
+        if (recipe.members or 1) < len(left_out):
+            return super().cross_fit(problem, folds)
+
+        # Where each member's share of the positions ends.
+        reach = max((np.nextafter(fold.held.positions.max(), 2) for fold in left_out), default=0.0)
+        scorer = cls(problem.nodes, reach=float(reach))
+        scorer._train_anew(problem, recipe)
+        scorer.learned_rows = len(problem)
+        scorer.is_trial = is_trial
+        return [scorer] * len(folds)
+
+    def fit(self, problem: Problem) -> None:
+        self.config["reach"] = 0.0
+        self._train_anew(problem, _filled(problem))
+
+    def forward(self, features: Features) -> Tensor:
+        is_held_out = features.positions is not None and self.config["reach"]
+        fold = self._member_without(features.positions) if is_held_out else None
+        marginals = self.head.graph.marginals(self.head.probs(self.head(self._hidden(features), fold)))
+
+        stops = self.head.graph.specific(marginals).index_select(1, self.nodes.label[marginals.shape[1] : -1])
+        return as_score(torch.cat([marginals, stops], dim=1))[:, None]
+
+    def _member_without(self, positions: Any) -> Tensor:
+        """For rows that every member learns from, the number of members."""
+        members = self.network.members
+        return (positions * members / max(self.config["reach"], 1e-12)).clamp(max=members).long()
+
+    def _use(self, network: MLP | SparseMLP, is_softmax: bool) -> None:
+        self.config |= {"layers": network.config, "is_sparse": isinstance(network, SparseMLP), "is_softmax": is_softmax}
+        self.network = network
+        self.head = (SoftmaxHead if is_softmax else SigmoidHead)(
+            self.nodes.hierarchy, network.out_features, network.members
+        )
+
+    def _hidden(self, features: Features) -> Tensor:
+        if features.bags is None:
+            return self.network(features.standardized)
+
+        indices, starts, values = features.bags
+        slots = self.slots[indices].long()
+        return self.network((slots.clamp(min=0), starts, values * (slots >= 0)), features.dense)
+
+    def _train_anew(self, problem: Problem, recipe: Recipe) -> None:
+        is_softmax = (np.diff(problem.endings.indptr) <= 1).mean() >= SINGLE_PATH_SHARE
+        if is_softmax:  # its loss already compares all labels on every row
+            recipe = replace(recipe, marginal_weight=problem.recipe.marginal_weight or 0.0)
+
+        if problem.bags is None:
+            assert problem.dense.standardized is not None
+            self._use(dense_network(recipe, problem.dense.standardized, _views(problem)), bool(is_softmax))
+        else:
+            used = commonest(np.bincount(problem.bags.indices, minlength=problem.bags.shape[1]), SPARSE_FEATURES)
+            slots = np.full(problem.bags.shape[1], -1, np.int32)
+            slots[used] = np.arange(len(used))
+            self.keep(slots=slots)
+            self._use(sparse_network(recipe, len(used), problem.dense.dense.shape[1]), bool(is_softmax))
+
+        counts = count_labels(_label_target(problem), self.head.hierarchy, problem.unknown_below)
+        self.head.start(counts.positives, counts.eligible)
+        self._train(problem, recipe, counts.positives)
+
+    @torch.enable_grad()
+    def _train(self, problem: Problem, recipe: Any, positives: Tensor) -> None:
+        head = self.head
+        device = problem.device
+        target = _label_target(problem)
+        objective = Objective(head, positives, recipe.marginal_weight, recipe.brier_weight or 0.0).to(device)
+        self.train().to(device)
+
+        weights = dict(self.named_parameters())
+        by_label = None
+        if isinstance(head, SigmoidHead) and head.out_features > SAMPLED_LABELS and device.type == "cpu":
+            by_label = weights["head.weight"] = nn.Parameter(head.weight.data.mT.contiguous())
+
+        eps = (recipe.embedding_eps or 1e-8) / head.members  # the loss is a mean over members
+        groups = parameter_groups(weights.items(), recipe.lr, recipe.weight_decay, eps)
+        optimizer = torch.optim.AdamW(groups, fused=device.type in ("cpu", "cuda") or None)
+
+        batch_size = _batch_size(problem)
+        schedule = warm_up_and_decay(optimizer, recipe.epochs * math.ceil(len(problem) / batch_size))
+        folds = self._member_without(torch.from_numpy(problem.positions))
+
+        for _ in progress("Training the network", range(recipe.epochs), unit=" epochs"):
+            for rows in torch.randperm(len(problem)).split(batch_size):
+                own_target = torch.from_numpy(target[rows.numpy()].toarray()).to(device)
+                known = head.graph.known(own_target) if problem.unknown_below else None
+                hidden = self._hidden(to_device(problem.features(rows.numpy()), device))
+
+                if by_label is None:
+                    losses = objective(head, head.member_outputs(hidden), own_target, known)
+                else:
+                    losses = objective.sampled(head, hidden, by_label, own_target, known)
+
+                optimizer.zero_grad()
+                head.mean_loss(losses, fold=folds[rows].to(device)).backward()
+                optimizer.step()
+                schedule.step()
+
+        optimizer.zero_grad()
+        if by_label is not None:
+            head.weight.data.copy_(by_label.data.mT)
+        self.eval().cpu()
+
+
+def _label_target(problem: Problem) -> Any:
+    return problem.target[:, : len(problem.nodes.hierarchy)]
+
+
+def _views(problem: Problem) -> int:
+    features = problem.dense
+    is_table_alone = features.embedding is None and features.table is not None and features.standardized is not None
+    return features.standardized.shape[1] // features.table.shape[1] if is_table_alone else 1  # type: ignore[union-attr]
+
+
+def _batch_size(problem: Problem) -> int:
+    return problem.batch_size or presets.batch_size_for(len(problem), len(problem.nodes.hierarchy))
+
+
+def _filled(problem: Problem) -> Recipe:
+    labels = len(problem.nodes.hierarchy)
+    if problem.bags is not None:
+        features = min(problem.bags.shape[1], SPARSE_FEATURES)
+        return presets.for_sparse(problem.recipe, len(problem), features, labels, _batch_size(problem))
+
+    features_of = problem.dense
+    plain: Any = features_of.table if features_of.embedding is None else features_of.standardized
+    return presets.for_dense(problem.recipe, plain.numpy(), _label_target(problem), _batch_size(problem))

@@ -1,0 +1,143 @@
+"""What a scorer learns from, and what it scores."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from ..backbones import Views
+from ..heads.nodes import Nodes
+from ..inputs import CombinedPreprocessor
+from ..inputs.combined import Parts
+from ..inputs.encoding import as_views, dense_views
+from ..recipe import Recipe
+from .label_text import LabelText
+
+
+class Features(NamedTuple):
+    """A batch of rows, in each form that it has. The others are None.
+
+    Attributes:
+        bags: N-grams or sparse features: their numbers, where each row's start, and their values.
+        dense: The embedding and the table side by side, scaled to be as long as a row of n-grams. It may be empty.
+        standardized: The same for a network, with a deviation near 1 in each column.
+        embedding: The encoder's part of `dense`, of length 1.
+        table: Numbers, scaled, and categories, one-hot.
+        words: The words of the labels' names in each sentence, as `WordPreprocessor` gives them.
+        positions: For held-out rows of a fit, as in `Fold`.
+    """
+
+    bags: tuple[Tensor, ...] | None
+    dense: Tensor
+    standardized: Tensor | None = None
+    embedding: Tensor | None = None
+    table: Tensor | None = None
+    words: tuple[Tensor, ...] | None = None
+    positions: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Labelled rows.
+
+    Attributes:
+        target: The true nodes of each row.
+        positions: From `hold_out`: for each row a number from 0 to 1, which near copies share.
+        is_large: Whether rows and labels are too many to score every pair of them.
+        keeps_whole_rows: Whether a model may hold its training rows, as it may sequences.
+        is_trial: Whether a slow scorer may learn only enough to show if it is worth its time.
+        unknown_below: Whether a row that stops at an inner label says nothing of the nodes below it.
+    """
+
+    nodes: Nodes
+    target: scipy.sparse.csr_array
+    prepared: Parts
+    positions: np.ndarray
+    parts: CombinedPreprocessor
+    as_features: Callable[[Views], Features]
+    label_text: LabelText
+    recipe: Recipe
+    is_large: bool
+    keeps_whole_rows: bool
+    unknown_below: bool
+    batch_size: int | None
+    seed: int
+    device: torch.device
+    is_trial: bool = False
+
+    def __len__(self) -> int:
+        return self.target.shape[0]
+
+    def take(self, rows: Any) -> "Problem":
+        return replace(self, target=self.target[rows], prepared=self.prepared[rows], positions=self.positions[rows])
+
+    def features(self, rows: Any = slice(None)) -> Features:
+        return self.as_features(as_views(self.parts, self.prepared[rows]))
+
+    @property
+    def bags(self) -> scipy.sparse.csr_array | None:
+        """Of all rows, as one matrix."""
+        return self.prepared.bags
+
+    @cached_property
+    def dense(self) -> Features:
+        """The dense features of all rows."""
+        if self.prepared.embedding is None and self.prepared.table is None:
+            return Features(None, torch.zeros(len(self), 0))
+        return self.as_features(dense_views(self.prepared))
+
+    @cached_property
+    def row_counts(self) -> np.ndarray:
+        """For each node."""
+        return np.bincount(self.target.indices, minlength=len(self.nodes))
+
+    @cached_property
+    def endings(self) -> scipy.sparse.csr_array:
+        """The target without the inner labels."""
+        endings = scipy.sparse.csr_array(self.target.multiply(self.nodes.is_ending[:-1].numpy()), dtype=bool)
+        endings.eliminate_zeros()
+        return endings
+
+    @cached_property
+    def unknown(self) -> scipy.sparse.csr_array | None:
+        """The nodes of each row of which it is not known whether they are true."""
+        return self.nodes.below_stops(self.target) if self.unknown_below else None
+
+
+class Fold(NamedTuple):
+    """The rows to learn from, and those that are held out: `held.positions` lie in a range that `learn`'s do not."""
+
+    learn: np.ndarray
+    held: Problem
+
+
+class Changes(NamedTuple):
+    """From an earlier model to today's: for each node, sparse feature and word its earlier number, or -1.
+
+    `has_all_rows` says whether the rows include those that the earlier model learned from.
+    """
+
+    nodes: np.ndarray
+    features: np.ndarray
+    words: np.ndarray
+    earlier_nodes: int
+    earlier_features: int
+    has_all_rows: bool
+
+    def node_map(self) -> scipy.sparse.csr_array:
+        """Of shape (earlier nodes, nodes)."""
+        return _as_matrix(self.nodes, self.earlier_nodes).T.tocsr()
+
+    def feature_map(self) -> scipy.sparse.csr_array:
+        """Of shape (features, earlier features)."""
+        return _as_matrix(self.features, self.earlier_features)
+
+
+def _as_matrix(earlier: np.ndarray, width: int) -> scipy.sparse.csr_array:
+    kept = np.flatnonzero(earlier >= 0)
+    return scipy.sparse.csr_array((np.ones(len(kept), np.float32), (kept, earlier[kept])), (len(earlier), width))
