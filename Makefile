@@ -11,7 +11,7 @@ test: docs
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --device pretend tests/test_devices.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --device pretend tests/model/test_devices.py
 
 docs: .venv/installed
 	$(BIN)/mkdocs build --strict

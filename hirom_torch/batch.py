@@ -45,10 +45,11 @@ class Batch(NamedTuple):
 class Precomputed(NamedTuple):
     """A backbone's output. Given in place of the input, it skips the backbone.
 
-    For held-out rows of a fit, `group` has a number that near copies share.
+    For held-out rows, `row` has their numbers, and `group` a number that near copies share.
     """
 
     features: Any
+    row: Tensor | None = None
     group: Tensor | None = None
 
 

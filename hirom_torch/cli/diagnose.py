@@ -49,6 +49,7 @@ def _print_json(diagnosis: Diagnosis) -> None:
         "miss_cost": diagnosis.miss_cost,
         "goal": diagnosis.goal[0],
         "rows": diagnosis.all_rows,
+        "seen_rows": diagnosis.seen_rows,
         "rule": diagnosis.rule,
         "acceptance": asdict(diagnosis.acceptance) if diagnosis.acceptance and not diagnosis.was_seen else None,
         "rules": diagnosis.rules.to_dict("records"),

@@ -39,7 +39,9 @@ def run(options: Namespace) -> None:
     schema = schema_of(model)
     decoding = decoding_options(options, model.hierarchy, model.resolve_miss_cost(options.miss_cost))
     rows = read_data(files(options), read_options(options, schema), schema)
-    scores = evaluate(model, rows, **decoding, ignore=options.ignore_labels, batch_size=options.batch_size)
+    scoring = {"ignore": options.ignore_labels, "include_seen": bool(options.include_seen)}
+    scores = evaluate(model, rows, **decoding, **scoring, batch_size=options.batch_size)
+
     if options.json:
         print(json.dumps(scores, indent=2))
         return
@@ -49,6 +51,8 @@ def run(options: Namespace) -> None:
     print_table(["", "model", "feature-blind baseline"], [[t, scores[k], baseline.get(k)] for k, t in SHOWN.items()])
     _print_ranking(scores, baseline)
 
+    if scores["seen_rows"]:
+        print(f"\nLeft out as near copies of rows that the model saw: {scores['seen_rows']:,}")
     if scores["ignored_in_micro_ap"]:
         print(f"\nLeft out of average precision: {some(scores['ignored_in_micro_ap'])}")
     if scores["unknown_labels"]:

@@ -20,7 +20,9 @@ from lightning.pytorch.cli import (
 from .. import storage
 from .._util.processes import is_first_process
 from .._util.progress import log
+from ..data.targets import encode_targets
 from ..errors import InputError, usage_error
+from ..evaluation.seen import without_seen
 from ..fitting.arguments import read_arguments
 from ..fitting.choosing import device_of
 from ..fitting.steps import fit_rows
@@ -96,6 +98,9 @@ class TrainingCLI(LightningCLI):
     def validate(self, verbose: bool = True, **_: Any) -> None:
         rows, recipe, _earlier = self._read()
         model = self._model(rows, recipe)
+        if rows.val:
+            val: Any = without_seen(model, rows.val, counts_calibration=False)[0]
+            rows = replace(rows, val=val, val_target=encode_targets(val, rows.hierarchy, strict=False).closed)
         if rows.val or not isinstance(model.backbone, Scorers):
             self._score("validate", model, rows, verbose)
             return

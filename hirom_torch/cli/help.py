@@ -39,12 +39,13 @@ _DATA = {
     "--data.feature_columns LIST": "numbers and categories to use beside texts or images",
     "--data.image_column NAME": "a column of image paths; default: image",
     "--data.id_column NAME": "default: id",
+    "--data.group_column NAME": "rows that share it are never split between learning and checking",
     "--data.label_separator TEXT": "between the labels in a cell; default: |",
     "--data.path_separator TEXT": "between the levels of a label; default: >",
     "--data.encoding NAME": "if the file is not UTF-8",
 }
 _MODEL = {
-    "--model.backbone NAME": "svm, tree, ngram, mlp, linear, timm/NAME or a Hugging Face model; default: by the data",
+    "--model.backbone NAME": "svm, tree, ngram, mlp, linear, timm/NAME or a Hugging Face model; default: scorers",
     "--model.encoder NAME": "a Hugging Face encoder to add to the n-grams",
     "--model.exclusive true|false": "one path a row; default: if no training row has two",
 }

@@ -81,6 +81,7 @@ def build_parser(has_short_help: bool = False) -> argparse.ArgumentParser:
         type=names,
         help="labels to leave out of average precision, in place of the three top Gene Ontology terms",
     )
+    _add_flag(evaluate, "--include_seen", "also score rows that the model saw in training, which flatters it")
     _add_json(evaluate)
 
     predict = command("predict", "label the rows of a file", "MODEL FILE --out FILE")
@@ -91,6 +92,7 @@ def build_parser(has_short_help: bool = False) -> argparse.ArgumentParser:
     _add_flag(predict, "--explain", "add the words or columns that spoke for each answer")
     predict.add_argument("--only", type=names, help="answer from these branches alone, as '[Shoes, Bags]'")
     predict.add_argument("--exclude", type=names, help="never answer from these branches")
+    predict.add_argument("--min_familiarity", type=float, help="rows below it get no label, as 0.05")
     _add_flag(predict, "--cafa", "write CAFA's three columns: protein, term and score")
     _add_decoding(predict)
     predict.add_argument("--time_limit", type=float, default=10.0, help="seconds a row, for a budget on a DAG")
@@ -210,7 +212,7 @@ def _add_decoding(parser: _Parser) -> None:
     parser.add_argument("--max_labels", type=int, help="the most labels in a row, ancestors included")
     parser.add_argument(
         "--rule",
-        help="hirom (the default), one_path (that of an exclusive model), cssa, top_down, h_loss, path, leaf or f1",
+        help="hirom, non_empty, one_path, cssa, top_down, h_loss, path, leaf or f1; default: the model's own",
     )
     parser.add_argument("--label_costs", help="a table with the column label, and cost or miss_cost or both")
 

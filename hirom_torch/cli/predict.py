@@ -37,6 +37,7 @@ def run(options: Namespace) -> None:
         explain=bool(options.explain),
         only=options.only,
         exclude=options.exclude,
+        min_familiarity=options.min_familiarity,
         cafa=bool(options.cafa),
         time_limit=options.time_limit,
         **decoding,

@@ -18,6 +18,8 @@ LIKENESS = 0.62  # the share of equal bytes from which two rows are near copies
 FEWEST_COMMON = 10
 COMMON_SHARE = 0.04  # an input that more of the rows have is a common value, and no copy
 
+NO_SIGNATURES = np.zeros((0, LENGTH), np.uint8)
+
 
 def of_sets(items: np.ndarray, starts: np.ndarray, salt: int) -> np.ndarray:
     """MinHash (Broder, 1997): the share of equal bytes estimates the share of items that two rows have in common."""
@@ -42,6 +44,11 @@ def is_common(signatures: np.ndarray) -> np.ndarray:
     return (counts >= max(FEWEST_COMMON, COMMON_SHARE * len(signatures)))[first]
 
 
+def distinct(signatures: np.ndarray) -> np.ndarray:
+    """In an order that says nothing of the rows."""
+    return signatures[np.unique(_whole(signatures), return_index=True)[1]]
+
+
 def near_pairs(signatures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Enough pairs of near copies to join them all, of shape (pairs, 2) with the earlier row first; and how like."""
     found = [np.zeros(0, np.int64)]
@@ -53,11 +60,14 @@ def near_pairs(signatures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return pairs, (signatures[pairs[:, 0]] == signatures[pairs[:, 1]]).mean(1)
 
 
-def copies_among(signatures: np.ndarray, seen: np.ndarray, likeness: float = LIKENESS) -> np.ndarray:
-    """Which rows are near copies of one in `seen`."""
+def likeness_to(signatures: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """How like each row is to its nearest copy in `seen`; 0 if it has none."""
     pairs, alike = near_pairs(np.concatenate([seen, signatures]))
-    later = pairs[(pairs[:, 0] < len(seen)) & (alike >= likeness), 1] - len(seen)
-    return np.isin(np.arange(len(signatures)), later) | np.isin(_whole(signatures), _whole(seen))
+    is_across = (pairs[:, 0] < len(seen)) & (pairs[:, 1] >= len(seen))
+
+    found = np.isin(_whole(signatures), _whole(seen)).astype(float)
+    np.maximum.at(found, pairs[is_across, 1] - len(seen), alike[is_across])
+    return found
 
 
 def _whole(signatures: np.ndarray) -> np.ndarray:

@@ -1,7 +1,5 @@
 """The one way in which rows are held out. A held-out row says nothing if its twin was learned, so groups go whole."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pandas as pd
 
@@ -9,7 +7,7 @@ from .._util.jit import kernel
 from .copies import COMMON_SHARE, FEWEST_COMMON
 
 
-def find_groups(named: Sequence[object] | None, pairs: np.ndarray, likeness: np.ndarray, rows: int) -> np.ndarray:
+def find_groups(named: np.ndarray | None, pairs: np.ndarray, likeness: np.ndarray, rows: int) -> np.ndarray:
     """For each row, the first row of its group.
 
     Rows that share a name are one group. `pairs` of near copies then join groups, the most alike first, unless that

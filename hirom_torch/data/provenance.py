@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from .copies import is_common
+from .copies import NO_SIGNATURES, distinct, is_common
 
 DIGITS = 16
 
@@ -22,18 +22,27 @@ class Provenance:
 
     Attributes:
         fitted_on: The `fingerprint` of each whole set of rows.
-        signatures: Of single rows, as `copies` compares them, under this `salt`. Models before format 3 have none.
+        learned: The signatures of single training rows and of their groups' names, under this `salt`.
+            Models before format 3 have none.
+        calibrated: The same for rows that only stopped the training or calibrated the model.
     """
 
     seed: int | None = None
     fitted_on: tuple[str, ...] = ()
     salt: int = 0
-    signatures: np.ndarray | None = field(default=None, compare=False, repr=False)
+    learned: np.ndarray = field(default_factory=lambda: NO_SIGNATURES, compare=False, repr=False)
+    calibrated: np.ndarray = field(default_factory=lambda: NO_SIGNATURES, compare=False, repr=False)
 
-    def including(self, fingerprints: Iterable[str], signatures: np.ndarray | None = None) -> "Provenance":
-        found = [own[~is_common(own)] for own in (self.signatures, signatures) if own is not None]
-        kept = np.concatenate(found) if found else None
-        return replace(self, fitted_on=(*self.fitted_on, *fingerprints), signatures=kept)
+    def including(
+        self, fingerprints: Iterable[str], learned: np.ndarray | None = None, calibrated: np.ndarray | None = None
+    ) -> "Provenance":
+        def joined(old: np.ndarray, new: np.ndarray | None) -> np.ndarray:
+            return old if new is None else distinct(np.concatenate([old, new[~is_common(new)]]))
+
+        fitted_on = (*self.fitted_on, *fingerprints)
+        return Provenance(
+            self.seed, fitted_on, self.salt, joined(self.learned, learned), joined(self.calibrated, calibrated)
+        )
 
     def has_seen(self, rows_fingerprint: str) -> bool:
         return any(same_rows(seen, rows_fingerprint) for seen in self.fitted_on)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,12 @@ class JoinedTexts(str):
         return joined
 
 
+class Review(Enum):
+    NO_SHEET = auto()
+    UNCHECKED = auto()
+    CONFIRMED = auto()  # changed, checked or accepted
+
+
 @dataclass
 class Rows:
     """Rows of data with their labels as written.
@@ -70,6 +77,7 @@ class Rows:
         is_numbered: Whether the ids are the rows' numbers.
         cells: For a table that is read without its labels, all its columns as the file has them.
         groups: The name of each row's group, if the rows have a `group_column`.
+        review: Where a review sheet is among the files, each row's `Review`.
     """
 
     schema: Schema
@@ -81,6 +89,7 @@ class Rows:
     is_numbered: bool = False
     cells: pd.DataFrame | None = None
     groups: np.ndarray | None = None
+    review: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -94,11 +103,12 @@ class Rows:
             picks = np.asarray(picks, dtype=int)
 
         cells = None if self.cells is None else take(self.cells, picks)
-        groups = None if self.groups is None else self.groups[picks]
-        return replace(self, inputs=take(self.inputs, picks), cells=cells, groups=groups, **lists)
+        lists |= {name: getattr(self, name)[picks] for name in _OPTIONAL if getattr(self, name) is not None}
+        return replace(self, inputs=take(self.inputs, picks), cells=cells, **lists)
 
 
 _LISTS = ("labels", "ids", "places")
+_OPTIONAL = {"groups": "", "review": Review.NO_SHEET}  # each with what stands for it in a file that lacks it
 
 
 def take(inputs: Any, picks: np.ndarray | slice) -> Any:
@@ -148,13 +158,17 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
         names = [name for hierarchy in declared for name in hierarchy.names]
         declared = [Hierarchy(names, [edge for hierarchy in declared for edge in hierarchy.edges])]
 
-    names_of_groups = [np.full(len(part), "", object) if part.groups is None else part.groups for part in parts]
+    for name, filler in _OPTIONAL.items():
+        arrays = [getattr(part, name) for part in parts]
+        if any(array is not None for array in arrays):
+            filled = [np.full(len(part), filler, object) if own is None else own for part, own in zip(parts, arrays)]
+            lists[name] = np.concatenate(filled)
+
     return Rows(
         parts[0].schema,
         joined,
         hierarchy=next(iter(declared), None),
         is_numbered=all(part.is_numbered for part in parts),
-        groups=np.concatenate(names_of_groups) if any(part.groups is not None for part in parts) else None,
         **lists,
     )
 

@@ -1,4 +1,4 @@
-"""DenseRows to CSV, Excel, JSON Lines, Parquet, NumPy and CAFA files, a chunk at a time."""
+"""Predictions to CSV, Excel, JSON Lines, Parquet, NumPy and CAFA files, a chunk at a time."""
 
 import csv
 import json
@@ -32,6 +32,7 @@ class DenseRows(NamedTuple):
     ids: list[str]
     marginals: Tensor
     pred: Tensor
+    familiarity: np.ndarray | None
 
 
 def write_records(path: PathLike, records: Iterable[dict[str, Any]], fields: dict[str, Any], separator: str) -> None:
@@ -140,12 +141,17 @@ def _write_npz(path: Path, chunks: Iterable[DenseRows], hierarchy: Hierarchy) ->
     # An array's header gives its number of rows, so the rows wait on disk until all are counted.
     with tempfile.TemporaryFile(dir=path.parent) as marginals, tempfile.TemporaryFile(dir=path.parent) as labels:
         ids = []
+        familiarity = []
         for chunk in chunks:
             marginals.write(chunk.marginals.float().numpy().tobytes())
             labels.write(chunk.pred.numpy().tobytes())
             ids.append(np.array(chunk.ids))
+            familiarity += [] if chunk.familiarity is None else [chunk.familiarity]
+
+        small = {"names": np.array(hierarchy.names), "ids": np.concatenate(ids)}
+        small |= {"familiarity": np.concatenate(familiarity)} if familiarity else {}
         with zipfile.ZipFile(path, "w") as archive:
-            for name, array in [("names", np.array(hierarchy.names)), ("ids", np.concatenate(ids))]:
+            for name, array in small.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array)
             shape = (sum(map(len, ids)), len(hierarchy))

@@ -53,6 +53,11 @@ class Answers(NamedTuple):
         lineage = torch.from_numpy(np.stack(levels, axis=1))
         return cls(sureness, lineage, predictions.at(predictions.marginals, lineage).double())
 
+    def only(self, is_familiar: np.ndarray) -> "Answers":
+        """The model's probabilities mean nothing for the other rows, so those reach no threshold."""
+        mask = torch.from_numpy(is_familiar)
+        return Answers(self.sureness * mask, self.lineage, self.marginals * mask[:, None])
+
 
 @dataclass(frozen=True)
 class Acceptance:

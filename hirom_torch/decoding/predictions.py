@@ -26,12 +26,14 @@ class Predictions(ABC):
         marginals: The probability of the label in each place.
         specific: The probability that it is one of the row's most specific labels; negative where it is not known.
         columns: The label in each place. None if the places are all labels, in their order.
+        familiarity: Of each row, if it was asked for and the model has it.
     """
 
     hierarchy: Hierarchy
     marginals: Tensor
     specific: Tensor
     columns: Tensor | None = None
+    familiarity: np.ndarray | None = None
 
     @abstractmethod
     def decode(self, **decoding: Any) -> Tensor:
@@ -126,7 +128,9 @@ class DensePredictions(Predictions):
         return DensePredictions(self.hierarchy, self.probs, self._specific, branches)
 
     def take(self, rows: Tensor) -> "DensePredictions":
-        return DensePredictions(self.hierarchy, *(tensor[rows] for tensor in self.tensors()))
+        return DensePredictions(
+            self.hierarchy, self.probs[rows], None if self._specific is None else self._specific[rows]
+        )
 
     def tensors(self) -> tuple[Tensor, ...]:
         return (self.probs.cpu(),) if self._specific is None else (self.probs.cpu(), self._specific.cpu())

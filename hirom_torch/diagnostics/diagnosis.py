@@ -15,6 +15,7 @@ from ..decoding.acceptance import CONFIDENCE, Acceptance, choose_acceptance, lea
 from ..errors import InputError, InputWarning
 from ..evaluation.scores import blind_prediction
 from ..evaluation.scoring import Labelled, Scored, ScoredBatch
+from ..evaluation.seen import without_seen
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import count_labels
 from ..metrics import miss_costs as from_goal
@@ -51,7 +52,10 @@ class Diagnosis:
         branches: The weakest branches.
         confusions: The labels that are most often taken for each other, with examples.
         needing_rows: The labels with few training rows that are missed most.
-        was_seen: Whether `fit` saw these rows, in which case nothing is guaranteed.
+        familiarity: How familiar and unfamiliar rows fare, and `least_familiar` the strangest of them.
+        seen_rows: How many rows were left out, because the model saw them or near copies of them.
+        was_seen: For batches, whose single rows cannot be recognised, whether they are just those that the model
+            saw. Nothing is then guaranteed.
     """
 
     hierarchy: Hierarchy
@@ -73,6 +77,9 @@ class Diagnosis:
     branches: pd.DataFrame = field(default_factory=pd.DataFrame)
     confusions: pd.DataFrame = field(default_factory=pd.DataFrame)
     needing_rows: pd.DataFrame = field(default_factory=pd.DataFrame)
+    familiarity: pd.DataFrame = field(default_factory=pd.DataFrame)
+    least_familiar: pd.DataFrame = field(default_factory=pd.DataFrame)
+    seen_rows: int = 0
     was_seen: bool = False
 
     def plot_coverage(self) -> Figure:
@@ -159,11 +166,14 @@ def diagnose(
     needed = least_rows(USUAL_PRECISION if precision is None else precision, confidence)
 
     highest = float(max([*miss_costs, 1 if precision is None else model.miss_cost]))
-    scored = Scored(model, rows, miss_cost=highest, rule="hirom", batch_size=batch_size)
+    rows, seen_rows = without_seen(model, rows)
+    scored = Scored(model, rows, with_familiarity=True, miss_cost=highest, rule="hirom", batch_size=batch_size)
     if precision is not None and len(scored) < needed:
         raise InputError(
             f"to guarantee a precision of {precision:g} with confidence {confidence:g} takes at least {needed:,} rows "
             f"that are all right, and in practice ten times as many; found {len(scored):,}"
+            + " that the model has not seen"
+            * bool(seen_rows)
         )
 
     asked_for = [_row_with_id(str(row_id), scored) for row_id in examples or []]
@@ -218,6 +228,9 @@ def diagnose(
         branches=mistakes.weakest_branches(scored, judged),
         confusions=mistakes.confusions(scored, judged),
         needing_rows=mistakes.needing_rows(scored, judged),
+        familiarity=mistakes.by_familiarity(scored, judged),
+        least_familiar=mistakes.least_familiar(scored, judged),
+        seen_rows=seen_rows,
         was_seen=was_seen,
     )
 

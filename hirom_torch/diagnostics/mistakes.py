@@ -14,6 +14,7 @@ from torch import Tensor
 from ..data.rows import Rows, excerpts, take
 from ..decoding.acceptance import Answers
 from ..evaluation.scoring import Scored
+from ..familiarity import UNFAMILIAR
 from ..hierarchy.counts import most_specific
 
 LISTED = 10
@@ -52,7 +53,11 @@ def judge(scored: Scored, miss_cost: float, rule: str) -> Judged:
 
     sureness, lineage, marginals, is_true, is_right = map(torch.cat, zip(*parts))
     is_right &= torch.from_numpy(scored.feed.unknown_per_row == 0)
-    return Judged(Answers(sureness, lineage, marginals), hierarchy.close(chosen), is_right, is_true)
+
+    answers = Answers(sureness, lineage, marginals)
+    if scored.familiarity is not None:
+        answers = answers.only(scored.familiarity >= UNFAMILIAR)
+    return Judged(answers, hierarchy.close(chosen), is_right, is_true)
 
 
 def coverage(judged: Judged) -> pd.DataFrame:
@@ -113,6 +118,50 @@ def needing_rows(scored: Scored, judged: Judged) -> pd.DataFrame:
     table = pd.DataFrame({"label": hierarchy.titles, "training rows": trained, "rows here": rows, "missed": missed})
     table = table[(trained < FEW_ROWS) & (missed > 0) & bool(scored.model.training_rows)]
     return table.sort_values(["missed", "training rows"], ascending=[False, True], ignore_index=True).head(LISTED)
+
+
+def by_familiarity(scored: Scored, judged: Judged) -> pd.DataFrame:
+    """How the familiar rows fare, the unfamiliar ones, and those with a label that had no training row."""
+    if scored.familiarity is None:
+        return pd.DataFrame()
+
+    hierarchy = scored.model.hierarchy
+    has_no_rows = scored.model.label_counts[0].cpu().numpy() == 0
+    kinds = {
+        "familiar": scored.familiarity >= UNFAMILIAR,
+        "unfamiliar": scored.familiarity < UNFAMILIAR,
+        "with a label that had no rows": (scored.target @ has_no_rows) | (scored.feed.unknown_per_row > 0),
+    }
+    columns = {
+        "unfamiliar": kinds["unfamiliar"],
+        "wholly right": judged.is_right.numpy(),
+        "stopped above a leaf": ~(judged.pred @ hierarchy.leaves.numpy()),
+        "with no wrong label": (judged.pred > scored.target).sum(1) == 0,
+    }
+    return pd.DataFrame(
+        {"rows that are": kind, "rows": int(mask.sum()), **{name: own[mask].mean() for name, own in columns.items()}}
+        for kind, mask in kinds.items()
+        if mask.any()
+    )
+
+
+def least_familiar(scored: Scored, judged: Judged) -> pd.DataFrame:
+    if scored.familiarity is None:
+        return pd.DataFrame()
+
+    hierarchy = scored.model.hierarchy
+    rows = np.argsort(scored.familiarity, kind="stable")[:LISTED]
+    rows = rows[scored.familiarity[rows] < UNFAMILIAR]
+    if not len(rows):
+        return pd.DataFrame()
+
+    def titles(sets: scipy.sparse.csr_array) -> list[str]:
+        endings = _per_row(most_specific(sets[rows], hierarchy))
+        return [", ".join(hierarchy.titles[label] for label in labels[:PAIRED_LABELS]) for labels in endings]
+
+    examples = [_examples(scored, [row]) for row in rows.tolist()]
+    columns = {"familiarity": scored.familiarity[rows], "true labels": titles(scored.target)}
+    return pd.DataFrame({"row": examples, **columns, "answer": titles(judged.pred)})
 
 
 def _per_row(sets: scipy.sparse.csr_array) -> list[list[int]]:

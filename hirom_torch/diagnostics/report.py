@@ -4,6 +4,7 @@ import pandas as pd
 
 from .._util.files import PathLike
 from .._util.showing import decimals
+from ..familiarity import HOW_TO_GET_IT, UNFAMILIAR
 from .diagnosis import DRAWN_LEAVES, Diagnosis
 from .mistakes import FEW_ROWS
 from .reports.page import Page, measure_glossary, percent
@@ -33,6 +34,8 @@ def decision(diagnosis: Diagnosis) -> list[str]:
             remedy = f"These rows are too few to prove it; about {acceptance.rows_needed:,} would be needed."
         lines = [f"No row can be left to the machine at {precision} precision.", f"{remedy} {overall}"]
 
+    if diagnosis.seen_rows:
+        lines.append(f"{diagnosis.seen_rows:,} more rows are left out: the model saw them, or near copies of them.")
     if acceptance.safe_share:
         lines.append(
             f"{acceptance.safe_share:.0%} of rows are not accepted but get a safe label, often a broader one, which is "
@@ -56,6 +59,7 @@ def recommendation(diagnosis: Diagnosis) -> list[str]:
     }[goal]
     effect = {
         "hirom": "A label is then predicted when its probability is",
+        "non_empty": "Each row then gets its likeliest top label, and every label whose probability is",
         "one_path": "Each row then gets one path, which goes down as far as its probability is",
     }[diagnosis.rule]
 
@@ -89,6 +93,7 @@ def write_report(diagnosis: Diagnosis, path: PathLike, title: str = "Which miss 
     page = Page(title, *decision(diagnosis), headline)
     page.figure(diagnosis.plot_coverage(), "The share of right rows against the share that is left to the machine")
     _add_mistakes(page, diagnosis)
+    _add_familiarity(page, diagnosis)
 
     page.heading(headline)
     page.text(" ".join(reasons))
@@ -116,6 +121,23 @@ def _add_mistakes(page: Page, diagnosis: Diagnosis) -> None:
         page.text(advice if len(table) else "There are none in these rows.")
         if len(table):
             page.table(table)
+
+
+def _add_familiarity(page: Page, diagnosis: Diagnosis) -> None:
+    page.heading("Rows that are unlike the training rows")
+    if diagnosis.familiarity.empty:
+        page.text(f"These rows have no familiarity. {HOW_TO_GET_IT}")
+        return
+
+    page.text(
+        f"A row is unfamiliar if it looks stranger than {percent(1 - UNFAMILIAR)} of the held-out training rows, and "
+        f"it is then never accepted. Among rows from the same source, about {percent(UNFAMILIAR)} are. A row of a "
+        "label that the model has never seen should be unfamiliar, or stop above a leaf. The figures are shares."
+    )
+    page.table(diagnosis.familiarity)
+    if len(diagnosis.least_familiar):
+        page.text("These are the least familiar.")
+        page.table(diagnosis.least_familiar)
 
 
 def _add_miss_costs(page: Page, diagnosis: Diagnosis) -> None:

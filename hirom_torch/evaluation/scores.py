@@ -19,6 +19,7 @@ from ..metrics.cafa import CafaAccumulator, go_roots
 from ..metrics.ranking import RankAccumulator
 from ..model import HierarchicalClassifier
 from .scoring import Labelled, Scored
+from .seen import without_seen
 
 Prices = tuple[Tensor, Tensor]
 
@@ -33,6 +34,7 @@ def evaluate(
     costs: PerLabel | None = None,
     ignore: Iterable[str] | None = None,
     batch_size: int | None = None,
+    include_seen: bool = False,
 ) -> dict[str, Any]:
     """A model's scores, with those of its training rows' label frequencies under `baseline`.
 
@@ -45,6 +47,8 @@ def evaluate(
         costs: As in `model.decode`.
         ignore: The labels to leave out of average precision. Default: the three top Gene Ontology terms.
         batch_size: Rows to predict at a time, unless they come in batches.
+        include_seen: Whether to score the model's own training rows and their near copies too, which flatters it.
+            Otherwise they are left out, and `seen_rows` counts them.
 
     Returns:
         Scores by name. `risk` is the HMC-loss that the model expected. It allows for `model.excess`, which
@@ -62,7 +66,9 @@ def evaluate(
     # A bad option fails before the long work.
     model.decode(torch.zeros(0, len(model.hierarchy)), **decoding)
     metrics.kept_labels(model.hierarchy, ignored)
-    return scores_of(Scored(model, rows, batch_size=batch_size, **decoding), decoding, ignored)
+
+    rows, seen = (rows, 0) if include_seen else without_seen(model, rows)
+    return scores_of(Scored(model, rows, batch_size=batch_size, **decoding), decoding, ignored) | {"seen_rows": seen}
 
 
 def scores_of(scored: Scored, decoding: dict[str, Any], ignored: list[str]) -> dict[str, Any]:

@@ -43,6 +43,7 @@ class Feed:
         self.hierarchy = predictor.model.hierarchy
         self.source = source
         self.unknown = Counter[str]()
+        self.last_inputs: Any = None  # of the latest batch, as a reader returned them
         self._digest = Digest()
         if isinstance(source, Rows):
             self.target, self.unknown = encode_targets(source, self.hierarchy, strict=False)
@@ -62,7 +63,8 @@ class Feed:
 
     def _from_rows(self, rows: Rows) -> Iterator[Batch]:
         size = self.predictor.batch_size
-        for number, inputs in enumerate(self.predictor.input_batches(rows.inputs)):
+        for number, (raw, inputs) in enumerate(self.predictor.input_batches(rows.inputs)):
+            self.last_inputs = raw
             target = self.target[number * size : (number + 1) * size]
             yield Batch(inputs, target)
 
@@ -107,8 +109,12 @@ class Scored:
         options: Those of `Predictor`. Decoding at a lower miss cost is served too.
     """
 
-    def __init__(self, model: HierarchicalClassifier, source: Labelled, **options: Any) -> None:
+    def __init__(
+        self, model: HierarchicalClassifier, source: Labelled, with_familiarity: bool = False, **options: Any
+    ) -> None:
         self.model = model
+        self.with_familiarity = with_familiarity
+        self.familiarity: np.ndarray | None = None  # of all rows, after one pass
         self.predictor = Predictor(model, k=DEEPEST_RANK, min_marginal=MIN_MARGINAL, **options)
         self.feed = Feed(self.predictor, source)
 
@@ -156,12 +162,17 @@ class Scored:
 
     def _compute(self) -> Iterator[tuple[Tensor, ...]]:
         total = len(self.feed.source) if isinstance(self.feed.source, Rows) else None
+        familiarity: list[np.ndarray] = []
         with progress("Scoring", total=total, unit=" rows") as bar:
             for batch in self.feed:
-                predictions = self.predictor(batch.inputs, batch.fold)
+                inputs = self.feed.last_inputs if self.with_familiarity else None
+                predictions = self.predictor(batch.inputs, batch.fold, inputs)
+                familiarity += [] if predictions.familiarity is None else [predictions.familiarity]
                 check_row_counts(len(predictions.tensors()[0]), batch)
                 yield predictions.including(batch.target).tensors()
                 bar.update(batch.target.shape[0])
+
+        self.familiarity = np.concatenate(familiarity) if familiarity else None
 
 
 def check_row_counts(input_rows: int, batch: Batch) -> None:

@@ -81,12 +81,16 @@ def _read(train: Any, labels: Any, options: dict[str, Any], earlier: Hierarchica
     reading = ReadOptions(**{name: value for name, value in options.items() if name in READ_OPTIONS})
     rows: Any = make_rows(train, labels, options=reading_options(reading, schema))
 
+    if labels is not None and any(isinstance(own, list | tuple) and not own for own in labels):
+        options = {"empty_labels": "none", **options}  # an empty list is no empty cell
+
     val = options.get("val")
     if isinstance(val, pd.DataFrame):
         val = make_rows(val, schema=rows.schema)
     elif isinstance(val, tuple):
         val = make_rows(val[0], val[1], rows.schema)
-    return read_training_rows(rows, **options | {"val": val}, _earlier=schema)
+    options = {**options, "val": val}
+    return read_training_rows(rows, **options, _earlier=schema)
 
 
 def _with_groups(rows: TrainingRows, groups: Any) -> TrainingRows:

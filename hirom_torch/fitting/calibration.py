@@ -15,10 +15,11 @@ from ..data.rows import Rows
 from ..errors import InputError
 from ..evaluation.scores import scores_of
 from ..evaluation.scoring import Feed, Labelled, Scored, check_row_counts
+from ..evaluation.seen import without_seen
 from ..functional import balance
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import count_labels
-from ..inputs.training_rows import TrainingRows
+from ..inputs.training_rows import TrainingRows, signatures_of
 from ..metrics.cafa import go_roots
 from ..metrics.functions import precision_curve
 from ..metrics.miss_costs import best_f1_miss_cost
@@ -43,7 +44,8 @@ def calibrate(
     Args:
         model: A trained model, which is changed in place.
         batches: Rows that it did not learn from: any iterable of `(inputs, target)` or `hr.Batch`, which is
-            read once, or what `read_data` returns. Every row counts once, whatever its weight.
+            read once; or what `read_data` returns, of which its training rows and their near copies are left out.
+            Every row counts once, whatever its weight.
         miss_cost: The model's default from now on, such as `best_f1`, which `fit` takes. None leaves it.
 
     Returns:
@@ -57,6 +59,7 @@ def calibrate(
     if miss_cost is not None:
         check_default_miss_cost(miss_cost, model.hierarchy)
 
+    batches, _ = without_seen(model, batches, counts_calibration=False)
     feed = Feed(Predictor(model, 1.0, "hirom"), batches)
     held_out = precomputed(model, feed)
     if not model.training_rows:
@@ -68,9 +71,10 @@ def calibrate(
     if miss_cost is not None:
         model.miss_cost = miss_cost
 
-    can_sign = isinstance(batches, Rows) and model.preprocessor
-    signatures = model.preprocessor.signatures(batches.inputs, model.provenance.salt) if can_sign else None  # type: ignore[union-attr]
-    model.provenance = model.provenance.including([feed.fingerprint()], signatures)
+    signatures = (
+        signatures_of(batches, model.preprocessor, model.provenance.salt) if isinstance(batches, Rows) else None
+    )
+    model.provenance = model.provenance.including([feed.fingerprint()], calibrated=signatures)
     return model
 
 
@@ -83,17 +87,21 @@ def check_default_miss_cost(miss_cost: float | str, hierarchy: Hierarchy) -> Non
 
 def precomputed(model: HierarchicalClassifier, batches: Iterable[Batch]) -> list[Batch]:
     """With the backbone's output in place of their inputs, so that the backbone runs once. Targets are CSR arrays."""
+    predictor = Predictor(model, 1.0, "hirom")
     rng = np.random.default_rng(0)
     kept: list[Batch] = []
     share = 1.0
     cells = 0
+    rows = 0
 
     for batch in progress("Calibrating", batches):
-        features = _features(model, batch.inputs)
+        features = predictor.features(batch.inputs)
         values = features if isinstance(features, Tensor) else features.values
         check_row_counts(len(values), batch)
 
-        kept.append(_some_rows(batch._replace(inputs=Precomputed(features)), share, rng))
+        inputs = Precomputed(features, torch.arange(rows, rows + len(values)))
+        rows += len(values)
+        kept.append(_some_rows(batch._replace(inputs=inputs), share, rng))
         per_row = max(values[:1].numel(), model.head.out_features * isinstance(features, Tensor))
         cells += per_row * kept[-1].target.shape[0]
         if cells > MOST_CELLS:
@@ -145,14 +153,6 @@ def record_scores(model: HierarchicalClassifier, rows: TrainingRows, recipe: Rec
         scores = scores_of(scored, {"miss_cost": model.miss_cost, "rule": model.rule}, go_roots(model.hierarchy))
         blind = {f"blind_{name}": scores["baseline"][name] for name in ("precision_at_1", "micro_ap")}
         model.settings["validation"] = {name: scores[name] for name in RECORDED} | blind
-
-
-def _features(model: HierarchicalClassifier, x: Any) -> Any:
-    backbone: Any = model.backbone
-    with evaluating(model):
-        if hasattr(backbone, "listed") and model.head.lists_labels and model.device.type == "cpu":
-            return backbone.listed(x)
-        return model.features(to_device(x, model.device))
 
 
 def _some_rows(batch: Batch, share: float, rng: np.random.Generator) -> Batch:

@@ -3,12 +3,15 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
 from .. import backbones
-from ..batch import as_sparse_batch
+from .._util.progress import log
+from ..batch import Batch, as_sparse_batch
 from ..data.provenance import Provenance
+from ..heads.rehearsing import copy_weights, rehearsal_of, teach, with_new_rows
 from ..hierarchy.counts import count_labels
 from ..inputs import CombinedPreprocessor, Fitted, Preprocessor
 from ..inputs.encoding import dense_views, prepare_views
@@ -21,7 +24,7 @@ from .choosing import Plan
 from .new_model import Learned, new_model
 from .warm_start import WarmStart
 
-EPOCHS_OF_UPDATE = 0.15  # of those of a fresh fit
+SAMPLED_ROWS = 3_000
 
 
 class Network(NamedTuple):
@@ -48,18 +51,53 @@ def train_end_to_end(rows: TrainingRows, plan: Plan, fitted: Fitted, run: Run, w
     )
     model.provenance = Provenance(rows.seed, salt=rows.salt)  # so that a checkpoint knows which rows were held out
     model.head.start(counts.positives, counts.eligible)
-    if warm_start:
-        warm_start.copy_head(model)
-
     splits = Splits(rows, model, plan.device, network.batch_size, network.prepared)
-    train(model, splits, network.recipe, plan.recipe, run)
-    if warm_start and not rows.val:
-        warm_start.copy_calibration(model)
-        return Learned(model, [])
 
-    loader = splits.val.loader(splits.scoring_batch_size, splits.workers)
-    batches = (as_sparse_batch(batch, model.hierarchy) for batch in loader)
-    return Learned(model, precomputed(model.to(plan.device), batches))
+    if warm_start and not warm_start.has_all_rows and plan.recipe.epochs is None:
+        return _teach_head_alone(splits, warm_start)
+    if warm_start:
+        copy_weights(warm_start.model.head, model.head, warm_start.old_label)
+    train(model, splits, network.recipe, plan.recipe, run)
+
+    sample = np.sort(np.random.default_rng(rows.seed).permutation(splits.train.rows)[:SAMPLED_ROWS])
+    points, sample = _features(splits, sample)
+    model.rehearsal = rehearsal_of(points, len(rows.train))
+    return Learned(model, _precomputed(splits, splits.val, in_train=not rows.val), points, sample)
+
+
+def _teach_head_alone(splits: Any, warm_start: WarmStart) -> Learned:
+    model = splits.model
+    earlier = warm_start.model
+    if earlier.rehearsal is None:
+        raise warm_start.would_lose_its_rows()
+
+    log.info("The earlier model's rows are not among these, so only its head learns, and it keeps what it knew.")
+    features, rows = _features(splits, np.arange(len(splits.rows.train)))
+    target = torch.from_numpy(splits.rows.target[rows].toarray())
+    teach(
+        earlier.head, model.cpu().head, warm_start.old_label, earlier.rehearsal, features, target, model.known(target)
+    )
+
+    model.rehearsal = with_new_rows(earlier.rehearsal, features)
+    return Learned(model, _precomputed(splits, splits.val, in_train=False) if splits.rows.val else [], features, rows)
+
+
+def _features(splits: Any, rows: np.ndarray) -> tuple[torch.Tensor, np.ndarray]:
+    """Of these training rows, or of a sample if they are very many; and the rows that they are of."""
+    batches = _precomputed(splits, replace(splits.train, rows=rows), in_train=True)
+    features, numbers = (torch.cat([batch.inputs[part] for batch in batches]).cpu() for part in (0, 1))
+    return features, numbers.numpy()
+
+
+def _precomputed(splits: Any, split: Any, in_train: bool) -> list[Batch]:
+    model = splits.model.to(splits.device)
+    loader = split.loader(splits.scoring_batch_size, splits.workers)
+    batches = precomputed(model, (as_sparse_batch(batch, model.hierarchy) for batch in loader))
+    if not in_train:
+        return batches
+
+    numbers = torch.from_numpy(split.rows)
+    return [batch._replace(inputs=batch.inputs._replace(row=numbers[batch.inputs.row])) for batch in batches]
 
 
 def _build(rows: TrainingRows, plan: Plan, fitted: Fitted, warm_start: WarmStart | None) -> Network:
@@ -77,7 +115,7 @@ def _build(rows: TrainingRows, plan: Plan, fitted: Fitted, warm_start: WarmStart
         network = _on_table(rows, recipe, preprocessor, warm_start)
 
     if warm_start and recipe.epochs is None:
-        epochs = max(1, round(EPOCHS_OF_UPDATE * (network.recipe.epochs or 1)))
+        epochs = max(1, round(presets.EPOCHS_OF_UPDATE * (network.recipe.epochs or 1)))
         network = network._replace(recipe=replace(network.recipe, epochs=epochs))
     return network
 

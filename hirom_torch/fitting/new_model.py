@@ -15,10 +15,17 @@ from .choosing import Plan
 
 
 class Learned(NamedTuple):
-    """A model, and batches of rows that it did not learn from, by which it is then calibrated."""
+    """A model that has yet to be calibrated.
+
+    Attributes:
+        held_out: `Precomputed` batches of the validation rows, or else of training rows that it did not learn from.
+        points: The dense features of some training rows, if it has any, and `point_rows` their numbers.
+    """
 
     model: HierarchicalClassifier
     held_out: list[Batch]
+    points: torch.Tensor | None
+    point_rows: Any = slice(None)
 
 
 def new_model(

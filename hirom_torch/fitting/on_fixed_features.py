@@ -67,7 +67,7 @@ def fit_scorers(rows: TrainingRows, plan: Plan, fitted: Fitted) -> Learned:
     model.settings |= {"scorers": list(backbone.scorers), "scorer_accuracy": report}
 
     fit_head(model, sum(held_out, []), problem)
-    return Learned(model, held_out[0] if rows.val and held_out else sum(held_out, []))
+    return Learned(model, held_out[0] if rows.val and held_out else sum(held_out, []), problem.dense.standardized)
 
 
 def training_problem(
@@ -83,6 +83,7 @@ def training_problem(
         target=backbone.nodes.target(rows.target),
         prepared=prepared,
         positions=hold_out(rows.groups, rows.seed),
+        row_numbers=np.arange(len(rows.train)),
         parts=parts,
         as_features=backbone.features,
         label_text=LabelText(plan.label_texts, parts, backbone.encoder, plan.device),
@@ -114,7 +115,7 @@ def validation_fold(rows: TrainingRows, problem: Problem, backbone: Scorers, mos
     prepared = _prepare(problem.parts, backbone, rows.val.take(picks).inputs, problem.device)
 
     held = replace(problem, target=backbone.nodes.target(rows.val_target[picks]), prepared=prepared)
-    return Fold(np.arange(len(problem)), replace(held, positions=np.linspace(2, 3, len(picks))))
+    return Fold(np.arange(len(problem)), replace(held, positions=np.linspace(2, 3, len(picks)), row_numbers=picks))
 
 
 def held_out_batches(backbone: Scorers, held: Problem, is_possible: np.ndarray | None = None) -> Iterator[Batch]:
@@ -137,7 +138,8 @@ def held_out_batches(backbone: Scorers, held: Problem, is_possible: np.ndarray |
             scores = _only(scores, is_possible)
 
         target = held.target[rows][:, : len(held.nodes.hierarchy)]
-        yield Batch(Precomputed(scores, groups[rows]), target, fold=groups[rows] % backbone.members)
+        inputs = Precomputed(scores, torch.from_numpy(held.row_numbers[rows]), groups[rows])
+        yield Batch(inputs, target, fold=groups[rows] % backbone.members)
 
 
 def _parts(rows: TrainingRows, plan: Plan, fitted: Fitted) -> CombinedPreprocessor:

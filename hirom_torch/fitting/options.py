@@ -22,6 +22,7 @@ class FitOptions(TypedDict, total=False):
     val_fraction: float
     batch_size: int | None
     workers: int | None
+    empty_labels: str | None
     label_map: PathLike | dict[str, str] | None
 
     init_from: HierarchicalClassifier | PathLike | None

@@ -12,14 +12,16 @@ import torch
 from .._util.files import PathLike
 from .._util.processes import is_first_process
 from ..data.provenance import Provenance
-from ..inputs.training_rows import TrainingRows
+from ..inputs.training_rows import TrainingRows, signatures_of
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
 from ..storage.claiming import claimed, remove_checkpoints
 from .arguments import read_arguments, trainer_run
 from .calibration import calibrate_on, record_scores
-from .choosing import choose, fit_inputs
+from .choosing import Plan, choose, fit_inputs
 from .end_to_end import train_end_to_end
+from .familiar_rows import fit_familiarity
+from .new_model import Learned
 from .on_fixed_features import fit_scorers
 from .options import FitOptions
 from .updating import update_scorers
@@ -74,24 +76,46 @@ def fit_rows(
         fitted = fit_inputs(rows, plan, warm_start)
 
         seen = warm_start.provenance(rows) if warm_start else Provenance(rows.seed, salt=rows.salt)
-        rows = rows.grouped(fitted.preprocessor, seen.salt)
+        rows = rows.grouped(fitted.preprocessor, seen.salt).without_copies_in_val(fitted.preprocessor, seen)
 
         if plan.is_end_to_end:
-            model, held_out = train_end_to_end(rows, plan, fitted, run, warm_start)
+            learned = train_end_to_end(rows, plan, fitted, run, warm_start)
         elif warm_start and plan.is_update:
-            model, held_out = update_scorers(rows, plan, fitted, warm_start)
+            learned = update_scorers(rows, plan, fitted, warm_start)
         else:
-            model, held_out = fit_scorers(rows, plan, fitted)
+            learned = fit_scorers(rows, plan, fitted)
 
-        scored = calibrate_on(model, held_out, plan.recipe.calibrate) if held_out else None
-        record_scores(model, rows, plan.recipe, scored)
-        model.provenance = seen.including(rows.fingerprints, rows.all_signatures(fitted.preprocessor, seen.salt))
+        model = learned.model
+        _calibrate(learned, rows, plan, warm_start)
+
+        of_val = signatures_of(rows.val, fitted.preprocessor, seen.salt) if rows.val else None
+        model.provenance = seen.including(rows.fingerprints, rows.signatures_with_groups(seen.salt), of_val)
         model.cpu().eval()
 
     if run.out and is_first_process():
         model.save(run.out)
         remove_checkpoints(run.out)
     return model
+
+
+def _calibrate(learned: Learned, rows: TrainingRows, plan: Plan, warm_start: WarmStart | None) -> None:
+    """An earlier model may have learned from any training row that is held out now, so only new rows correct it."""
+    model = learned.model
+    earlier = warm_start if plan.is_update else None
+
+    scored = None
+    if earlier and not rows.val:
+        earlier.copy_calibration(model)
+    elif learned.held_out:
+        scored = calibrate_on(model, learned.held_out, plan.recipe.calibrate)
+    record_scores(model, rows, plan.recipe, scored)
+
+    if learned.held_out:
+        model.familiarity = fit_familiarity(learned, rows)
+    elif earlier and (familiarity := earlier.model.familiarity):
+        model.familiarity = familiarity.including(rows.train, learned.points if len(familiarity.centres) else None)
+    if earlier and not earlier.has_all_rows and earlier.model.rule == "hirom" and not model.exclusive:
+        model.rule = "hirom"  # the earlier rows could be empty
 
 
 @contextmanager

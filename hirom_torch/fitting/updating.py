@@ -49,14 +49,12 @@ def update_scorers(rows: TrainingRows, plan: Plan, fitted: Fitted, warm_start: W
     model.settings["scorers"] = list(backbone.scorers)
 
     # Every ending has the same calibration.
-    warm_start.copy_calibration(model)
     an_ending = int(earlier.commonest)
     model.slope.copy_(torch.where(backbone.nodes.is_ending[:-1], warm_start.model.slope[an_ending], 1.0))
     model.shift.copy_(torch.where(backbone.nodes.is_ending[:-1], warm_start.model.shift[an_ending], 0.0))
 
-    if not rows.val:
-        return Learned(model, [])
-    return Learned(model, list(held_out_batches(backbone, validation_fold(rows, problem, backbone, HELD_ROWS).held)))
+    held = validation_fold(rows, problem, backbone, HELD_ROWS).held if rows.val else None
+    return Learned(model, list(held_out_batches(backbone, held)) if held else [], problem.dense.standardized)
 
 
 def _old_words(old: Any, new: Any) -> np.ndarray:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._util.progress import log
 from ..backbones import Composite, Fixed, ImageEncoder, Linear, MultiView, TextEncoder
-from ..data.copies import copies_among, is_common
+from ..data.copies import is_common, likeness_to
 from ..data.provenance import Provenance
 from ..errors import InputError, at, some
 from ..heads import LinearHead
@@ -70,12 +70,12 @@ class WarmStart:
     def is_seen(self) -> np.ndarray:
         """Which of the rows the earlier model learned from. One that keeps no signatures is judged by their number."""
         seen = self.model.provenance
-        if seen.signatures is None or self.model.preprocessor is None:
+        if not len(seen.learned) or self.model.preprocessor is None:
             count = len(self.rows.train)
             return np.arange(count) < self.model.training_rows * (count >= MOST_ROWS * self.model.training_rows)
 
         signatures = self.model.preprocessor.signatures(self.rows.train.inputs, seen.salt)
-        return copies_among(signatures, seen.signatures, SAME_ROW) | is_common(signatures)
+        return (likeness_to(signatures, seen.learned) >= SAME_ROW) | is_common(signatures)
 
     @property
     def has_all_rows(self) -> bool:
@@ -91,15 +91,18 @@ class WarmStart:
 
         had_rows = self.model.training_rows and not isinstance(self.backbone, Scorers)
         if had_rows and not self.has_all_rows:
-            raise InputError(
-                f"the earlier model is of an older format, and would lose what it learned from its "
-                f"{self.model.training_rows:,} rows: give those too, as --data.train '[earlier.csv, new.csv]'"
-            )
+            raise self.would_lose_its_rows()
         return False
+
+    def would_lose_its_rows(self) -> InputError:
+        return InputError(
+            f"the earlier model is of an older format, and would lose what it learned from its "
+            f"{self.model.training_rows:,} rows: give those too, as --data.train '[earlier.csv, new.csv]'"
+        )
 
     def provenance(self, rows: TrainingRows) -> Provenance:
         seen = self.model.provenance
-        return replace(seen, seed=rows.seed, salt=rows.salt if seen.signatures is None else seen.salt)
+        return replace(seen, seed=rows.seed, salt=seen.salt if len(seen.learned) + len(seen.calibrated) else rows.salt)
 
     def continued(self, recipe: Recipe, rows: TrainingRows) -> Recipe:
         """The recipe with the earlier model's architecture."""
@@ -142,14 +145,6 @@ class WarmStart:
     def copy_scales(self, backbone: MultiView) -> None:
         for name in ("mean", "std", "table_scale"):
             getattr(backbone, name).copy_(getattr(self.backbone, name))
-
-    def copy_head(self, model: HierarchicalClassifier) -> None:
-        """New labels keep their starting values. Another kind of head means other things by its weights."""
-        old = self.model.head
-        new = model.head
-        if type(old) is type(new) and isinstance(old, LinearHead) and isinstance(new, LinearHead):
-            self.copy_columns(old.weight.data, new.weight.data)
-            self.copy_columns(old.bias.data, new.bias.data)
 
     def copy_calibration(self, model: HierarchicalClassifier) -> None:
         """It may have learned from any row that could be held out now. New labels get the median."""

@@ -238,7 +238,9 @@ def _scaling(sample: Sample) -> Tensor:
     return scaling
 
 
-def _pieces(head: SharedHead, batches: Sequence[Batch], unknown_below: bool) -> Iterator[tuple[Any, ...]]:
+def _pieces(
+    head: SharedHead, batches: Sequence[Batch], unknown_below: bool
+) -> Iterator[tuple[Scores, Tensor, Tensor, Tensor, Tensor]]:
     """A few rows at a time: their scores, their true and their unknown places, and their group."""
     for batch in batches:
         scores = batch.inputs.features
@@ -290,7 +292,8 @@ def _sample(
 
     terms = terms_of(scores, head.nodes, head.traits)
     terms = terms.gather(2, picks[:, None].expand(-1, terms.shape[1], -1)).mT
-    return Sample(terms, weights, *(sets.gather(1, picks) & (keys > 0) for sets in (truth, unknown)), group, is_empty)
+    truth, unknown = (sets.gather(1, picks) & (keys > 0) for sets in (truth, unknown))
+    return Sample(terms, weights, truth, unknown, group, is_empty)
 
 
 def _fit_inner_labels(head: SharedHead, batches: Sequence[Batch], unknown_below: bool) -> None:

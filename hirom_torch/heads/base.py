@@ -47,7 +47,7 @@ class Head(nn.Module, ABC):
 
     is_exclusive: ClassVar[bool] = False  # whether it gives each row one path
     ranks_by_itself: ClassVar[bool] = False  # whether `predictions` knows more than `probs` show
-    lists_labels = False  # whether it has `listed`
+    lists_labels = False  # whether it or its backbone has `listed`
 
     def __init__(self, hierarchy: Hierarchy, width: int, members: int = 1) -> None:
         super().__init__()
@@ -84,7 +84,7 @@ class Head(nn.Module, ABC):
         return DensePredictions(self.hierarchy, self.probs(torch.addcmul(shift, self(features, fold), slope)))
 
     def listed(self, backbone: Any, x: Any, slope: Tensor, shift: Tensor, min_marginal: float, k: int) -> Predictions:
-        """If it `lists_labels`: at least those above `min_marginal` and the `k` best, without scoring the others."""
+        """For a head that finds its own way down: at least the labels above `min_marginal`, and the `k` best."""
         raise NotImplementedError
 
     def held_out(self, features: Any, fold: Tensor | None, target: Any, unknown_below: bool) -> HeldOut:

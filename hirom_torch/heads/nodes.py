@@ -31,12 +31,14 @@ class Scores(NamedTuple):
         nodes: The node in each place, in rising order, and after those the number of nodes. None for all nodes.
         above: The place of each node's parent; for a top label, the number of places. None for all nodes.
         is_listed: Which places count, if not all.
+        points: The rows' dense features, if they have any, for their familiarity.
     """
 
     values: Tensor
     nodes: Tensor | None = None
     above: Tensor | None = None
     is_listed: Tensor | None = None
+    points: Tensor | None = None
 
     def take(self, rows: slice | Tensor) -> "Scores":
         return Scores(*(None if part is None else part[rows] for part in self))  # type: ignore[arg-type]

@@ -88,9 +88,6 @@ class SharedHead(Head):
             self.hierarchy, self._conditional(marginals), endings.index_select(-1, self.nodes.ending)
         )
 
-    def listed(self, backbone: Any, x: Any, slope: Tensor, shift: Tensor, min_marginal: float, k: int) -> Predictions:
-        return self.predictions(backbone.listed(x), None, slope, shift)
-
     def held_out(self, features: Any, fold: Tensor | None, target: Any, unknown_below: bool) -> HeldOut:
         """Of each row's likeliest endings."""
         node_target = self.nodes.target(target)

@@ -1,8 +1,10 @@
 """A model's answers as records, one a row, which files and the server share."""
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from .._util.checks import check_count
@@ -11,13 +13,23 @@ from ..data.rows import take
 from ..decoding.acceptance import LEAST_RIVAL, Acceptance, Answers
 from ..decoding.branches import Branches, Labels
 from ..decoding.predictions import Predictions
-from ..errors import InputWarning
+from ..errors import InputError, InputWarning
+from ..familiarity import HOW_TO_GET_IT, UNFAMILIAR
 from ..model import HierarchicalClassifier, Predictor
 from . import explaining
 
 Record = dict[str, Any]
 Columns = dict[str, list[Any]]
 Likely = list[list[tuple[int, float]]]
+
+DOUBT = ""  # the field of a record's `Doubt`, which is never written
+
+
+class Doubt(NamedTuple):
+    """How far a row's best label is ahead of its second, in probability, and that label."""
+
+    margin: float
+    label: int
 
 
 def answer(
@@ -31,6 +43,7 @@ def answer(
     miss_cost: PerLabel | str | None = None,
     max_labels: int | None = None,
     rule: str | None = None,
+    min_familiarity: float | None = None,
 ) -> list[Record]:
     """All that `hirom predict` writes about a row, for rows in memory.
 
@@ -44,17 +57,28 @@ def answer(
         miss_cost: As in `model.decode`.
         max_labels: As in `model.decode`.
         rule: As in `model.decode`.
+        min_familiarity: Rows below it get no label.
 
     Returns:
-        For each row `labels` and `probabilities`; on request `ranked`, `ranked_probabilities` and `explanation`;
-        `accepted` and `safe_label` if the model has an `acceptance`; and display names where labels are codes.
+        For each row `labels` and `probabilities`. A model from `fit` adds `familiarity`, the share of held-out
+        training rows that looked stranger, and one with an `acceptance` adds `accepted` and `safe_label`. On request
+        `ranked`, `ranked_probabilities` and `explanation` follow, and display names where labels are codes.
 
     >>> record = hr.answer(model, ["green tea"], explain=True)[0]
     >>> record["labels"], record["explanation"]
     (['Drinks > Tea'], ['tea'])
     """
-    answerer = Answerer(model, top_k, explain, only, exclude, miss_cost=miss_cost, max_labels=max_labels, rule=rule)
+    decoding: dict[str, Any] = {"miss_cost": miss_cost, "max_labels": max_labels, "rule": rule}
+    answerer = Answerer(model, top_k, explain, only, exclude, min_familiarity, **decoding)
     return answerer(model.accept(raw))
+
+
+def checked_min_familiarity(model: HierarchicalClassifier, value: float | None) -> float:
+    if value is not None and not 0 <= value <= 1:
+        raise InputError(f"min_familiarity must lie between 0 and 1, such as {UNFAMILIAR}; found {value}")
+    if value and model.familiarity is None:
+        raise InputError(f"min_familiarity needs a model that has familiarity, and this one has none. {HOW_TO_GET_IT}")
+    return value or 0.0
 
 
 class Answerer:
@@ -71,19 +95,27 @@ class Answerer:
         explain: bool = False,
         only: Labels = None,
         exclude: Labels = None,
+        min_familiarity: float | None = None,
+        with_doubt: bool = False,
         **decoding: Any,
     ) -> None:
         self.model = model
         self.top_k = min(check_count(top_k or 0, "top_k"), len(model.hierarchy))
         self.explain = explain
+        self.min_familiarity = checked_min_familiarity(model, min_familiarity)
         self.branches = Branches.of(model.hierarchy, only, exclude)
 
-        needs = {"k": max(self.top_k, 1), "min_marginal": LEAST_RIVAL if model.acceptance else 1.0}
+        needs: dict[str, Any] = {
+            "k": max(self.top_k, 1 + with_doubt),
+            "min_marginal": LEAST_RIVAL if model.acceptance else 1.0,
+        }
         self.predictor = Predictor(model, branches=self.branches, **needs, **decoding)
         self.decoding = self.predictor.decoding
         self.acceptance = self._acceptance()
 
         fields: dict[str, Any] = {"labels": list[str], "probabilities": list[float], "names": list[str]}
+        if model.familiarity:
+            fields |= {"familiarity": float}
         if self.acceptance:
             fields |= {"accepted": bool, "safe_label": str, "safe_name": str}
         if self.top_k:
@@ -91,13 +123,14 @@ class Answerer:
         if explain:
             fields |= {"explanation": list[str]}
         self.fields = {name: kind for name, kind in fields.items() if model.hierarchy.has_titles or "name" not in name}
+        self.keys = [*self.fields, *[DOUBT] * with_doubt]
 
     def __call__(self, inputs: Any) -> list[Record]:
         """For inputs as a reader returns them."""
         records: list[Record] = []
-        for predictions in self.predictor.in_batches(inputs):
+        for predictions in self.predictor.in_batches(inputs, with_familiarity=True):
             columns = self._columns(predictions, inputs, first_row=len(records))
-            records += (dict(zip(self.fields, row)) for row in zip(*(columns[name] for name in self.fields)))
+            records += (dict(zip(self.keys, row)) for row in zip(*(columns[name] for name in self.keys)))
         return records
 
     def _acceptance(self) -> Acceptance | None:
@@ -119,13 +152,20 @@ class Answerer:
 
     def _columns(self, predictions: Predictions, inputs: Any, first_row: int) -> Columns:
         pred = predictions.decode(**self.decoding)
+        if self.min_familiarity:
+            pred &= torch.from_numpy(predictions.familiarity >= self.min_familiarity)[:, None]  # type: ignore[operator]
         chosen = [sorted(row, key=lambda pair: -pair[1]) for row in predictions.chosen(pred)]
         columns = self._named(chosen, "labels", "probabilities", "names")
 
+        if predictions.familiarity is not None:
+            columns["familiarity"] = (np.floor(predictions.familiarity * 1e4 + 1e-9) / 1e4).tolist()
         if self.acceptance:
             columns |= self._accepted(self.acceptance, predictions, pred, chosen)
         if self.top_k:
             columns |= self._named(predictions.ranked(self.top_k), "ranked", "ranked_probabilities", "ranked_names")
+        if DOUBT in self.keys:
+            best = [[*row, (-1, 0.0), (-1, 0.0)] for row in predictions.ranked(2)]
+            columns[DOUBT] = [Doubt(first[1] - second[1], first[0]) for first, second, *_ in best]
         if self.explain:
             columns["explanation"] = [
                 explaining.explain(self.model, take(inputs, slice(row, row + 1)), [label for label, _ in labels])
@@ -144,7 +184,11 @@ class Answerer:
     def _accepted(self, acceptance: Acceptance, predictions: Predictions, pred: Tensor, chosen: Likely) -> Columns:
         """An accepted answer is its own safe label."""
         hierarchy = self.model.hierarchy
-        accepted, ancestors = acceptance.apply(Answers.of(predictions, pred))
+        answers = Answers.of(predictions, pred)
+        if predictions.familiarity is not None:
+            answers = answers.only(predictions.familiarity >= max(UNFAMILIAR, self.min_familiarity))
+
+        accepted, ancestors = acceptance.apply(answers)
         own = [row[0][0] if row else -1 for row in chosen]
         safe = [label if is_accepted else ancestor for is_accepted, label, ancestor in zip(accepted, own, ancestors)]
 

@@ -5,26 +5,35 @@ from functools import partial
 from itertools import chain, repeat
 from typing import Any, Unpack
 
+import numpy as np
+import torch
 import torch.distributed as dist
 
 from .._util import limits
 from .._util.batches import batched
 from .._util.files import PathLike, refuse_overwriting
-from .._util.progress import progress
+from .._util.progress import log, progress
 from ..costs import PerLabel
 from ..data.kept_columns import KeptColumns
 from ..data.options import ReadOptions
 from ..data.rows import Rows, Schema
 from ..data.writers import DenseRows, check_output, write_arrays, write_cafa, write_records
 from ..decoding.branches import Labels
+from ..decoding.predictions import Predictions
 from ..decoding.rules import RuleOptions
 from ..errors import InputError
+from ..familiarity import HOW_TO_GET_IT
 from ..inputs.reading.files import Paths, as_paths, read_chunks
 from ..model import HierarchicalClassifier, Predictor
-from .answers import Answerer, Record
+from . import review
+from .answers import Answerer, Record, checked_min_familiarity
+from .drift import Drift
 
 CAFA_LEAST_SCORE = 0.001
 CAFA_MOST_TERMS = 1_500
+
+Answered = tuple[Any, Any]
+"""A batch's familiarity, and what is written for it."""
 
 
 def schema_of(model: HierarchicalClassifier) -> Schema:
@@ -45,6 +54,7 @@ def predict_file(
     explain: bool = False,
     only: Labels = None,
     exclude: Labels = None,
+    min_familiarity: float | None = None,
     cafa: bool = False,
     miss_cost: PerLabel | str | None = None,
     max_labels: int | None = None,
@@ -62,10 +72,12 @@ def predict_file(
         options: How to read the files. Default: as the training files were read.
         batch_size: Rows to predict at a time.
         top_k: As in `hr.answer`.
-        keep_columns: Whether to copy the input's columns. One whose name is taken gets the prefix `input_`.
+        keep_columns: Whether to copy the input's columns, and add `checked` and `predicted` for a review. A column
+            whose name is taken gets the prefix `input_`. In an .xlsx file the rows most worth checking come first.
         explain: As in `hr.answer`.
         only: As in `hr.answer`.
         exclude: As in `hr.answer`.
+        min_familiarity: As in `hr.answer`.
         cafa: Whether to write CAFA's three columns, protein, term and score, in place of answers.
         miss_cost: As in `model.decode`.
         max_labels: As in `model.decode`.
@@ -89,77 +101,103 @@ def predict_file(
 
     schema = schema_of(model)
     asked: dict[str, Any] = {"miss_cost": miss_cost, "rule": rule, "max_labels": max_labels, **further}
+    least = checked_min_familiarity(model, min_familiarity)
     chunks = read_chunks(source, options, schema, labelled=False)
 
-    predict: Callable[[Rows], Any]
+    predict: Callable[[Rows], Answered]
     write: Callable[[Iterator[Any]], None]
     if cafa:
         predictor = Predictor(model, 1.0, "hirom", min_marginal=CAFA_LEAST_SCORE, batch_size=batch_size)
-        predict = partial(_as_terms, predictor)
+        predict = partial(_as_terms, predictor, least)
         write = partial(write_cafa, out)
     elif is_dense:
         _check_dense_output(model)
         predictor = Predictor(model, batch_size=batch_size, needs_all=True, **asked)
-        predict = partial(_as_tensors, predictor)
+        predict = partial(_as_tensors, predictor, least)
         write = partial(write_arrays, out, hierarchy=model.hierarchy)
     else:
-        answerer = Answerer(model, top_k, explain, only, exclude, batch_size=batch_size, **asked)
+        is_sorted = keep_columns and check_output(out) == ".xlsx"
+        answerer = Answerer(model, top_k, explain, only, exclude, least, is_sorted, batch_size=batch_size, **asked)
         predictor = answerer.predictor
         first = next(chunks)
         chunks = chain([first], chunks)
-        kept = KeptColumns(first, options or schema.options, answerer.fields) if keep_columns else None
+
+        own_fields = answerer.fields | (review.FIELDS if keep_columns else {})
+        kept = KeptColumns(first, options or schema.options, own_fields) if keep_columns else None
+        fields = {"id": str, **dict.fromkeys(kept.new_names.values() if kept else (), str), **own_fields}
         predict = partial(_as_records, answerer, kept)
-        fields = {"id": str, **dict.fromkeys(kept.new_names.values() if kept else (), str), **answerer.fields}
 
         def write(batches: Iterator[Any]) -> None:
-            write_records(out, chain.from_iterable(batches), fields, schema.options.label_separator)
+            records: Iterator[Record] = chain.from_iterable(batches)
+            records = review.most_doubtful_first(records) if is_sorted else records
+            write_records(out, records, fields, schema.options.label_separator)
 
-    return _predict_and_write(_batches(chunks, predictor.batch_size), predict, write)
+    return _predict_and_write(model, _batches(chunks, predictor.batch_size), predict, write)
 
 
 def _predict_and_write(
-    batches: Iterator[Rows], predict: Callable[[Rows], Any], write: Callable[[Iterator[Any]], None]
+    model: HierarchicalClassifier,
+    batches: Iterator[Rows],
+    predict: Callable[[Rows], Answered],
+    write: Callable[[Iterator[Any]], None],
 ) -> int:
     is_first = not dist.is_initialized() or dist.get_rank() == 0
-    written = 0
+    familiarity = model.familiarity
+    total = Drift()
+
+    def counted(rows: Rows) -> tuple[Drift, Any]:
+        values, result = predict(rows)
+        return Drift.of(familiarity, np.asarray(values), rows.inputs) if familiarity else Drift(len(rows)), result
 
     def results() -> Iterator[Any]:
-        nonlocal written
+        nonlocal total
         with progress("Predicting", unit=" rows", disable=not is_first) as bar:
-            for count, result in _shared_out(lambda rows: (len(rows), predict(rows)), batches):
-                written += count
-                bar.update(count)
+            for drift, result in _shared_out(counted, batches):
+                total = total.plus(drift)
+                bar.update(drift.rows)
                 yield result
 
     if is_first:
         write(results())
     else:
         list(results())
-    return written
+
+    if familiarity:
+        total.warn(familiarity)
+    elif model.training_rows:
+        log.info("This model gives no familiarity. %s", HOW_TO_GET_IT)
+    return total.rows
 
 
-def _as_records(answerer: Answerer, kept: KeptColumns | None, rows: Rows) -> list[Record]:
+def _as_records(answerer: Answerer, kept: KeptColumns | None, rows: Rows) -> Answered:
     copied = kept.of(rows) if kept else repeat({})
     answers = answerer(rows.inputs)
-    return [{"id": row_id, **cells, **record} for row_id, cells, record in zip(rows.ids, copied, answers)]
+    answers = list(map(review.for_review, answers)) if kept else answers
+
+    records = [{"id": row_id, **cells, **record} for row_id, cells, record in zip(rows.ids, copied, answers)]
+    return [record.get("familiarity") for record in answers], records
 
 
-def _as_tensors(predictor: Predictor, rows: Rows) -> DenseRows:
-    model = predictor.model
-    probs = predictor.probs(rows.inputs)
-    return DenseRows(rows.ids, model.marginals(probs).cpu(), model.decode(probs, **predictor.decoding).cpu())
+def _as_tensors(predictor: Predictor, least: float, rows: Rows) -> Answered:
+    [predictions] = predictor.in_batches(rows.inputs, with_familiarity=True)
+    pred = predictions.decode(**predictor.decoding) & _is_familiar(predictions, least)
+    return predictions.familiarity, DenseRows(rows.ids, predictions.marginals, pred, predictions.familiarity)
 
 
-def _as_terms(predictor: Predictor, rows: Rows) -> list[tuple[str, str, float]]:
-    model = predictor.model
-    [predictions] = predictor.in_batches(rows.inputs)
+def _is_familiar(predictions: Predictions, least: float) -> torch.Tensor:
+    familiarity = predictions.familiarity
+    return torch.tensor(True) if familiarity is None else torch.from_numpy(familiarity >= least)[:, None]
+
+
+def _as_terms(predictor: Predictor, least: float, rows: Rows) -> Answered:
+    [predictions] = predictor.in_batches(rows.inputs, with_familiarity=True)
+    is_written = (predictions.marginals >= CAFA_LEAST_SCORE) & _is_familiar(predictions, least)
+    names = predictor.model.hierarchy.names
 
     # Parents come first among equals, so the terms that are kept are a closed set.
-    return [
-        (row_id, model.hierarchy.names[label], marginal)
-        for row_id, terms in zip(
-            rows.ids, predictions.chosen(predictions.marginals >= CAFA_LEAST_SCORE, most_specific=False)
-        )
+    return predictions.familiarity, [
+        (row_id, names[label], marginal)
+        for row_id, terms in zip(rows.ids, predictions.chosen(is_written, most_specific=False))
         for label, marginal in sorted(terms, key=lambda pair: -pair[1])[:CAFA_MOST_TERMS]
     ]
 

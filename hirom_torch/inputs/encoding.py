@@ -76,6 +76,7 @@ def as_views(parts: CombinedPreprocessor, prepared: Parts, training: bool = Fals
 
 
 def dense_views(prepared: Parts) -> Views:
-    return Views(
-        None, *(None if part is None else torch.from_numpy(part) for part in (prepared.embedding, prepared.table))
+    embedding, table = (
+        None if part is None else torch.from_numpy(part) for part in (prepared.embedding, prepared.table)
     )
+    return Views(None, embedding, table)

@@ -43,10 +43,10 @@ def hash_ngrams(
     return _hash_texts(codes, classes, ends, *runs, reads_all)
 
 
-def text_signatures(texts: Sequence[str], salt: int, is_sequence: bool = False) -> np.ndarray:
+def text_signatures(texts: np.ndarray, salt: int, is_sequence: bool = False) -> np.ndarray:
     """From their words, word pairs and runs of characters. A sequence has so few letters that it needs long runs."""
     runs = (10, 10) if is_sequence else (4, 4)
-    parts = [np.zeros((0, copies.LENGTH), np.uint8)]
+    parts = [copies.NO_SIGNATURES]
     for start in range(0, len(texts), SIGNED_AT_ONCE):
         openings = [text[:SIGNED_CHARACTERS] for text in texts[start : start + SIGNED_AT_ONCE]]
         parts.append(copies.of_sets(*hash_ngrams(openings, runs), salt))

@@ -62,7 +62,8 @@ class ImagePreprocessor(Preprocessor):
         """From a small copy, with its brightness and contrast evened out, and from its mean colour."""
         small = np.empty((len(inputs), THUMBNAIL, THUMBNAIL, 3))
         for row, source in enumerate(progress("Comparing images", inputs)):
-            small[row] = images.load_image(source, 8 * THUMBNAIL).resize((THUMBNAIL,) * 2, Image.Resampling.BOX)
+            image = images.load_image(source, 8 * THUMBNAIL)
+            small[row] = np.asarray(image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX))
 
         colours = small.mean((1, 2), keepdims=True)
         patterns = (small - colours).reshape(len(small), -1)

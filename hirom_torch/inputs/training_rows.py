@@ -11,11 +11,13 @@ import scipy.sparse
 from .._util.progress import log
 from ..data import copies
 from ..data.holding_out import find_groups
-from ..data.provenance import fingerprint
+from ..data.provenance import Provenance, fingerprint
 from ..data.rows import Rows
 from ..errors import InputError
 from ..hierarchy import Hierarchy
 from . import Preprocessor, kind_of
+
+FEWEST_UNSEEN = 20
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class TrainingRows:
     batch_size: int | None
     workers: int | None
     seed: int = 0
-    signatures: np.ndarray = field(default_factory=lambda: np.zeros((0, copies.LENGTH), np.uint8))
+    signatures: np.ndarray = field(default_factory=lambda: copies.NO_SIGNATURES)
     groups: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
     def labelled_sets(self) -> list[tuple[Rows, scipy.sparse.csr_array]]:
@@ -66,10 +68,21 @@ class TrainingRows:
         groups = find_groups(named, pairs[are_copies], likeness[are_copies], len(signatures))
         return replace(self, signatures=signatures, groups=groups)
 
-    def all_signatures(self, preprocessor: Preprocessor, salt: int) -> np.ndarray:
-        """With those of the validation rows."""
-        of_val = [preprocessor.signatures(self.val.inputs, salt)] if self.val else []
-        return np.concatenate([self.signatures, *of_val])
+    def without_copies_in_val(self, preprocessor: Preprocessor, seen: Provenance) -> "TrainingRows":
+        """A validation row says nothing if its twin is learned. If too few are left, training rows are held out."""
+        if not self.val:
+            return self
+
+        learned = seen.including((), self.signatures_with_groups(seen.salt)).learned
+        unseen = np.flatnonzero(likeness_of(self.val, preprocessor, seen.salt, learned) == 0)
+        if left_out := len(self.val) - len(unseen):
+            log.info("%s validation rows are left out: they are near copies of training rows.", f"{left_out:,}")
+        if left_out and len(unseen) < FEWEST_UNSEEN:
+            return replace(self, val=None, val_target=None)
+        return replace(self, val=self.val.take(unseen), val_target=self.val_target[unseen])
+
+    def signatures_with_groups(self, salt: int) -> np.ndarray:
+        return np.concatenate([self.signatures, copies.distinct(_of_group_names(self.train, salt)[0])])
 
     def report_groups(self) -> None:
         sizes = np.bincount(self.groups)
@@ -93,3 +106,24 @@ class TrainingRows:
     def salt(self) -> int:
         """For signatures, so that those of two models cannot be compared."""
         return int(self.fingerprints[0].partition(":")[2][:12], 16)
+
+
+def signatures_of(rows: Rows, preprocessor: Preprocessor | None, salt: int) -> np.ndarray | None:
+    return preprocessor.signatures(rows.inputs, salt) if preprocessor else None
+
+
+def likeness_of(rows: Rows, preprocessor: Preprocessor, salt: int, seen: np.ndarray) -> np.ndarray:
+    """As `copies.likeness_to`, where a row of a group that was seen counts as seen."""
+    likeness = copies.likeness_to(preprocessor.signatures(rows.inputs, salt), seen)
+    of_names, named = _of_group_names(rows, salt)
+    if len(named):
+        likeness[named] = np.maximum(likeness[named], copies.likeness_to(of_names, seen) == 1)
+    return likeness
+
+
+def _of_group_names(rows: Rows, salt: int) -> tuple[np.ndarray, np.ndarray]:
+    """Their signatures, and the rows that have one. Only a column names the same groups in every file."""
+    has_names = rows.groups is not None and rows.schema.options.group_column
+    named = np.flatnonzero(rows.groups != "") if has_names else np.zeros(0, int)
+    names = (rows.groups[row].encode(errors="replace") for row in named)  # type: ignore[index]
+    return copies.of_exact(names, salt), named

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Unpack
 
+import numpy as np
 import pandas as pd
 from torch import Tensor, nn
 
@@ -19,6 +20,7 @@ from ..decoding.acceptance import Acceptance
 from ..decoding.branches import Branches, Labels
 from ..decoding.rules import RuleOptions
 from ..errors import InputError
+from ..familiarity import Familiarity
 from ..heads import HeadChoice
 from ..hierarchy import Hierarchy
 from ..inputs import Preprocessor, kind_of
@@ -48,6 +50,7 @@ class HierarchicalClassifier(ProbabilityModel):
         rule: What `decode` uses unless told otherwise: `hirom`, or `one_path` for an exclusive model. `fit` takes
             `non_empty` where rows always have a label.
         acceptance: The thresholds behind `accepted` and `safe_label`, from `diagnose` with a precision.
+        familiarity: What gives each answer its `familiarity`. Only `fit` makes it.
         settings: How it was fitted, for people to read.
 
     >>> own = hr.HierarchicalClassifier(torch.nn.Linear(8, 16), h)
@@ -77,7 +80,9 @@ class HierarchicalClassifier(ProbabilityModel):
         self.miss_cost = miss_cost
         self.rule = default_rule(self.hierarchy)
         self.acceptance: Acceptance | None = None
+        self.familiarity: Familiarity | None = None
         self.provenance = Provenance()
+        self.rehearsal: np.ndarray | None = None  # for `heads.rehearsing`
         self.settings: dict[str, Any] = {}
 
     @property

@@ -62,42 +62,59 @@ class Predictor:
         self.decoding |= options
         self.batch_size = batch_size or self._usual_batch_size()
 
-    def __call__(self, x: Any, fold: Tensor | None = None) -> Predictions:
-        """For what the backbone takes. With `fold`, from the members that did not learn from these rows."""
+    def __call__(self, x: Any, fold: Tensor | None = None, inputs: Any = None) -> Predictions:
+        """For what the backbone takes.
+
+        Args:
+            fold: For each row, the member that did not learn from it, and alone predicts it.
+            inputs: The same rows as a reader returns them, if their familiarity is needed.
+        """
         model = self.model
         head = model.head
         x, fold = to_device((x, head.checked_fold(fold)), model.device)
-        is_plain_input = fold is None and not isinstance(x, Precomputed)
+        familiarity = None if inputs is None else model.familiarity
+        is_plain = fold is None and not isinstance(x, Precomputed) and not (familiarity or head.ranks_by_itself)
 
         with evaluating(model):
-            if is_plain_input and self.lists_labels:
+            if is_plain and self.lists_labels:
                 return head.listed(model.backbone, x, model.slope, model.shift, self.min_marginal, self.k)
 
-            if is_plain_input and not head.ranks_by_itself:  # through `forward`, which a subclass may have changed
+            if is_plain:  # through `forward`, which a subclass may have changed
                 found: Any = DensePredictions(model.hierarchy, model(x))
             else:
-                features = model.features(x)
+                features = self.features(x)
                 with full_precision(model.device):
                     found = head.predictions(features, fold, model.slope, model.shift)
 
-        return found.within(self.branches) if self.branches else found
+            found = found.within(self.branches) if self.branches else found
+            if familiarity:
+                found.familiarity = familiarity(head, features, inputs)
+        return found
 
-    def in_batches(self, inputs: Any) -> Iterator[Predictions]:
+    def features(self, x: Any) -> Any:
+        """The backbone's output, for the labels that it lists if it can."""
+        backbone: Any = self.model.backbone
+        with evaluating(self.model):
+            if self.lists_labels and hasattr(backbone, "listed") and not isinstance(x, Precomputed):
+                return backbone.listed(x)
+            return self.model.features(to_device(x, self.model.device))
+
+    def in_batches(self, inputs: Any, with_familiarity: bool = False) -> Iterator[Predictions]:
         """For inputs as a reader returns them."""
-        return map(self, self.input_batches(inputs))
+        return (self(x, inputs=part if with_familiarity else None) for part, x in self.input_batches(inputs))
 
-    def input_batches(self, inputs: Any) -> Iterator[Any]:
-        """What the backbone takes, for inputs as a reader returns them."""
+    def input_batches(self, inputs: Any) -> Iterator[tuple[Any, Any]]:
+        """Some of the inputs at a time, and what the backbone takes for them."""
         preprocessor = self.model.preprocessor
         for start in range(0, inputs.shape[0], self.batch_size):
             part = take(inputs, slice(start, start + self.batch_size))
-            yield preprocessor.of_inputs(part) if preprocessor else self.model.accept(part)
+            yield part, preprocessor.of_inputs(part) if preprocessor else self.model.accept(part)
 
     def probs(self, inputs: Any) -> Tensor:
         """Of all labels, on the model's device."""
         model = self.model
         with evaluating(model):
-            batches = [model(to_device(x, model.device)) for x in self.input_batches(inputs)]
+            batches = [model(to_device(x, model.device)) for _, x in self.input_batches(inputs)]
         return torch.cat([model.slope.new_zeros(0, len(model.hierarchy)), *batches])
 
     def _goes_by_threshold(self) -> bool:
@@ -118,4 +135,4 @@ class Predictor:
 
 def _can_list(model: "HierarchicalClassifier") -> bool:
     is_on_kernels = model.device.type == "cpu" and model.slope.dtype == torch.float32
-    return model.head.lists_labels and is_on_kernels and not model.unknown_below
+    return model.head.lists_labels and is_on_kernels and (model.head.ranks_by_itself or not model.unknown_below)

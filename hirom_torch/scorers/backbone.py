@@ -60,6 +60,12 @@ class Scorers(MultiView):
         return sum(len(scorer.priors) for scorer in self.scorers.values())
 
     @property
+    def familiar_sources(self) -> list[int]:
+        """The places of the scores that fall for a row unlike any in training."""
+        owned = [(scorer, source) for scorer in self.scorers.values() for source in range(len(scorer.priors))]
+        return [place for place, (scorer, source) in enumerate(owned) if source == scorer.familiar_source]
+
+    @property
     def scores_every_label(self) -> bool:
         return not all(scorer.lists_cells for scorer in self.scorers.values())
 
@@ -96,7 +102,7 @@ class Scorers(MultiView):
         rows = _as_score(self.row_counts).expand(features.dense.shape[0], 1, -1)
         values = torch.cat([*scores, rows], dim=1)
         if self.graph is None:
-            return Scores(values)
+            return Scores(values, points=features.standardized)
 
         proposed = torch.arange(len(self.nodes), device=values.device) == self.commonest
         for scorer, own in zip(self.scorers.values(), scores):
@@ -105,7 +111,9 @@ class Scorers(MultiView):
         labels = len(self.nodes.hierarchy)
         by_label = proposed[:, :labels] | proposed.index_select(1, self.nodes.ending)
         with_ancestors = self.graph.sum_below(by_label.float()) > 0
-        return Scores(values, is_listed=torch.cat([with_ancestors, proposed[:, labels:]], dim=1))
+        return Scores(
+            values, is_listed=torch.cat([with_ancestors, proposed[:, labels:]], dim=1), points=features.standardized
+        )
 
     def of_candidates(self, features: Features) -> Scores:
         """The same for the listed nodes alone, on a CPU."""
@@ -125,7 +133,7 @@ class Scorers(MultiView):
         listed = torch.from_numpy(nodes)
         places = listed.clamp(max=count - 1)
         values = [*_in_places(scores, listed, places, count), _as_score(self.row_counts[places])[:, None]]
-        return Scores(torch.cat(values, dim=1), listed, torch.from_numpy(above), listed < count)
+        return Scores(torch.cat(values, dim=1), listed, torch.from_numpy(above), listed < count, features.standardized)
 
     def _best_endings(self, scores: Tensor) -> Tensor:
         """Those that tie with the first to be left out are left out too, so that no order of labels decides."""

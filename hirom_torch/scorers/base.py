@@ -48,6 +48,7 @@ class Scorer(Fixed, ABC):
         settings: Values for the fit to choose among: the usual one, and then runs of others that lead away from it.
         needs_rows: False for a scorer that can do with the labels' names alone.
         lists_cells: Whether it has `cells`.
+        familiar_source: Which of its scores, if any, is low for every label in a row unlike those of training.
         reads_words: Whether it needs `Features.words`, which take time to find.
     """
 
@@ -55,6 +56,7 @@ class Scorer(Fixed, ABC):
     settings: ClassVar[Sequence[Any]] = [None]
     needs_rows: ClassVar[bool] = True
     lists_cells: ClassVar[bool] = False
+    familiar_source: ClassVar[int | None] = None
     reads_words: ClassVar[bool] = False
 
     def __init__(self, nodes: Nodes, **config: Any) -> None:

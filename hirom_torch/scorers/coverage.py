@@ -1,5 +1,6 @@
 """How much of a label's name a text holds. This finds a label that a long text mentions once."""
 
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -134,7 +135,7 @@ def _word_counts(
     owners: np.ndarray,
     names: scipy.sparse.csr_array,
     endings: scipy.sparse.csr_array,
-    batches: list[tuple[Tensor, ...]],
+    batches: Sequence[tuple[Tensor, ...]],
 ) -> np.ndarray:
     """As `Coverage.word_counts`."""
     used = [scipy.sparse.csr_array((0, names.shape[1]), dtype=bool)]

@@ -32,6 +32,7 @@ class _Neighbours(Scorer):
 
     priors = [Prior(1, 0.5), Prior(2)]
     lists_cells = True
+    familiar_source = 1
 
     def __init__(self, nodes: Nodes, **config: object) -> None:
         super().__init__(nodes, **config)

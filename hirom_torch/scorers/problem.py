@@ -58,6 +58,7 @@ class Problem:
     target: scipy.sparse.csr_array
     prepared: Parts
     positions: np.ndarray
+    row_numbers: np.ndarray
     parts: CombinedPreprocessor
     as_features: Callable[[Views], Features]
     label_text: LabelText
@@ -74,7 +75,8 @@ class Problem:
         return self.target.shape[0]
 
     def take(self, rows: Any) -> "Problem":
-        return replace(self, target=self.target[rows], prepared=self.prepared[rows], positions=self.positions[rows])
+        by_row = ("target", "prepared", "positions", "row_numbers")
+        return replace(self, **{name: getattr(self, name)[rows] for name in by_row})
 
     def features(self, rows: Any = slice(None)) -> Features:
         return self.as_features(as_views(self.parts, self.prepared[rows]))

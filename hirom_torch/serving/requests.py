@@ -28,7 +28,8 @@ OPTIONS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "explain": ("true or false", lambda value: isinstance(value, bool)),
     "only": ("a list of labels", lambda value: _are_labels(value)),
     "exclude": ("a list of labels", lambda value: _are_labels(value)),
-    "miss_cost": ("a number or a name", lambda value: type(value) in (int, float, str)),
+    "miss_cost": ("a number or a name", lambda value: isinstance(value, str) or _is_number(value)),
+    "min_familiarity": ("a number from 0 to 1", lambda value: _is_number(value) and 0 <= value <= 1),
 }
 
 
@@ -157,6 +158,10 @@ def _features(value: Any, first_feature: int | None) -> scipy.sparse.csr_array:
 
     columns = np.array([int(key) - first for key in value], np.int32)
     return scipy.sparse.csr_array((values, (np.zeros_like(columns), columns)), (1, limits.SPARSE_FEATURES))
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e300
 
 
 def _are_labels(value: Any) -> bool:

@@ -1,10 +1,11 @@
 """A model as JSON values and tensors, and back. Every part is rebuilt from a closed table of names."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ from ..data.provenance import Provenance
 from ..data.rows import Schema
 from ..decoding.acceptance import Acceptance
 from ..errors import InputError
+from ..familiarity import Familiarity
 from ..heads import HEADS, Head, HeadChoice
 from ..heads.shared import HEADS as OF_SCORERS
 from ..hierarchy import Hierarchy
@@ -23,7 +25,7 @@ from .folder import opening, read
 from .migrations import Description
 
 PREPROCESSOR = "preprocessor."
-SIGNATURES = "provenance.signatures"
+REHEARSAL = "rehearsal."
 
 Model = TypeVar("Model")
 
@@ -35,9 +37,10 @@ def describe(model: Any) -> tuple[Description, dict[str, Tensor]]:
         preprocessor, arrays = describe_preprocessor(model.preprocessor)
         tensors |= {PREPROCESSOR + name: torch.tensor(array) for name, array in arrays.items()}
 
-    provenance = asdict(model.provenance)
-    if (signatures := provenance.pop("signatures")) is not None:
-        tensors[SIGNATURES] = torch.from_numpy(signatures)
+    if model.rehearsal is not None:
+        tensors[f"{REHEARSAL}centres"] = torch.from_numpy(model.rehearsal)
+    provenance = _split_arrays("provenance", model.provenance, tensors)
+    familiarity = model.familiarity and _split_arrays("familiarity", model.familiarity, tensors)
 
     description = {
         "miss_cost": model.miss_cost,
@@ -49,6 +52,7 @@ def describe(model: Any) -> tuple[Description, dict[str, Tensor]]:
         "members": model.head.members,
         "settings": model.settings,
         "provenance": provenance,
+        "familiarity": familiarity,
         "backbone": describe_backbone(model.backbone),
         "head": _describe_head(model.head),
         "schema": model.schema and asdict(model.schema),
@@ -75,10 +79,11 @@ def build(
 ) -> Model:
     # Fresh weights are drawn before the saved ones replace them, which must not move the caller's seed.
     with torch.random.fork_rng(devices=[]):
-        names = [name for name in tensors if name.startswith(PREPROCESSOR)]
-        arrays = {name.removeprefix(PREPROCESSOR): tensors.pop(name).numpy() for name in names}
+        arrays = _take_arrays(PREPROCESSOR, tensors)
+        provenance = saved["provenance"] | _take_arrays("provenance.", tensors)
+        familiarity = saved.get("familiarity") and saved["familiarity"] | _take_arrays("familiarity.", tensors)
+        rehearsal = _take_arrays(REHEARSAL, tensors)
 
-        signatures = tensors.pop(SIGNATURES).numpy() if SIGNATURES in tensors else None
         hierarchy = Hierarchy(**saved["hierarchy"])
         model: Any = make_model(
             rebuild_backbone(saved["backbone"], hierarchy) if backbone is None else backbone,
@@ -96,11 +101,25 @@ def build(
         model.rule = saved["rule"]
         model.acceptance = saved.get("acceptance") and Acceptance(**saved["acceptance"])
         model.settings = saved["settings"]
-        fitted_on = tuple(saved["provenance"]["fitted_on"])
-        model.provenance = Provenance(**saved["provenance"] | {"fitted_on": fitted_on}, signatures=signatures)
+        model.provenance = Provenance(**provenance | {"fitted_on": tuple(provenance["fitted_on"])})
+        model.familiarity = familiarity and Familiarity(**familiarity)
+        model.rehearsal = rehearsal.get("centres")
         model.schema = Schema.from_dict(saved["schema"])
 
     return model
+
+
+def _split_arrays(name: str, values: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """A dataclass's JSON values. Its arrays join the tensors."""
+    found = {field.name: getattr(values, field.name) for field in fields(values)}
+    arrays = {key: value for key, value in found.items() if isinstance(value, np.ndarray)}
+    tensors |= {f"{name}.{key}": torch.tensor(array) for key, array in arrays.items()}
+    return {key: value for key, value in found.items() if key not in arrays}
+
+
+def _take_arrays(prefix: str, tensors: dict[str, Tensor]) -> dict[str, np.ndarray]:
+    names = [name for name in tensors if name.startswith(prefix)]
+    return {name.removeprefix(prefix): tensors.pop(name).numpy() for name in names}
 
 
 def _heads() -> dict[str, type[Head]]:

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..errors import InputError
 from ..model import HierarchicalClassifier
-from ..storage.description import PREPROCESSOR, build, describe
+from ..storage.description import build, describe
 from ..storage.migrations import FORMAT_VERSION, migrate
 
 
@@ -18,8 +18,9 @@ def described(model: HierarchicalClassifier, options: dict[str, Any]) -> dict[st
     block: dict[str, Any] = {"options": options}
     with suppress(InputError, TypeError):  # it has parts that no description can hold
         description, tensors = describe(model)
+        weights = model.state_dict()
         block["model"] = json.dumps({"format": FORMAT_VERSION, **description})
-        block["arrays"] = {name: tensor for name, tensor in tensors.items() if name.startswith(PREPROCESSOR)}
+        block["arrays"] = {name: tensor for name, tensor in tensors.items() if name not in weights}
     return block
 
 

@@ -7,7 +7,9 @@ from typing import Any
 import lightning.pytorch as pl
 from torch.utils.data import DataLoader
 
+from ..data.targets import encode_targets
 from ..errors import InputError
+from ..evaluation.seen import without_seen
 from ..inputs.reading.training_rows import read_labelled, read_training_rows
 from ..model import HierarchicalClassifier
 from .batches import Split
@@ -56,7 +58,10 @@ class DataModule(pl.LightningDataModule):
             raise InputError("name the test data with --data.test FILE")
 
         rows, target = read_labelled(self.rows.test, self.rows.train.schema, self.hierarchy, strict=False)
-        return self._loader(self.splits.prepare(rows.inputs, target), self.splits.scoring_batch_size)
+        unseen: Any = without_seen(self.splits.model, rows)[0]
+        if unseen is not rows:
+            target = encode_targets(unseen, self.hierarchy, strict=False).closed
+        return self._loader(self.splits.prepare(unseen.inputs, target), self.splits.scoring_batch_size)
 
     def _loader(self, split: Split, batch_size: int, shuffle: tuple[int, int] | None = None) -> DataLoader:
         rank, processes = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)

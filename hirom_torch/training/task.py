@@ -111,7 +111,10 @@ class Task(pl.LightningModule):
             self.model.train()
 
     def on_train_start(self) -> None:
-        self.model.reset_calibration()  # it belongs to the weights as they were
+        """All this belongs to the weights as they were."""
+        self.model.reset_calibration()
+        self.model.familiarity = None
+        self.model.rehearsal = None
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         """On the host, checking a batch costs the device no time."""

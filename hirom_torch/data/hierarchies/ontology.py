@@ -48,7 +48,9 @@ def from_terms(terms: list[Term], namespace: str | None) -> Hierarchy:
         descriptions={name: term.definition for name, term in kept.items()},
     )
     hierarchy.obsolete = {term.id: term.replaced_by for term in terms if term.is_obsolete}
-    hierarchy.elsewhere = {other for name, term in live.items() if name not in kept for other in [name, *term.alt_ids]}
+    hierarchy.elsewhere = frozenset(
+        other for name in live.keys() - kept.keys() for other in [name, *live[name].alt_ids]
+    )
     return hierarchy
 
 

@@ -16,6 +16,7 @@ from ...data.rows import Rows, Schema, concatenate, row_numbers
 from ...errors import InputError, InputWarning
 from .. import kind_of
 from .joining import with_label_file, with_one_row_an_id
+from .reviewed import with_reviews_applied
 from .tables import read_table
 
 Paths = PathLike | Sequence[PathLike]
@@ -49,7 +50,9 @@ def read_data(
     rows = concatenate(chunks)
     if not labelled:
         return rows
-    return with_label_file(rows, options) if options and options.labels else with_one_row_an_id(rows)
+    return (
+        with_label_file(rows, options) if options and options.labels else with_one_row_an_id(with_reviews_applied(rows))
+    )
 
 
 def read_chunks(

@@ -78,6 +78,12 @@ def _with_header_as_row(chunk: Chunk) -> Chunk:
     return Chunk(pd.concat([header, chunk.frame]), [chunk.places[0].rpartition(" ")[0] + " 1", *chunk.places])
 
 
+def input_keys(rows: Rows) -> list[object]:
+    """Equal for rows whose inputs are."""
+    is_table = isinstance(rows.inputs, pd.DataFrame)
+    return pd.util.hash_pandas_object(rows.inputs, index=False).tolist() if is_table else rows.inputs.tolist()
+
+
 def with_one_row_an_id(rows: Rows) -> Rows:
     """Rows that share their id and their inputs are one row, if the file gives such rows different labels."""
     if (
@@ -88,7 +94,7 @@ def with_one_row_an_id(rows: Rows) -> Rows:
         return rows
 
     is_table = isinstance(rows.inputs, pd.DataFrame)
-    inputs = pd.util.hash_pandas_object(rows.inputs, index=False).tolist() if is_table else rows.inputs.tolist()
+    inputs = input_keys(rows)
     keys = inputs if rows.is_numbered else list(zip(rows.ids, inputs))
     times = Counter(keys)
 

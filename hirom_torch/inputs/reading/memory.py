@@ -15,6 +15,7 @@ from ...data.options import ReadOptions
 from ...data.rows import Rows, Schema, row_numbers
 from ...errors import InputError
 from .. import KINDS, kind_of
+from .reviewed import review_of, with_reviews_applied
 from .tables import group_names, infer_schema
 
 SOURCE = "the data"
@@ -55,7 +56,10 @@ def make_rows(
     frame = inputs if isinstance(inputs, pd.DataFrame) else _as_frame(inputs, schema)
     schema = schema or _schema_of(frame, names, options)
     values = kind_of(schema).from_table(Chunk(frame, places), schema, options, SOURCE)
-    return Rows(schema, values, names, row_numbers(count), places, is_numbered=True, groups=group_names(frame, options))
+    rows = Rows(schema, values, names, row_numbers(count), places, is_numbered=True, groups=group_names(frame, options))
+    return with_reviews_applied(
+        replace(rows, review=review_of(Chunk(frame, places), names, options) if labels is None else None)
+    )
 
 
 def _own_labels(inputs: Any, places: list[str], options: ReadOptions) -> list[list[str]]:

@@ -18,10 +18,12 @@ from ...data.options import WAYS_TO_LABEL, ReadOptions, as_list
 from ...data.rows import Rows, Schema, object_array, row_numbers
 from ...errors import InputWarning, some
 from .. import KINDS, kind_of
+from .reviewed import review_of
 
 NOT_NAMED = "not named in text_columns or feature_columns"
 OUR_COLUMNS = re.compile(
     r"(ranked[ _]?)?(probabilities|names)|ranked|accepted|safe[ _](label|name)|explanation|id|input .*"
+    r"|familiarity|checked|predicted"
 )
 COUNTED_ROWS = 10
 
@@ -58,7 +60,8 @@ def read_table(path: PathLike, options: ReadOptions, schema: Schema | None, labe
 
         labels: list[Any] = table_labels(chunk, label_columns, options) if has_labels else [None] * len(frame)
         rows = table_rows(chunk, labels, schema, options, path)
-        yield rows if labelled else replace(rows, cells=frame)
+        review = review_of(chunk, labels, options) if has_labels else None
+        yield replace(rows, review=review) if labelled else replace(rows, cells=frame)
 
 
 def infer_schema(frame: pd.DataFrame, label_columns: list[str], options: ReadOptions, source: object) -> Schema:

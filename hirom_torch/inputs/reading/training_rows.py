@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+import numpy as np
 import scipy.sparse
 
 from ..._util.progress import log
@@ -16,11 +17,14 @@ from ...data.rows import Rows, Schema, object_array
 from ...data.targets import encode_targets, hierarchy_of, warn_of_unseen
 from ...errors import InputError, InputWarning, some
 from ...hierarchy import Hierarchy
+from ...hierarchy.counts import most_specific
 from ...hierarchy.label_text import has_meaningful_names
 from ..training_rows import TrainingRows
 from .files import read_data
 from .summary import summary
 
+FEW_EMPTY_ROWS = 20
+FEW_EMPTY_SHARE = 0.2
 HIERARCHY_OPTIONS = ("format", "subtree", "namespace", "path_names", "separator", "encoding", "language")
 
 
@@ -36,6 +40,7 @@ def read_training_rows(
     batch_size: int | None = None,
     workers: int | None = None,
     label_map: str | dict[str, str] | None = None,
+    empty_labels: str | None = None,
     _earlier: Schema | None = None,
     **options: Any,
 ) -> TrainingRows:
@@ -53,6 +58,8 @@ def read_training_rows(
         batch_size: Rows per step and process. Default: chosen for the backbone.
         workers: Processes that prepare batches. Default: none on a CPU, several for images on a GPU.
         label_map: With init_from, a table with the columns old and new, for labels whose names changed.
+        empty_labels: What a row without labels means: none, if it belongs nowhere, or unlabelled, to leave it out.
+            Default: none, unless many rows are empty and the others have one path each.
         _earlier: That model's schema. Its columns are read unless others are named.
     """
     reading = reading_options(ReadOptions(**options), _earlier)
@@ -67,7 +74,11 @@ def read_training_rows(
     labels = given or hierarchy_of(train_rows)
     target = encode_targets(train_rows, labels, strict=True).closed
 
+    train_rows, target = _without_unlabelled(train_rows, target, labels, empty_labels)
+
     val_rows, val_target = read_labelled(val, train_rows.schema, labels, strict=bool(given)) if val else (None, None)
+    if val_rows and empty_labels == "unlabelled":
+        val_rows, val_target = _without_unlabelled(val_rows, val_target, labels, empty_labels)
     if train and (len(train_rows) < 2 - bool(_earlier) or not target.nnz):
         raise InputError("training needs at least two rows, and at least one label among them")
     if train:
@@ -75,10 +86,19 @@ def read_training_rows(
     if train and not _earlier:
         warn_of_unseen(target, labels)
 
-    sizes = {"val_fraction": val_fraction, "batch_size": batch_size, "workers": workers}
     return TrainingRows(
-        train_rows, target, labels, val_rows, val_target, test, unknown_below, _label_map(label_map), **sizes
-    )  # type: ignore[arg-type]
+        train=train_rows,
+        target=target,
+        hierarchy=labels,
+        val=val_rows,
+        val_target=val_target,
+        test=test,
+        unknown_below=unknown_below,
+        label_map=_label_map(label_map),
+        val_fraction=val_fraction,
+        batch_size=batch_size,
+        workers=workers,
+    )
 
 
 def read_labelled(
@@ -123,6 +143,28 @@ def _read_training(source: Any, hierarchy: Hierarchy | None, reading: ReadOption
     if earlier and earlier.kind == rows.schema.kind:
         _check_same_columns(earlier, rows.schema)
     return rows
+
+
+def _without_unlabelled(rows: Rows, target: Any, hierarchy: Hierarchy, meaning: str | None) -> tuple[Rows, Any]:
+    if meaning not in (None, "none", "unlabelled"):
+        raise InputError(f"empty_labels must be none or unlabelled; found {meaning!r}")
+
+    labelled = np.flatnonzero([bool(labels) for labels in rows.labels])
+    empty = len(rows) - len(labelled)
+    if meaning == "unlabelled" and empty:
+        log.info("%s rows without labels are left out.", f"{empty:,}")
+        return rows.take(labelled), target[labelled]
+
+    # A 0 in a column of its own, or a format in which every row lists its labels, leaves no doubt.
+    is_explicit = rows.schema.options.label_columns or rows.hierarchy or rows.schema.kind == "sparse"
+    if meaning is None and not is_explicit and empty > max(FEW_EMPTY_ROWS, FEW_EMPTY_SHARE * len(rows)):
+        endings = most_specific(target[labelled], hierarchy)
+        if len(np.unique(endings.indices)) > 1 and (np.diff(endings.indptr) == 1).mean() > 0.9:
+            raise InputError(
+                f"{empty:,} of {len(rows):,} rows have no label, and the others one path each. If those are not "
+                "labelled yet, give --data.empty_labels unlabelled; if they belong nowhere, --data.empty_labels none"
+            )
+    return rows, target
 
 
 def _label_map(source: Any) -> list[tuple[str, str]]:

@@ -12,6 +12,7 @@ MOST_MEMBERS = 10
 MANY_ROWS = 20_000  # with more, batches are larger and sparse features get one network
 ENSEMBLE_HEAD_WEIGHTS = 20_000_000  # training takes about 40 bytes for each
 FINE_TUNING_BATCH_SIZE = 32
+EPOCHS_OF_UPDATE = 0.15  # of those of a fresh fit
 
 
 def batch_size_for(rows: int, labels: int) -> int:

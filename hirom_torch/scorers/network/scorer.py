@@ -1,5 +1,6 @@
 """An ensemble of small networks under masked sigmoids or a softmax, trained in a plain loop."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,14 +17,16 @@ from ...backbones.optimizing import parameter_groups, warm_up_and_decay
 from ...heads import SigmoidHead, SoftmaxHead
 from ...heads.nodes import Nodes
 from ...heads.objective import Objective
+from ...heads.rehearsing import copy_weights, rehearsal_of, teach, with_new_rows
 from ...hierarchy.counts import count_labels
 from ...inputs.bags import commonest
 from ...recipe import Recipe
 from ..base import LOG_ODDS_RANGE, Prior, Scorer, as_score
-from ..problem import Features, Fold, Problem
+from ..problem import Changes, Features, Fold, Problem
 from . import presets
 from .layers import dense_network, sparse_network
 
+SAMPLED_ROWS = 3_000
 TRIAL_STEPS = 250
 SPARSE_FEATURES = 40_000
 ROWS_PER_LABEL = 100  # on bags a network takes longer than all other scorers, and gains only where labels have many
@@ -72,6 +75,34 @@ class Network(Scorer):
         self.config["reach"] = 0.0
         self._train_anew(problem, _filled(problem))
 
+    def updated(self, problem: Problem, changes: Changes) -> Self:
+        """With all earlier rows the whole network goes on learning for a while. With only new ones, its head does."""
+        scorer = type(self)(problem.nodes, reach=0.0)
+        scorer._use(copy.deepcopy(self.network), self.config["is_softmax"])
+        if problem.bags is not None:
+            scorer.keep(
+                slots=np.where(changes.features >= 0, self.slots.numpy()[changes.features], -1).astype(np.int32)
+            )
+
+        old_label = changes.nodes[: len(problem.nodes.hierarchy)]
+        counts = count_labels(_label_target(problem), scorer.head.hierarchy, problem.unknown_below)
+        scorer.head.start(counts.positives, counts.eligible)
+        if changes.has_all_rows:
+            recipe = _filled(problem)
+            epochs = problem.recipe.epochs or max(1, round(presets.EPOCHS_OF_UPDATE * (recipe.epochs or 1)))
+            copy_weights(self.head, scorer.head, old_label)
+            scorer._train(problem, replace(recipe, epochs=epochs), counts.positives)
+            return scorer
+
+        with torch.no_grad():
+            features = scorer.eval()._hidden(problem.features())
+        target = torch.from_numpy(_label_target(problem).toarray())
+        known = scorer.head.graph.known(target) if problem.unknown_below else None
+
+        teach(self.head, scorer.head, old_label, self.rehearsal.numpy(), features, target, known)
+        scorer.keep(rehearsal=with_new_rows(self.rehearsal.numpy(), features))
+        return scorer
+
     def forward(self, features: Features) -> Tensor:
         is_held_out = features.positions is not None and self.config["reach"]
         fold = self._member_without(features.positions) if is_held_out else None
@@ -102,9 +133,6 @@ class Network(Scorer):
 
     def _train_anew(self, problem: Problem, recipe: Recipe) -> None:
         is_softmax = (np.diff(problem.endings.indptr) <= 1).mean() >= SINGLE_PATH_SHARE
-        if is_softmax:  # its loss already compares all labels on every row
-            recipe = replace(recipe, marginal_weight=problem.recipe.marginal_weight or 0.0)
-
         if problem.bags is None:
             assert problem.dense.standardized is not None
             self._use(dense_network(recipe, problem.dense.standardized, _views(problem)), bool(is_softmax))
@@ -124,7 +152,9 @@ class Network(Scorer):
         head = self.head
         device = problem.device
         target = _label_target(problem)
-        objective = Objective(head, positives, recipe.marginal_weight, recipe.brier_weight or 0.0).to(device)
+        # A softmax already compares all labels on every row.
+        marginal_weight = problem.recipe.marginal_weight if self.config["is_softmax"] else recipe.marginal_weight
+        objective = Objective(head, positives, marginal_weight or 0.0, recipe.brier_weight or 0.0).to(device)
         self.train().to(device)
 
         weights = dict(self.named_parameters())
@@ -160,6 +190,10 @@ class Network(Scorer):
         if by_label is not None:
             head.weight.data.copy_(by_label.data.mT)
         self.eval().cpu()
+
+        with torch.no_grad():
+            sample = np.random.default_rng(0).permutation(len(problem))[:SAMPLED_ROWS]
+            self.keep(rehearsal=rehearsal_of(self._hidden(problem.features(sample)), len(problem)))
 
 
 def _label_target(problem: Problem) -> Any:

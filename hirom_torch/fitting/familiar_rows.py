@@ -1,0 +1,58 @@
+"""Fitting a model's `Familiarity`: what the training rows are like, and how held-out rows score against that."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from ..data.rows import take
+from ..familiarity import MOST_TEXTS, Familiarity, as_table, texts_in, word_hashes
+from ..inputs.training_rows import TrainingRows
+from ..scorers import Scorers
+from .new_model import Learned
+
+FEWEST_ROWS = 10
+
+
+@torch.no_grad()
+def fit_familiarity(learned: Learned, rows: TrainingRows) -> Familiarity | None:
+    """No held-out row may count towards what it is compared with. So without validation rows, the centres come from
+    half the groups and the reference from the other half, and a word is known only if two groups have it."""
+    model, held_out, points, point_rows = learned
+    backbone = model.backbone
+    sources = backbone.familiar_sources if isinstance(backbone, Scorers) else []
+    is_angular = not isinstance(backbone, Scorers) or backbone.encoder is not None
+
+    is_halved = points is not None and not rows.val
+    is_reference = np.unique(rows.groups, return_inverse=True)[1] % 2 == 1
+    if points is not None and is_halved:
+        points = points[~is_reference[point_rows]]
+    familiarity = Familiarity(sources, is_angular, {}).including(rows.train, points)
+
+    known_words = None if rows.val or not len(familiarity.words) else _words_of_two_groups(rows)
+    source = rows.val or rows.train
+    numbers = np.concatenate([batch.inputs.row.numpy() for batch in held_out])
+    signals = np.concatenate(
+        [
+            familiarity.signals(
+                model.head, batch.inputs.features, take(source.inputs, batch.inputs.row.numpy()), known_words
+            )
+            for batch in held_out
+        ]
+    )
+
+    counts = is_reference[numbers] if is_halved else np.ones(len(numbers), bool)
+    if counts.sum() < FEWEST_ROWS:
+        return None
+
+    signals = signals[counts]
+    familiarity = replace(familiarity, scaling=np.stack([signals.mean(0), 1 / signals.std(0).clip(min=0.02)]))
+    return replace(familiarity, reference=np.sort(familiarity.sums(signals, take(source.inputs, numbers[counts]))))
+
+
+def _words_of_two_groups(rows: TrainingRows) -> np.ndarray:
+    words, owners = word_hashes(texts_in(rows.train.inputs)[:MOST_TEXTS])
+    pairs = np.unique(words.astype(np.int64) * len(rows.groups) + rows.groups[owners])
+
+    distinct, groups = np.unique(pairs // len(rows.groups), return_counts=True)
+    return as_table(distinct[groups > 1])
