@@ -1,4 +1,4 @@
-"""The accuracy tables: `hirom fit` with no options, beside scikit-learn, a flat network and the blind baseline.
+"""The accuracy tables: `hirom fit` with no options, beside scikit-learn and the blind baseline.
 
 Finished rows are kept under runs/, so this can be stopped and started again.
 """
@@ -6,8 +6,8 @@ Finished rows are kept under runs/, so this can be stopped and started again.
 import argparse
 import json
 import warnings
-from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -38,7 +38,8 @@ def measure(name, seed):
 
     model = hr.load(out)
     test = hr.read_data(files.test, schema=model.schema)
-    result = hr.evaluate(model, test, "balanced", rule="leaf" if FINE_TUNED.get(name, name) in ONE_PATH else "hirom")
+    rule = "leaf" if FINE_TUNED.get(name, name) in ONE_PATH else "hirom"
+    result = hr.evaluate(model, test, "balanced", rule=rule, include_seen=True)
     result |= {"seconds": run.seconds, "gigabytes": run.gigabytes, "settings": model.settings}
 
     probs = model.predict_probs(test.inputs)
@@ -69,24 +70,15 @@ def on_paper_terms(name, model, probs, target):
 
 
 def measure_others(name):
-    """scikit-learn; and for a table one network of the recipe's, under flat sigmoids and under our heads."""
+    """scikit-learn."""
     files = files_of(name)
     train = hr.read_data(files.train)
     test = hr.read_data(files.test, schema=train.schema)
     hierarchy = hr.read_hierarchy(files.hierarchy) if files.hierarchy else hierarchy_of(train)
     known, target = (encode_targets(rows, hierarchy, strict=False).closed.toarray() for rows in (train, test))
 
-    def precision(scores):
-        return float(hr.micro_average_precision(scores, target, hierarchy, ignore=go_roots(hierarchy)))
-
-    by_sklearn = precision(simple.label_scores(train, known, test))
-    if name not in TABULAR:
-        return by_sklearn, None, None
-
-    with_ancestors = replace(train, labels=hierarchy.names_of(known))
-    flat = hr.fit(with_ancestors, hierarchy=hr.Hierarchy(hierarchy.names), members=1, marginal_weight=0)
-    ours = hr.fit(train, members=1)
-    return by_sklearn, precision(flat.predict_probs(test.inputs)), hr.evaluate(ours, test)["micro_ap"]
+    scores = simple.label_scores(train, known, test)
+    return float(hr.micro_average_precision(scores, target, hierarchy, ignore=go_roots(hierarchy)))
 
 
 def loss_rows(name, run):
@@ -112,20 +104,18 @@ def main():
     losses = []
     margins = []
     for name in options.sets:
-        others = [None] * 3
+        others = None
         if name in [*TABULAR, *OTHERS] and options.skip != "others":
-            others = kept(f"accuracy/{name}-others", partial(measure_others, name))
+            others = kept(f"accuracy/{name}-others", partial(measure_others, name), [Path(simple.__file__)])
         if options.skip == "ours":
             continue
 
-        seeds = range(3 if name == "eisen_FUN" else 1)
-        runs = [kept(f"accuracy/{name}-{seed}", partial(measure, name, seed)) for seed in seeds]
-        first = runs[0]
-        ours = float(np.mean([run["micro_ap"] for run in runs]))
+        first = kept(f"accuracy/{name}-0", partial(measure, name, 0))
+        ours = first["micro_ap"]
         published, _ = PUBLISHED.get(name, (None, []))
 
-        cost = f"{max(run['seconds'] for run in runs):.0f}", f"{max(run['gigabytes'] for run in runs):.1f}"
-        precision.append([name, first["baseline"]["micro_ap"], *others, published, ours, *cost])
+        cost = f"{first['seconds']:.0f}", f"{first['gigabytes']:.1f}"
+        precision.append([name, first["baseline"]["micro_ap"], others, published, ours, *cost])
         margins += [ours - published] if published else []
 
         if first["rule"] == "leaf":
@@ -134,8 +124,7 @@ def main():
         else:
             losses += loss_rows(name, first)
 
-    networks = ["One network, flat", "One network, our heads"]
-    print_table(["Set", "Blind", "scikit-learn", *networks, "C-HMCNN", "Ours", "Fit, s", "Fit, GB"], precision)
+    print_table(["Set", "Blind", "scikit-learn", "C-HMCNN", "Ours", "Fit, s", "Fit, GB"], precision)
     print_table(["Set", "Paper's HIROM", "Blind", "Ours", "Our risk", "Expected / true", "Calibration error"], losses)
     if margins:
         print(f"Against C-HMCNN on {len(margins)} sets: mean {np.mean(margins):+.4f}, least {min(margins):+.4f}")

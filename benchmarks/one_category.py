@@ -68,7 +68,7 @@ def measure_ours(case):
     if name == "caltech101":
         return run._asdict() | score_images(model, files, test, target)
 
-    result = hr.evaluate(model, test) | run._asdict()
+    result = hr.evaluate(model, test, include_seen=True) | run._asdict()
     if name == "mwpd":
         probs = model.predict_probs(test.inputs)
         result["rows_with_a_path"] = float(model.decode(probs).any(1).double().mean())
@@ -150,7 +150,7 @@ def measure_change():
         started = time.perf_counter()
         model = hr.fit(files.train, hierarchy=hierarchy, text_columns=files.text_columns, **options)
         seconds = time.perf_counter() - started
-        scores = hr.evaluate(model, test)
+        scores = hr.evaluate(model, test, include_seen=True)
         results.append([scores["accuracy"], scores["confidence"], f"{seconds:.1f}"])
 
     return results

@@ -75,7 +75,7 @@ def fit_go(rows):
 
 def evaluate(rows):
     file = titles(hr.load(FOLDER / "texts").hierarchy, rows, FOLDER / "test.csv")
-    return scored(hirom("evaluate", FOLDER / "texts", file, "--json"))
+    return scored(hirom("evaluate", FOLDER / "texts", file, "--json", "--include_seen"))
 
 
 def predict(rows):

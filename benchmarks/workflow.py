@@ -69,7 +69,7 @@ def over_splits(answers, is_right, is_true):
 
 def accept_ours():
     model = hr.load(model_folder())
-    judged = judge(Scored(model, rows_of("test")), model.miss_cost, model.rule)
+    judged = judge(Scored(model, rows_of("test"), with_familiarity=True), model.miss_cost, model.rule)
     return over_splits(judged.answers, judged.is_right, judged.is_true)
 
 

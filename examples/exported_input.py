@@ -25,12 +25,13 @@ def build(description, rows, tokenizer_file=None):
     image = next((name for name, kind in columns.items() if kind == "image"), "image")
 
     whole = description["preprocessor"]
-    parts = [whole[name] for name in ("bags", "encoded", "table") if whole.get(name)] or [whole]
+    parts = [whole[name] for name in ("bags", "encoded", "table", "words") if whole.get(name)] or [whole]
     builders = {
         "NgramPreprocessor": lambda part: bags([ngrams_of_row(part, cells) for cells in texts]),
         "SparsePreprocessor": lambda part: bags([sparse_row(part, row["features"]) for row in rows]),
         "TokenPreprocessor": lambda part: tokens(part, texts, tokenizer_file),
         "ImagePreprocessor": lambda part: {"pixels": np.stack([pixels(part, row[image]) for row in rows])},
+        "WordPreprocessor": lambda part: name_words(part, texts),
         "TablePreprocessor": lambda part: {"x": np.stack([table_row(part, row) for row in rows])},
     }
     return {name: array for part in parts for name, array in builders[part["type"]](part).items()}
@@ -46,6 +47,32 @@ def tokens(part, texts, tokenizer_file):
         "input_ids": np.array([encoding.ids for encoding in encodings], np.int64),
         "attention_mask": np.array([encoding.attention_mask for encoding in encodings], np.int64),
     }
+
+
+def name_words(part, texts):
+    """For each text a bag of the whole, and then one for each sentence that has any word of the vocabulary."""
+    number_of = {stem: number for number, stem in enumerate(part["vocabulary"])}
+    found, places = [], []
+    for row, cells in enumerate(texts):
+        sentences = re.split(r"[.!?;]\s+|[\n。]", "\n".join(filter(None, cells)))
+        size = -(-len(sentences) // 100)
+        passages = [" ".join(sentences[start : start + size]) for start in range(0, len(sentences), size)]
+
+        own = [bag for passage in passages if (bag := {number_of[stem] for stem in stems(passage) & number_of.keys()})]
+        found += [set().union(*own), *own]
+        places += [2 * row, *[2 * row + 1] * len(own)]
+
+    return {
+        "words": np.array([word for bag in found for word in bag], np.int64),
+        "word_starts": np.cumsum([0, *map(len, found)])[:-1],
+        "word_places": np.array(places, np.int64),
+    }
+
+
+def stems(text):
+    text = unicodedata.normalize("NFKC", text).lower()
+    words = re.findall(r"[\u0e00-\u0eff\u2e80-\ud7af]|[^\W_\u0e00-\u0eff\u2e80-\ud7af]+", text)
+    return {(word.removesuffix("s") if len(word) > 3 else word)[:6] for word in words}
 
 
 def pixels(part, image):
@@ -88,9 +115,10 @@ def ngrams_of_row(part, cells):
 
 def tf_idf(part, text):
     """Words and word pairs get the length 1 / sqrt(2), and so do runs of characters."""
-    text = unicodedata.normalize("NFKC", text[:20_000]).lower()
+    text = unicodedata.normalize("NFKC", text if part["reads_all"] else text[:20_000]).lower()
     words = re.findall(r"\w+|[^\w\s]", text)
     pairs = [f"{first} {second}" for first, second in zip(words, words[1:])]
+    singles = re.findall(r"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\ud7af]", text) if part["reads_all"] else []
 
     padded = [f" {word} " for word in text.split()]
     lengths = range(part["runs"][0], part["runs"][1] + 1)
@@ -98,7 +126,7 @@ def tf_idf(part, text):
 
     vector = {}
     feature_of = {bucket: feature for feature, bucket in enumerate(part["buckets"])}
-    for ngrams, offset in [(words + pairs, 0), (runs, BUCKETS)]:
+    for ngrams, offset in [(words + pairs + singles, 0), (runs, BUCKETS)]:
         counts = Counter(feature_of.get(offset + abs(murmurhash3_32(ngram)) % BUCKETS) for ngram in ngrams)
         counts.pop(None, None)
         weighted = {feature: (1 + np.log(count)) * part["idf"][feature] for feature, count in counts.items()}
@@ -130,7 +158,7 @@ def table_row(part, row):
 
     for view, matrix in zip(views, part["whitening"] or []):
         view[part["graded"]] = view[part["graded"]] @ np.array(matrix)
-    return (np.concatenate(views) - part["centre"]).astype(np.float32)
+    return (np.concatenate(views + [plain] * part["keeps_plain"]) - part["centre"]).astype(np.float32)
 
 
 def scaled(value, median, tail, mean, std):
