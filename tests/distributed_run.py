@@ -29,6 +29,7 @@ def fit(folder, kind, **options):
         return hr.fit(folder / "images", backbone="timm/test_resnet", pretrained=False, image_size=32, **options)
     if kind == "transformer":
         return hr.fit(folder / "text.csv", backbone=str(folder / "bert"), freeze=False, **options)
+    options["backbone"] = "mlp" if kind == "table" else "ngram"
     return hr.fit(folder / f"{kind}.csv", val=folder / f"{kind}_val.csv", hidden=[8], **options)
 
 
@@ -39,5 +40,5 @@ if __name__ == "__main__":
         model = fit(folder, kind)
         state = sum(float(tensor.double().sum()) for name, tensor in model.named_parameters())
         report[kind] = [state, model.slope.tolist(), model.shift.tolist(), model.miss_costs]
-    report["score"] = fit(folder, "table", calibrate=False).settings["held_out_micro_ap"]
+    report["score"] = fit(folder, "table", calibrate=False).settings["validation"]["micro_ap"]
     (folder / f"rank{os.environ['RANK']}.json").write_text(json.dumps(report))

@@ -53,16 +53,24 @@ def table(rows=200, seed=0):
     return frame.assign(id=[f"r{row}" for row in range(rows)], labels=["|".join(PATHS[i] for i in c) for c in chosen])
 
 
+def made_up_words(rng, count):
+    """With a few of these, no two rows are near copies."""
+    return ["".join(letters) for letters in rng.choice(list("abdeiklmnoprstu"), (count, 7))]
+
+
 def texts(rows=200, seed=0):
     rng, chosen = picks(rows, seed)
-    words = [[*(WORDS[i] for i in c), *rng.choice(["new", "big", "red"], rng.integers(3))] for c in chosen]
+    words = [
+        [*(WORDS[i] for i in c), *rng.choice(["new", "big", "red"], rng.integers(3)), *made_up_words(rng, 2)]
+        for c in chosen
+    ]
     return pd.DataFrame({"text": map(" ".join, words), "labels": ["|".join(PATHS[i] for i in c) for c in chosen]})
 
 
 def write_libsvm(folder, rows=200, seed=0):
     rng, chosen = picks(rows, seed)
     (folder / "labels.txt").write_text("\n".join(PATHS), "utf-8")
-    features = [sorted({*(1 + i * 1_000_000 for i in c), int(rng.integers(2, 30))}) for c in chosen]
+    features = [sorted({*(1 + i * 1_000_000 for i in c), *rng.integers(2, 60, 3).tolist()}) for c in chosen]
     lines = [f"{','.join(map(str, c))} {' '.join(f'{i}:1' for i in f)}" for c, f in zip(chosen, features)]
     (folder / f"{seed}.svm").write_text("\n".join(lines))
     return folder / f"{seed}.svm"

@@ -1,4 +1,4 @@
-"""A head and a kind of input, each added from outside the package with one line in a table."""
+"""A scorer, a head and a kind of input, each added from outside the package with one line in a table."""
 
 from dataclasses import dataclass
 
@@ -10,9 +10,33 @@ import torch.nn.functional as F
 from torch import nn
 
 import hirom_torch as hr
-from hirom_torch import heads, inputs
+from hirom_torch import heads, inputs, scorers
 
+from . import samples
 from .samples import hirom
+
+
+class NearestMean(scorers.Scorer):
+    def fit(self, problem):
+        sums = torch.from_numpy(problem.target.T @ problem.dense.dense.numpy())
+        self.keep(directions=F.normalize(sums, dim=1).T)
+
+    def forward(self, features):
+        return (F.normalize(features.dense, dim=1) @ self.directions)[:, None]
+
+
+def test_a_new_scorer_is_judged_fitted_saved_and_exported(tmp_path, monkeypatch):
+    new = samples.table(50, seed=1)
+    with monkeypatch.context() as patch:
+        patch.setitem(scorers.SCORERS, "nearest_mean", NearestMean)
+        assert hr.fit(samples.table(), epochs=1).settings["scorer_accuracy"]["nearest_mean"] > 0.9
+
+        hr.fit(samples.table(), scorers=["nearest_mean"], out=tmp_path / "m")
+        assert hr.evaluate(hr.load(tmp_path / "m"), hr.make_rows(new))["micro_ap"] > 0.9
+        hirom("export", tmp_path / "m", "--out", tmp_path / "m.pt2")
+
+    with pytest.raises(hr.InputError, match="nearest_mean.*SCORERS"):
+        hr.load(tmp_path / "m")
 
 
 class CosineHead(heads.Head):

@@ -10,31 +10,15 @@ from pathlib import Path
 import nbclient
 import nbformat
 import pytest
-from hirom_torch.fitting.fit import DATA_OPTIONS, READ_OPTIONS, RECIPE_OPTIONS
 
 import hirom_torch as hr
+from hirom_torch.fitting.arguments import DATA_OPTIONS, READ_OPTIONS, RECIPE_OPTIONS
 from hirom_torch.fitting.options import FitOptions
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-ORDER = [
-    *("_moved", "__init__", "errors", "_util", "hierarchy", "costs", "functional", "decoding", "metrics"),
-    *("counts", "ranking", "cafa", "sums", "goals", "batch", "provenance", "heads", "backbones", "branches"),
-    *(
-        "predictions",
-        "acceptance",
-        "data",
-        "inputs",
-        "reading",
-        "storage",
-        "probability_model",
-        "model",
-        "scoring",
-        "calibration",
-    ),
-    *("evaluation", "explaining", "answers", "prediction", "serving", "exporting", "training"),
-    *("estimators", "reports", "trees", "diagnostics", "demo", "cli", "__main__"),
-]
+LAYOUT = (ROOT / "docs/development.md").read_text("utf-8").partition("```text\nhirom_torch/\n")[2].partition("```")[0]
+ORDER = ["__init__", *re.findall(r"(?m)^  (\w+)(?:/|\.py)", LAYOUT), "__main__"]
 
 
 def imports(path):
@@ -47,13 +31,32 @@ def imports(path):
             yield from ([*base, *filter(None, (node.module or "").split(".")), alias.name] for alias in node.names)
 
 
+def test_the_manuals_picture_of_the_layout_is_whole():
+    assert {
+        path.stem for path in ROOT.glob("hirom_torch/*") if path.suffix == ".py" or (path / "__init__.py").exists()
+    } == set(ORDER)
+
+
+def test_only_the_tables_of_names_know_the_label_tree():
+    knowing = {
+        path.relative_to(ROOT / "hirom_torch").as_posix()
+        for path in ROOT.glob("hirom_torch/**/*.py")
+        if any("label_tree" in parts for parts in imports(path))
+    }
+    assert {path for path in knowing if not path.startswith("scorers/label_tree/")} == {
+        "scorers/__init__.py",
+        "storage/backbones.py",
+    }
+
+
 def test_imports_run_one_way():
     for path in ROOT.glob("hirom_torch/**/*.py"):
         layer = Path(path.relative_to(ROOT).parts[1]).stem
         for top, *inside in imports(path):
             if top == "hirom_torch" and inside[0] != "__version__":
                 assert ORDER.index(inside[0]) <= ORDER.index(layer), f"{path} imports {inside[0]}"
-            assert top not in ("lightning", "torchmetrics") or layer == "training", path
+            assert top != "lightning" or layer in ("training", "cli"), path
+            assert top != "torchmetrics" or layer == "training" or path.name == "classes.py", path
             assert top != "numba" or path.name == "jit.py", path
 
 

@@ -68,7 +68,7 @@ class Regression(Scorer):
             can_end |= torch.from_numpy(endings.sum(0) > 0)
         endings = endings[:, can_end.numpy()].astype(np.float32)
 
-        own = torch.zeros_like(start, requires_grad=True)
+        own = torch.zeros(start.shape, requires_grad=True)
         shared = torch.zeros(len(start), len(names), requires_grad=True)
         optimizer = torch.optim.LBFGS([own, shared], max_iter=iterations, history_size=8, line_search_fn="strong_wolfe")
 

@@ -16,10 +16,10 @@ from ..backbones import Composite
 from ..backbones.optimizing import parameter_groups, warm_up_and_decay
 from ..batch import as_batch, inputs_of
 from ..errors import InputError
+from ..heads.objective import Objective
 from ..model import HierarchicalClassifier
 from . import checkpoints
 from .held_out import HeldOutScores, own_rows
-from .objective import Objective
 
 
 class Task(pl.LightningModule):

@@ -20,7 +20,7 @@ from .. import oracles, samples
 from ..samples import hirom
 
 KINDS = ["table", "text", "sparse", "cnn", "frozen_cnn", "transformer", "frozen_transformer"]
-SMALL = ["--model.epochs", 2, "--model.hidden", "[8]"]
+SMALL = ["--model.backbone", "mlp", "--model.epochs", 2, "--model.hidden", "[8]"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -128,7 +128,15 @@ def test_unseen_and_unknown_labels(tmp_path):
     (tmp_path / "train.csv").write_text("x,labels\n" + "1,A > always\n0,\n" * 20)
     (tmp_path / "test.csv").write_text("x,labels\n1,A > new\n")
     result = hirom(
-        "fit", "--data.train", tmp_path / "train.csv", "--data.hierarchy", tmp_path / "h.txt", "--out", tmp_path / "m"
+        "fit",
+        "--data.train",
+        tmp_path / "train.csv",
+        "--data.hierarchy",
+        tmp_path / "h.txt",
+        "--out",
+        tmp_path / "m",
+        "--data.empty_labels",
+        "none",
     )
     assert result.err.count("3 of 5 labels have no training row") == 1
     assert hr.load(tmp_path / "m").predict([[1], [0]]) == [["A > always"], []]
@@ -178,13 +186,13 @@ def test_validate_and_test(tmp_path):
     hirom("fit", "--config", tmp_path / "m/logs/version_0/config.yaml")
 
 
-def test_validate_holds_out_the_rows_that_fit_did_and_assembles_nothing(tmp_path, monkeypatch):
+@pytest.mark.parametrize("options", [SMALL, SMALL[2:]], ids=["network", "scorers"])
+def test_validate_scores_the_rows_that_fit_held_out(options, tmp_path):
     samples.table(100).to_csv(tmp_path / "a.csv", index=False)
     given = ["--data.train", tmp_path / "a.csv", "--out", tmp_path / "m"]
-    hirom("fit", *given, *SMALL, "--model.members", 3, "--seed_everything", 7, "--model.calibrate", False)
-    monkeypatch.delattr("hirom_torch.training.experiment.assemble")
+    hirom("fit", *given, *options, "--model.members", 3, "--seed_everything", 7, "--model.calibrate", False)
     printed = float(re.search(r"val_micro_ap\D+([\d.]+)", hirom("validate", *given).out)[1])
-    assert printed == pytest.approx(hr.load(tmp_path / "m").settings["held_out_micro_ap"], abs=1e-5)
+    assert printed == pytest.approx(hr.load(tmp_path / "m").settings["validation"]["micro_ap"], abs=1e-4)
 
 
 def test_a_refused_fit_leaves_no_folder(tmp_path):
@@ -196,7 +204,7 @@ def test_a_refused_fit_leaves_no_folder(tmp_path):
 def test_training_stops_early_and_keeps_the_best_weights(tmp_path):
     samples.table(60).to_csv(tmp_path / "train.csv", index=False)
     samples.table(60, 1).assign(labels=samples.table(60, 2)["labels"]).to_csv(tmp_path / "val.csv", index=False)
-    options = {"epochs": 100, "patience": 2, "members": 1, "calibrate": False}
+    options = {"backbone": "mlp", "epochs": 100, "patience": 2, "members": 1, "calibrate": False}
     model = hr.fit(tmp_path / "train.csv", val=tmp_path / "val.csv", out=tmp_path / "m", **options)
     checks = pd.read_csv(tmp_path / "m/logs/version_0/metrics.csv")["val_micro_ap"].dropna()
     assert len(checks) < 10

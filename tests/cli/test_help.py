@@ -44,17 +44,17 @@ def test_a_mistyped_option_gets_the_nearest(typed, meant):
     assert f"the nearest is '{meant}'" in hirom(*typed.split(), fails=True).err
 
 
-@pytest.mark.parametrize("options", [["--model.backbone", "tree"], ["--model.epochs", 3, "--model.members", 1]])
-def test_fit_ends_with_its_score_beside_the_baseline_and_the_next_command(options, tmp_path):
+@pytest.mark.parametrize("options", [[], ["--model.backbone", "ngram", "--model.epochs", 3, "--model.members", 1]])
+def test_fit_ends_with_the_next_command_and_its_score_beside_the_baseline(options, tmp_path):
     train, val, out = tmp_path / "train.csv", tmp_path / "val.csv", tmp_path / "my model"
     samples.texts(100).to_csv(train, index=False)
     samples.texts(30, seed=1).to_csv(val, index=False)
 
-    *_, score, next_command = hirom(
-        "fit", "--data.train", train, "--data.val", val, "--out", out, *options
-    ).out.splitlines()
+    printed = hirom("fit", "--data.train", train, "--data.val", val, "--out", out, *options).out
+    *_, next_command, score = printed.splitlines()
 
     scores = hr.evaluate(hr.load(out), hr.read_data(val))
-    blind = scores["baseline"]["micro_ap"]
-    assert score.endswith(f"30 held-out rows: {scores['micro_ap']:.3f} (feature-blind baseline: {blind:.3f}).")
+    ours, blind = scores["precision_at_1"], scores["baseline"]["precision_at_1"]
+    assert score.startswith(f"Accuracy on 30 held-out rows: {ours:.3f} (feature-blind baseline: {blind:.3f}).")
     assert next_command.startswith(f"Next: hirom predict '{out}'")
+    assert bool(re.search(r"linear +[01]\.\d+ .*neighbours .*together", printed, re.DOTALL)) == (not options)

@@ -17,7 +17,7 @@ from .. import oracles, samples
 @pytest.mark.parametrize(
     "estimator, grid",
     [
-        (hr.HiromClassifier(epochs=30, options={"members": 1}), {"hiromclassifier__lr": [1e-7, 0.02]}),
+        (hr.HiromClassifier(epochs=30, backbone="mlp", options={"members": 1}), {"hiromclassifier__lr": [1e-7, 0.02]}),
         (hr.PerLabelClassifier(LogisticRegression()), {"perlabelclassifier__estimator__C": [1e-7, 100]}),
         (hr.PerLabelClassifier(LinearSVC(), n_jobs=2), {"perlabelclassifier__miss_cost": [1e6, 2]}),
     ],

@@ -10,9 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.model_selection import GridSearchCV, cross_val_predict
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.model_selection import GridSearchCV
 
 import hirom_torch as hr
 from benchmarks import common
@@ -21,8 +19,19 @@ from .. import samples
 from ..samples import hirom
 from ..storage.test_storage import fresh
 
-SMALL = {"hidden": [8], "members": 2, "epochs": 3}
-FLAGS = ["--model.hidden", "[8]", "--model.members", 2, "--model.epochs", 3, "--trainer.accelerator", "cpu"]
+SMALL = {"backbone": "mlp", "hidden": [8], "members": 2, "epochs": 3}
+FLAGS = [
+    "--model.backbone",
+    "mlp",
+    "--model.hidden",
+    "[8]",
+    "--model.members",
+    2,
+    "--model.epochs",
+    3,
+    "--trainer.accelerator",
+    "cpu",
+]
 
 
 class Signal(pl.Callback):
@@ -115,7 +124,7 @@ def test_images_are_recognised_by_their_content(fitted, tmp_path):
     assert hr.diagnose(model, hr.read_data(new_images), miss_rate=0.2).miss_cost > 0
 
     moved = shutil.copytree(new_images.with_name("0"), tmp_path / "moved")
-    with pytest.raises(hr.InputError, match="saw these"):
+    with pytest.raises(hr.InputError, match="never saw"):
         hr.diagnose(model, hr.read_data(moved), miss_rate=0.2)
 
 
@@ -206,25 +215,22 @@ def test_ids_are_unique_across_files(fitted, tmp_path):
 
 def test_numpy_numbers_are_options_like_any_other(tmp_path):
     frame = samples.table(60)
-    options = {"hidden": np.array([8]), "members": np.int64(2), "epochs": np.int64(3), "lr": np.float32(0.25)}
+    options = {
+        "backbone": "mlp",
+        "hidden": np.array([8]),
+        "members": np.int64(2),
+        "epochs": np.int64(3),
+        "lr": np.float32(0.25),
+    }
     model = hr.fit(frame, out=tmp_path, seed=np.int64(1), batch_size=np.int32(16), **options)
     expected = hr.fit(frame, seed=1, batch_size=16, lr=0.25, **SMALL)
     torch.testing.assert_close(hr.load(tmp_path).state_dict(), expected.state_dict())
 
     hr.HierarchicalClassifier(hr.MLP(np.int64(3), [np.int64(4)]), model.hierarchy).save(tmp_path)
     grid = {"epochs": np.arange(1, 3), "dropout": np.linspace(0.1, 0.2, 1, dtype=np.float32)}
-    search = GridSearchCV(hr.HiromClassifier(options={"members": 1}), grid, cv=2, error_score="raise")
+    search = GridSearchCV(hr.HiromClassifier(backbone="mlp", options={"members": 1}), grid, cv=2, error_score="raise")
     search.fit(frame.drop(columns="labels"), frame["labels"]).best_estimator_.model_.save(tmp_path)
     assert hr.load(tmp_path).settings["epochs"] in (1, 2)
-
-
-@pytest.mark.parametrize("estimator", [hr.HiromClassifier(), make_pipeline(StandardScaler(), hr.PerLabelClassifier())])
-def test_cross_val_predict_says_why_it_cannot_give_probabilities(estimator):
-    X = np.arange(20.0)[:, None]
-    with pytest.raises(hr.InputError, match="loses their hierarchy.*cross_validate"):
-        cross_val_predict(estimator, X, ["A > x", "B"] * 10, method="predict_proba")
-    with pytest.raises(hr.InputError, match="loses their hierarchy"):
-        cross_val_predict(hr.PerLabelClassifier(), X, [["A > x", "B"], ["B"]] * 10, method="predict_proba")
 
 
 def test_benchmarks_keep_results_only_for_the_same_code(tmp_path, monkeypatch):

@@ -14,12 +14,18 @@ from ..samples import hirom
 
 BEFORE = {"oolong": "Food > Tea", "arabica": "Food > Coffee", "santoku": "Home > Knives", "fax": "Office"}
 AFTER = {"oolong": "Drinks > Tea", "arabica": "Drinks > Coffee", "santoku": "Home > Knives", "skillet": "Home > Pans"}
+NETWORK = {"backbone": "ngram", "epochs": 20, "members": 2}
 
 
 def offers(labels, seed):
     rng = np.random.default_rng(seed)
     words = rng.choice(list(labels), 200)
-    return pd.DataFrame({"title": [f"{word} {rng.integers(99)}" for word in words], "labels": map(labels.get, words)})
+    return pd.DataFrame(
+        {
+            "title": [" ".join([word, *samples.made_up_words(rng, 2)]) for word in words],
+            "labels": map(labels.get, words),
+        }
+    )
 
 
 @pytest.fixture
@@ -36,7 +42,9 @@ def refit(files, *options, fails=False):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"epochs": 20}, {"epochs": 20, "exclusive": False}], ids=["svm", "softmax", "sigmoid"]
+    "options",
+    [{}, {"backbone": "tree"}, NETWORK, NETWORK | {"exclusive": False}],
+    ids=["scorers", "tree", "softmax", "sigmoid"],
 )
 def test_labels_are_kept_renamed_added_and_dropped(files, options):
     hr.fit(files / "before.csv", text_columns="title", out=files / "old", **options)
@@ -55,7 +63,7 @@ def test_labels_are_kept_renamed_added_and_dropped(files, options):
 
 def test_weights_follow_their_labels():
     table = samples.table()
-    old = hr.fit(table, epochs=10, members=2, hidden=[8])
+    old = hr.fit(table, backbone="mlp", epochs=10, members=2, hidden=[8])
     before = old.predict_probs(table)
 
     renamed = table.assign(labels=table["labels"].str.replace("Tea", "Zinnia"))

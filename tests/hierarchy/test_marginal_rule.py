@@ -99,12 +99,13 @@ def test_a_label_learns_from_the_rows_that_have_its_conditioning_parent():
         hr.masked_loss(logits[0], torch.tensor([0, 1, 0, 1, 0]), h)
 
 
-def test_the_rule_travels_with_the_hierarchy_and_stays_apart_from_its_equal():
+def test_the_rule_travels_with_the_hierarchy_and_is_part_of_its_identity():
     h = PETS.conditioned_on(PETS.encode([["dog"], ["animal"]]))
     probs = torch.tensor([0.9, 0.5, 0.3, 0.8, 0.5])
     copies = [hr.Hierarchy(**h.to_dict()), pickle.loads(pickle.dumps(h)), copy.deepcopy(h), h.subset(h.names)]
 
-    assert h == PETS
+    assert h != PETS and h.has_same_labels(PETS) and repr(h) != repr(PETS)
+    assert all(one == h and hash(one) == hash(h) for one in copies)
     assert [float(hr.marginals(probs, one)[3]) for one in [PETS, h.conditioned_on(None)]] == pytest.approx([0.36] * 2)
     assert [float(hr.marginals(probs, one)[3]) for one in [h, *copies]] == pytest.approx([0.4] * 5)
     with pytest.raises(hr.InputError, match="'dog' one of its parents"):

@@ -30,7 +30,7 @@ def shop(rows, seed, several=False):
     rng = np.random.default_rng(seed)
     labels = [list(rng.choice(list(GOODS), 1 + (several and rng.random() < 0.3), replace=False)) for _ in range(rows)]
     words = [[GOODS[label] if rng.random() < 0.75 else label.split()[0].lower() for label in row] for row in labels]
-    texts = [" ".join([*rng.choice(["new", "big", "red"], 2), *row]) for row in words]
+    texts = [" ".join([*rng.choice(["new", "big", "red"], 2), *row, *samples.made_up_words(rng, 3)]) for row in words]
     return pd.DataFrame({"text": texts, "price": rng.integers(1, 99, rows), "labels": map("|".join, labels)})
 
 
@@ -41,7 +41,11 @@ def folder(request, tmp_path_factory):
     for seed, part in enumerate(["train", "held", "new"]):
         shop(800, seed, several).to_csv(folder / f"{part}.csv", index=False)
 
-    options = {"softmax": {}, "sigmoid": {"members": 2, "hidden": [32], "epochs": 15}, "tree": {"backbone": "tree"}}
+    options = {
+        "softmax": {},
+        "sigmoid": {"backbone": "ngram", "members": 2, "epochs": 15},
+        "tree": {"backbone": "tree"},
+    }
     hr.fit(folder / "train.csv", out=folder / "model", **options[request.param])
     return folder
 
@@ -165,7 +169,8 @@ def test_a_corrected_sheet_goes_back_into_fit_and_text_stays_text(suffix, tmp_pa
         table.to_csv(sheet, index=False)
     else:
         book = openpyxl.load_workbook(sheet)
-        header, first, *_ = book.active.rows
+        header, *lines = book.active.rows
+        [first] = [line for line in lines if line[0].value == "000"]
         cells = {name.value: cell for name, cell in zip(header, first)}
         assert all(cell.data_type != "f" for cell in (*header, *first))
         assert [cells[name].value for name in ("id", "=note", "text")] == ["000", "=1+1", rows["text"][0]]
@@ -175,7 +180,7 @@ def test_a_corrected_sheet_goes_back_into_fit_and_text_stays_text(suffix, tmp_pa
 
     for schema in (None, model.schema):
         again = hr.read_data(sheet, schema=schema)
-        assert list(again.schema.columns) == ["text"] and again.labels[0] == ["Toys"] and again.ids[0] == "000"
+        assert list(again.schema.columns) == ["text"] and again.labels[list(again.ids).index("000")] == ["Toys"]
 
 
 def test_a_reviewed_table_is_learned_from_its_own_columns_alone(fitted, tmp_path):
@@ -198,7 +203,16 @@ def test_an_audit_finds_planted_labels_and_suggests_the_true_ones(several, tmp_p
     rows.loc[planted, "labels"] = "Tools > Saws"
     rows.to_csv(tmp_path / "train.csv", index=False)
 
-    options = ["--model.members", 1, "--model.epochs", 20, "--model.hidden", "[32]"] * several
+    options = [
+        "--model.backbone",
+        "ngram",
+        "--model.members",
+        1,
+        "--model.epochs",
+        20,
+        "--model.hidden",
+        "[32]",
+    ] * several
     hirom("audit", "--data.train", tmp_path / "train.csv", "--out", tmp_path / "s.jsonl", "--folds", 3, *options)
     suspects = [json.loads(line) for line in (tmp_path / "s.jsonl").read_text().splitlines()]
 
@@ -213,5 +227,5 @@ def test_no_label_out_of_thousands_is_not_a_sure_answer():
     probs = torch.full((2, len(h)), 0.002)
     probs[1, 7] = 0.9
 
-    sureness = Answers.of(DensePredictions(probs, h, None), probs > 0.5).sureness
+    sureness = Answers.of(DensePredictions(h, probs), probs > 0.5).sureness
     assert sureness.tolist() == pytest.approx([0, 0.9])

@@ -61,7 +61,7 @@ def test_a_member_learns_nothing_from_its_fold():
 
     assert [bool(gradient.any()) for gradient in task.model.head.weight.grad] == [False, True]
     with pytest.raises(hr.InputError, match="must name a member"):
-        task.held_out_logits(hr.Batch(x, target, fold=torch.arange(8)))
+        task.model.outputs(x, fold=torch.arange(8))
 
 
 def overconfident(rows, seed):
@@ -114,18 +114,19 @@ def test_batches_score_like_rows(kept_cells, monkeypatch):
     assert by_batches.examples["7"]["outcome"].equals(by_rows.examples["7"]["outcome"])
 
 
-def test_unknown_labels_count_in_no_rate_or_score():
+@pytest.mark.parametrize("backbone", [None, "mlp"])
+def test_unknown_labels_count_in_no_rate_or_score(backbone):
     """Half the dogs stop at `dog`. Of those that say more, every one is a beagle."""
     h = hr.Hierarchy.from_paths(["dog > beagle", "cat"])
     labels = ["dog", "dog > beagle", "cat", "cat"] * 50
     x = np.array([[1.0], [1.0], [0.0], [0.0]] * 50)
-    model = hr.fit(x, labels, hierarchy=h, unknown_below=True, val=(x, labels), epochs=10, members=1)
+    model = hr.fit(x, labels, hierarchy=h, unknown_below=True, val=(x, labels), backbone=backbone, epochs=10, members=1)
 
     counts = count_labels(h.close([[h.index(label)] for label in labels]), h, unknown_below=True)
     assert torch.stack(counts).tolist() == [[100, 100, 50], [200, 200, 50], [200, 200, 150]]
     assert model.label_counts[:, 2].tolist() == [50, 50]
     assert model.miss_costs["balanced"] == pytest.approx(300 / 250)
-    assert model.settings["held_out_micro_ap"] == 1
+    assert model.settings["validation"]["micro_ap"] == 1
     assert model.predict([[1.0]]) == [["dog > beagle"]]
 
     scores = hr.evaluate(model, hr.make_rows(x, labels))

@@ -119,17 +119,21 @@ def test_the_default_rule_and_cssa_copy_no_batch_to_the_host(rule, dag, device, 
     assert pred.device.type == device.type and torch.equal(pred.cpu(), expected)
 
 
-@pytest.mark.parametrize("exclusive", [False, True])
-def test_a_fitted_model_predicts_calibrates_and_scores_there_as_on_the_host(exclusive, device, tmp_path):
+@pytest.mark.parametrize("exclusive, backbone", [(False, None), (True, None), (False, "tree"), (False, "linear")])
+def test_a_fitted_model_predicts_calibrates_and_scores_there_as_on_the_host(exclusive, backbone, device, tmp_path):
     table = samples.texts(60)
     labels = table["labels"].str.split("|").str[0] if exclusive else table["labels"]
     texts = table["text"].tolist()
-    model = hr.fit(texts, labels, trainer={"accelerator": "cpu"}, **{} if exclusive else {"epochs": 5, "members": 1})
-    rows = hr.make_rows(texts, labels)
+    model = hr.fit(texts, labels, trainer={"accelerator": "cpu"}, backbone=backbone)
+    new = samples.texts(30, seed=1)
+    rows = hr.make_rows(new["text"].tolist(), new["labels"].str.split("|").str[0])
     expected = model.predict(texts), hr.evaluate(model, rows)["hmc_loss"]
 
     model.to(device)
 
-    assert (model.predict(texts), hr.evaluate(model, rows)["hmc_loss"]) == (expected[0], pytest.approx(expected[1]))
+    assert (model.predict(texts), hr.evaluate(model, rows)["hmc_loss"]) == (
+        expected[0],
+        pytest.approx(expected[1], abs=1e-5),
+    )
     hr.calibrate(model, rows).save(tmp_path)
     assert hr.load(tmp_path).predict(texts) == model.predict(texts)

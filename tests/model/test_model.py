@@ -47,7 +47,6 @@ def test_your_own_loop_learns(backbone, device):
     probs = model.eval()(x)
     assert torch.equal(model.decode(probs), target) and model.decode(probs, max_labels=1).sum(1).max() == 1
     torch.testing.assert_close(model(x.reshape(4, 50, 6)), probs.reshape(4, 50, 5))
-    torch.testing.assert_close(model.member_logits(x).mean(0).sigmoid(), probs)
     assert torch.equal(copy.deepcopy(model).bfloat16().decode(probs), target)
 
 
@@ -62,8 +61,8 @@ def test_heads_without_eligible_rows_get_no_gradient():
 
 
 def objective(model, marginal_weight, x, target, brier_weight=16):
-    loss = Objective(model, marginal_weight, brier_weight)
-    return loss(model, x, target, model.known(target)).mean()
+    loss = Objective(model.head, model.label_counts[0], marginal_weight, brier_weight)
+    return loss(model.head, model.head.member_outputs(model.features(x)), target, model.known(target)).mean()
 
 
 @pytest.mark.parametrize("marginal_weight", [0, 0.5])
@@ -79,13 +78,13 @@ def test_scoring_only_what_the_loss_looks_at_changes_no_gradient(marginal_weight
     model = hr.HierarchicalClassifier(hr.MLP(6, [8], dropout=0, members=3), H)
     x, target = pets()
 
-    found = []
-    for least in (100, 0):
-        monkeypatch.setattr("hirom_torch.heads.sigmoid.SAMPLED_LABELS", least)
-        model.head.lay_out_by_label()
-        assert model.head.can_sample() == (least == 0)
-        loss = objective(model, marginal_weight, x, target)
-        found.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
+    loss = Objective(model.head, model.label_counts[0], marginal_weight, 16)
+    sampled = loss.sampled(model.head, model.features(x), model.head.weight.mT.contiguous(), target, None).mean()
+
+    found = [
+        [own, *torch.autograd.grad(own, list(model.parameters()))]
+        for own in (sampled, objective(model, marginal_weight, x, target))
+    ]
     torch.testing.assert_close(*found)
 
 
@@ -105,14 +104,16 @@ def test_a_short_fit_under_a_huge_hierarchy_does_not_fill_memory_with_members():
         assert (for_dense(short, x, target, 32).members, for_sparse(short, 50, 99, labels, 32).members) == members
 
 
+@pytest.mark.filterwarnings("ignore")
 def test_a_data_module_prepares_its_rows_for_the_model_in_use(fitted):
     folder, file = fitted("table")
-    data, model = training.DataModule(str(file)), hr.load(folder)
-    training.Experiment(data, "cpu", backbone="linear")
-    data.use(model)
-    expected = model.preprocessor.prepare(data.train_rows.inputs)
-    np.testing.assert_array_equal(data.train_split.prepared, expected)
-    assert data.val_split.prepared.shape[1] == expected.shape[1]
+    data, model = training.DataModule(str(file.with_name("train.csv")), test=str(file)), hr.load(folder)
+    trainer = pl.Trainer(accelerator="cpu", **QUIET)
+    with pytest.raises(hr.InputError, match="give the DataModule to a Trainer"):
+        data.val_dataloader()
+
+    [scores] = trainer.test(hr.Task(model), data, verbose=False)
+    assert scores["test_micro_ap"] == pytest.approx(hr.evaluate(model, hr.read_data(file))["micro_ap"], abs=1e-5)
 
 
 def test_widths_are_checked():
@@ -160,7 +161,7 @@ def test_average_precision_is_not_a_mean_over_batches(monkeypatch):
     for scores in ([0.9, 0.8], [0.3, 0.2]):
         metric.update(torch.tensor([scores]), torch.tensor([[1, 0]]))
     assert float(metric.compute()) == pytest.approx(0.8333, abs=1e-4)
-    monkeypatch.setattr(training.metrics, "EXACT_CELLS", 500)
+    monkeypatch.setattr("hirom_torch.metrics.classes.EXACT_CELLS", 500)
     metric.reset()
     scores = torch.rand(2000, 2, generator=torch.Generator().manual_seed(0))
     target = scores + 0.3 * scores.flip(0) > 0.8

@@ -1,4 +1,4 @@
-"""List the names, arguments and flags that the code at hand offers.
+"""List the names, arguments and flags that the manual at hand shows.
 
 python -m tests.released_models.surface NAME    # NAME is the release's commit
 """
@@ -58,7 +58,23 @@ def names():
             found[f"{module.__name__}:{name}"] = arguments(value)
             for member in own_members(value) if inspect.isclass(value) else []:
                 found[f"{module.__name__}:{name}.{member}"] = arguments(getattr(value, member))
-    return found
+    return {name: value for name, value in found.items() if is_documented(name)}
+
+
+def is_documented(name):
+    """Every top-level name is, and the metrics. A member is where a page for users has it in code."""
+    module, _, path = name.partition(":")
+    owner, _, member = path.partition(".")
+    pages = [Path("README.md"), *(page for page in Path("docs").glob("*.md") if page.stem != "development")]
+    text = "".join(page.read_text("utf-8") for page in pages)
+
+    if module != "hirom_torch" and not re.search(rf"[`.]{owner}(?![\w.])", text):
+        return False
+    if not member:
+        return module == "hirom_torch" or owner[0].isupper()
+    return bool(re.search(rf"\w\.{member}[(`]|members: .*\b{member}\b", text)) or (
+        owner == "Hierarchy" and member[0] != "_"
+    )
 
 
 def flags(command, option="--help_all"):

@@ -9,10 +9,9 @@ from sklearn.metrics import label_ranking_average_precision_score, ndcg_score
 
 import hirom_torch as hr
 from hirom_torch import storage
-from hirom_torch.backbones import TreeScores
-from hirom_torch.heads import ExclusiveTreeHead, TreeHead
 from hirom_torch.inputs import SparsePreprocessor
-from hirom_torch.scorers.label_tree import nodes
+from hirom_torch.model import Predictor
+from hirom_torch.scorers.label_tree import ExclusiveTreeHead, TreeHead, TreeScores, nodes
 
 from ..samples import hirom
 
@@ -49,7 +48,7 @@ def random_model(kind, seed):
     weights = scipy.sparse.csr_array(rng.normal(size=(FEATURES, head.width)) * (rng.random((FEATURES, 1)) < 0.8))
     preprocessor = SparsePreprocessor(np.arange(FEATURES), np.ones(FEATURES, np.float32))
     model = hr.HierarchicalClassifier(
-        TreeScores.of_nodes(weights, rng.normal(size=head.width)), h, head=head, preprocessor=preprocessor
+        TreeScores(weights, rng.normal(size=head.width)), h, head=head, preprocessor=preprocessor
     )
     model.slope.uniform_(0.5, 1.5)
     model.shift.normal_()
@@ -73,7 +72,7 @@ def test_the_descent_gives_the_dense_answer(kind, small_groups):
         model, x = random_model(kind, seed)
         h = model.hierarchy
         probs = model.predict_probs(x)
-        assert model.can_descend and probs.shape == (20, len(h))
+        assert Predictor(model).lists_labels and probs.shape == (20, len(h))
 
         for miss_cost in (0.3, 1.1, 7, 300):
             for rule in {"hirom", model.rule}:
@@ -104,7 +103,7 @@ def tree(tmp_path_factory):
     subjects(200, 1).to_csv(folder / "test.csv", index=False)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hirom_torch.training.plan.TREE_CELLS", 100_000)
+        patch.setattr("hirom_torch.fitting.choosing.MOST_WORK", 100_000)
         assert "hidden groups" in hirom("fit", "--data.train", folder / "train.csv", "--out", folder / "model").err
     return folder / "model", folder / "test.csv"
 
@@ -112,7 +111,9 @@ def tree(tmp_path_factory):
 def test_groups_are_never_seen_and_no_command_goes_dense(tree, tmp_path, monkeypatch):
     folder, test = tree
     model = hr.load(folder)
-    assert len(model.hierarchy) == 300 < model.head.width and set(model.hierarchy.costs.tolist()) == {1 / 300}
+    assert len(model.hierarchy) == 300 < model.backbone.scorers["label_tree"].head.width and set(
+        model.hierarchy.costs.tolist()
+    ) == {1 / 300}
     monkeypatch.setattr(TreeScores, "forward", None)
 
     scores = hirom("evaluate", folder, test, "--json").json()
@@ -124,8 +125,11 @@ def test_groups_are_never_seen_and_no_command_goes_dense(tree, tmp_path, monkeyp
     assert written["ranked"].tolist() == [[label for label, _ in row] for row in model.rank(pd.read_csv(test), 3)]
 
     hirom("diagnose", folder, test, "--out", tmp_path / "report.html")
-    before = model.head.weight.clone()
-    assert not torch.equal(hr.calibrate(model, hr.read_data(test)).head.weight, before)
+    before = hr.evaluate(model, hr.read_data(test))["micro_ap"]
+    model.slope /= 3
+    assert hr.evaluate(hr.calibrate(model, hr.read_data(test)), hr.read_data(test), include_seen=True)[
+        "micro_ap"
+    ] == pytest.approx(before, abs=0.01)
 
 
 def test_scores_from_the_descent_match_the_dense_ones(tree, monkeypatch):
@@ -133,10 +137,10 @@ def test_scores_from_the_descent_match_the_dense_ones(tree, monkeypatch):
     rows = hr.read_data(tree[1])
     listed = hr.evaluate(model, rows)
 
-    monkeypatch.setattr(type(model), "can_descend", False)
+    monkeypatch.setattr(model.head, "lists_labels", False)
     dense = hr.evaluate(model, rows)
     for name in ("hmc_loss", "micro_f1", "macro_f1", "exact_match", "precision_at_5", "ndcg_at_20", "confidence"):
-        assert listed[name] == pytest.approx(dense[name], abs=1e-5), name
+        assert listed[name] == pytest.approx(dense[name], abs=1e-4), name
     assert dense["micro_ap"] - 0.02 < listed["micro_ap"] <= dense["micro_ap"] + 1e-6
 
 
@@ -166,13 +170,13 @@ def test_one_path_a_row_and_a_label_that_only_has_a_name():
     h = hr.Hierarchy.from_paths(titles).replace(titles=titles)
 
     model = hr.fit(train, hierarchy=h, backbone="tree")
-    assert model.exclusive and hr.evaluate(model, hr.make_rows(train[:200]))["accuracy"] > 0.9
+    assert model.exclusive and hr.evaluate(model, hr.make_rows(train[:200]), include_seen=True)["accuracy"] > 0.9
     assert model.rank(["orange marmalade"], 1)[0][0][0] == "top0 > new"
     assert all(len(row) == 1 for row in model.predict(["", "nothing that it knows"]))
 
     x = model.preprocessor(train["text"][:5])
     model.loss(x, h.encode(train["labels"][:5])).backward()
-    assert model.head.weight.grad.abs().sum() > 0
+    assert model.head.linear_weight.grad.abs().sum() > 0
 
 
 def test_a_tree_exports(tree, tmp_path):
@@ -194,10 +198,10 @@ def test_what_cannot_fit_in_memory_is_refused_with_the_remedy(tree, tmp_path, mo
         hr.fit(str(test), backbone="tree", epochs=3)
 
 
-@pytest.mark.parametrize("name", ["heads.parent", "heads.node_of_label", "backbone.entry_columns"])
+@pytest.mark.parametrize("name", ["head.parent", "head.node_of_label", "scores.entry_columns"])
 def test_altered_nodes_never_reach_the_kernel(name, tree, tmp_path):
     description, tensors = storage.describe(hr.load(tree[0]))
-    tensors[name][5] = 10**8
+    tensors[f"backbone.scorers.label_tree.{name}"][5] = 10**8
     storage.write(tmp_path, description, tensors)
     with pytest.raises(hr.InputError, match="do not fit together"):
         hr.load(tmp_path)

@@ -4,12 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-import torch
 from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.svm import LinearSVC
 
 import hirom_torch as hr
-from hirom_torch.backbones import LabelScores
+from hirom_torch.backbones import SparseWeights
 from hirom_torch.inputs.bags import as_bags
 from hirom_torch.inputs.hashing import BUCKETS, hash_ngrams
 from hirom_torch.scorers.svm_solver import Svms, fit_svms
@@ -77,13 +76,13 @@ def offers(seed):
         "22": ["hammers", "claw"],
     }
     labels = rng.choice(list(words), 120)
-    texts = [f"{rng.choice(['big', 'new', 'red'])} {rng.choice(words[label])} {rng.integers(99)}" for label in labels]
+    texts = [" ".join([rng.choice(words[label]), *samples.made_up_words(rng, 2)]) for label in labels]
     return texts, labels.tolist()
 
 
 @pytest.mark.filterwarnings("ignore:2 of 8")
 @pytest.mark.parametrize(
-    "options", [{}, {"epochs": 40}, {"epochs": 40, "exclusive": False}], ids=["svm", "softmax", "sigmoid"]
+    "options", [{}, {"exclusive": False}, {"backbone": "tree"}], ids=["one path", "several", "tree"]
 )
 def test_a_label_without_rows_is_found_by_its_name(shop, options):
     model = hr.fit(*offers(0), hierarchy=shop, **options)
@@ -114,8 +113,8 @@ def test_an_encoder_with_or_without_rows(shop, option, tmp_path):
     with pytest.warns(hr.InputWarning, match="no training row"):
         model = hr.fit(texts, labels, hierarchy=shop, out=tmp_path / "m", **{option: bert})
     assert hr.load(tmp_path / "m").predict(texts[:4]) == [[label] for label in labels[:4]]
-    assert ("svm" in model.backbone.sources) == (option == "encoder")
-    assert "embedded names" in hr.fit(hierarchy=shop, **{option: bert}).backbone.sources
+    assert ("linear" in model.settings["scorer_accuracy"]) == (option == "encoder")
+    assert "embedded_names" in hr.fit(hierarchy=shop, **{option: bert}).backbone.scorers
 
     again = hr.fit(texts, labels, init_from=tmp_path / "m")
     assert again.predict(texts[:4], rule="leaf") == [[label] for label in labels[:4]]
@@ -156,11 +155,10 @@ def test_svms_rank_like_scikit_learns():
 def test_sparse_scores_are_a_matrix_product(device):
     x = scipy.sparse.random_array((9, 40), density=0.05, format="csr", dtype=np.float32, rng=0)
     weights = scipy.sparse.random_array((40, 6), density=0.3, format="csr", dtype=np.float32, rng=1)
-    scores = LabelScores.of({"names": np.arange(6)}, np.zeros(6), sparse=weights).to(device)
+    scores = SparseWeights(weights).to(device)
     bags = [tensor.to(device) for tensor in as_bags(x)]
 
-    for found in (scores(bags, torch.zeros(9, 0, device=device))[:, 0], scores._by_tensors(*bags)):
-        np.testing.assert_allclose(found.cpu(), (x @ weights).toarray(), atol=1e-6)
+    np.testing.assert_allclose(scores.product(bags).cpu(), (x @ weights).toarray(), atol=1e-6)
 
     state = scores.state_dict() | {"entry_columns": scores.entry_columns + 99}
     with pytest.raises(ValueError, match="indices"):

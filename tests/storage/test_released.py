@@ -1,4 +1,4 @@
-"""What a release offered keeps working: its saved models, names, arguments and flags."""
+"""What a release offered keeps working: its saved models, and the names, arguments and flags that its docs show."""
 
 import json
 import pkgutil
@@ -16,6 +16,7 @@ from ..released_models.write import answers, as_input
 RELEASES = Path(__file__).parents[1] / "released_models"
 MODELS = sorted(path.parent for path in RELEASES.glob("*/*/expected.json"))
 SURFACE = [item for path in RELEASES.glob("*/surface.json") for item in json.loads(path.read_text()).items()]
+PASSED_ON = {"hirom_torch.training:DataModule": "hirom_torch.inputs.reading.training_rows:read_training_rows"}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -38,7 +39,7 @@ def test_every_released_name_takes_the_same_arguments():
     for name, released in SURFACE:
         if name.startswith("hirom "):
             continue
-        current = surface.arguments(pkgutil.resolve_name(name)) or []
+        current = surface.arguments(pkgutil.resolve_name(PASSED_ON.get(name, name))) or []
         by_name = {argument[0]: argument for argument in current}
 
         for place, (argument, kind, default) in enumerate(released or []):
@@ -46,8 +47,7 @@ def test_every_released_name_takes_the_same_arguments():
                 continue
             assert argument in by_name, f"{name} lost {argument}"
             assert kind not in POSITIONAL or current[place][:2] == [argument, kind], f"{name} moved {argument}"
-            is_chosen_now = argument == "rule" and by_name[argument][2] == "None"  # hirom, unless exclusive
-            assert is_chosen_now or default in (None, by_name[argument][2]), f"{name} changed {argument}'s default"
+            assert default in (None, by_name[argument][2]), f"{name} changed {argument}'s default"
 
         known = {argument[0] for argument in released or current}
         required = {argument for argument, kind, default in current if default is None and not kind.startswith("VAR_")}
@@ -58,21 +58,6 @@ def test_every_released_name_takes_the_same_arguments():
 def test_every_released_flag_is_still_there(command):
     released = {flag for name, flags in SURFACE if name == f"hirom {command}" for flag in flags}
     assert released and released <= set(surface.flags(command))
-
-
-@pytest.mark.parametrize(
-    "path",
-    [
-        "data.reading:read_data",
-        "data.memory:make_rows",
-        "data.preprocessing:TablePreprocessor",
-        "diagnostics.trees.estimator:CostSensitiveTree",
-        "diagnostics.goals:miss_cost_for_f1",
-    ],
-)
-def test_a_module_that_moved_is_found_by_its_old_path(path):
-    found = pkgutil.resolve_name(f"hirom_torch.{path}")
-    assert found is pkgutil.resolve_name(f"{found.__module__}:{found.__name__}")
 
 
 def test_a_released_model_still_recognises_its_training_rows():

@@ -3,12 +3,12 @@
 import lightning.pytorch as pl
 import pytest
 import torch
-from hirom_torch.training.plan import Plan
 from torch.utils.data import DataLoader
 
 import hirom_torch as hr
 from hirom_torch.recipe import Recipe
 from hirom_torch.training.batches import Split
+from hirom_torch.training.running import shared_among
 
 from .. import samples
 from ..samples import hirom
@@ -135,8 +135,8 @@ def test_trainer_flags(flags, expected, tmp_path):
 
 @pytest.mark.parametrize("processes, batch_size, epochs", [(1, 32, 10), (2, 16, 10), (8, 16, 20)])
 def test_the_plan_allows_for_the_number_of_processes(processes, batch_size, epochs):
-    plan = Plan(Recipe(epochs=10, lr=0.01), 32, torch.device("cpu")).shared_among(processes, Recipe(), False)
-    assert (plan.batch_size, plan.recipe.epochs, plan.recipe.lr) == (batch_size, epochs, pytest.approx(epochs / 1000))
+    recipe, own_size = shared_among(processes, Recipe(epochs=10, lr=0.01), Recipe(), 32, False)
+    assert (own_size, recipe.epochs, recipe.lr) == (batch_size, epochs, pytest.approx(epochs / 1000))
 
 
 def test_a_loader_for_cuda_pins_its_batches_and_keeps_its_workers():

@@ -68,14 +68,25 @@ def test_two_processes_agree_with_each_other_and_with_one(tmp_path):
 
 def test_fit_starts_its_own_processes(tmp_path):
     samples.table(101).to_csv(tmp_path / "train.csv", index=False)
-    options = ["--trainer.devices", 2, "--trainer.accelerator", "cpu", "--model.epochs", 30, "--model.hidden", "[32]"]
+    options = [
+        "--trainer.devices",
+        2,
+        "--trainer.accelerator",
+        "cpu",
+        "--model.epochs",
+        30,
+        "--model.backbone",
+        "mlp",
+        "--model.hidden",
+        "[32]",
+    ]
     assert (
         python("train.py", "fit", "--data.train", tmp_path / "train.csv", "--out", tmp_path / "m", *options).count(
             "Saved"
         )
         == 1
     )
-    assert hr.evaluate(hr.load(tmp_path / "m"), hr.read_data(tmp_path / "train.csv"))["micro_ap"] > 0.9
+    assert hr.evaluate(hr.load(tmp_path / "m"), hr.make_rows(samples.table(seed=1)))["micro_ap"] > 0.9
 
 
 def torchrun_node(rank, port, *arguments):
@@ -128,7 +139,7 @@ class Kill(pl.Callback):
 def test_a_killed_fit_resumes_to_the_same_model(tmp_path, kind):
     if kind == "table":
         samples.table(90).to_csv(tmp_path / "train.csv", index=False)
-        options = ["--data.train", tmp_path / "train.csv"]
+        options = ["--data.train", tmp_path / "train.csv", "--model.backbone", "mlp"]
     else:
         options = ["--data.train", samples.write_images(tmp_path / "images"), "--data.batch_size", 9, *samples.TINY_CNN]
     command = ["fit", *options, "--model.epochs", 6, "--checkpoint_seconds", 0, "--trainer.accelerator", "cpu"]
@@ -148,7 +159,7 @@ def test_a_forked_fit_returns_the_model_that_it_saved(tmp_path):
     script = """
 import sys, torch, hirom_torch as hr
 trainer = {"strategy": "ddp_fork", "devices": 2, "accelerator": "cpu"}
-model = hr.fit(sys.argv[1], out=sys.argv[2], epochs=3, hidden=[8], trainer=trainer)
+model = hr.fit(sys.argv[1], out=sys.argv[2], backbone="mlp", epochs=3, hidden=[8], trainer=trainer)
 saved = hr.load(sys.argv[2])
 assert model.miss_cost == saved.miss_cost != 1 and not model.training
 assert (model.miss_costs, model.settings) == (saved.miss_costs, saved.settings)

@@ -1,0 +1,122 @@
+"""A small change to the rows makes a small change to the model."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import hirom_torch as hr
+
+from .. import samples, shop
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+H = hr.Hierarchy.from_paths(shop.LEAVES)
+TEST = shop.offers(1_000, 1)
+
+
+def second_label(rows, row):
+    other = next(leaf for leaf in shop.LEAVES if leaf != rows.loc[row, "labels"])
+    rows.loc[row, "labels"] += f"|{other}"
+    return {}
+
+
+def second_parent(rows, row):
+    rows.loc[row, "labels"] = "both"
+    return {"hierarchy": hr.Hierarchy.from_edges([*H.edges, ("00", "both"), ("11", "both")])}
+
+
+def no_label(rows, row):
+    rows.loc[row, "labels"] = ""
+    return {}
+
+
+def stops_early(rows, row):
+    rows.loc[row, "labels"] = "00"
+    return {"unknown_below": True}
+
+
+def network_option(rows, row):
+    return {"epochs": 10}
+
+
+@pytest.fixture(scope="module", params=[0, 2])
+def unchanged(request):
+    rows = shop.offers(600, request.param)
+    return rows, hr.evaluate(hr.fit(rows), hr.make_rows(TEST))
+
+
+@pytest.mark.parametrize("change", [second_label, second_parent, no_label, stops_early, network_option])
+def test_one_row_or_option_changes_the_score_by_little(change, unchanged):
+    rows, before = unchanged
+    rows = rows.copy()
+    options = change(rows, len(rows["text"][0]))
+    model = hr.fit(rows, **options)
+    after = hr.evaluate(model, hr.make_rows(TEST))
+
+    assert before["exact_match"] > 0.7
+    assert after["exact_match"] == pytest.approx(before["exact_match"], abs=0.015)
+    assert after["confidence"] == pytest.approx(after["precision_at_1"], abs=0.06)
+    assert change is no_label or all(model.predict([*TEST["text"], "", "nothing that it knows"]))
+
+
+def test_the_label_tree_finds_labels_of_one_row():
+    rng = np.random.default_rng(0)
+    keywords = np.array(samples.made_up_words(rng, 240))
+    labels = np.concatenate([np.arange(225), rng.integers(225, 240, 700)])
+
+    def texts(labels):
+        return [" ".join([keywords[label], *rng.choice(shop.VOCABULARY[:30], 3)]) for label in labels]
+
+    model = hr.fit(texts(labels), [f"{label:04}" for label in labels], backbone="tree")
+    assert [ranked[0][0] for ranked in model.rank(texts(range(225)), 1)] == [f"{label:04}" for label in range(225)]
+
+
+@pytest.mark.parametrize(
+    "things, kinds, around, asked",
+    [
+        ("茶鞋椅", "绿红黑花", ["新款{}包邮", "{}特价"], "便宜的白{}"),
+        (["ชา", "นม", "งา"], ["ดำ", "สด", "ป่า", "แท้"], ["ขาย{}ส่งฟรี", "{}ใหม่"], "มี{}ถูก"),
+    ],
+    ids=["Chinese", "Thai"],
+)
+def test_a_word_of_a_script_without_spaces_is_found(things, kinds, around, asked):
+    rows = [
+        (frame.format(kind + thing), str(label))
+        for label, thing in enumerate(things)
+        for kind in kinds
+        for frame in around
+    ]
+    model = hr.fit(pd.DataFrame(rows, columns=["text", "labels"]))
+    assert model.predict([asked.format(thing) for thing in things], rule="leaf") == [["0"], ["1"], ["2"]]
+
+
+@pytest.mark.parametrize("has_rows", [True, False], ids=["one row a label", "names alone"])
+def test_without_held_out_rows_a_clear_match_is_still_sure(has_rows):
+    topics = [" ".join(pair) for pair in shop.VOCABULARY[:200].reshape(100, 2)]
+    if has_rows:
+        model = hr.fit([f"how do I change my {topic}" for topic in topics], [f"{label:03}" for label in range(100)])
+    else:
+        model = hr.fit(hierarchy=hr.Hierarchy(topics))
+
+    labels, probabilities = zip(*(ranked[0] for ranked in model.rank([f"where is the {topic}" for topic in topics], 1)))
+    assert labels == model.hierarchy.names and np.mean(probabilities) > 0.85
+
+
+@pytest.mark.parametrize("rows", [2, 3, 7])
+def test_too_few_rows_for_folds_give_a_working_model(rows):
+    labels = ["A > x", "B", "A > y"][: min(rows, 3)] * 3
+    x = np.array([{"A > x": 0.0, "B": 5.0, "A > y": 10.0}[label] for label in labels[:rows]])[:, None]
+    for inputs in (
+        x + np.arange(rows)[:, None] / 100,
+        [f"{shop.VOCABULARY[int(value)]} {row}" for row, value in enumerate(x[:, 0])],
+    ):
+        assert hr.fit(inputs, labels[:rows]).predict(inputs, rule="leaf") == [[label] for label in labels[:rows]]
+
+
+def test_many_empty_cells_need_a_meaning():
+    rows = shop.offers(500, 0)
+    rows.loc[200:, "labels"] = ""
+    with pytest.raises(hr.InputError, match="empty_labels unlabelled.*empty_labels none"):
+        hr.fit(rows)
+
+    assert [hr.fit(rows, empty_labels=meaning).training_rows for meaning in ("unlabelled", "none")] == [200, 500]

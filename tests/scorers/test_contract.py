@@ -1,0 +1,107 @@
+"""What every scorer in the table must do."""
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+import torch
+
+import hirom_torch as hr
+from hirom_torch.scorers import SCORERS
+
+from .. import samples
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+WORDS = {"kitchen": "home", "hunting": "sport", "oolong": "home", "jack": "sport", "insulin": "home"}
+TREE = hr.Hierarchy.from_edges([(parent, word) for word, parent in WORDS.items()])
+DAG = hr.Hierarchy.from_edges([*TREE.edges, ("sport", "insulin")])
+SHAPES = {
+    "one path": (TREE, 1, {}),
+    "several paths in a DAG": (DAG, 2, {}),
+    "partial labels": (TREE, 1, {"unknown_below": True}),
+}
+
+
+def rows_for(name, count, seed, most_labels=1):
+    """Each label is named by the word that shows it."""
+    rng = np.random.default_rng(seed)
+    words = [rng.choice(list(WORDS), rng.integers(most_labels) + 1, replace=False) for _ in range(count)]
+    labels = ["|".join(own) for own in words]
+    if name in ("forest", "network"):
+        signs = np.array([[word in own for word in WORDS] for own in words])
+        return pd.DataFrame(signs + rng.normal(0, 0.2, signs.shape), columns=list(WORDS)).assign(labels=labels)
+
+    texts = [" ".join([*own, *own, *samples.made_up_words(rng, 3)]) for own in words]
+    return pd.DataFrame({"text": texts, "labels": labels})
+
+
+@pytest.fixture(scope="module", params=SCORERS)
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def options(name, tmp_path_factory):
+    if name == "network":
+        return {"scorers": [name], "epochs": 30, "members": 2}
+    if name == "regression" or name.startswith("embedded"):
+        return {"scorers": [name], "backbone": str(samples.write_transformer(tmp_path_factory.mktemp("bert")))}
+    return {"scorers": [name]}
+
+
+@pytest.fixture(scope="module")
+def model(name, options):
+    return hr.fit(rows_for(name, 120, 0), hierarchy=TREE, **options)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_it_learns_labels_of_every_shape(name, options, model, shape):
+    hierarchy, most_labels, more = SHAPES[shape]
+    train = rows_for(name, 120, 0, most_labels)
+    if more:
+        train.loc[::4, "labels"] = train["labels"][::4].map(WORDS)
+    if shape != "one path":
+        model = hr.fit(train, hierarchy=hierarchy, **options, **more)
+
+    scores = hr.evaluate(model, hr.make_rows(rows_for(name, 100, 1, most_labels)), include_seen=True)
+    assert model.settings["scorers"] == [name]
+    assert scores["precision_at_1"] > scores["baseline"]["precision_at_1"] + 0.25
+
+
+def test_a_rows_scores_are_its_own_and_its_cells_are_its_scores(name, model):
+    new = rows_for(name, 9, 1)
+    torch.testing.assert_close(model.predict_probs(new[3:4]), model.predict_probs(new)[3:4], atol=1e-4, rtol=0)
+
+    scorer = model.backbone.scorers[name]
+    features = model.backbone.features(model.backbone.views(model.preprocessor(model.accept(new))))
+    with torch.no_grad():
+        scores = scorer(features)
+    assert scores.shape == (9, len(scorer.priors), len(scorer.nodes)) and scores.isfinite().all()
+
+    if scorer.lists_cells:
+        cells = scorer.cells(features)
+        listed = torch.zeros_like(scores)
+        listed[cells.rows, :, cells.nodes] = cells.values
+        torch.testing.assert_close(listed, scores, atol=1e-4, rtol=0)
+
+
+def test_it_is_saved_and_exported(name, model, tmp_path):
+    new = rows_for(name, 9, 1)
+    model.save(tmp_path / "model")
+    assert torch.equal(hr.load(tmp_path / "model").predict_probs(new), model.predict_probs(new))
+
+    hr.export(model, tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    x = model.preprocessor(model.accept(new))
+    inputs = dict(zip(model.preprocessor.example(), x if isinstance(x, tuple) else [x]))
+    [probs] = session.run(["probs"], {given.name: inputs[given.name].numpy() for given in session.get_inputs()})
+    np.testing.assert_allclose(probs, model.predict_probs(new), atol=2e-3)
+
+
+def test_a_few_new_rows_cost_it_nothing(name, model):
+    test = hr.make_rows(rows_for(name, 100, 1))
+    updated = hr.fit(rows_for(name, 4, 2), init_from=model)
+
+    before, after = (hr.evaluate(own, test, include_seen=True)["accuracy"] for own in (model, updated))
+    assert after >= before - 0.03
