@@ -155,16 +155,3 @@ def softmax_over_endings(scores, can_end, h):
     """The probability of each of `lineages`: its labels' scores added up, among those at which a path can end."""
     weights = np.exp(lineages(h) @ scores) * can_end
     return weights / weights.sum()
-
-
-def softmax_over_siblings(scores, can_end, h):
-    g = graph(h)
-    g.add_edges_from([(len(h), i) for i in range(len(h)) if not g.in_degree(i)])
-    total = {node: can_end[node] + sum(np.exp(scores[child]) for child in g.successors(node)) for node in g}
-
-    chance = np.zeros(len(h) + 1)
-    for ending in g:
-        path = nx.shortest_path(g, len(h), ending)
-        steps = [np.exp(scores[child]) / total[parent] for parent, child in itertools.pairwise(path)]
-        chance[ending] = np.prod(steps) * can_end[ending] / total[ending]
-    return chance

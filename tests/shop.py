@@ -12,7 +12,7 @@ VOCABULARY = np.array(made_up_words(np.random.default_rng(99), 500))
 OWN_WORDS = VOCABULARY[:100].reshape(len(LEAVES), -1)
 
 
-def offers(rows, seed, leaves=range(len(LEAVES))):
+def offers(rows, seed, leaves=20):
     rng = np.random.default_rng(seed)
     true = rng.choice(leaves, rows)
     shown = np.where(rng.random(rows) < 0.75, true, rng.choice(leaves, rows))

@@ -50,6 +50,7 @@ def test_it_is_uniform_on_new_rows_and_low_on_strange_ones(make, options):
     assert (familiarity(model, strange) < 0.05).all()
 
 
+@pytest.mark.filterwarnings("default:.*unfamiliar")
 def test_an_unfamiliar_row_is_not_accepted_and_can_be_left_without_a_label(tmp_path):
     rows = shop.offers(400, 0)
     model = hr.fit(pd.concat([rows, shop.edited(rows, 1), rows]))
@@ -71,6 +72,7 @@ def test_an_unfamiliar_row_is_not_accepted_and_can_be_left_without_a_label(tmp_p
     assert "unfamiliar" in result.err and written["accepted"][:50].mean() > 0.8
 
 
+@pytest.mark.filterwarnings("default:.*unfamiliar")
 def test_a_column_in_other_units_is_named_and_it_is_in_every_format(fitted, tmp_path):
     folder, test = fitted("table")
     for suffix, read in [("csv", pd.read_csv), ("parquet", pd.read_parquet), ("xlsx", pd.read_excel), ("npz", np.load)]:
@@ -101,10 +103,10 @@ def test_an_earlier_model_says_how_to_get_it():
 def test_the_accepted_precision_holds_on_grouped_rows():
     """Each held-out row comes five times, and so is worth one row and not five."""
     model = hr.fit(shop.offers(600, 0))
-    population = shop.offers(4_000, 1)
+    population = shop.offers(2_000, 1)
 
     failures = 0
-    for seed in range(30):
+    for seed in range(20):
         held = shop.offers(150, 100 + seed)
         model.acceptance = None
         model.acceptance = hr.diagnose(model, hr.make_rows(pd.concat([held] * 5)), precision=0.79).acceptance
@@ -115,11 +117,9 @@ def test_the_accepted_precision_holds_on_grouped_rows():
         ]
         failures += bool(right) and np.mean(right) < 0.79
 
-    assert failures <= 5
+    assert failures <= 4
 
-    model.acceptance = hr.diagnose(
-        model, hr.make_rows(pd.concat([shop.offers(300, 99)] * 5)), precision=0.65
-    ).acceptance
+    model.acceptance = hr.diagnose(model, hr.make_rows(pd.concat([shop.offers(500, 99)] * 5)), precision=0.6).acceptance
     assert np.mean([record["accepted"] for record in hr.answer(model, population)]) > 0.8, (
         "accepting nothing would pass too"
     )

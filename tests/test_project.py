@@ -46,6 +46,7 @@ def test_only_the_tables_of_names_know_the_label_tree():
     assert {path for path in knowing if not path.startswith("scorers/label_tree/")} == {
         "scorers/__init__.py",
         "storage/backbones.py",
+        "storage/description.py",
     }
 
 

@@ -4,23 +4,27 @@ import numpy as np
 import pandas as pd
 
 from .._util.jit import kernel
-from .copies import COMMON_SHARE, FEWEST_COMMON
+from .copies import COMMON_SHARE, FEWEST_COMMON, is_common, near_pairs
 
 
-def find_groups(named: np.ndarray | None, pairs: np.ndarray, likeness: np.ndarray, rows: int) -> np.ndarray:
+def find_groups(named: np.ndarray | None, signatures: np.ndarray) -> np.ndarray:
     """For each row, the first row of its group.
 
-    Rows that share a name are one group. `pairs` of near copies then join groups, the most alike first, unless that
+    Rows that share a name are one group. Pairs of near copies then join groups, the most alike first, unless that
     would make a very large one: a chain of small steps can lead anywhere.
     """
-    groups = np.arange(rows)
+    groups = np.arange(len(signatures))
     if named is not None:
         codes, _ = pd.factorize(pd.Series(named, dtype=object).replace("", None))
         has_name = codes >= 0
         groups[has_name] = np.flatnonzero(has_name)[np.unique(codes[has_name], return_index=True)[1]][codes[has_name]]
 
-    largest = max(FEWEST_COMMON - 1, int(COMMON_SHARE * rows))
-    return _joined(groups, pairs[np.argsort(-likeness, kind="stable")], largest)
+    pairs, likeness = near_pairs(signatures)
+    pairs = pairs[np.argsort(-likeness, kind="stable")]
+    are_copies = ~is_common(signatures)[pairs].any(1)
+
+    largest = max(FEWEST_COMMON - 1, int(COMMON_SHARE * len(groups)))
+    return _joined(groups, pairs[are_copies], largest)
 
 
 def hold_out(groups: np.ndarray, seed: int, is_needed: np.ndarray | None = None) -> np.ndarray:

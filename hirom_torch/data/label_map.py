@@ -1,16 +1,58 @@
-"""A table that leads from an earlier model's labels to today's."""
+"""From an earlier model's labels to today's."""
+
+from collections.abc import Mapping, Sequence
 
 from .._util.files import PathLike
+from ..errors import at
+from ..hierarchy import Hierarchy, join_path, split_path
 from .cells import cell_text, require_column
 from .frames import read_frames
 from .options import ReadOptions
+from .rows import Rows
+from .targets import hierarchy_of
+
+LabelMap = Sequence[tuple[str, str]]
 
 
-def read_label_map(path: PathLike) -> list[tuple[str, str]]:
-    """Pairs of `old` and `new`. A row with only one of them, for a label that was dropped or added, is passed over."""
+def read_label_map(source: PathLike | Mapping[str, str | None] | None) -> list[tuple[str, str]]:
+    """Pairs of `old` and `new`. `new` is empty for a label that is dropped."""
+    if isinstance(source, Mapping):
+        return [(cell_text(old), cell_text(new)) for old, new in source.items()]
+
     pairs = []
-    for frame, *_ in read_frames(path, ReadOptions(), ["old", "new"]):
-        old, new = (map(cell_text, frame[require_column(name, list(frame), path)].tolist()) for name in ("old", "new"))
-        pairs += [pair for pair in zip(old, new) if all(pair)]
+    for frame, *_ in read_frames(source, ReadOptions(), ["old", "new"]) if source else ():
+        old, new = (
+            map(cell_text, frame[require_column(name, list(frame), source)].tolist()) for name in ("old", "new")
+        )
+        pairs += [pair for pair in zip(old, new) if pair[0]]
 
     return pairs
+
+
+def continued_hierarchy(earlier: Hierarchy, rows: Rows, label_map: LabelMap) -> Hierarchy:
+    """Where no file says what today's labels are. A few new rows lack most labels, which is no reason to drop them."""
+    if rows.hierarchy:
+        return rows.hierarchy
+
+    is_tree_of_paths = all(split_path(child)[:-1] == split_path(parent) for parent, child in earlier.edges)
+    has_only_known = not label_map and all(label in earlier for labels in rows.labels for label in labels)
+    if has_only_known or not is_tree_of_paths:
+        return earlier
+
+    with at("the label map's old labels"):
+        renamed = {earlier.names[earlier.index(old)]: new for old, new in label_map}
+    kept = filter(None, (renamed_path(name, renamed) for name in earlier.names))
+
+    hierarchy = Hierarchy.from_paths([*kept, *hierarchy_of(rows).names])
+    titles = {name: title for name, title in zip(earlier.names, earlier.titles) if name in hierarchy}
+    return hierarchy.replace(titles=titles) if earlier.has_titles else hierarchy
+
+
+def renamed_path(name: str, renamed: Mapping[str, str]) -> str:
+    """The paths below a renamed path follow it, and those below a dropped one come out empty."""
+    parts = split_path(name)
+    for depth in range(len(parts), 0, -1):
+        prefix = name if depth == len(parts) else join_path(parts[:depth])
+        if prefix in renamed:
+            return renamed[prefix] and join_path([*split_path(renamed[prefix]), *parts[depth:]])
+    return name

@@ -11,11 +11,11 @@ from matplotlib.figure import Figure
 
 from ..costs import check_miss_cost
 from ..decoding import default_rule
-from ..decoding.acceptance import CONFIDENCE, Acceptance, choose_acceptance, least_rows
+from ..decoding.acceptance import CONFIDENCE, Acceptance, Answers, choose_acceptance, least_rows
 from ..errors import InputError, InputWarning
 from ..evaluation.scores import blind_prediction
 from ..evaluation.scoring import Labelled, Scored, ScoredBatch
-from ..evaluation.seen import without_seen
+from ..evaluation.seen import one_of_each_group, without_seen
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import count_labels
 from ..metrics import miss_costs as from_goal
@@ -168,17 +168,19 @@ def diagnose(
     highest = float(max([*miss_costs, 1 if precision is None else model.miss_cost]))
     rows, seen_rows = without_seen(model, rows)
     scored = Scored(model, rows, with_familiarity=True, miss_cost=highest, rule="hirom", batch_size=batch_size)
-    if precision is not None and len(scored) < needed:
+    independent = one_of_each_group(model, rows)
+    independent = np.arange(len(scored)) if independent is None else independent
+    if precision is not None and len(independent) < needed:
         raise InputError(
             f"to guarantee a precision of {precision:g} with confidence {confidence:g} takes at least {needed:,} rows "
-            f"that are all right, and in practice ten times as many; found {len(scored):,}"
+            f"that are all right, and in practice ten times as many; found {len(independent):,}"
             + " that the model has not seen"
             * bool(seen_rows)
         )
 
     asked_for = [_row_with_id(str(row_id), scored) for row_id in examples or []]
     was_seen = _check_unseen(scored, needs_guarantee=miss_rate is not None or precision is not None)
-    goal, chosen, rule = _recommend(scored, mean_labels, miss_rate, precision)
+    goal, chosen, rule = _recommend(scored, independent, mean_labels, miss_rate, precision)
     if rule != model.rule:
         message = (
             f"this goal is met by the rule {rule}, and the model's own is {model.rule}: adopt both, as --save does"
@@ -186,7 +188,8 @@ def diagnose(
         warnings.warn(message, InputWarning, stacklevel=2)
 
     judged = mistakes.judge(scored, chosen, rule)
-    verdicts = judged.answers, judged.is_right, judged.is_true
+    answers = Answers(*(part[independent] for part in judged.answers))
+    verdicts = answers, judged.is_right[independent], judged.is_true[independent]
     acceptance = choose_acceptance(*verdicts, precision or USUAL_PRECISION, confidence, chosen, rule)
 
     grid = sorted({chosen, *(float(cost) for cost in miss_costs if abs(cost / chosen - 1) > 0.05)})
@@ -254,7 +257,7 @@ def _check_unseen(scored: Scored, needs_guarantee: bool) -> bool:
 
 
 def _recommend(
-    scored: Scored, mean_labels: float | None, miss_rate: float | None, precision: float | None
+    scored: Scored, independent: np.ndarray, mean_labels: float | None, miss_rate: float | None, precision: float | None
 ) -> tuple[Goal, float, str]:
     """The goal, its miss cost and its rule."""
     model = scored.model
@@ -263,7 +266,11 @@ def _recommend(
     if precision is not None:  # a miss cost chosen on the same rows would void the guarantee
         return ("precision", precision), model.miss_cost, "hirom" if model.rule == "hirom" else usual_rule
     if miss_rate is not None:
-        return ("miss_rate", miss_rate), from_goal.miss_cost_for_miss_rate(scored.marginals, miss_rate), "hirom"
+        return (
+            ("miss_rate", miss_rate),
+            from_goal.miss_cost_for_miss_rate(scored.marginals_of(independent), miss_rate),
+            "hirom",
+        )
     if mean_labels is not None:
         return ("mean_labels", mean_labels), from_goal.miss_cost_for_size(scored.marginals, mean_labels), "hirom"
     return ("best_f1", None), from_goal.miss_cost_for_f1(scored.marginals), usual_rule

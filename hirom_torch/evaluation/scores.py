@@ -14,10 +14,11 @@ from ..functional import marginals as marginals_of
 from ..hierarchy.counts import count_labels
 from ..hierarchy.passes import graph_of
 from ..metrics import functions as metrics
-from ..metrics.accumulator import ScoreAccumulator, where_known
+from ..metrics.accumulator import ScoreAccumulator
 from ..metrics.cafa import CafaAccumulator, go_roots
 from ..metrics.ranking import RankAccumulator
 from ..model import HierarchicalClassifier
+from ..model.predictor import BATCH_CELLS
 from .scoring import Labelled, Scored
 from .seen import without_seen
 
@@ -182,7 +183,10 @@ def _baseline(scored: Scored, kept: Tensor, price: Prices, decoding: dict[str, A
 
 def _rows_equal_to(pred: Tensor, scored: Scored) -> int:
     if scored.model.unknown_below:
-        return sum(int((where_known(pred, batch.known) == batch.target).all(1).sum()) for batch in scored)
+        graph = graph_of(scored.model.hierarchy, torch.device("cpu"))
+        size = max(1, BATCH_CELLS // len(pred))
+        targets = (torch.from_numpy(scored.target[row : row + size].toarray()) for row in range(0, len(scored), size))
+        return sum(int(((pred & graph.known(target)) == target).all(1).sum()) for target in targets)
 
     agreement = scored.target @ np.where(pred.numpy(), 1, -1)
     return int((agreement == int(pred.sum())).sum())

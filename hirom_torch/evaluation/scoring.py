@@ -143,6 +143,10 @@ class Scored:
         """Pairs of marginals and target, which can also be gone through many times."""
         return _Pairs(self)
 
+    def marginals_of(self, rows: np.ndarray) -> Iterable[tuple[Tensor, Tensor]]:
+        """The same for some rows."""
+        return _Pairs(self, np.isin(np.arange(len(self)), rows))
+
     def take(self, rows: np.ndarray) -> list[ScoredBatch]:
         """The rows with these numbers, in rising order."""
         taken = []
@@ -181,11 +185,16 @@ def check_row_counts(input_rows: int, batch: Batch) -> None:
 
 
 class _Pairs:
-    def __init__(self, scored: Scored) -> None:
+    def __init__(self, scored: Scored, is_wanted: np.ndarray | None = None) -> None:
         self.scored = scored
+        self.is_wanted = is_wanted
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return ((batch.marginals, batch.target) for batch in self.scored)
+        start = 0
+        for _, marginals, target, _ in self.scored:
+            rows: Any = slice(None) if self.is_wanted is None else self.is_wanted[start : start + len(target)]
+            start += len(target)
+            yield marginals[rows], target[rows]
 
 
 class _Spool:

@@ -1,8 +1,9 @@
-"""Rows that a model has seen count in no score and no guarantee."""
+"""Rows that a model has seen count in no score and no guarantee, and in a guarantee a group counts once."""
 
 import numpy as np
 
 from .._util.progress import log
+from ..data.holding_out import find_groups
 from ..data.rows import Rows
 from ..errors import InputError
 from ..inputs.training_rows import FEWEST_UNSEEN, likeness_of
@@ -37,3 +38,18 @@ def without_seen(
 
     log.info("The model saw %s, or near copies of them. Those are left out.", found)
     return rows.take(unseen), left_out
+
+
+def one_of_each_group(model: HierarchicalClassifier, rows: Labelled) -> np.ndarray | None:
+    """A random row of each, or None if all rows stand alone. Rows of one group are right or wrong together."""
+    if not isinstance(rows, Rows) or model.preprocessor is None:
+        return None
+
+    groups = find_groups(rows.groups, model.preprocessor.signatures(rows.inputs, model.provenance.salt))
+    order = np.random.default_rng(0).permutation(len(rows))
+    picks = np.sort(order[np.unique(groups[order], return_index=True)[1]])
+    if len(picks) == len(rows):
+        return None
+
+    log.info("These %s rows lie in %s groups, and a guarantee counts each once.", f"{len(rows):,}", f"{len(picks):,}")
+    return picks

@@ -25,7 +25,8 @@ from ..recipe import Recipe, Run
 
 RECIPE_OPTIONS = {field.name for field in fields(Recipe)}
 READ_OPTIONS = {field.name for field in fields(ReadOptions)}
-DATA_OPTIONS = set(inspect.signature(read_training_rows).parameters) - {"train", "options", "_earlier"} | {"init_from"}
+NO_OPTIONS = {"train", "options", "_earlier", "_earlier_labels"}
+DATA_OPTIONS = set(inspect.signature(read_training_rows).parameters) - NO_OPTIONS | {"init_from"}
 USUAL_TRAINER_OPTIONS = {"accelerator", "devices", "enable_progress_bar", "max_epochs"}
 
 
@@ -75,8 +76,9 @@ def _check_names(given: dict[str, Any], known: Collection[str], owner: str) -> N
 
 def _read(train: Any, labels: Any, options: dict[str, Any], earlier: HierarchicalClassifier | None) -> TrainingRows:
     schema = earlier.schema if earlier else None
+    options = {**options, "_earlier": schema, "_earlier_labels": earlier.hierarchy if earlier else None}
     if labels is None and not hasattr(train, "shape"):
-        return read_training_rows(train, **options, _earlier=schema)
+        return read_training_rows(train, **options)
 
     reading = ReadOptions(**{name: value for name, value in options.items() if name in READ_OPTIONS})
     rows: Any = make_rows(train, labels, options=reading_options(reading, schema))
@@ -90,7 +92,7 @@ def _read(train: Any, labels: Any, options: dict[str, Any], earlier: Hierarchica
     elif isinstance(val, tuple):
         val = make_rows(val[0], val[1], rows.schema)
     options = {**options, "val": val}
-    return read_training_rows(rows, **options, _earlier=schema)
+    return read_training_rows(rows, **options)
 
 
 def _with_groups(rows: TrainingRows, groups: Any) -> TrainingRows:

@@ -38,6 +38,7 @@ ALL_NODES = 10_000  # up to which the head sees every node of every row
 CANDIDATES = 100
 CANDIDATES_WHEN_LARGE = 20
 BATCH_CELLS = 1 << 21
+LEAST_IN_COMPANY = 0.25
 
 
 def fit_scorers(rows: TrainingRows, plan: Plan, fitted: Fitted) -> Learned:
@@ -84,6 +85,7 @@ def training_problem(
         prepared=prepared,
         positions=hold_out(rows.groups, rows.seed),
         row_numbers=np.arange(len(rows.train)),
+        all_rows=len(rows.train),
         parts=parts,
         as_features=backbone.features,
         label_text=LabelText(plan.label_texts, parts, backbone.encoder, plan.device),
@@ -220,7 +222,7 @@ def _out_of_fold(
         backbone.use({name: scorers[number] for name, scorers in by_fold.items()}, row_counts)
 
         is_possible = _possible_nodes(problem, row_counts)
-        held = _drawn_at_random(fold.held, is_possible)
+        held = _drawn_at_random(fold.held, row_counts)
         found.append(list(held_out_batches(backbone, held, None if is_possible.all() else is_possible)))
     return found
 
@@ -238,10 +240,10 @@ def _possible_nodes(problem: Problem, row_counts: np.ndarray) -> np.ndarray:
     return is_possible
 
 
-def _drawn_at_random(held: Problem, is_possible: np.ndarray) -> Problem:
-    """If most rows have a label to themselves, they were written one for each, and say nothing of new rows."""
-    can_be_right = (held.endings @ is_possible) | (np.diff(held.endings.indptr) == 0)
-    return held if 2 * can_be_right.sum() >= len(held) else held.take(can_be_right)
+def _drawn_at_random(held: Problem, row_counts: np.ndarray) -> Problem:
+    """If nearly all rows have a label to themselves, they were written one for each, and say nothing of new rows."""
+    has_company = (held.endings @ (row_counts > 0)) | (np.diff(held.endings.indptr) == 0)
+    return held if has_company.mean() >= LEAST_IN_COMPANY else held.take(has_company)
 
 
 def _only(scores: Scores, is_possible: np.ndarray) -> Scores:

@@ -1,6 +1,6 @@
 """Starting from an earlier model, whose labels may since have been added to, renamed or dropped."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,10 +12,11 @@ from torch import Tensor
 from .._util.progress import log
 from ..backbones import Composite, Fixed, ImageEncoder, Linear, MultiView, TextEncoder
 from ..data.copies import is_common, likeness_to
+from ..data.label_map import renamed_path
 from ..data.provenance import Provenance
 from ..errors import InputError, at, some
 from ..heads import LinearHead
-from ..hierarchy import Hierarchy, join_path, split_path
+from ..hierarchy import Hierarchy
 from ..hierarchy.counts import LabelCounts, count_labels
 from ..inputs import BackboneChoice, CombinedPreprocessor, Fitted, NgramPreprocessor
 from ..inputs.training_rows import TrainingRows
@@ -185,7 +186,7 @@ def match_labels(old: Hierarchy, new: Hierarchy, label_map: Sequence[tuple[str, 
     column_of = {name: column for column, name in enumerate(new.names)}
     pairs = list(zip(sources, destinations))
     for source, name in enumerate(old.names):
-        destination = column_of.get(_below_renamed(name, renamed), column_of.get(name))
+        destination = column_of.get(renamed_path(name, renamed), column_of.get(name))
         if name not in renamed and destination is not None:
             pairs.append((source, destination))
 
@@ -204,14 +205,6 @@ def match_labels(old: Hierarchy, new: Hierarchy, label_map: Sequence[tuple[str, 
         if labels:
             log.info("%s %s: %s", what, f"{len(labels):,}", some(labels, most=20))
     return old_label
-
-
-def _below_renamed(name: str, renamed: Mapping[str, str]) -> str:
-    parts = split_path(name)
-    for depth in range(len(parts) - 1, 0, -1):
-        if (prefix := join_path(parts[:depth])) in renamed:
-            return join_path([renamed[prefix], *parts[depth:]])
-    return name
 
 
 def with_ancestors_counted(counts: Tensor, hierarchy: Hierarchy) -> Tensor:

@@ -27,6 +27,7 @@ PRIOR_STD = 3.0  # of a linear weight around its starting value
 HIDDEN_STD = 0.7
 NO_STOPS = -30.0
 UNMATCHED_LOGIT = -3.0
+ONE_ROW_SLOPE = 2.0  # with one text for each label and no names, even the right label matches only weakly
 CONSTANT = term_place("constant", 0) - term_count(0)  # counted from the end
 
 
@@ -82,12 +83,15 @@ class Weights(NamedTuple):
 def fit_head(model: HierarchicalClassifier, batches: Sequence[Batch], problem: Problem) -> None:
     head = model.head
     assert isinstance(head, SharedHead)
-    prior = prior_weights(list(model.backbone.scorers.values()), problem)  # type: ignore[union-attr, operator]
+    scorers: list[Scorer] = list(model.backbone.scorers.values())  # type: ignore[union-attr, operator]
+    prior = prior_weights(scorers, problem)
 
     head.linear_weight.data.copy_(prior)
     head.empty_logit.data.fill_(0.0 if _has_empty_rows(problem) else NEVER)
     sample = usable(sample_endings(model, batches), problem) if batches else None
     if sample is None or not len(sample.group):
+        if problem.bags is not None and all(scorer.needs_rows for scorer in scorers):
+            head.linear_weight.data.mul_(ONE_ROW_SLOPE)
         return
 
     learns = sample.group % head.members != torch.arange(head.members)[:, None]

@@ -63,10 +63,7 @@ class TrainingRows:
             return self
 
         signatures = preprocessor.signatures(self.train.inputs, salt)
-        pairs, likeness = copies.near_pairs(signatures)
-        are_copies = ~copies.is_common(signatures)[pairs].any(1)
-        groups = find_groups(named, pairs[are_copies], likeness[are_copies], len(signatures))
-        return replace(self, signatures=signatures, groups=groups)
+        return replace(self, signatures=signatures, groups=find_groups(named, signatures))
 
     def without_copies_in_val(self, preprocessor: Preprocessor, seen: Provenance) -> "TrainingRows":
         """A validation row says nothing if its twin is learned. If too few are left, training rows are held out."""

@@ -81,9 +81,8 @@ class Linear(Scorer):
 
     def _solve(self, problem: Problem, nodes: np.ndarray, start: Svms, passes: int) -> Svms:
         unknown = None if problem.unknown is None else problem.unknown.tocsc()[:, nodes]
-        return fit_svms(
-            _matrix(problem), problem.target.tocsc()[:, nodes], self.config["setting"], start, passes, unknown
-        )
+        cost = self.config["setting"] * problem.row_weight
+        return fit_svms(_matrix(problem), problem.target.tocsc()[:, nodes], cost, start, passes, unknown)
 
     def _store(self, problem: Problem, blocks: list[Svms], column_of_node: np.ndarray) -> None:
         """A last column of zeros serves the nodes that have no SVM."""
@@ -110,7 +109,7 @@ class _ByGram(Linear):
             signs[problem.unknown[:, asked].toarray()] = 0
 
         gram, start_scores = (weights.product(as_bags(bags)) for weights in (self.rows, self.weights))
-        duals = duals_by_gram(gram, torch.from_numpy(signs), start_scores, self.config["setting"])
+        duals = duals_by_gram(gram, torch.from_numpy(signs), start_scores, self.config["setting"] * problem.row_weight)
         self.keep(duals=duals, column_of_node=column_of_node)
 
     def forward(self, features: Features) -> Tensor:

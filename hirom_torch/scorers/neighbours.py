@@ -18,6 +18,7 @@ from .problem import Changes, Features, Problem
 
 VOTERS = 10
 FADING = 0.05  # of a similarity: a row this near the first that has no vote fades out, so that ties decide nothing
+ALL_TIED = 1e-5  # as where a text has many copies, and then none fades
 SAME_ROW = 0.9
 MOST_ROWS = 200_000
 MOST_ENTRIES = 8_000_000
@@ -67,7 +68,10 @@ class _Neighbours(Scorer):
         similarities = F.pad(similarities.clamp(min=0), (0, int(remembered <= VOTERS)))
         similarities, outside = similarities[:, :-1], similarities[:, -1:]
 
-        similarities = similarities * ((similarities - outside) / (FADING * similarities + 1e-9)).clamp(max=1)
+        lead = similarities[:, :1] - outside
+        faded = (similarities - outside) / (torch.minimum(FADING * similarities, lead) + 1e-9)
+        similarities = similarities * torch.where(lead < ALL_TIED, 1, faded.clamp(max=1))
+
         weights = similarities**3
         weights = weights / weights.sum(1, keepdim=True).clamp(min=1e-12)
 

@@ -48,6 +48,7 @@ class Problem:
     Attributes:
         target: The true nodes of each row.
         positions: From `hold_out`: for each row a number from 0 to 1, which near copies share.
+        all_rows: How many rows the whole fit has, of which these may be a part.
         is_large: Whether rows and labels are too many to score every pair of them.
         keeps_whole_rows: Whether a model may hold its training rows, as it may sequences.
         is_trial: Whether a slow scorer may learn only enough to show if it is worth its time.
@@ -59,6 +60,7 @@ class Problem:
     prepared: Parts
     positions: np.ndarray
     row_numbers: np.ndarray
+    all_rows: int
     parts: CombinedPreprocessor
     as_features: Callable[[Views], Features]
     label_text: LabelText
@@ -77,6 +79,11 @@ class Problem:
     def take(self, rows: Any) -> "Problem":
         by_row = ("target", "prepared", "positions", "row_numbers")
         return replace(self, **{name: getattr(self, name)[rows] for name in by_row})
+
+    @property
+    def row_weight(self) -> float:
+        """At which a fold's rows pull against a penalty as all rows do, so that its scores have the final scale."""
+        return self.all_rows / max(1, len(self))
 
     def features(self, rows: Any = slice(None)) -> Features:
         return self.as_features(as_views(self.parts, self.prepared[rows]))

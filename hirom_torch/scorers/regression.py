@@ -78,7 +78,7 @@ class Regression(Scorer):
         def loss() -> Tensor:
             optimizer.zero_grad()
             used = weights()[:, can_end]
-            penalty = (own.square().sum() + shared.square().sum()) / (2 * self.config["setting"])
+            penalty = (own.square().sum() + shared.square().sum()) / (2 * self.config["setting"] * problem.row_weight)
 
             data_loss, gradient = _cross_entropy(problem.dense.dense, endings, used.detach())
             (penalty + (used * gradient).sum()).backward()

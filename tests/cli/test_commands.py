@@ -53,9 +53,10 @@ def test_evaluate_matches_scikit_learn(fitted, tmp_path, miss_cost, monkeypatch)
     train, target = (h.encode(samples.table(seed=seed)["labels"].str.split("|")).numpy() for seed in (0, 1))
     cost, kept = (~train).sum() / train.sum() if miss_cost == "balanced" else miss_cost, out["names"] != "01"
     blind = np.broadcast_to(train.mean(0), target.shape)
+    never_empty = (blind > 1 / (1 + cost)) | (np.arange(len(h)) == blind[0].argmax())
     for found, marginals, pred in [
         (scores, out["marginals"], out["labels"]),
-        (scores["baseline"], blind, blind > 1 / (1 + cost)),
+        (scores["baseline"], blind, never_empty),
     ]:
         expected = {
             "micro_ap": sk.average_precision_score(target[:, kept], marginals[:, kept], average="micro"),
@@ -171,15 +172,15 @@ def test_the_seed_decides_the_model_and_test_rows_do_not(tmp_path):
 
 
 def test_validate_and_test(tmp_path):
-    for seed in range(2):
+    for seed in range(3):
         samples.table(60, seed).to_csv(tmp_path / f"{seed}.csv", index=False)
     config = {
-        "data": {"train": [str(tmp_path / "0.csv")], "val": str(tmp_path / "1.csv"), "test": str(tmp_path / "1.csv")}
+        "data": {"train": [str(tmp_path / "0.csv")], "val": str(tmp_path / "1.csv"), "test": str(tmp_path / "2.csv")}
     }
     (tmp_path / "c.yaml").write_text(json.dumps(config | {"out": str(tmp_path / "m")}))
     hirom("fit", "--config", tmp_path / "c.yaml", *SMALL)
-    expected = hirom("evaluate", tmp_path / "m", tmp_path / "1.csv", "--json").json()["micro_ap"]
-    for command, key in [("validate", "val_micro_ap"), ("test", "test_micro_ap")]:
+    for command, key, file in [("validate", "val_micro_ap", "1.csv"), ("test", "test_micro_ap", "2.csv")]:
+        expected = hirom("evaluate", tmp_path / "m", tmp_path / file, "--json", "--include_seen").json()["micro_ap"]
         printed = hirom(command, "--config", tmp_path / "c.yaml").out
         assert float(re.search(rf"{key}\D+([\d.]+)", printed)[1]) == pytest.approx(expected, abs=1e-5)
     assert "test_risk" in hirom("test", "--config", tmp_path / "c.yaml", "--ckpt_path", "last", *SMALL).out
@@ -208,7 +209,7 @@ def test_training_stops_early_and_keeps_the_best_weights(tmp_path):
     model = hr.fit(tmp_path / "train.csv", val=tmp_path / "val.csv", out=tmp_path / "m", **options)
     checks = pd.read_csv(tmp_path / "m/logs/version_0/metrics.csv")["val_micro_ap"].dropna()
     assert len(checks) < 10
-    assert hr.evaluate(model, hr.read_data(tmp_path / "val.csv"))["micro_ap"] == pytest.approx(
+    assert hr.evaluate(model, hr.read_data(tmp_path / "val.csv"), include_seen=True)["micro_ap"] == pytest.approx(
         checks.iloc[-3], abs=1e-5
     )
 

@@ -53,7 +53,7 @@ def test_fit_ends_with_the_next_command_and_its_score_beside_the_baseline(option
     printed = hirom("fit", "--data.train", train, "--data.val", val, "--out", out, *options).out
     *_, next_command, score = printed.splitlines()
 
-    scores = hr.evaluate(hr.load(out), hr.read_data(val))
+    scores = hr.evaluate(hr.load(out), hr.read_data(val), include_seen=True)
     ours, blind = scores["precision_at_1"], scores["baseline"]["precision_at_1"]
     assert score.startswith(f"Accuracy on 30 held-out rows: {ours:.3f} (feature-blind baseline: {blind:.3f}).")
     assert next_command.startswith(f"Next: hirom predict '{out}'")

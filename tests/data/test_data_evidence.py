@@ -303,7 +303,7 @@ def test_an_image_folder_with_splits(tmp_path):
         samples.write_images(tmp_path / split, each=1 + seed)
 
     data = DataModule(str(tmp_path))
-    assert (len(data.train_rows), len(data.val_rows), data.hierarchy.names[0]) == (3, 6, "blue")
+    assert (len(data.rows.train), len(data.rows.val), data.hierarchy.names[0]) == (3, 6, "blue")
     with pytest.raises(hr.InputError, match="splits"):
         hr.read_data(tmp_path)
 
@@ -341,7 +341,7 @@ def test_embeddings_parquet_folders_and_image_columns(tmp_path):
 
     for name in ("parts", "a.json", "a.csv"):
         assert hr.read_data(tmp_path / name).inputs.to_numpy().tolist() == frame["e"].tolist()
-    model = hr.fit(pd.concat([frame] * 10), backbone="linear", epochs=30)
+    model = hr.fit(pd.concat([frame] * 10), backbone="linear", epochs=30, lr=0.1)
     assert model.predict(frame) == [["a"], ["b"]]
 
     Image.new("RGB", (2, 2), "red").save(content := io.BytesIO(), "png")

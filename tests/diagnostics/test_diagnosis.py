@@ -86,10 +86,12 @@ def texts_in(report):
 
 def test_users_text_stays_text_in_reports(tmp_path):
     odd = r"<b>x $\oops$ 茶"[1:].replace(">", "")
-    frame = samples.table(80).rename(columns={"oolong": f"<b>{odd}"})
+    frame = samples.table(120).rename(columns={"oolong": f"<b>{odd}"})
     frame = frame.assign(id=f"<b>{odd}", labels=frame["labels"].str.replace("Tea", f"<{odd}"))
-    frame.assign(tea=frame["labels"].str.contains("茶")).to_csv(tmp_path / "in.csv", index=False)
-    hirom("fit", "--data.train", tmp_path / "in.csv", "--out", tmp_path / "m", "--model.epochs", 1)
+    frame = frame.assign(tea=frame["labels"].str.contains("茶"))
+    frame[:40].to_csv(tmp_path / "train.csv", index=False)
+    frame[40:].to_csv(tmp_path / "in.csv", index=False)
+    hirom("fit", "--data.train", tmp_path / "train.csv", "--out", tmp_path / "m", "--model.epochs", 1)
     hirom("diagnose", tmp_path / "m", tmp_path / "in.csv", "--out", tmp_path / "a.html")
     hirom("tree", tmp_path / "in.csv", "--target", "tea", "--predictors", f"<b>{odd}", "--out", tmp_path / "b.html")
     assert f"<{odd}" in texts_in(tmp_path / "a.html") and f"<b>{odd}" in texts_in(tmp_path / "b.html")

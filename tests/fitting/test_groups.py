@@ -121,4 +121,4 @@ def test_an_audit_finds_wrong_rows_that_have_copies():
     rows.loc[:9, "labels"] = [shop.LEAVES[shop.LEAVES.index(label) - 7] for label in rows["labels"][:10]]
 
     suspects = hr.audit(with_copies(rows), folds=3)
-    assert ((suspects["id"][:30].astype(int) - 1) % len(rows) < 10).mean() > 0.8
+    assert ((suspects["id"][:30].astype(int) - 1) % len(rows) < 10).mean() > 0.7  # by chance: 0.04

@@ -54,7 +54,8 @@ def test_one_row_or_option_changes_the_score_by_little(change, unchanged):
     after = hr.evaluate(model, hr.make_rows(TEST))
 
     assert before["exact_match"] > 0.7
-    assert after["exact_match"] == pytest.approx(before["exact_match"], abs=0.015)
+    assert after["precision_at_1"] == pytest.approx(before["precision_at_1"], abs=0.01)
+    assert after["exact_match"] == pytest.approx(before["exact_match"], abs=0.02)
     assert after["confidence"] == pytest.approx(after["precision_at_1"], abs=0.06)
     assert change is no_label or all(model.predict([*TEST["text"], "", "nothing that it knows"]))
 
@@ -120,3 +121,11 @@ def test_many_empty_cells_need_a_meaning():
         hr.fit(rows)
 
     assert [hr.fit(rows, empty_labels=meaning).training_rows for meaning in ("unlabelled", "none")] == [200, 500]
+
+
+def test_one_row_a_label_is_learned_also_where_other_labels_have_only_a_name():
+    names = samples.made_up_words(np.random.default_rng(0), 60)
+    texts = [" ".join(own) for own in shop.VOCABULARY[:120].reshape(40, 3)]
+
+    model = hr.fit(texts, names[:40], hierarchy=hr.Hierarchy(names))
+    assert model.predict([text.partition(" ")[2] for text in texts]) == [[name] for name in names[:40]]

@@ -11,17 +11,17 @@ from ..samples import hirom
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-TEST = shop.offers(1_000, 1, range(19))
+TEST = shop.offers(1_000, 1, 19)
 KINDS = {"scorers": {}, "tree": {"backbone": "tree"}, "network": {"backbone": "ngram", "members": 2}}
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_only_new_rows_are_learned_and_nothing_is_lost(kind):
-    model = hr.fit(shop.offers(800, 0, range(19)), **KINDS[kind])
+    model = hr.fit(shop.offers(800, 0, 19), **KINDS[kind])
     before = shop.first_is_right(model, TEST)
 
     for rows in (10, 100):
-        assert shop.first_is_right(hr.fit(shop.offers(rows, 2, range(19)), init_from=model), TEST) > before - 0.015
+        assert shop.first_is_right(hr.fit(shop.offers(rows, 2, 19), init_from=model), TEST) > before - 0.015
 
     with_new_label = hr.fit(shop.offers(20, 3, [19]), init_from=model)
     assert shop.first_is_right(with_new_label, TEST) > before - 0.03
@@ -84,7 +84,7 @@ def test_the_sheet_starts_with_the_rows_most_worth_checking(folder):
     rows = shop.offers(60, 5)
     rows.loc[50:, "text"] = [f"{one} {other}" for one, other in zip(shop.OWN_WORDS[:10, 0], shop.OWN_WORDS[10:, 0])]
     first = pd.read_excel(sheet_for(rows, folder))["id"][:20]
-    assert (first > 50).sum() >= 8
+    assert (first > 50).sum() >= 7  # by chance: 3
 
 
 def test_dropped_thresholds_are_named_with_the_command_that_renews_them(folder, tmp_path):

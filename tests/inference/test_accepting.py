@@ -43,7 +43,7 @@ def folder(request, tmp_path_factory):
 
     options = {
         "softmax": {},
-        "sigmoid": {"backbone": "ngram", "members": 2, "epochs": 15},
+        "sigmoid": {"backbone": "ngram", "members": 2, "hidden": [32], "epochs": 15},
         "tree": {"backbone": "tree"},
     }
     hr.fit(folder / "train.csv", out=folder / "model", **options[request.param])
@@ -186,6 +186,9 @@ def test_a_corrected_sheet_goes_back_into_fit_and_text_stays_text(suffix, tmp_pa
 def test_a_reviewed_table_is_learned_from_its_own_columns_alone(fitted, tmp_path):
     model, new = fitted("table")
     hirom("predict", model, new, "--out", tmp_path / "review.xlsx", "--keep_columns", "--top_k", 2, "--explain")
+    pd.read_excel(tmp_path / "review.xlsx", dtype={"labels": str, "predicted": str}).assign(checked="x").to_excel(
+        tmp_path / "review.xlsx", index=False
+    )
     assert hr.read_data(tmp_path / "review.xlsx").schema.columns == hr.load(model).schema.columns
 
 
@@ -203,17 +206,7 @@ def test_an_audit_finds_planted_labels_and_suggests_the_true_ones(several, tmp_p
     rows.loc[planted, "labels"] = "Tools > Saws"
     rows.to_csv(tmp_path / "train.csv", index=False)
 
-    options = [
-        "--model.backbone",
-        "ngram",
-        "--model.members",
-        1,
-        "--model.epochs",
-        20,
-        "--model.hidden",
-        "[32]",
-    ] * several
-    hirom("audit", "--data.train", tmp_path / "train.csv", "--out", tmp_path / "s.jsonl", "--folds", 3, *options)
+    hirom("audit", "--data.train", tmp_path / "train.csv", "--out", tmp_path / "s.jsonl", "--folds", 3)
     suspects = [json.loads(line) for line in (tmp_path / "s.jsonl").read_text().splitlines()]
 
     assert list(suspects[0])[:4] == ["id", "labels", "suggested", "score"] and len(suspects) == 300

@@ -105,7 +105,7 @@ def test_features_beside_images(tmp_path):
     hirom(
         "fit", "--data.train", tmp_path / "a.csv", "--data.feature_columns", "price", "--out", tmp_path / "m", *options
     )
-    assert hirom("evaluate", tmp_path / "m", tmp_path / "a.csv", "--json").json()["accuracy"] > 0.9
+    assert hirom("evaluate", tmp_path / "m", tmp_path / "a.csv", "--json", "--include_seen").json()["accuracy"] > 0.9
 
 
 def test_text_columns_are_kept_apart():

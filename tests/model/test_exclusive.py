@@ -7,7 +7,6 @@ import torch
 from sklearn import metrics as sk
 
 import hirom_torch as hr
-from benchmarks.softmax_forms import SiblingSoftmaxHead
 from hirom_torch.heads import SoftmaxHead
 
 from .. import oracles, samples
@@ -15,25 +14,26 @@ from ..inference.test_export import run_exported
 from ..samples import hirom
 
 
-def cases(dag, head=SoftmaxHead, oracle=oracles.softmax_over_endings):
+def cases(dag):
     """A model whose input is each label's score, such an input, and the probability of each possible truth."""
     for rng, h in oracles.cases(30, dag):
-        model = hr.HierarchicalClassifier(hr.Linear(len(h)), h, head=head).double()
+        model = hr.HierarchicalClassifier(hr.Linear(len(h)), h, head=SoftmaxHead).double()
         model.head.weight.data = torch.eye(len(h))[None].double()
         model.head.can_end |= torch.tensor(rng.random(len(h) + 1) < 0.4)
 
         scores = rng.normal(0, 1.5, len(h))
-        yield model, torch.tensor(scores), oracles.lineages(h), oracle(scores, model.head.can_end.numpy(), h)
+        yield (
+            model,
+            torch.tensor(scores),
+            oracles.lineages(h),
+            oracles.softmax_over_endings(scores, model.head.can_end.numpy(), h),
+        )
 
 
-@pytest.mark.parametrize(
-    "form",
-    [(False,), (True,), (False, SiblingSoftmaxHead, oracles.softmax_over_siblings)],
-    ids=["tree", "dag", "siblings"],
-)
+@pytest.mark.parametrize("dag", [False, True])
 @torch.no_grad()
-def test_marginals_loss_and_ranking_match_enumeration(form):
-    for model, x, truths, chance in cases(*form):
+def test_marginals_loss_and_ranking_match_enumeration(dag):
+    for model, x, truths, chance in cases(dag):
         np.testing.assert_allclose(hr.marginals(model(x), model.hierarchy), chance @ truths, atol=1e-9)
         for truth, probability in zip(truths[chance > 0], chance[chance > 0]):
             assert float(model.loss(x, torch.tensor(truth))) == pytest.approx(-np.log(probability), abs=1e-7)

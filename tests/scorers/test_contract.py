@@ -86,17 +86,33 @@ def test_a_rows_scores_are_its_own_and_its_cells_are_its_scores(name, model):
         torch.testing.assert_close(listed, scores, atol=1e-4, rtol=0)
 
 
-def test_it_is_saved_and_exported(name, model, tmp_path):
+def test_it_is_saved(name, model, tmp_path):
     new = rows_for(name, 9, 1)
-    model.save(tmp_path / "model")
-    assert torch.equal(hr.load(tmp_path / "model").predict_probs(new), model.predict_probs(new))
+    model.save(tmp_path)
+    assert torch.equal(hr.load(tmp_path).predict_probs(new), model.predict_probs(new))
+
+
+def test_no_held_out_row_is_scored_by_what_learned_it(name, options):
+    rows = rows_for(name, 150, 0)
+    rows["labels"] = np.random.default_rng(0).permutation(rows["labels"])
+    assert hr.fit(rows, hierarchy=TREE, **options).settings["validation"]["precision_at_1"] < 0.36
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_all_of_them_export_together(is_large, tmp_path, monkeypatch):
+    monkeypatch.setattr("hirom_torch.fitting.selecting._is_needed", lambda *_: True)
+    names = ["label_tree", "neighbours"] if is_large else [name for name in SCORERS if name != "label_tree"]
+    more = {"encoder": str(samples.write_transformer(tmp_path / "bert")), "feature_columns": "price", "epochs": 1}
+
+    rows = rows_for("linear", 60, 0, most_labels=2).assign(price=np.arange(60.0))
+    model = hr.fit(rows, hierarchy=DAG, scorers=names, **{} if is_large else more)
+    assert model.settings["scorers"] == names
 
     hr.export(model, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    x = model.preprocessor(model.accept(new))
-    inputs = dict(zip(model.preprocessor.example(), x if isinstance(x, tuple) else [x]))
+    inputs = dict(zip(model.preprocessor.example(), model.preprocessor(model.accept(rows[:9]))))
     [probs] = session.run(["probs"], {given.name: inputs[given.name].numpy() for given in session.get_inputs()})
-    np.testing.assert_allclose(probs, model.predict_probs(new), atol=2e-3)
+    np.testing.assert_allclose(probs, model.predict_probs(rows[:9]), atol=2e-3)
 
 
 def test_a_few_new_rows_cost_it_nothing(name, model):

@@ -48,7 +48,7 @@ def random_model(kind, seed):
     weights = scipy.sparse.csr_array(rng.normal(size=(FEATURES, head.width)) * (rng.random((FEATURES, 1)) < 0.8))
     preprocessor = SparsePreprocessor(np.arange(FEATURES), np.ones(FEATURES, np.float32))
     model = hr.HierarchicalClassifier(
-        TreeScores(weights, rng.normal(size=head.width)), h, head=head, preprocessor=preprocessor
+        TreeScores(weights, rng.normal(size=head.width)), h, head.width, head=head, preprocessor=preprocessor
     )
     model.slope.uniform_(0.5, 1.5)
     model.shift.normal_()

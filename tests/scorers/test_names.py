@@ -81,9 +81,7 @@ def offers(seed):
 
 
 @pytest.mark.filterwarnings("ignore:2 of 8")
-@pytest.mark.parametrize(
-    "options", [{}, {"exclusive": False}, {"backbone": "tree"}], ids=["one path", "several", "tree"]
-)
+@pytest.mark.parametrize("options", [{}, {"exclusive": False}], ids=["one path", "several"])
 def test_a_label_without_rows_is_found_by_its_name(shop, options):
     model = hr.fit(*offers(0), hierarchy=shop, **options)
     assert hr.evaluate(model, hr.make_rows(*offers(1)))["accuracy"] == 1

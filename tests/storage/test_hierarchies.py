@@ -58,7 +58,7 @@ def test_terms_of_other_namespaces_are_still_passed_over_after_loading(ontology,
     def rows(seed):
         rng = np.random.default_rng(seed)
         texts = [" ".join([word, *samples.made_up_words(rng, 3)]) for word in ["grips", "speeds"] * 20]
-        return pd.DataFrame({"text": texts, "labels": ["X:9|X:3", "X:2|X:4"] * 20})
+        return pd.DataFrame({"text": texts, "labels": ["X:9|X:3", "X:2"] * 20})
 
     model = hr.fit(rows(0), hierarchy=ontology, out=tmp_path / "m")
     assert ontology.elsewhere and ontology.obsolete

@@ -11,7 +11,7 @@ from ...data import datasets
 from ...data.cells import column_key
 from ...data.hierarchies import read_hierarchy
 from ...data.images import splits_of
-from ...data.label_map import read_label_map
+from ...data.label_map import continued_hierarchy, read_label_map
 from ...data.options import ReadOptions, as_list
 from ...data.rows import Rows, Schema, object_array
 from ...data.targets import encode_targets, hierarchy_of, warn_of_unseen
@@ -42,6 +42,7 @@ def read_training_rows(
     label_map: str | dict[str, str] | None = None,
     empty_labels: str | None = None,
     _earlier: Schema | None = None,
+    _earlier_labels: Hierarchy | None = None,
     **options: Any,
 ) -> TrainingRows:
     """Files to learn from.
@@ -57,10 +58,11 @@ def read_training_rows(
         val_fraction: The share of rows to hold out from one network that is trained end to end.
         batch_size: Rows per step and process. Default: chosen for the backbone.
         workers: Processes that prepare batches. Default: none on a CPU, several for images on a GPU.
-        label_map: With init_from, a table with the columns old and new, for labels whose names changed.
+        label_map: With init_from, a table with the columns old and new, for labels that were renamed or dropped.
         empty_labels: What a row without labels means: none, if it belongs nowhere, or unlabelled, to leave it out.
             Default: none, unless many rows are empty and the others have one path each.
         _earlier: That model's schema. Its columns are read unless others are named.
+        _earlier_labels: That model's labels. They stay, unless a hierarchy file or the map drops them.
     """
     reading = reading_options(ReadOptions(**options), _earlier)
     train, val, test = _sources(train, val, test, dataset)
@@ -71,7 +73,11 @@ def read_training_rows(
 
     given = _given_hierarchy(hierarchy, hierarchy_options or {}, reading)
     train_rows = _read_training(train, given, reading, _earlier)
-    labels = given or hierarchy_of(train_rows)
+    pairs = read_label_map(label_map)
+    if given is None and _earlier_labels is not None:
+        labels = continued_hierarchy(_earlier_labels, train_rows, pairs)
+    else:
+        labels = given or hierarchy_of(train_rows)
     target = encode_targets(train_rows, labels, strict=True).closed
 
     train_rows, target = _without_unlabelled(train_rows, target, labels, empty_labels)
@@ -94,7 +100,7 @@ def read_training_rows(
         val_target=val_target,
         test=test,
         unknown_below=unknown_below,
-        label_map=_label_map(label_map),
+        label_map=[(old, new) for old, new in pairs if new],
         val_fraction=val_fraction,
         batch_size=batch_size,
         workers=workers,
@@ -165,12 +171,6 @@ def _without_unlabelled(rows: Rows, target: Any, hierarchy: Hierarchy, meaning: 
                 "labelled yet, give --data.empty_labels unlabelled; if they belong nowhere, --data.empty_labels none"
             )
     return rows, target
-
-
-def _label_map(source: Any) -> list[tuple[str, str]]:
-    if isinstance(source, dict):
-        return [(str(old), str(new)) for old, new in source.items()]
-    return read_label_map(source) if source else []
 
 
 def _check_same_columns(earlier: Schema, now: Schema) -> None:

@@ -19,6 +19,7 @@ def fit_families(
     node_target: scipy.sparse.csr_array,
     child_start: np.ndarray,
     smallest_weight: float,
+    row_weight: float = 1.0,
     unknown_below: bool = False,
     start: Svms | None = None,
 ) -> Svms:
@@ -56,7 +57,7 @@ def fit_families(
         earlier = 0 if start_weights is None else start_weights[:, first:last].tocsr()[used].toarray()
         weights += earlier
 
-        solve_duals(begins, ends, features, values, signs, weights, bias[first:last], COST, PASSES)
+        solve_duals(begins, ends, features, values, signs, weights, bias[first:last], COST * row_weight, PASSES)
         weights -= earlier
         return _large_entries(weights, used, first, smallest)
 

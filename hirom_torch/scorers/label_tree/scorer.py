@@ -55,7 +55,7 @@ class LabelTree(Scorer):
         """The first fold finds the groups, and the weights that turn an SVM's score into a probability."""
         first = cls.fitted(problem.take(folds[0].learn))
         first._weigh(folds[0].held)
-        return [first, *(first.refit(problem.take(fold.learn)) for fold in folds[1:])]
+        return [first, *(first._solved_anew(problem.take(fold.learn)) for fold in folds[1:])]
 
     def fit(self, problem: Problem) -> None:
         x, target = _with_names(problem)
@@ -65,13 +65,7 @@ class LabelTree(Scorer):
         self._solve(problem, tree, x, target)
 
     def refit(self, problem: Problem) -> Self:
-        if self.learned_rows == len(problem):
-            return self
-
-        scorer = type(self)(problem.nodes)
-        scorer._solve(problem, self._tree(), *_with_names(problem))
-        scorer.head.weight.data.copy_(self.head.weight)
-        return scorer
+        return self if self.learned_rows == len(problem) else self._solved_anew(problem)
 
     def updated(self, problem: Problem, changes: Changes) -> Self:
         hierarchy = problem.nodes.hierarchy
@@ -109,6 +103,13 @@ class LabelTree(Scorer):
         rows, places = scores.nonzero().T
         return Cells(rows, nodes[rows, places], scores[rows, places, None])
 
+    def _solved_anew(self, problem: Problem) -> Self:
+        """With the same groups and weights."""
+        scorer = type(self)(problem.nodes)
+        scorer._solve(problem, self._tree(), *_with_names(problem))
+        scorer.head.weight.data.copy_(self.head.weight)
+        return scorer
+
     def _least(self, specific: Tensor) -> Tensor:
         """Just above the first that is not listed, so that rounding decides nothing."""
         wanted = self.config["listed"] + 1
@@ -127,7 +128,9 @@ class LabelTree(Scorer):
         self.head.set_traits(node_target[: len(problem)])
 
         smallest = SMALLEST_WEIGHT_OF_KMERS if problem.keeps_whole_rows else SMALLEST_WEIGHT
-        svms = fit_families(x, node_target, self.head.child_start, smallest, problem.unknown_below, start)
+        svms = fit_families(
+            x, node_target, self.head.child_start, smallest, problem.row_weight, problem.unknown_below, start
+        )
         self.scores = TreeScores(*svms)
 
     def _weigh(self, held: Problem) -> None:

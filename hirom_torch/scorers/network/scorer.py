@@ -29,7 +29,12 @@ from .layers import dense_network, sparse_network
 SAMPLED_ROWS = 3_000
 TRIAL_STEPS = 250
 SPARSE_FEATURES = 40_000
-ROWS_PER_LABEL = 100  # on bags a network takes longer than all other scorers, and gains only where labels have many
+FEATURES_PER_ROW = 4
+
+# On bags a network takes longer than all other scorers together, and gains only where it has many rows.
+FEWEST_ROWS_OF_BAGS = 10_000
+ROWS_PER_LABEL = 100
+
 SAMPLED_LABELS = 1_500  # with more, a step computes only the logits that the loss looks at
 SINGLE_PATH_SHARE = 0.9  # of the rows, from which a softmax learns faster than sigmoids
 
@@ -48,7 +53,9 @@ class Network(Scorer):
     def suits(cls, problem: Problem) -> bool:
         if problem.bags is None or problem.recipe.network_options():
             return True
-        return not problem.is_large and problem.endings.nnz >= ROWS_PER_LABEL * len(np.unique(problem.endings.indices))
+
+        needed = max(FEWEST_ROWS_OF_BAGS, ROWS_PER_LABEL * len(np.unique(problem.endings.indices)))
+        return not problem.is_large and problem.endings.nnz >= needed
 
     @classmethod
     def cross_fit(cls, problem: Problem, folds: Sequence[Fold]) -> list[Self]:
@@ -137,7 +144,9 @@ class Network(Scorer):
             assert problem.dense.standardized is not None
             self._use(dense_network(recipe, problem.dense.standardized, _views(problem)), bool(is_softmax))
         else:
-            used = commonest(np.bincount(problem.bags.indices, minlength=problem.bags.shape[1]), SPARSE_FEATURES)
+            used = commonest(
+                np.bincount(problem.bags.indices, minlength=problem.bags.shape[1]), _sparse_features(problem)
+            )
             slots = np.full(problem.bags.shape[1], -1, np.int32)
             slots[used] = np.arange(len(used))
             self.keep(slots=slots)
@@ -206,6 +215,11 @@ def _views(problem: Problem) -> int:
     return features.standardized.shape[1] // features.table.shape[1] if is_table_alone else 1  # type: ignore[union-attr]
 
 
+def _sparse_features(problem: Problem) -> int:
+    assert problem.bags is not None
+    return min(problem.bags.shape[1], SPARSE_FEATURES, max(1_000, FEATURES_PER_ROW * len(problem)))
+
+
 def _batch_size(problem: Problem) -> int:
     return problem.batch_size or presets.batch_size_for(len(problem), len(problem.nodes.hierarchy))
 
@@ -213,8 +227,7 @@ def _batch_size(problem: Problem) -> int:
 def _filled(problem: Problem) -> Recipe:
     labels = len(problem.nodes.hierarchy)
     if problem.bags is not None:
-        features = min(problem.bags.shape[1], SPARSE_FEATURES)
-        return presets.for_sparse(problem.recipe, len(problem), features, labels, _batch_size(problem))
+        return presets.for_sparse(problem.recipe, len(problem), _sparse_features(problem), labels, _batch_size(problem))
 
     features_of = problem.dense
     plain: Any = features_of.table if features_of.embedding is None else features_of.standardized
