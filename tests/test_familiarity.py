@@ -12,11 +12,18 @@ import hirom_torch as hr
 from . import samples, shop
 from .samples import hirom
 
-pytestmark = pytest.mark.filterwarnings("ignore")
-
 
 def familiarity(model, rows):
     return np.array([record["familiarity"] for record in hr.answer(model, rows)])
+
+
+def uneven_offers(rows, seed):
+    """As in real texts, some have more rare words than others."""
+    rng = np.random.default_rng(seed)
+    offers = shop.offers(rows, seed)
+    return offers.assign(
+        text=[" ".join([text, *samples.made_up_words(rng, rng.integers(5))]) for text in offers["text"]]
+    )
 
 
 def strange_texts():
@@ -30,9 +37,9 @@ def strange_texts():
 @pytest.mark.parametrize(
     "make, options",
     [
-        (shop.offers, {}),
-        (shop.offers, {"backbone": "tree"}),
-        (shop.offers, {"backbone": "ngram", "members": 1, "val_fraction": 0.3}),
+        (uneven_offers, {}),
+        (uneven_offers, {"backbone": "tree"}),
+        (uneven_offers, {"backbone": "ngram", "members": 1, "val_fraction": 0.3}),
         (samples.table, {"scorers": ["forest"]}),
         (samples.table, {"backbone": "mlp", "members": 3, "epochs": 10}),
     ],
@@ -46,11 +53,10 @@ def test_it_is_uniform_on_new_rows_and_low_on_strange_ones(make, options):
     assert scipy.stats.kstest(found, "uniform").statistic < 0.17
     assert 0.01 < (found < 0.05).mean() < 0.085
 
-    strange = strange_texts() if make is shop.offers else new[:30].assign(kitchen=1_000 * (new["kitchen"] + 1))
+    strange = strange_texts() if make is uneven_offers else new[:30].assign(kitchen=1_000 * (new["kitchen"] + 1))
     assert (familiarity(model, strange) < 0.05).all()
 
 
-@pytest.mark.filterwarnings("default:.*unfamiliar")
 def test_an_unfamiliar_row_is_not_accepted_and_can_be_left_without_a_label(tmp_path):
     rows = shop.offers(400, 0)
     model = hr.fit(pd.concat([rows, shop.edited(rows, 1), rows]))
@@ -72,7 +78,6 @@ def test_an_unfamiliar_row_is_not_accepted_and_can_be_left_without_a_label(tmp_p
     assert "unfamiliar" in result.err and written["accepted"][:50].mean() > 0.8
 
 
-@pytest.mark.filterwarnings("default:.*unfamiliar")
 def test_a_column_in_other_units_is_named_and_it_is_in_every_format(fitted, tmp_path):
     folder, test = fitted("table")
     for suffix, read in [("csv", pd.read_csv), ("parquet", pd.read_parquet), ("xlsx", pd.read_excel), ("npz", np.load)]:

@@ -2,9 +2,13 @@
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 
 from .._util.jit import kernel
 from .copies import COMMON_SHARE, FEWEST_COMMON, is_common, near_pairs
+
+BURST_COSINE = 0.5
+COMPARED_AT_ONCE = 2_000
 
 
 def find_groups(named: np.ndarray | None, signatures: np.ndarray) -> np.ndarray:
@@ -22,9 +26,29 @@ def find_groups(named: np.ndarray | None, signatures: np.ndarray) -> np.ndarray:
     pairs, likeness = near_pairs(signatures)
     pairs = pairs[np.argsort(-likeness, kind="stable")]
     are_copies = ~is_common(signatures)[pairs].any(1)
+    return _joined(groups, pairs[are_copies], _largest_group(len(groups)))
 
-    largest = max(FEWEST_COMMON - 1, int(COMMON_SHARE * len(groups)))
-    return _joined(groups, pairs[are_copies], largest)
+
+def join_bursts(groups: np.ndarray, embeddings: np.ndarray, endings: scipy.sparse.csr_array) -> np.ndarray:
+    """Photos of one scene share no pixels, but their embeddings are close, and they have the same label.
+
+    No burst takes more than half of its label's rows, or a label whose photos are all alike could not be learned.
+    """
+    by_label = endings.tocsc()
+    for rows in np.split(by_label.indices, by_label.indptr[1:-1]):
+        found = [np.zeros((0, 3))]
+        for start in range(0, len(rows), COMPARED_AT_ONCE):
+            own = rows[start : start + COMPARED_AT_ONCE]
+            cosines = np.triu(embeddings[own] @ embeddings[own].T, 1)
+            one, other = np.nonzero(cosines > BURST_COSINE)
+            found.append(np.stack([own[one], own[other], cosines[one, other]], axis=1))
+
+        pairs = np.concatenate(found)
+        if len(pairs):
+            largest = min(len(rows) // 2, _largest_group(len(groups)))
+            groups = _joined(groups.copy(), pairs[np.argsort(-pairs[:, 2]), :2].astype(np.int64), largest)
+
+    return groups
 
 
 def hold_out(groups: np.ndarray, seed: int, is_needed: np.ndarray | None = None) -> np.ndarray:
@@ -43,6 +67,10 @@ def hold_out(groups: np.ndarray, seed: int, is_needed: np.ndarray | None = None)
     middles = np.empty(len(firsts))
     middles[order] = (sizes[order].cumsum() - sizes[order] / 2) / len(groups)
     return middles[group]
+
+
+def _largest_group(rows: int) -> int:
+    return max(FEWEST_COMMON - 1, int(COMMON_SHARE * rows))
 
 
 @kernel

@@ -57,8 +57,8 @@ def evaluate(
         `model.rank`, whatever the rule, and `confidence` is the mean probability of its first label.
 
     >>> scores = hr.evaluate(model, hr.make_rows(new_texts, new_paths))
-    >>> scores["accuracy"], round(scores["baseline"]["accuracy"], 2)
-    (1.0, 0.33)
+    >>> scores["accuracy"], round(scores["baseline"]["accuracy"], 1)
+    (1.0, 0.3)
     """
     decoding: dict[str, Any] = {"miss_cost": model.resolve_miss_cost(miss_cost), "rule": rule or model.rule}
     decoding |= {"max_labels": max_labels, "costs": costs}

@@ -84,9 +84,10 @@ def choose(rows: TrainingRows, recipe: Recipe, run: Run, warm_start: WarmStart |
         usual = kind.main_kind(rows.train.schema).default_backbone
         recipe = recipe.filled(backbone=usual, head="softmax" if recipe.exclusive else "sigmoid")
     else:
-        if run.trainer.get("devices") == 0:
+        devices = str(run.trainer.get("devices", 1))
+        if devices == "0":
             raise InputError("devices must be 1 or more")
-        if run.trainer.get("devices", 1) not in (1, "auto"):
+        if devices not in ("1", "auto"):
             log.info("Scorers are fitted in one process. Several devices serve a network that is trained end to end.")
         recipe = recipe.filled(epochs=run.trainer.get("max_epochs"), scorers=SCORERS_OF_BACKBONE.get(recipe.backbone))  # type: ignore[arg-type]
 

@@ -11,7 +11,7 @@ import torch
 
 from .._util.progress import progress
 from ..batch import Batch, Precomputed
-from ..data.holding_out import hold_out
+from ..data.holding_out import hold_out, join_bursts
 from ..errors import InputError, some
 from ..heads.nodes import Scores
 from ..heads.shared import ExclusiveSharedHead, SharedHead
@@ -45,6 +45,11 @@ def fit_scorers(rows: TrainingRows, plan: Plan, fitted: Fitted) -> Learned:
     parts = _parts(rows, plan, fitted)
     backbone = Scorers(plan.hierarchy, fitted.encoder, **_layout(rows, plan, fitted, parts))
     problem = training_problem(rows, plan, parts, backbone, fits_scales=True)
+
+    schema = rows.train.schema
+    if kind_of(schema).main_kind(schema).comes_in_bursts and problem.dense.embedding is not None:
+        rows = replace(rows, groups=join_bursts(rows.groups, problem.dense.embedding.numpy(), problem.endings))
+        problem = replace(problem, positions=hold_out(rows.groups, rows.seed))
     rows.report_groups()
 
     suitable = _suitable(problem, plan)
@@ -208,7 +213,7 @@ def _folds(rows: TrainingRows, problem: Problem, backbone: Scorers) -> list[Fold
     for low, high in zip(bounds, bounds[1:]):
         is_held = (problem.positions >= low) & (problem.positions < high)
         if is_held.any() and problem.target[~is_held].nnz:
-            folds.append(Fold(np.flatnonzero(~is_held), problem.take(is_held)))
+            folds.append(problem.fold(is_held))
     return folds
 
 

@@ -114,12 +114,14 @@ class InputKind(ABC):
         default_backbone: Its pretrained encoder, or the network that is trained on it end to end.
         has_bags: Whether it can give sparse features, for linear models and neighbours.
         keeps_whole_rows: Whether a model may hold its training rows, since they are no one's private words.
+        comes_in_bursts: Whether rows whose embeddings are close are likely to show the same thing, as photos are.
         preprocessors: Those that it fits, by the names under which they are saved.
     """
 
     default_backbone: ClassVar[str] = "mlp"
     has_bags: ClassVar[bool] = False
     keeps_whole_rows: ClassVar[bool] = False
+    comes_in_bursts: ClassVar[bool] = False
     preprocessors: ClassVar[dict[str, type[Preprocessor]]]
 
     @abstractmethod

@@ -83,6 +83,7 @@ class ImagePreprocessor(Preprocessor):
 
 class ImageKind(InputKind):
     default_backbone = "timm/resnet50.a1_in1k"
+    comes_in_bursts = True
     preprocessors = {"image": ImagePreprocessor}
 
     def fit(self, inputs: np.ndarray, schema: Schema, choice: BackboneChoice) -> Fitted:

@@ -18,12 +18,18 @@ from .svm_solver import BIAS_FEATURE, PASSES, Svms, duals_by_gram, fit_svms
 
 NAME_WEIGHT = 2.0  # a row that is just a label's name starts on the margin of that label's rows
 PASSES_OF_UPDATE = 1
+USUAL_FEATURES = 2_000
+USUAL_COPIES = 100
 
 
 class Linear(Scorer):
     """Each SVM starts from its label's names. Nodes with the same rows share one, and those without rows score 0.
 
     Its setting is the SVMs' C.
+
+    Attributes:
+        usual_row: The commonest part of the training rows' mean. In an update, it shows a new label's SVM what the
+            earlier rows were like, none of which has that label.
     """
 
     priors = [Prior(3, 2.2, 1.5)]
@@ -33,6 +39,7 @@ class Linear(Scorer):
     def __init__(self, nodes: Nodes, **config: object) -> None:
         super().__init__(nodes, **config)
         self.weights = SparseWeights()
+        self.usual_row = SparseWeights()
 
     @classmethod
     def suits(cls, problem: Problem) -> bool:
@@ -48,6 +55,7 @@ class Linear(Scorer):
         asked, column_of_node = _distinct_columns(problem.target.tocsc())
         svms = self._solve(problem, asked, _from_names(problem, asked), PASSES)
         self._store(problem, [svms], column_of_node)
+        self.usual_row = SparseWeights(_usual_row(_matrix(problem)).T)
 
     def forward(self, features: Features) -> Tensor:
         assert features.bags is not None
@@ -69,20 +77,33 @@ class Linear(Scorer):
         fresh = asked[~is_kept]
 
         start = Svms(weights[:, earlier[kept]], self.weights.bias.numpy()[earlier[kept]])
+        usual_row = self.usual_row.matrix()
+        sparse_width = changes.earlier_features
+        usual_row = scipy.sparse.vstack([changes.feature_map() @ usual_row[:sparse_width], usual_row[sparse_width:]])
+
         scorer = type(self)(problem.nodes, **self.config)
+        scorer.usual_row = SparseWeights(usual_row)
         blocks = [
             scorer._solve(problem, kept, start, PASSES_OF_UPDATE),
-            scorer._solve(problem, fresh, _from_names(problem, fresh), PASSES),
+            scorer._solve(problem, fresh, _from_names(problem, fresh), PASSES, not changes.has_all_rows),
         ]
 
         place = np.append(np.argsort(np.argsort(~is_kept, kind="stable")), len(asked))
         scorer._store(problem, blocks, place[column_of_node])
         return scorer
 
-    def _solve(self, problem: Problem, nodes: np.ndarray, start: Svms, passes: int) -> Svms:
-        unknown = None if problem.unknown is None else problem.unknown.tocsc()[:, nodes]
-        cost = self.config["setting"] * problem.row_weight
-        return fit_svms(_matrix(problem), problem.target.tocsc()[:, nodes], cost, start, passes, unknown)
+    def _solve(self, problem: Problem, nodes: np.ndarray, start: Svms, passes: int, with_usual: bool = False) -> Svms:
+        x = _matrix(problem)
+        if with_usual:
+            x = scipy.sparse.vstack([x, *[self.usual_row.matrix().T] * USUAL_COPIES], format="csr")
+
+        target, unknown = (
+            None if sets is None else sets.tocsc()[:, nodes] for sets in (problem.target, problem.unknown)
+        )
+        for sets in (target, unknown):
+            if sets is not None:
+                sets.resize((x.shape[0], len(nodes)))
+        return fit_svms(x, target, self.config["setting"] * problem.row_weight, start, passes, unknown)
 
     def _store(self, problem: Problem, blocks: list[Svms], column_of_node: np.ndarray) -> None:
         """A last column of zeros serves the nodes that have no SVM."""
@@ -131,6 +152,12 @@ def _matrix(problem: Problem) -> scipy.sparse.csr_array:
     return (
         scipy.sparse.hstack([problem.bags, scipy.sparse.csr_array(table)], format="csr") if table.size else problem.bags
     )
+
+
+def _usual_row(x: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
+    mean = np.ones(x.shape[0], np.float32) @ x / x.shape[0]
+    is_kept = np.isin(np.arange(len(mean)), np.argsort(-np.abs(mean))[:USUAL_FEATURES])
+    return scipy.sparse.csr_array((mean * is_kept)[None])
 
 
 def _from_names(problem: Problem, nodes: np.ndarray) -> Svms:

@@ -15,6 +15,7 @@ from ..heads.nodes import Nodes
 from ..inputs import CombinedPreprocessor
 from ..inputs.combined import Parts
 from ..inputs.encoding import as_views, dense_views
+from ..inputs.ngrams import NgramPreprocessor, unit_rows
 from ..recipe import Recipe
 from .label_text import LabelText
 
@@ -79,6 +80,24 @@ class Problem:
     def take(self, rows: Any) -> "Problem":
         by_row = ("target", "prepared", "positions", "row_numbers")
         return replace(self, **{name: getattr(self, name)[rows] for name in by_row})
+
+    def fold(self, is_held: np.ndarray) -> "Fold":
+        """A new text loses the n-grams that training never had, and the rest grow. So must a held-out row."""
+        learn = np.flatnonzero(~is_held)
+        held = self.take(is_held)
+        if self.bags is None or held.bags is None or not isinstance(self.parts.bags, NgramPreprocessor):
+            return Fold(learn, held)
+
+        in_all, in_held = (np.bincount(bags.indices, minlength=bags.shape[1]) for bags in (self.bags, held.bags))
+        in_names = np.zeros(len(in_all), bool)
+        if self.label_text.has_ngrams:
+            in_names[self.label_text.as_rows[1].indices] = True
+
+        fewest_rows = 1 if ((in_all == 1) & ~in_names).any() else 2  # that a feature needs to be kept
+        bags = held.bags.copy()
+        bags.data *= ((in_all - in_held >= fewest_rows) | in_names)[bags.indices]
+        bags.eliminate_zeros()
+        return Fold(learn, replace(held, prepared=replace(held.prepared, bags=unit_rows(bags))))
 
     @property
     def row_weight(self) -> float:

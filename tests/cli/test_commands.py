@@ -180,7 +180,9 @@ def test_validate_and_test(tmp_path):
     (tmp_path / "c.yaml").write_text(json.dumps(config | {"out": str(tmp_path / "m")}))
     hirom("fit", "--config", tmp_path / "c.yaml", *SMALL)
     for command, key, file in [("validate", "val_micro_ap", "1.csv"), ("test", "test_micro_ap", "2.csv")]:
-        expected = hirom("evaluate", tmp_path / "m", tmp_path / file, "--json", "--include_seen").json()["micro_ap"]
+        expected = hirom(
+            "evaluate", tmp_path / "m", tmp_path / file, "--json", *["--include_seen"] * (command == "validate")
+        ).json()["micro_ap"]
         printed = hirom(command, "--config", tmp_path / "c.yaml").out
         assert float(re.search(rf"{key}\D+([\d.]+)", printed)[1]) == pytest.approx(expected, abs=1e-5)
     assert "test_risk" in hirom("test", "--config", tmp_path / "c.yaml", "--ckpt_path", "last", *SMALL).out

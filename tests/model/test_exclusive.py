@@ -122,7 +122,7 @@ def folder(tmp_path_factory):
 def test_scores_match_scikit_learn_and_confidence_matches_accuracy(folder):
     model = hr.load(folder / "model")
     test = noisy(1500, 1)
-    scores = hirom("evaluate", folder / "model", folder / "test.csv", "--json").json()
+    scores = hirom("evaluate", folder / "model", folder / "test.csv", "--json", "--include_seen").json()
 
     leaves = model.hierarchy.leaves
     marginals = model.marginals(model.predict_probs(test))[:, leaves].numpy()
@@ -157,7 +157,7 @@ def test_a_guarantee_is_saved_with_the_rule_that_keeps_it(folder, tmp_path):
     assert "one path" in hirom("diagnose", *arguments).out
     assert "rule hirom" in hirom("diagnose", *arguments, "--miss_rate", 0.05, "--save").err
 
-    scores = hirom("evaluate", tmp_path / "m", folder / "test.csv", "--json").json()
+    scores = hirom("evaluate", tmp_path / "m", folder / "test.csv", "--json", "--include_seen").json()
     assert scores["rule"] == "hirom" and scores["recall"] > 0.94
 
 

@@ -17,6 +17,7 @@ RELEASES = Path(__file__).parents[1] / "released_models"
 MODELS = sorted(path.parent for path in RELEASES.glob("*/*/expected.json"))
 SURFACE = [item for path in RELEASES.glob("*/surface.json") for item in json.loads(path.read_text()).items()]
 PASSED_ON = {"hirom_torch.training:DataModule": "hirom_torch.inputs.reading.training_rows:read_training_rows"}
+IN_THE_CHANGELOG = {("hirom_torch.training:DataModule", "init_from")}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -43,7 +44,7 @@ def test_every_released_name_takes_the_same_arguments():
         by_name = {argument[0]: argument for argument in current}
 
         for place, (argument, kind, default) in enumerate(released or []):
-            if kind.startswith("VAR_"):
+            if kind.startswith("VAR_") or (name, argument) in IN_THE_CHANGELOG:
                 continue
             assert argument in by_name, f"{name} lost {argument}"
             assert kind not in POSITIONAL or current[place][:2] == [argument, kind], f"{name} moved {argument}"
