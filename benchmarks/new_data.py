@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -62,8 +63,7 @@ def read(case):
     train = hr.read_data(file_of(case, "train"), hr.ReadOptions(**case.reading))
     test = hr.read_data(file_of(case, "test"), schema=train.schema)
     if case.folder == "cafa":
-        cells = hr.read_data(file_of(case, "test"), schema=train.schema, labelled=False).cells
-        test = test.take(np.flatnonzero(cells["knowledge"] == "NK"))
+        test = test.take(np.flatnonzero(pd.read_csv(file_of(case, "test"))["knowledge"] == "NK"))
 
     hierarchy = (
         hr.read_hierarchy(data_folder() / case.folder / case.hierarchy) if case.hierarchy else hierarchy_of(train)
@@ -96,6 +96,11 @@ def closed_score(case, scores, test, hierarchy):
     )
 
 
+def f1_score(answers, truths):
+    hits = sum(len(answer & truth) for answer, truth in zip(answers, truths))
+    return 2 * hits / sum(map(len, answers + truths))
+
+
 def brier_score(probabilities, classes, truths):
     is_true = np.array([[label in truth for label in classes] for truth in truths])
     return float(((probabilities - is_true) ** 2).sum(1).mean())
@@ -113,7 +118,7 @@ def simple_scores(case, train, test, target):
     if case.tool == "Ridge regression":
         words = TfidfVectorizer(sublinear_tf=True)
         return (
-            Ridge(solver="cholesky")
+            Ridge(solver="cholesky", fit_intercept=False)
             .fit(words.fit_transform(train.inputs), target)
             .predict(words.transform(test.inputs))
         )
@@ -167,7 +172,7 @@ def measure_ours(name):
     run = hirom("fit", "--data.train", file_of(case, "train"), "--out", out, *given, *case.options)
 
     model = hr.load(out)
-    _, test, _ = read(case)
+    train, test, _ = read(case)
     hierarchy = model.hierarchy
     truths = as_written(test, hierarchy)
     ranked = [[(hierarchy.index(label), value) for label, value in row] for row in model.rank(test.inputs, RANKED)]
@@ -186,8 +191,11 @@ def measure_ours(name):
         result["Brier score"] = brier_score(marginals, leaves.tolist(), truths)
     if name == "codiesp":
         answers = [{hierarchy.index(label) for label in row} for row in model.predict(test.inputs)]
-        hits = sum(len(answer & truth) for answer, truth in zip(answers, truths))
-        result["F1 of the labels as written"] = 2 * hits / sum(map(len, answers + truths))
+        result["F1 of the labels as written"] = f1_score(answers, truths)
+
+        codes = {label for truth in as_written(train, hierarchy) for label in truth}
+        codes |= set(hierarchy.leaves.nonzero()[:, 0].tolist())
+        result["F1 without answers that stop early"] = f1_score([answer & codes for answer in answers], truths)
     return result
 
 
@@ -212,7 +220,7 @@ def main():
         )
 
         scores.append([name, case.score, theirs["blind"], case.tool, theirs["score"], ours["score"]])
-        for other in ours.keys() & {"Brier score", "F1 of the labels as written"}:
+        for other in (key for key in ours if key.startswith(("Brier", "F1"))):
             scores.append([name, other, None, case.tool, theirs.get(other), ours[other]])
 
         honesty = [own[key] for own in (ours["held_out"], ours) for key in ("precision_at_1", "confidence")]
