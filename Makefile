@@ -10,7 +10,7 @@ test: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --device pretend tests/model/test_devices.py
 
 docs: .venv/installed

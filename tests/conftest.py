@@ -68,7 +68,7 @@ def fitted(tmp_path_factory):
             source = samples.write_transformer(folder / "bert")
             options = ["--model.backbone", source, "--model.freeze", kind != "transformer", "--model.backbone_lr", 5e-3]
         if kind not in ("cnn", "transformer"):
-            options = [*options[:-2], "--model.hidden", "[32]", "--model.members", 4]
+            options = [*options[:-2], "--model.hidden", "[32]", "--model.members", 5]
         samples.hirom("fit", "--data.train", train, "--out", folder / "model", "--model.epochs", 30, *options)
         if "transformer" in kind:
             shutil.rmtree(source)

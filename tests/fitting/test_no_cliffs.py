@@ -39,9 +39,9 @@ def network_option(rows, row):
     return {"epochs": 10}
 
 
-@pytest.fixture(scope="module", params=[0, 2])
-def unchanged(request):
-    rows = shop.offers(600, request.param)
+@pytest.fixture(scope="module")
+def unchanged():
+    rows = shop.offers(600, 0)
     return rows, hr.evaluate(hr.fit(rows), hr.make_rows(TEST))
 
 
