@@ -39,7 +39,7 @@ def strange_texts():
     [
         (uneven_offers, {}),
         (uneven_offers, {"backbone": "tree"}),
-        (uneven_offers, {"backbone": "ngram", "members": 1, "val_fraction": 0.3}),
+        (uneven_offers, {"backbone": "ngram", "members": 1, "hidden": [32], "val_fraction": 0.3}),
         (samples.table, {"scorers": ["forest"]}),
         (samples.table, {"backbone": "mlp", "members": 3, "epochs": 10}),
     ],

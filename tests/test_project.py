@@ -76,7 +76,9 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / file if file else page
         assert target.exists(), file
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in re.sub("[.,']", "", target.read_text("utf-8").lower())
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in re.sub(
+            "[.,']", "", target.read_text("utf-8").lower().replace("-", " ")
+        )
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)

@@ -21,7 +21,9 @@ DRAWN_IMAGES = 3
 
 def run(options: Namespace) -> None:
     print("Two noisy handwritten digits side by side. A digit has several parents: 3 is odd and prime.", flush=True)
-    model = fit(*digit_pairs(6_000), hierarchy=digits_hierarchy(), out=options.out, members=3, epochs=12)
+    model = fit(
+        *digit_pairs(6_000), hierarchy=digits_hierarchy(), out=options.out, backbone="mlp", members=3, epochs=12
+    )
 
     pixels, labels = digit_pairs(1_000, held_out=True)
     _print_scores(model, make_rows(pixels, labels, model.schema))

@@ -35,7 +35,7 @@ def continued_hierarchy(earlier: Hierarchy, rows: Rows, label_map: LabelMap) -> 
         return rows.hierarchy
 
     is_tree_of_paths = all(split_path(child)[:-1] == split_path(parent) for parent, child in earlier.edges)
-    has_only_known = not label_map and all(label in earlier for labels in rows.labels for label in labels)
+    has_only_known = not label_map and all(label in earlier for labels in rows.labels for label in labels or ())
     if has_only_known or not is_tree_of_paths:
         return earlier
 
@@ -43,7 +43,12 @@ def continued_hierarchy(earlier: Hierarchy, rows: Rows, label_map: LabelMap) -> 
         renamed = {earlier.names[earlier.index(old)]: new for old, new in label_map}
     kept = filter(None, (renamed_path(name, renamed) for name in earlier.names))
 
-    hierarchy = Hierarchy.from_paths([*kept, *hierarchy_of(rows).names])
+    of_rows = hierarchy_of(rows)
+    with at("the label map's new labels"):  # or a slip of the pen would become a label
+        for new in filter(None, renamed.values()):
+            (earlier if new in earlier else of_rows).index(new)
+
+    hierarchy = Hierarchy.from_paths([*kept, *of_rows.names])
     titles = {name: title for name, title in zip(earlier.names, earlier.titles) if name in hierarchy}
     return hierarchy.replace(titles=titles) if earlier.has_titles else hierarchy
 

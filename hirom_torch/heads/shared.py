@@ -137,7 +137,7 @@ class SharedHead(Head):
     def _probabilities(self, outputs: Tensor, nodes: Tensor | None) -> tuple[Tensor, Tensor]:
         """The marginals and the endings. Endings go together, so an inner label's own scores correct their sum."""
         any_below, endings = self.from_endings(outputs, nodes)
-        inner = (self.inner_trust * log_odds(any_below) + outputs).sigmoid()
+        inner = _sigmoid(self.inner_trust * log_odds(any_below) + outputs)
         return torch.where(self._is_ending(nodes), endings, inner), endings
 
     def _conditional(self, marginals: Tensor) -> Tensor:
@@ -199,6 +199,11 @@ HEADS: dict[str, type[Head]] = {"shared": SharedHead, "exclusive_shared": Exclus
 
 def log_odds(probabilities: Tensor) -> Tensor:
     return probabilities.clamp(min=1e-12).log() - (1 - probabilities).clamp(min=1e-4).log()
+
+
+def _sigmoid(logits: Tensor) -> Tensor:
+    """ONNX Runtime's own gives 0 below -18, and then no probability below that label can be found."""
+    return 1 / (1 + (-logits.clamp(min=-40)).exp()) * (logits > NEVER / 2)
 
 
 def _at_least_one(rates: Tensor) -> Tensor:

@@ -72,6 +72,7 @@ def random_inputs(kind, rng, folder):
     return [f"{text} {end}" for text in texts for end in "abc"], {
         "backbone": "ngram",
         "members": 5,
+        "hidden": [16],
     } if kind == "network" else {}
 
 

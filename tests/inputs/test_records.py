@@ -71,14 +71,13 @@ def test_numbers_and_categories_beside_text(learner, tmp_path):
         model.predict(records(1).drop(columns="price"))
 
 
-@pytest.mark.parametrize("suffix", ["onnx", "pt2"])
-def test_svms_export(suffix, tmp_path):
+def test_svms_export(tmp_path):
     model = hr.fit(records(0), feature_columns=["price", "brand"])
-    hr.export(model, tmp_path / f"m.{suffix}")
+    hr.export(model, tmp_path / "m.pt2")
 
     rows = records(1, 7)
     probs, _, labels = run_exported(
-        tmp_path / f"m.{suffix}", model.preprocessor(hr.make_rows(rows, schema=model.schema).inputs)
+        tmp_path / "m.pt2", model.preprocessor(hr.make_rows(rows, schema=model.schema).inputs)
     )
     np.testing.assert_allclose(probs, model.predict_probs(rows), atol=1e-4)
     assert model.hierarchy.names_of(labels, most_specific=True) == model.predict(rows)

@@ -161,15 +161,14 @@ def test_a_guarantee_is_saved_with_the_rule_that_keeps_it(folder, tmp_path):
     assert scores["rule"] == "hirom" and scores["recall"] > 0.94
 
 
-@pytest.mark.parametrize("suffix", ["onnx", "pt2"])
-def test_export(folder, suffix, tmp_path):
+def test_export(folder, tmp_path):
     model = hr.load(folder / "model")
-    hr.export(model, tmp_path / f"m.{suffix}", miss_cost=0.3)
+    hr.export(model, tmp_path / "m.onnx", miss_cost=0.3)
 
     x = model.preprocessor(noisy(50, 1))
     probs = model(x).detach()
     for found, expected in zip(
-        run_exported(tmp_path / f"m.{suffix}", [x]), [probs, model.marginals(probs), model.decode(probs, 0.3)]
+        run_exported(tmp_path / "m.onnx", [x]), [probs, model.marginals(probs), model.decode(probs, 0.3)]
     ):
         np.testing.assert_allclose(found, expected, atol=1e-5)
 

@@ -44,7 +44,7 @@ def name(request):
 @pytest.fixture(scope="module")
 def options(name, tmp_path_factory):
     if name == "network":
-        return {"scorers": [name], "epochs": 30, "members": 2}
+        return {"scorers": [name], "epochs": 30, "members": 5, "hidden": [16]}
     if name == "regression" or name.startswith("embedded"):
         return {"scorers": [name], "backbone": str(samples.write_transformer(tmp_path_factory.mktemp("bert")))}
     return {"scorers": [name]}
@@ -102,7 +102,12 @@ def test_no_held_out_row_is_scored_by_what_learned_it(name, options):
 def test_all_of_them_export_together(is_large, tmp_path, monkeypatch):
     monkeypatch.setattr("hirom_torch.fitting.selecting._is_needed", lambda *_: True)
     names = ["label_tree", "neighbours"] if is_large else [name for name in SCORERS if name != "label_tree"]
-    more = {"encoder": str(samples.write_transformer(tmp_path / "bert")), "feature_columns": "price", "epochs": 1}
+    more = {
+        "encoder": str(samples.write_transformer(tmp_path / "bert")),
+        "feature_columns": "price",
+        "epochs": 1,
+        "hidden": [8],
+    }
 
     rows = rows_for("linear", 60, 0, most_labels=2).assign(price=np.arange(60.0))
     model = hr.fit(rows, hierarchy=DAG, scorers=names, **{} if is_large else more)

@@ -62,7 +62,7 @@ def test_two_processes_agree_with_each_other_and_with_one(tmp_path):
         assert shared == pytest.approx(single, abs=1e-6)
     assert first["metrics"][1]["test_micro_ap"] == pytest.approx(5 / 6)
     assert hr.load(tmp_path / "image").miss_costs == first["image"][-1]
-    alone = hirom("evaluate", tmp_path / "table", tmp_path / "table_val.csv", "--json").json()
+    alone = hirom("evaluate", tmp_path / "table", tmp_path / "table_val.csv", "--json", "--include_seen").json()
     assert first["score"] == pytest.approx(alone["micro_ap"], abs=1e-5)
 
 
