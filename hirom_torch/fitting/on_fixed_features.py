@@ -224,7 +224,8 @@ def _out_of_fold(
     found = []
     for number, fold in enumerate(progress("Scoring held-out rows", folds)):
         row_counts = np.bincount(problem.target[fold.learn].indices, minlength=len(problem.nodes))
-        backbone.use({name: scorers[number] for name, scorers in by_fold.items()}, row_counts)
+        as_of_all_rows = row_counts * len(problem) / len(fold.learn)  # the head must meet the final model's scale
+        backbone.use({name: scorers[number] for name, scorers in by_fold.items()}, as_of_all_rows)
 
         is_possible = _possible_nodes(problem, row_counts)
         held = _drawn_at_random(fold.held, row_counts)

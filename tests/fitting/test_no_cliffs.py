@@ -129,3 +129,14 @@ def test_one_row_a_label_is_learned_also_where_other_labels_have_only_a_name():
 
     model = hr.fit(texts, names[:40], hierarchy=hr.Hierarchy(names))
     assert model.predict([text.partition(" ")[2] for text in texts]) == [[name] for name in names[:40]]
+
+
+def test_the_final_model_expects_as_many_labels_as_new_rows_have():
+    def noisy(rows, seed):
+        rng = np.random.default_rng(seed)
+        target = rng.random((rows, 60)) < np.geomspace(0.3, 0.01, 60)
+        return rng.normal(size=(rows, 5)), [[f"l{label}" for label in np.flatnonzero(row)] for row in target]
+
+    model = hr.fit(*noisy(600, 0), scorers=["forest"])
+    x, labels = noisy(2_000, 1)
+    assert float(model.marginals(model.predict_probs(x)).sum()) == pytest.approx(sum(map(len, labels)), rel=0.05)

@@ -111,9 +111,15 @@ class Network(Scorer):
         return scorer
 
     def forward(self, features: Features) -> Tensor:
-        is_held_out = features.positions is not None and self.config["reach"]
-        fold = self._member_without(features.positions) if is_held_out else None
-        marginals = self.head.graph.marginals(self.head.probs(self.head(self._hidden(features), fold)))
+        """The head is fitted on single members. A mean of their logits would expect fewer labels than each does."""
+        hidden = self._hidden(features)
+        if features.positions is not None and self.config["reach"]:
+            outputs = self.head(hidden, self._member_without(features.positions))[None]
+        else:
+            outputs = self.head.member_outputs(hidden)
+
+        marginals = self.head.graph.marginals(self.head.probs(outputs.flatten(0, 1)))
+        marginals = marginals.unflatten(0, (outputs.shape[0], -1)).mean(0)
 
         stops = self.head.graph.specific(marginals).index_select(1, self.nodes.label[marginals.shape[1] : -1])
         return as_score(torch.cat([marginals, stops], dim=1))[:, None]
