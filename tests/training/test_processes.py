@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import hirom_torch as hr
+from hirom_torch.evaluation.seen import without_seen
 
 from .. import distributed_run, samples
 from ..samples import hirom
@@ -62,7 +63,10 @@ def test_two_processes_agree_with_each_other_and_with_one(tmp_path):
         assert shared == pytest.approx(single, abs=1e-6)
     assert first["metrics"][1]["test_micro_ap"] == pytest.approx(5 / 6)
     assert hr.load(tmp_path / "image").miss_costs == first["image"][-1]
-    alone = hirom("evaluate", tmp_path / "table", tmp_path / "table_val.csv", "--json", "--include_seen").json()
+
+    model = hr.load(tmp_path / "table")
+    unseen, _ = without_seen(model, hr.read_data(tmp_path / "table_val.csv"), counts_calibration=False)
+    alone = hr.evaluate(model, unseen, include_seen=True)
     assert first["score"] == pytest.approx(alone["micro_ap"], abs=1e-5)
 
 
