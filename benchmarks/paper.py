@@ -30,7 +30,7 @@ RULES = ["hirom", "cssa_baseline", "top_down", "h_loss"]
 
 def features(train, test):
     if train.schema.kind == "table":
-        step = TablePreprocessor.fit(train.inputs, train.schema.columns)
+        step = TablePreprocessor.fit(train.inputs, train.schema)
         return [step.prepare(rows.inputs).astype(float) for rows in (train, test)]
     if train.schema.kind == "sparse":
         test.inputs.resize((len(test), train.inputs.shape[1]))

@@ -5,9 +5,11 @@
     probs, marginals, labels = onnxruntime.InferenceSession("model.onnx").run(None, inputs)
 
 A row is a dictionary of the model's columns. Numbers are floats, texts are stripped, None is missing, an image is an
-upright RGB picture from Pillow, and sparse `features` are a dictionary from column, counted from 0, to value.
+upright RGB picture from Pillow or a list of them, and sparse `features` are a dictionary from column, counted from 0,
+to value.
 """
 
+import hashlib
 import re
 import unicodedata
 from collections import Counter
@@ -22,7 +24,7 @@ BUCKETS = 1 << 22
 def build(description, rows, tokenizer_file=None):
     columns = description["columns"] or {}
     texts = [[row[name] or "" for name, kind in columns.items() if kind in ("text", "sequence")] for row in rows]
-    image = next((name for name, kind in columns.items() if kind == "image"), "image")
+    image_columns = [name for name, kind in columns.items() if kind == "image"] or ["image"]
 
     whole = description["preprocessor"]
     parts = [whole[name] for name in ("bags", "encoded", "table", "words") if whole.get(name)] or [whole]
@@ -30,7 +32,7 @@ def build(description, rows, tokenizer_file=None):
         "NgramPreprocessor": lambda part: bags([ngrams_of_row(part, cells) for cells in texts]),
         "SparsePreprocessor": lambda part: bags([sparse_row(part, row["features"]) for row in rows]),
         "TokenPreprocessor": lambda part: tokens(part, texts, tokenizer_file),
-        "ImagePreprocessor": lambda part: {"pixels": np.stack([pixels(part, row[image]) for row in rows])},
+        "ImagePreprocessor": lambda part: images(part, [[row[name] for name in image_columns] for row in rows]),
         "WordPreprocessor": lambda part: name_words(part, texts),
         "TablePreprocessor": lambda part: {"x": np.stack([table_row(part, row) for row in rows])},
     }
@@ -41,12 +43,26 @@ def tokens(part, texts, tokenizer_file):
     """The file already pads and truncates."""
     from tokenizers import Tokenizer
 
-    joined = [part["prefix"] + "\n".join(filter(None, cells)) for cells in texts]
-    encodings = Tokenizer.from_file(str(tokenizer_file)).encode_batch(joined)
+    tokenizer = Tokenizer.from_file(str(tokenizer_file))
+    rows = [list(filter(None, cells)) for cells in texts]
+    rows = [shared_out(part, cells, tokenizer) if part["by_column"] and cells[1:] else cells for cells in rows]
+    encodings = tokenizer.encode_batch([part["prefix"] + "\n".join(cells) for cells in rows])
     return {
         "input_ids": np.array([encoding.ids for encoding in encodings], np.int64),
         "attention_mask": np.array([encoding.attention_mask for encoding in encodings], np.int64),
     }
+
+
+def shared_out(part, cells, tokenizer):
+    """The shortest cell first, each gets an equal share of the tokens that are left."""
+    offsets = [tokenizer.encode(cell, add_special_tokens=False).offsets for cell in cells]
+    left = part["max_tokens"] - len(tokenizer.encode(part["prefix"])) - len(cells) + 1
+    for done, place in enumerate(sorted(range(len(cells)), key=lambda place: len(offsets[place]))):
+        share = max(1, left // (len(cells) - done))
+        if len(offsets[place]) > share:
+            cells[place] = cells[place][: offsets[place][share - 1][1]]
+        left -= min(share, len(offsets[place]))
+    return cells
 
 
 def name_words(part, texts):
@@ -73,6 +89,20 @@ def stems(text):
     text = unicodedata.normalize("NFKC", text).lower()
     words = re.findall(r"[\u0e00-\u0eff\u2e80-\ud7af]|[^\W_\u0e00-\u0eff\u2e80-\ud7af]+", text)
     return {(word.removesuffix("s") if len(word) > 3 else word)[:6] for word in words}
+
+
+def images(part, rows):
+    """A row's features are the mean of its images'."""
+    lists = [[cell if isinstance(cell, list) else [cell] for cell in cells if cell is not None] for cells in rows]
+    owned = [(row, image) for row, own in enumerate(lists) for cell in own for image in cell]
+    found = {
+        "pixels": np.stack([pixels(part, image) for _, image in owned] or [pixels(part, Image.new("RGB", (1, 1)))])
+    }
+    if not part["takes_any_number"]:
+        return found
+
+    is_own = np.arange(len(rows))[:, None] == np.array([row for row, _ in owned] or [-1])
+    return found | {"image_shares": (is_own / is_own.sum(1, keepdims=True).clip(min=1)).astype(np.float32)}
 
 
 def pixels(part, image):
@@ -147,7 +177,7 @@ def table_row(part, row):
     numbers = [name for name in part["columns"] if name not in part["levels"]]
     plain = [scaled(row[name], *scaling) for name, scaling in zip(numbers, part["scaling"])]
     for name, levels in part["levels"].items():
-        plain += [level.casefold() == (row[name] or "").casefold() for level in levels]
+        plain += category(row[name] or "", levels, part["salt"])
     plain += [row[name] is None for name in part["flagged"]]
 
     views = [np.array(plain, float)]
@@ -159,6 +189,22 @@ def table_row(part, row):
     for view, matrix in zip(views, part["whitening"] or []):
         view[part["graded"]] = view[part["graded"]] @ np.array(matrix)
     return (np.concatenate(views + [plain] * part["keeps_plain"]) - part["centre"]).astype(np.float32)
+
+
+def category(cell, levels, salt):
+    """The levels are digests. A model from before format 3 has no salt, and holds them as they are."""
+    key = " ".join(unicodedata.normalize("NFKC", cell).split())
+    key = key.casefold() if len(key) > 2 else key
+    spellings = [key, key.upper(), key.lower(), key.title()]
+    if salt:
+        spellings = [hashlib.sha256((salt + spelling).encode()).hexdigest()[:12] for spelling in spellings]
+    else:
+        levels = [level.casefold() if len(level) > 2 else level for level in levels]
+
+    number = next((levels.index(spelling) for spelling in spellings if spelling in levels), -1)
+    is_shared = len(levels) > 1024 and number >= 768
+    on = [768 + number % 83, 851 + number % 85, 936 + number % 88] if is_shared else [number]
+    return [column in on for column in range(min(len(levels), 1024))]
 
 
 def scaled(value, median, tail, mean, std):

@@ -30,7 +30,7 @@ class Recipe:
     """How to train. Whatever is left out is chosen from the training rows.
 
     Args:
-        backbone: A network to train end to end: mlp, linear, ngram, or for tables your own module. Or one scorer: svm
+        backbone: A network to train end to end: mlp, linear, ngram, or your own module. Or one scorer: svm
             or tree. Or a pretrained encoder: a Hugging Face name or folder, timm/NAME, torchvision/NAME, hf-hub:NAME
             or local-dir:FOLDER. Default: the scorers that gain on held-out rows.
         pretrained: Whether a named text or image backbone starts from its published weights.
@@ -51,7 +51,7 @@ class Recipe:
         miss_cost: The saved model's default: a number, balanced or best_f1.
         image_size: The side in pixels that images are resized to.
         augment: Whether images are cropped, mirrored and tinted at random while fine-tuning.
-        max_tokens: How much of each text a transformer reads.
+        max_tokens: How much of each text a transformer reads. Default: the encoder's own length, or 256.
         brier_weight: The weight of the marginals' squared error, where their cross-entropy has 1.
         marginals: On a DAG, conditioning_parent, or the product over all ancestors.
         head: A name in hirom_torch.heads.HEADS, to train end to end under that head.
@@ -60,6 +60,9 @@ class Recipe:
         pooling: How a transformer's tokens become one vector: mean, cls, last or max. Default: the encoder's own.
         prefix: What a transformer reads before each text, such as query: for E5. Default: the encoder's own.
         scorers: The names in hirom_torch.scorers.SCORERS to choose among. Default: all that suit the rows.
+        lora_rank: Fine-tune a pretrained backbone by LoRA, at this rank. The saved model has the changes merged in.
+        tokenizer: For a backbone of your own on texts, a Hugging Face tokenizer. Default: that of an AutoModel.
+        width: The output width of a backbone of your own, if its last layer does not show it.
     """
 
     backbone: str | nn.Module | None = None
@@ -81,7 +84,7 @@ class Recipe:
     miss_cost: float | str = "best_f1"
     image_size: int | None = None
     augment: bool = True
-    max_tokens: int = 256
+    max_tokens: int | None = None
     brier_weight: float | None = None
     marginals: str = "conditioning_parent"
     head: str | None = None
@@ -90,10 +93,15 @@ class Recipe:
     pooling: str | None = None
     prefix: str | None = None
     scorers: list[str] | None = None
+    lora_rank: int | None = None
+    tokenizer: str | None = None
+    width: int | None = None
 
     def __post_init__(self) -> None:
-        if min(self.patience, self.max_tokens, 1 if self.epochs is None else self.epochs) < 1:
-            raise InputError("epochs, patience and max_tokens must be 1 or more")
+        if any(
+            count is not None and count < 1 for count in (self.epochs, self.patience, self.max_tokens, self.lora_rank)
+        ):
+            raise InputError("epochs, patience, max_tokens and lora_rank must be 1 or more")
         if self.marginals not in MARGINAL_RULES:
             raise InputError(f"marginals must be {' or '.join(MARGINAL_RULES)}; found {self.marginals!r}")
 
@@ -126,3 +134,8 @@ class Run:
     checkpoint: Path | None = None
     checkpoint_seconds: float = CHECKPOINT_SECONDS
     on_trainer: Any = None
+
+    @property
+    def forks(self) -> bool:
+        """Whether Lightning will fork, before which CUDA must stay untouched."""
+        return any(word in str(self.trainer.get("strategy")) for word in ("fork", "notebook"))

@@ -45,6 +45,12 @@ def quick_inference(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast("cuda", torch.bfloat16) if is_open and torch.cuda.is_bf16_supported(False) else nullcontext()
 
 
+def has_quick_bfloat16(device: torch.device) -> bool:
+    """A CPU with matrix units runs an encoder about three times as fast in it."""
+    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return device.type == "cpu" and bool(capabilities.get("amx_bf16"))
+
+
 def full_precision(device: torch.device) -> AbstractContextManager[Any]:
     """Switch off mixed precision for a while: bfloat16 logits change one answer in eight."""
     # The usual devices are named, since torch 2.11 cannot compile the question.

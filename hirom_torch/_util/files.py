@@ -101,6 +101,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
         if path.exists():
             shutil.copymode(path, scratch)
         os.replace(scratch, path)
+    except OSError as error:
+        if error.errno is None or error.filename not in (None, str(scratch), scratch):  # it is about another file
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         scratch.unlink(missing_ok=True)
 

@@ -44,7 +44,7 @@ class MultiView(Ensemble):
         self.config: dict[str, Any] = {"has_bags": has_bags, "table_width": table_width, "is_frozen": is_frozen}
         self.encoder = encoder.requires_grad_(False).eval() if encoder and is_frozen else encoder
 
-        self.embedding_width = encoder.out_features if encoder else 0
+        self.embedding_width = encoder.out_features if encoder is not None else 0
         self.dense_width = self.embedding_width + table_width
         self.register_buffer("mean", torch.zeros(self.dense_width))
         self.register_buffer("std", torch.ones(self.dense_width))
@@ -52,8 +52,8 @@ class MultiView(Ensemble):
 
     def fit_scales(self, embedding: Tensor | None, table: Tensor | None) -> None:
         """From the training rows."""
-        if embedding is not None and len(embedding):
-            std, mean = torch.std_mean(embedding, dim=0, correction=0)
+        if embedding is not None and embedding.any():
+            std, mean = torch.std_mean(embedding[embedding.any(1)], dim=0, correction=0)
             self.mean[: len(mean)] = mean
             self.std[: len(std)] = std + 0.1 * std.mean() + 1e-8
 
@@ -81,7 +81,12 @@ class MultiView(Ensemble):
         return values.new_zeros(starts.shape[0], 0)
 
     def standardized(self, views: Views) -> Tensor:
-        features = torch.cat([part for part in (views.embedding, views.table) if part is not None], dim=1)
+        """A row without an image has an embedding of zeros, and gets the mean."""
+        embedding = views.embedding
+        if embedding is not None:
+            embedding = torch.where((embedding != 0).any(1, keepdim=True), embedding, self.mean[: self.embedding_width])
+
+        features = torch.cat([part for part in (embedding, views.table) if part is not None], dim=1)
         return (features - self.mean) / self.std
 
     def views(self, x: Any) -> Views:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError, require, some
 
-POOLINGS = ("mean", "cls", "last", "max")
+POOLINGS = ("mean", "cls", "last", "max", "weightedmean", "mean_sqrt_len")
 
 # These keys could make transformers import or fetch code.
 _RISKY = ("auto_map", "implementation", "custom_", "quantization", "name_or_path", "kernel_config")
@@ -32,31 +32,46 @@ def setting_up(name: str) -> Iterator[None]:
 def load_network(name: str, pretrained: bool) -> tuple[dict[str, Any], nn.Module | None]:
     """Its architecture, and with `pretrained` the network itself."""
     transformers = require("transformers", "text")
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    architecture = json.loads(config.to_json_string(use_diff=False))
-    if not pretrained:
-        return architecture, None
+    with _quietly(transformers):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        architecture = json.loads(config.to_json_string(use_diff=False))
+        if not pretrained:
+            return architecture, None
 
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # its report lists the heads that we leave off on purpose
-    try:
         options = {"trust_remote_code": False, "dtype": torch.float32, "output_loading_info": True}
         network, report = transformers.AutoModel.from_pretrained(name, **options)
-    finally:
-        transformers.logging.set_verbosity(verbosity)
 
     if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in _UNUSED)):
         raise InputError(f"{name!r} lacks weights of a {type(network).__name__}, such as {some(missing, most=1)}")
     return architecture, network
 
 
-def read_json(name: str, file: str) -> dict[str, Any]:
-    """A file of a model's folder or repository. Empty if there is none."""
+@contextmanager
+def _quietly(transformers: Any) -> Iterator[None]:
+    """It would list the heads that we leave off on purpose, and object to settings that only generation uses."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
     try:
-        path = require("transformers.utils", "text").cached_file(name, file)
-    except OSError:
-        return {}
-    return json.loads(Path(path).read_text("utf-8")) if path else {}
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def has_file(name: str, file: str) -> bool:
+    """Of a model's folder or repository. Offline, a file that the cache knows nothing of is an error."""
+    if Path(name).is_dir():
+        return Path(name, file).exists()
+
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    if (cached := try_to_load_from_cache(name, file)) is not None:
+        return isinstance(cached, str)
+    try:
+        return bool(hf_hub_download(name, file))
+    except errors.RemoteEntryNotFoundError:
+        return False
+    except errors.LocalEntryNotFoundError:
+        raise InputError(f"the cache lacks {file} of {name!r}, and the hub cannot be reached; go online once") from None
 
 
 def safe_architecture(config: Any) -> Any:
@@ -69,12 +84,15 @@ def safe_architecture(config: Any) -> Any:
 
 def fresh_network(architecture: dict[str, Any]) -> nn.Module:
     transformers = require("transformers", "text")
-    config = transformers.AutoConfig.for_model(**architecture)
-    return transformers.AutoModel.from_config(config, trust_remote_code=False, dtype=torch.float32)
+    with _quietly(transformers):
+        config = transformers.AutoConfig.for_model(**architecture)
+        return transformers.AutoModel.from_config(config, trust_remote_code=False, dtype=torch.float32)
 
 
 def is_from_transformers(module: nn.Module) -> bool:
-    return hasattr(type(module), "main_input_name")
+    """Also inside a PeftModel."""
+    inner: Any = module.get_base_model() if hasattr(type(module), "get_base_model") else module  # type: ignore[operator]
+    return hasattr(type(inner), "main_input_name")
 
 
 def bare_features(network: nn.Module, x: Any) -> Tensor:
@@ -82,7 +100,7 @@ def bare_features(network: nn.Module, x: Any) -> Tensor:
     if isinstance(x, tuple | list):
         x = dict(zip(("input_ids", "attention_mask"), x))
 
-    output = network(**x) if isinstance(x, Mapping) else network(x)
+    output = network(**x) if isinstance(x, Mapping) else network(**{str(network.main_input_name): x})
     if "last_hidden_state" not in output:
         return output[0]
 
@@ -100,5 +118,11 @@ def pooled(tokens: Tensor, mask: Tensor, pooling: str) -> Tensor:
     if pooling == "max":
         return tokens.masked_fill(mask[..., None] == 0, -torch.inf).amax(1)
 
-    weights = mask if pooling == "mean" else mask * (mask.cumsum(1) == mask.sum(1, keepdim=True))
-    return (tokens * weights[..., None]).sum(1) / weights.sum(1, keepdim=True)
+    weights = mask
+    if pooling == "last":
+        weights = mask * (mask.cumsum(1) == mask.sum(1, keepdim=True))
+    elif pooling == "weightedmean":
+        weights = mask * mask.cumsum(1)
+
+    total = weights.sum(1, keepdim=True)
+    return (tokens * weights[..., None]).sum(1) / (total.sqrt() if pooling == "mean_sqrt_len" else total)

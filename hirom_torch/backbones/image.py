@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from .._util import limits
 from .._util.devices import quick_inference
-from ..errors import InputError, suggest
+from ..errors import InputError, require, suggest
 from . import hub
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
@@ -28,6 +29,7 @@ class ImageEncoder(nn.Module):
         timm_arguments: Changes to that timm model.
         architecture: A Hugging Face config, in which case `name` is only a name.
         network: That Hugging Face network with its weights. Without it they are fresh.
+        projects: Whether CLIP's projection follows, into the space that it shares with texts.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class ImageEncoder(nn.Module):
         timm_arguments: dict[str, Any] | None = None,
         architecture: dict[str, Any] | None = None,
         network: nn.Module | None = None,
+        projects: bool = False,
     ) -> None:
         super().__init__()
         limits.check("image_size", size, limits.IMAGE_SIZE)
@@ -46,8 +49,9 @@ class ImageEncoder(nn.Module):
 
         with hub.setting_up(f"{name} at {size} pixels"):
             if architecture:
-                self.config["architecture"] = hub.safe_architecture(architecture)
-                self.network: nn.Module = _Transformer(network or hub.fresh_network(self.config["architecture"]))
+                self.config |= {"architecture": hub.safe_architecture(architecture), "projects": projects}
+                network = network or hub.fresh_network(self.config["architecture"])
+                self.network: nn.Module = _Transformer(network, projects)
                 self.normalization = IMAGENET
             elif library == "torchvision":
                 self.network, self.normalization = _from_torchvision(model, pretrained)
@@ -62,9 +66,17 @@ class ImageEncoder(nn.Module):
 
         self.train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def forward(self, x: Tensor) -> Tensor:
-        with quick_inference(x.device):
-            return self.network(x).flatten(1).to(x.dtype)
+    @property
+    def has_text_side(self) -> bool:
+        """Whether it is the image side of a model such as SigLIP or CLIP."""
+        return {"text_config", "vision_config"} <= self.config.get("architecture", {}).keys()
+
+    def forward(self, x: Tensor | Sequence[Tensor]) -> Tensor:
+        """For one image a row; or for any images, and each one's share in each row. A row without any gets zeros."""
+        pixels, *shares = [x] if isinstance(x, Tensor) else x
+        with quick_inference(pixels.device):
+            features = self.network(pixels).flatten(1).to(pixels.dtype)
+        return shares[0].to(features.dtype) @ features if shares else features
 
 
 def load_image_encoder(name: str, size: int | None, pretrained: bool) -> ImageEncoder:
@@ -76,18 +88,24 @@ def load_image_encoder(name: str, size: int | None, pretrained: bool) -> ImageEn
         if library not in ("", "timm", "torchvision") or Path(name, "config.json").exists():
             return _from_hub(name, size, pretrained)
 
+        if library == "torchvision":
+            return ImageEncoder(name, size or _torchvision_transforms(model).crop_size[0], pretrained)
+
         import timm
 
-        defaults = timm.get_pretrained_cfg(model) if library != "torchvision" and timm.is_model(model) else None
+        defaults = timm.get_pretrained_cfg(model) if timm.is_model(model) else None
         return ImageEncoder(name, size or (defaults.input_size[-1] if defaults else USUAL_SIZE), pretrained)
 
 
 class _Transformer(nn.Module):
     """Its pooled output, or else its first token."""
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, projects: bool) -> None:
         super().__init__()
         self.model = getattr(network, "vision_model", network)
+        self.projection = getattr(network, "visual_projection", nn.Identity()) if projects else nn.Identity()
+        if hasattr(self.model.config, "mask_ratio"):  # ViT-MAE would hide a random part of each image
+            self.model.config.mask_ratio = 0.0
         if list(getattr(self.model, "pooler", nn.Identity()).parameters()):  # classifiers are published without these
             self.model.pooler = None
 
@@ -95,20 +113,47 @@ class _Transformer(nn.Module):
         self.options = {"interpolate_pos_encoding": True} if can_resize else {}
 
     def forward(self, x: Tensor) -> Tensor:
-        output = self.model(pixel_values=x, **self.options)
-        return output["pooler_output"] if "pooler_output" in output else output["last_hidden_state"][:, 0]
+        options: dict[str, Any] = dict(self.options)
+        if hasattr(self.model.config, "mask_ratio"):  # and would shuffle the patches
+            patches = (x.shape[-1] // self.model.config.patch_size) ** 2
+            options["noise"] = torch.arange(patches, device=x.device).expand(x.shape[0], -1)
+
+        output = self.model(pixel_values=x, **options)
+        pooled = output["pooler_output"] if "pooler_output" in output else output["last_hidden_state"][:, 0]
+        return self.projection(pooled)
 
 
 def _from_hub(name: str, size: int | None, pretrained: bool) -> ImageEncoder:
     architecture, network = hub.load_network(name, pretrained)
-    processor = hub.read_json(name, "preprocessor_config.json")
+    own_size, normalization = _preparation_of(name, architecture)
 
-    own_size = processor.get("crop_size") or processor.get("size") or architecture.get("image_size") or USUAL_SIZE
-    own_size = min(filter(None, own_size.values())) if isinstance(own_size, dict) else own_size
-
-    encoder = ImageEncoder(Path(name).name, size or own_size, architecture=architecture, network=network)
-    encoder.normalization = {key: processor.get(f"image_{key}", usual) for key, usual in IMAGENET.items()}
+    encoder = ImageEncoder(Path(name).name, size or own_size, architecture=architecture, network=network, projects=True)
+    encoder.normalization = normalization
     return encoder
+
+
+def preparation_for(module: Any) -> tuple[int, dict[str, Any]]:
+    """The size and the normalization for a module of the user's own: what timm or Hugging Face says, or ImageNet's."""
+    if hub.is_from_transformers(module):
+        return _preparation_of(module.name_or_path, module.config.to_dict())
+
+    config = getattr(module, "pretrained_cfg", {})
+    return config.get("input_size", [USUAL_SIZE])[-1], _normalization(config)
+
+
+def _preparation_of(name: str, architecture: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+    """The size and the normalization of a Hugging Face model's own image processor."""
+    usual_size = architecture.get("vision_config", architecture).get("image_size") or USUAL_SIZE
+    if not (name and any(hub.has_file(name, file) for file in ("preprocessor_config.json", "processor_config.json"))):
+        return usual_size, IMAGENET
+
+    processor = require("transformers", "text").AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    sizes = dict((processor.crop_size if getattr(processor, "do_center_crop", False) else processor.size) or {})
+    size = min(filter(None, sizes.values()), default=usual_size)
+
+    if getattr(processor, "do_normalize", True) is False:
+        return size, {"mean": [0.0] * 3, "std": [1.0] * 3}
+    return size, {key: list(getattr(processor, f"image_{key}", None) or usual) for key, usual in IMAGENET.items()}
 
 
 def _from_timm_source(source: str, size: int | None, pretrained: bool) -> ImageEncoder:
@@ -158,12 +203,18 @@ def _normalization(config: dict[str, Any]) -> dict[str, Any]:
     return {key: list(config.get(key, usual)) for key, usual in IMAGENET.items()}
 
 
-def _from_torchvision(name: str, pretrained: bool) -> tuple[nn.Module, dict[str, Any]]:
+def _torchvision_transforms(name: str) -> Any:
     from torchvision import models
 
     if name not in models.list_models(models):
         raise InputError(f"torchvision has no classifier {name!r}{suggest(name, models.list_models(models))}")
+    return models.get_model_weights(name).DEFAULT.transforms()
 
+
+def _from_torchvision(name: str, pretrained: bool) -> tuple[nn.Module, dict[str, Any]]:
+    from torchvision import models
+
+    transforms = _torchvision_transforms(name)
     network = models.get_model(name, weights="DEFAULT" if pretrained else None)
     if hasattr(network, "aux_logits"):  # Inception and GoogLeNet: side outputs, and a rescaling tied to the weights
         network.aux_logits = False
@@ -172,4 +223,4 @@ def _from_torchvision(name: str, pretrained: bool) -> tuple[nn.Module, dict[str,
 
     last = [path for path, module in network.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)][-1]
     network.set_submodule(last, nn.Identity())
-    return network, IMAGENET
+    return network, {"mean": list(transforms.mean), "std": list(transforms.std)}

@@ -11,24 +11,39 @@ from ..errors import InputError
 from . import hub
 
 
+class Normalize(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.normalize(x, dim=1)
+
+
+LAYERS = {kind.__name__: kind for kind in (nn.Linear, nn.LayerNorm, nn.Tanh, nn.ReLU, nn.GELU, nn.Identity, Normalize)}
+
+
 class TextEncoder(nn.Module):
     """One vector from a transformer's token vectors. The input is (token ids, attention mask).
 
     Args:
         architecture: Its Hugging Face config.
         network: The pretrained network. Without it the weights are fresh.
-        pooling: mean, cls, last or max.
+        pooling: One of `hub.POOLINGS`, or several with + between them, side by side.
         window: If given, a longer input is read in pieces of this many tokens, which are pooled together.
+        layers: What follows the pooling, each as a name in `LAYERS` and its arguments.
     """
 
     def __init__(
-        self, architecture: dict[str, Any], network: Any = None, pooling: str = "mean", window: int | None = None
+        self,
+        architecture: dict[str, Any],
+        network: Any = None,
+        pooling: str = "mean",
+        window: int | None = None,
+        layers: Sequence[Sequence[Any]] = (),
     ) -> None:
         super().__init__()
-        if pooling not in hub.POOLINGS:
+        if not set(pooling.split("+")) <= set(hub.POOLINGS):
             raise InputError(f"pooling must be one of {', '.join(hub.POOLINGS)}; found {pooling!r}")
         self.config: dict[str, Any] = {"architecture": hub.safe_architecture(architecture)}
-        self.config |= {"pooling": pooling, "window": window}
+        self.config |= {"pooling": pooling, "window": window, "layers": list(layers)}
+        self.layers = nn.Sequential(*(LAYERS[name](*arguments) for name, *arguments in layers))
 
         network = hub.fresh_network(self.config["architecture"]) if network is None else network
         if network.config.is_encoder_decoder or {"encoder", "decoder"} <= dict(network.named_children()).keys():
@@ -49,7 +64,8 @@ class TextEncoder(nn.Module):
         else:
             tokens = self._tokens(ids, mask)
 
-        return hub.pooled(tokens, mask, self.config["pooling"])
+        pooled = [hub.pooled(tokens, mask, pooling) for pooling in self.config["pooling"].split("+")]
+        return self.layers(torch.cat(pooled, dim=1))
 
     def _window_tokens(self, ids: Tensor, mask: Tensor) -> Tensor:
         """A row that has ended is skipped. On a device, where that would make the host wait, it attends to padding."""

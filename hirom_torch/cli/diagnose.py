@@ -51,7 +51,7 @@ def _print_json(diagnosis: Diagnosis) -> None:
         "rows": diagnosis.all_rows,
         "seen_rows": diagnosis.seen_rows,
         "rule": diagnosis.rule,
-        "acceptance": asdict(diagnosis.acceptance) if diagnosis.acceptance and not diagnosis.was_seen else None,
+        "acceptance": asdict(diagnosis.acceptance) if diagnosis.acceptance else None,
         "rules": diagnosis.rules.to_dict("records"),
     }
     print(json.dumps(found, indent=2))

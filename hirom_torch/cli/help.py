@@ -86,7 +86,7 @@ TRAINING_COMMANDS = {
     "audit": (
         "list the training rows whose labels are probably wrong",
         {
-            "--out FILE": "a .csv, .tsv, .xlsx, .jsonl or .parquet file",
+            "--out FILE": "a .csv, .tsv, .xlsx, .jsonl or .parquet file; or .html, which shows images",
             **_DATA,
             **_MODEL,
             "--folds N": "each takes one fit; default: 5",

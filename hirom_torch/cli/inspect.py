@@ -3,6 +3,7 @@
 import json
 import warnings
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ import numpy as np
 
 from .. import storage
 from .._util.files import extension
-from ..data.hierarchies import HoldsData, read_hierarchy
+from .._util.progress import log
+from ..data.hierarchies import HoldsData
 from ..data.hierarchies.headers import parent_field
 from ..data.images import splits_of
+from ..data.labels import NoLabelColumn
 from ..data.options import WAYS_TO_LABEL
 from ..data.rows import Rows, Schema
 from ..data.targets import encode_targets, hierarchy_of
@@ -20,6 +23,7 @@ from ..errors import InputError, some
 from ..hierarchy import Hierarchy
 from ..inputs.reading.files import read_data
 from ..inputs.reading.summary import columns_by_use, example_path
+from ..inputs.reading.training_rows import hierarchy_from
 from .shared import read_options
 
 HIERARCHY_OPTIONS = ("subtree", "namespace", "path_names", "language")
@@ -84,7 +88,11 @@ def _of_model(folder: Path, rare: int | None) -> tuple[Hierarchy, Schema | None,
 
 def _read(source: Path, options: Namespace) -> Rows | Hierarchy:
     """Data, if it reads as that and has no column of parents. If neither reads, the error of what it seems to be."""
-    if options.hierarchy_format or any(getattr(options, name) for name in HIERARCHY_OPTIONS):
+    if (
+        options.hierarchy_format
+        or options.hierarchy_options
+        or any(getattr(options, name) for name in HIERARCHY_OPTIONS)
+    ):
         return _as_hierarchy(source, options)
     if source.is_dir() or extension(source) in DATA_EXTENSIONS or any(getattr(options, name) for name in DATA_OPTIONS):
         return read_data(splits_of(source).get("train", source), read_options(options))
@@ -98,7 +106,7 @@ def _read(source: Path, options: Namespace) -> Rows | Hierarchy:
         try:
             return _as_hierarchy(source, options)
         except HoldsData:
-            raise data_error from None
+            return _with_likely_labels(source, options, data_error)
 
     if (
         parent_field((*rows.schema.columns, *rows.schema.left_out))
@@ -111,11 +119,21 @@ def _read(source: Path, options: Namespace) -> Rows | Hierarchy:
     return rows
 
 
+def _with_likely_labels(source: Path, options: Namespace, error: InputError) -> Rows:
+    if not (isinstance(error, NoLabelColumn) and error.likely):
+        raise error from None
+
+    log.info(
+        "This is a data file, and its labels seem to be in %r. Tell fit so with --data.label_column.", error.likely
+    )
+    return read_data(source, replace(read_options(options), label_column=error.likely))
+
+
 def _as_hierarchy(source: Path, options: Namespace) -> Hierarchy:
-    chosen = {name: getattr(options, name) for name in (*HIERARCHY_OPTIONS, "encoding")} | {
-        "separator": options.path_separator
-    }
-    return read_hierarchy(source, options.hierarchy_format, **{name: value for name, value in chosen.items() if value})
+    flags = {name: getattr(options, name) for name in (*HIERARCHY_OPTIONS, "encoding", "sheet")}
+    flags |= {"separator": options.path_separator, "format": options.hierarchy_format}
+    given = {name: value for name, value in flags.items() if value} | (options.hierarchy_options or {})
+    return hierarchy_from(source, given)
 
 
 def _shape(hierarchy: Hierarchy) -> dict[str, Any]:

@@ -10,13 +10,13 @@ from ..errors import usage_error
 from .help import TRAINING_COMMANDS, epilog
 
 READING = {
-    "label_column": "the column of labels",
-    "image_column": "the column of image paths",
     "id_column": "the column that identifies a row",
     "label_separator": "what stands between the labels in a cell",
     "path_separator": "what stands between the levels of a label",
     "label_names": "for LIBSVM, a file with one label name a line",
     "labels": "a second file with the rows' labels, joined by id",
+    "unlisted_rows": "none or unlabelled: what a row means that this second file lacks",
+    "weight_column": "the column that says how much each row counts",
 }
 SAVED_AS = {
     "format": "csv, xlsx, parquet, json, jsonl, arff, libsvm, fasttext, annif, fasta or gaf, if the file does not say",
@@ -25,7 +25,7 @@ SAVED_AS = {
     "encoding": "the encoding of a text file, if it is not UTF-8",
     "sheet": "the worksheet to read",
 }
-USUAL_READING = ("label_column", "id_column", "labels", "encoding", "sheet")
+USUAL_READING = ("id_column", "labels", "encoding", "sheet")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -110,6 +110,7 @@ def build_parser(has_short_help: bool = False) -> argparse.ArgumentParser:
     inspect.add_argument("--data", dest="data_option", metavar="FILE", help="the same")
     inspect.add_argument("--rare", type=count, default=5, help="a label with fewer rows than this is rare")
     inspect.add_argument("--hierarchy_format", help="such as table, paths, codes, flat, edges, child_first or outline")
+    inspect.add_argument("--hierarchy_options", type=mapping, help="as in fit, such as '{parent_column: Group}'")
     inspect.add_argument("--language", help="for SKOS, the language of the names")
     inspect.add_argument("--subtree", help="keep only this label and those below it")
     inspect.add_argument("--namespace", help="for OBO, keep only this namespace")
@@ -198,11 +199,14 @@ def _add_reading(parser: _Parser) -> None:
     for name, summary in (READING | SAVED_AS).items():
         group.add_argument(f"--{name}", metavar="X", help=summary if name in USUAL_READING else rare(summary))
 
+    group.add_argument("--label_column", type=name_or_names, metavar="X", help="the column of labels")
+    group.add_argument("--image_column", type=name_or_names, metavar="X", help=rare("the column of image paths"))
     group.add_argument("--text_columns", type=names, help="the columns to read as text")
     group.add_argument("--level_columns", type=names, help="one label column per level")
     group.add_argument("--label_columns", type=names, help=rare("one 0/1 column per label"))
     _add_flag(group, "--lists_are_paths", rare("read a list of labels as the levels of one path"))
-    _add_flag(group, "--literal_labels", rare("take labels as written, also where they look like several"))
+    literal = rare("take labels as written, also where they look like several")
+    group.add_argument("--literal_labels", type=yes_or_no, nargs="?", const=True, help=literal)
     group.add_argument("--quotes", type=yes_or_no, help=rare("false if quotation marks are ordinary characters"))
     _add_flag(group, "--skip_unreadable", rare("leave out images that cannot be read"))
 
@@ -238,6 +242,19 @@ def names(text: str) -> list[str]:
     if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
         raise ValueError(text)
     return items
+
+
+def name_or_names(text: str) -> list[str] | str:
+    return names(text) if text.lstrip().startswith("[") else text
+
+
+def mapping(text: str) -> dict[str, Any]:
+    import yaml
+
+    try:
+        return dict(yaml.safe_load(text))
+    except (yaml.YAMLError, TypeError):
+        raise ValueError(text) from None
 
 
 def numbers(text: str) -> list[float]:

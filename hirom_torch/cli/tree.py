@@ -1,15 +1,17 @@
 """`hirom tree`."""
 
 import json
+import warnings
 from argparse import Namespace
 from pathlib import Path
 
 from .._util.progress import log
 from ..data.cells import require_column
 from ..data.hierarchies import read_hierarchy
-from ..diagnostics.trees.problems import label_problem, read_problem
+from ..diagnostics.trees.problems import GuessedPresence, label_problem, read_problem
 from ..diagnostics.trees.report import recommendation, summary, write_report
 from ..diagnostics.trees.sweep import PENALTIES, penalty_sweep
+from ..errors import InputError, some
 from ..inputs.reading.files import read_data
 from .shared import check_report_name, print_findings, read_options
 
@@ -29,7 +31,12 @@ def run(options: Namespace) -> None:
         X = X[[require_column(name, list(X), options.file) for name in options.predictors or X]]
 
     penalties = PENALTIES if options.penalties is None else [int(p) if p.is_integer() else p for p in options.penalties]
-    sweep = penalty_sweep(X, y, penalties, **{name: getattr(options, name) for name in PASSED_ON.split()})
+    try:
+        with warnings.catch_warnings(action="error", category=GuessedPresence):
+            sweep = penalty_sweep(X, y, penalties, **{name: getattr(options, name) for name in PASSED_ON.split()})
+    except GuessedPresence:
+        raise InputError(f"which of {some(sorted(set(y)))} means presence? Say so with --positive") from None
+
     if out:
         write_report(sweep, out, f"Which penalty? {y.name} in {Path(options.file).name}", options.compare or ())
 

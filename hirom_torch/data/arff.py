@@ -81,7 +81,7 @@ def read_arff(path: PathLike, options: ReadOptions, schema: Schema | None, label
         else:
             frame = pd.DataFrame({names[i]: _column(rows, i, attributes[i], places) for i in features}, dtype=object)
             inputs = conform(frame, schema.columns, path, places.__getitem__)
-        ids = [row.get(role.get("id", -1), str(done + number)) for number, row in enumerate(rows, start=1)]
+        ids = [row.get(role.get("id", -1), str(number)) for number, row in enumerate(rows, start=1)]
         labels = [_labels(row.get(role["labels"], ""), hierarchy) if labelled else None for row in rows]
         yield Rows(schema, inputs, labels, ids, places, hierarchy, is_numbered="id" not in role)
         done += len(rows)

@@ -53,7 +53,9 @@ def bare_uri(text: str) -> str:
 
 
 def unescaped(text: str) -> str:
-    """Without the apostrophe that keeps a spreadsheet from running the text as a formula."""
+    """Without the apostrophe that keeps a spreadsheet from running the text as a formula, and without
+    Excel's spelling of a line break, which survives in files that were converted from a workbook."""
+    text = text.replace("_x000D_", "").strip() if "_x000D_" in text else text
     return text[1:] if text[:1] == "'" and FORMULA_START.match(text, 1) and not text.endswith("'") else text
 
 

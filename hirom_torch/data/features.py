@@ -1,6 +1,8 @@
 """Columns of features: which are numbers and which categories, and their values."""
 
+import hashlib
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -102,15 +104,34 @@ def _spread(column: pd.Series, place: Place) -> pd.DataFrame:
 
 
 def distinct_levels(cells: Iterable[str | None]) -> Counter[str]:
-    """How often each category occurs. Spellings that differ in case are one, except short codes such as Aa and AA."""
+    """How often each category occurs, under its commonest spelling."""
     counts = Counter[str]()
     usual = dict[str, str]()
     for level, count in sorted(Counter(filter(None, cells)).items(), key=lambda pair: (-pair[1], pair[0])):
-        counts[usual.setdefault(level.casefold(), level) if len(level) > 2 else level] += count
+        counts[usual.setdefault(level_key(level), level)] += count
     return counts
 
 
-def level_numbers(cells: Iterable[str | None], levels: Sequence[str]) -> np.ndarray:
-    """Each cell's place in `levels`, or -1."""
-    number = {level.casefold(): i for i, level in enumerate(levels)} | {level: i for i, level in enumerate(levels)}
-    return np.array([number.get(cell, number.get(cell.casefold(), -1)) if cell else -1 for cell in cells], dtype=int)
+def level_key(level: str) -> str:
+    """Spellings that differ in case, width or spacing are one, except that short codes such as Aa and AA differ."""
+    plain = " ".join(unicodedata.normalize("NFKC", level).split())
+    return plain.casefold() if len(plain) > 2 else plain
+
+
+def level_digest(key: str, salt: str) -> str:
+    return hashlib.sha256(f"{salt}{key}".encode(errors="replace")).hexdigest()[:12]
+
+
+def level_numbers(cells: Sequence[str | None], levels: Sequence[str], salt: str = "") -> np.ndarray:
+    """Each cell's place in `levels`, or -1. With `salt`, the levels are the digests of their keys."""
+    number = {} if salt else {level_key(level): place for place, level in enumerate(levels)}
+    number |= {level: place for place, level in enumerate(levels)}
+
+    def place_of(cell: str) -> int:
+        key = level_key(cell)
+        spellings = (cell, key, key.upper(), key.lower(), key.title())
+        found = (number.get(level_digest(spelling, salt) if salt else spelling) for spelling in spellings)
+        return next((place for place in found if place is not None), -1)
+
+    places = {cell: place_of(cell) for cell in set(cells) if cell}
+    return np.array([places[cell] if cell else -1 for cell in cells], dtype=int)

@@ -5,7 +5,7 @@ import json
 import re
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,8 @@ from .._util.files import PathLike, extension, opening_text, text_lines, whole_t
 from ..errors import InputError, InputWarning
 from . import line_formats
 from .cells import cell_text
-from .grids import HEAD, NO_QUOTES, Record, choose_delimiter, delimited_records, find_header
+from .grids import HEAD, NO_QUOTES, Record, choose_delimiter, delimited_records, find_header, first_records, is_blank
+from .label_studio import as_record, is_label_studio_task
 from .numbers import AFTER_SEMICOLONS, is_total
 from .options import ReadOptions
 from .rows import CHUNK_CELLS, CHUNK_ROWS, chunk_rows
@@ -37,12 +38,22 @@ FORMATS = {
 
 
 class Chunk(NamedTuple):
-    """`lacking` counts, for each field of JSON records, those that do not have it."""
+    """Some rows of a table.
+
+    Attributes:
+        steps: How far each row's number is past the last one's, if blank rows were passed over.
+        records: For JSON, the rows as the file has them, which shows the fields that each lacks.
+    """
 
     frame: pd.DataFrame
     places: list[str]
     likely_decimal: str | None = None
-    lacking: Mapping[str, int] = {}
+    steps: Sequence[int] = ()
+    records: Sequence[dict[str, Any]] = ()
+
+    def having(self, fields: Sequence[str]) -> list[int]:
+        """The rows that have any of these fields."""
+        return [row for row in range(len(self.frame)) if not self.records or self.records[row].keys() & fields]
 
 
 def format_of(path: PathLike, options: ReadOptions) -> str | None:
@@ -99,33 +110,11 @@ def _within_limit(chunk: Chunk) -> Chunk:
 
 def _delimited(path: PathLike, options: ReadOptions, expected: Collection[str]) -> Iterator[Chunk]:
     delimiter = choose_delimiter(path, options, expected)
-    head = [cells for _, cells in itertools.islice(delimited_records(path, delimiter, options, strict=False), HEAD)]
-    if head and all(len(cells) == 1 for cells in head):
-        records = _one_column(delimited_records(path, delimiter, options, keeps_empty=True), path)
-    else:
-        records = delimited_records(path, delimiter, options)
-
+    records = delimited_records(path, delimiter, options)
     if delimiter == "\t" and options.quotes:
         records = _without_swallowed_rows(records, path)
     for chunk in _grid(records, path, expected, "line"):
         yield chunk._replace(likely_decimal=AFTER_SEMICOLONS if delimiter == ";" else None)
-
-
-def _one_column(records: Iterator[Record], path: PathLike) -> Iterator[Record]:
-    """An empty text in quotation marks is a row. A blank line is none, which matters where rows go by number."""
-    rows = blank = 0
-    is_told = False
-    for line, cells in records:
-        is_row = bool(cells) and (bool(cells[0].strip()) or (rows > 0 and cells[0] == ""))
-        if is_row and blank and rows > 1 and not is_told:
-            message = f'{path}, line {line - 1}: blank lines are passed over; write "" for a row that is empty'
-            warnings.warn(message, InputWarning, stacklevel=2)
-            is_told = True
-
-        if is_row:
-            yield line, cells
-        rows += is_row
-        blank = 0 if is_row else blank + 1
 
 
 def _without_swallowed_rows(records: Iterator[Record], path: PathLike) -> Iterator[Record]:
@@ -142,12 +131,14 @@ def _without_swallowed_rows(records: Iterator[Record], path: PathLike) -> Iterat
 
 
 def _grid(records: Iterator[Record], path: PathLike, expected: Collection[str], unit: str) -> Iterator[Chunk]:
-    head = list(itertools.islice(records, HEAD))
+    ahead, records = itertools.tee(records)
+    head = first_records(ahead)
+    del ahead  # or it would hold every record
     if not head:
         raise InputError(f"{path} is empty")
 
     start = find_header([cells for _, cells in head], expected)
-    header_cells = head[start][1]
+    header_line, header_cells = head[start]
     header = [cell_text(cell) for cell in header_cells]
     named = [place for place, name in enumerate(header) if name]
     names = [header[place] for place in named]
@@ -166,18 +157,33 @@ def _grid(records: Iterator[Record], path: PathLike, expected: Collection[str], 
         return [cells[place] if place < len(cells) else None for place in named]
 
     # Files that were joined end to end repeat their header.
-    body = (record for record in itertools.chain(head[start + 1 :], records) if record[1] != header_cells)
-    for batch in batched(_without_total(body, path), chunk_rows(len(header))):
-        frame = pd.DataFrame([named_cells(*record) for record in batch], columns=names, dtype=object)
-        yield Chunk(frame, [f"{path}, {unit} {line}" for line, _ in batch])
+    body = (record for record in records if record[0] > header_line and record[1] != header_cells)
+    for batch in batched(_without_total(_with_steps(body, len(header)), path), chunk_rows(len(header))):
+        frame = pd.DataFrame([named_cells(line, cells) for line, cells, _ in batch], columns=names, dtype=object)
+        yield Chunk(frame, [f"{path}, {unit} {line}" for line, *_ in batch], steps=[step for *_, step in batch])
 
 
-def _without_total(records: Iterator[Record], path: PathLike) -> Iterator[Record]:
-    last = next(records, None)
-    for record in records:
-        assert last is not None
+def _with_steps(records: Iterator[Record], width: int) -> Iterator[tuple[int, Sequence[Any], int]]:
+    """The rows, each with how far its number is past the last one's. A blank line keeps its number, unless every
+    row has one above it, as when line ends were doubled. In one column, an empty text in quotation marks is a row."""
+    opening = list(itertools.islice(records, HEAD))
+    is_double_spaced = len(opening) > 2 and all(not cells for _, cells in opening[::2])
+
+    step = 1
+    for line, cells in itertools.chain(opening, records):
+        if not is_blank(cells) or (width == 1 and cells == [""]):
+            yield line, cells, step
+            step = 1
+        elif cells or not is_double_spaced:
+            step += 1
+
+
+def _without_total(rows: Iterator[Any], path: PathLike) -> Iterator[Any]:
+    last = next(rows, None)
+    for row in rows:
         yield last
-        last = record
+        last = row
+
     if last and is_total(last[1]):
         warnings.warn(f"{path}: the last row is a total, and is left out", InputWarning, stacklevel=2)
     elif last:
@@ -233,7 +239,8 @@ def _json_values(path: PathLike, encoding: str, lines: bool) -> Iterator[tuple[s
         content = lists[0] if len(lists) == 1 and isinstance(lists[0][0], dict) else None
     if not isinstance(content, list):
         raise InputError(f"{path} must hold a list of objects, one per row")
-    yield from ((f"{path}, record {number}", value) for number, value in enumerate(content, start=1))
+    for number, value in enumerate(content, start=1):
+        yield f"{path}, record {number}", as_record(value) if is_label_studio_task(value) else value
 
 
 def _objects(values: Iterable[tuple[str, Any]]) -> Iterator[Chunk]:
@@ -244,11 +251,7 @@ def _objects(values: Iterable[tuple[str, Any]]) -> Iterator[Chunk]:
                 raise InputError(f"{place}: expected an object with named fields; found {type(value).__name__}")
             names.update(dict.fromkeys(value))
 
-        present = Counter(name for _, value in batch for name in value)
         limits.check("the number of fields times records", len(names) * len(batch), 100 * CHUNK_CELLS)
-        table = [[value.get(name) for name in names] for _, value in batch]
-        yield Chunk(
-            pd.DataFrame(table, columns=list(names), dtype=object),
-            [place for place, _ in batch],
-            lacking={name: len(batch) - present[name] for name in names},
-        )
+        places, records = zip(*batch)
+        table = [[record.get(name) for name in names] for record in records]
+        yield Chunk(pd.DataFrame(table, columns=list(names), dtype=object), list(places), records=records)

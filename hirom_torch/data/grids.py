@@ -20,10 +20,8 @@ HEAD = 40  # the header is looked for among this many records
 NO_QUOTES = "if quotation marks are ordinary characters in this file, set quotes to false"
 
 
-def delimited_records(
-    path: PathLike, delimiter: str, options: ReadOptions, strict: bool = True, keeps_empty: bool = False
-) -> Iterator[Record]:
-    """The records that are not blank. `keeps_empty` is for files of one column, where they are rows too."""
+def delimited_records(path: PathLike, delimiter: str, options: ReadOptions, strict: bool = True) -> Iterator[Record]:
+    """Also those that are blank."""
     delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
     if len(delimiter) != 1:
         raise InputError(f"delimiter must be one character; found {delimiter!r}")
@@ -36,8 +34,7 @@ def delimited_records(
     line = 1
     try:
         for cells in reader:
-            if any(map(str.strip, cells)) or (keeps_empty and len(cells) < 2):
-                yield line, cells
+            yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
@@ -77,7 +74,12 @@ def find_header(head: Sequence[Sequence[Any]], expected: Collection[str]) -> int
 
 
 def first_records(records: Iterator[Record]) -> list[Record]:
-    return list(itertools.islice(records, HEAD))
+    """Of those that are not blank."""
+    return list(itertools.islice((record for record in records if not is_blank(record[1])), HEAD))
+
+
+def is_blank(cells: Sequence[Any]) -> bool:
+    return not any(map(cell_text, cells))
 
 
 def matches_of(cells: Sequence[Any], expected: Collection[str]) -> int:

@@ -3,8 +3,8 @@
 import io
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from .._util.files import PathLike
 from ..errors import InputError, InputWarning, at, some
 from ..hierarchy import join_path
 from .options import ReadOptions
-from .rows import CHUNK_ROWS, Rows, Schema, object_array, require_kind
+from .rows import CHUNK_ROWS, IMAGES, Rows, Schema, object_array, require_kind
 
 # Pillow opens more, but hands some of it (EPS) to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
@@ -27,6 +27,8 @@ SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+THUMBNAIL_SIZE = 128
+USUAL_SPANS = (1, 255, 1_023, 4_095, 16_383, 65_535)
 UNSUPPORTED = {".heic", ".heif"}  # listed all the same, so that they are reported and not passed over
 
 
@@ -38,7 +40,9 @@ def read_image_folder(path: PathLike, options: ReadOptions, schema: Schema | Non
         raise InputError(f"{path} holds the splits {some(splits_of(path))}, which are no labels; name one of them")
 
     top = Path(path) if Path(path).is_dir() else Path(path).parent
-    for files in batched(_walk(top, set()) if Path(path).is_dir() else [Path(path)], CHUNK_ROWS):
+    for files in batched(
+        _walk(top, set(), labelled and not options.skip_unreadable) if Path(path).is_dir() else [Path(path)], CHUNK_ROWS
+    ):
         within = [file.relative_to(top) for file in files]
         labels: list[Any] = [[join_path(file.parent.parts)] if file.parent.parts else None for file in within]
         places = list(map(str, files))
@@ -60,35 +64,58 @@ def path_as_id(path: PathLike) -> str:
     return os.fsencode(Path(path).as_posix()).decode(errors="replace")
 
 
-def check_images(rows: Rows, skip: bool) -> Rows:
+def images_in(item: Any) -> tuple[Any, ...]:
+    """A row holds one image, or a tuple of any number."""
+    return item if isinstance(item, tuple) else (item,)
+
+
+def readable_rows(items: Any, places: list[str], skip: bool) -> list[int]:
     """Open each header, so that a bad file is named before the long work. With `skip`, decode and drop."""
     good = []
     bad = []
-    for row, file in enumerate(rows.inputs):
+    for row, (item, place) in enumerate(zip(items, places)):
         try:
-            with _opened(file) as image:
-                if skip:
-                    image.load()
+            for file in images_in(item):
+                with _opened(file) as image:
+                    if skip:
+                        image.load()
             good.append(row)
         except InputError as error:
             if not skip:
-                where = "" if rows.places[row] == file else f"{rows.places[row]}: "
-                raise InputError(f"{where}{error}") from None
-            bad.append(rows.places[row] if isinstance(file, bytes) else file)
+                raise InputError(str(error) if place == item else f"{place}: {error}") from None
+            bad.append(item if isinstance(item, str) else place)
 
     if bad:
         warnings.warn(f"skipped {len(bad):,} unreadable images: {some(bad)}", InputWarning, stacklevel=2)
-    return rows.take(good)
+    return good
 
 
-def load_image(source: Any, size: int) -> Image.Image:
-    """A path, a file's bytes, a PIL image or a (height, width[, channels]) array as upright RGB, on white."""
+def deep_range_of(sources: Iterable[Any]) -> list[float] | None:
+    """Files of more than 8 bits do not say their range. This is the least of the usual ones that holds them all."""
+    ends: list[float] = []
+    for source in sources:
+        with _opened(source) if isinstance(source, str | os.PathLike | bytes) else nullcontext(source) as image:
+            if _is_deep(image):
+                pixels = np.nan_to_num(np.asarray(image))
+                ends += [float(pixels.min()), float(pixels.max())]
+
+    if not ends:
+        return None
+    low = min(0.0, *ends)
+    return [low, next((low + span for span in USUAL_SPANS if max(ends) <= low + span), max(ends))]
+
+
+def load_image(source: Any, size: int, deep_range: Sequence[float] | None = None) -> Image.Image:
+    """A path, a file's bytes, a PIL image or a (height, width[, channels]) array as upright RGB, on white.
+
+    `deep_range` has the values of black and white in images of more than 8 bits. Default: those of their type.
+    """
     if isinstance(source, str | os.PathLike | bytes):
         with _opened(source) as image:
             image.draft(None, (2 * size, 2 * size))  # a JPEG decodes much faster at a fraction of its size
-            return _as_rgb(image)
+            return _as_rgb(image, deep_range)
     if isinstance(source, Image.Image):
-        return _as_rgb(source)
+        return _as_rgb(source, deep_range)
 
     pixels = np.asarray(source)
     if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in [(), (3,), (4,)]:
@@ -96,24 +123,34 @@ def load_image(source: Any, size: int) -> Image.Image:
             "an image must be a path, a PIL image or a uint8 array of (height, width, channels); "
             f"found {pixels.dtype} of shape {pixels.shape}"
         )
-    return _as_rgb(Image.fromarray(pixels))
+    return _as_rgb(Image.fromarray(pixels), None)
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def thumbnails(inputs: Any) -> list[bytes]:
+    """Of some rows' images, as JPEG files' bytes."""
+    items = inputs[IMAGES] if hasattr(inputs, "columns") else inputs
+    found = []
+    for source in (source for item in items for source in images_in(item)):
+        image = load_image(source, THUMBNAIL_SIZE, deep_range_of([source]))
+        image.thumbnail((2 * THUMBNAIL_SIZE, THUMBNAIL_SIZE))
+        image.save(file := io.BytesIO(), "JPEG")
+        found.append(file.getvalue())
+    return found
+
+
+def _is_deep(image: Any) -> bool:
+    return isinstance(image, Image.Image) and image.mode.startswith(("I", "F"))
+
+
+def _as_rgb(image: Image.Image, deep_range: Sequence[float] | None) -> Image.Image:
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):  # converting these directly would clip them
-        image = Image.fromarray(_in_eight_bits(np.nan_to_num(np.asarray(image))))
+    if _is_deep(image):  # converting these directly would clip them
+        black, white = deep_range or (0, 1 if image.mode == "F" else 65_535)
+        levels = (np.nan_to_num(np.asarray(image, np.float32)) - black) * 255 / (white - black)
+        image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
-
-
-def _in_eight_bits(pixels: np.ndarray) -> np.ndarray:
-    """The file does not say its range, so it is the least of the usual ones that holds the values."""
-    low = min(float(pixels.min()), 0.0)
-    span = float(pixels.max()) - low
-    usual = (1, 255, 4_095, 65_535) if pixels.dtype.kind == "f" else (255, 4_095, 65_535)
-    return ((pixels - low) * 255 / next((top for top in usual if span <= top), span)).astype(np.uint8)
 
 
 @contextmanager
@@ -134,7 +171,7 @@ def _opened(path: PathLike | bytes) -> Iterator[Image.Image]:
         raise InputError(f"cannot read the image {name} ({cause}); skip_unreadable leaves such files out") from None
 
 
-def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
+def _walk(folder: Path, above: set[Path], is_strict: bool) -> Iterator[Path]:
     if folder.resolve() in above:  # a link back up
         return
 
@@ -143,16 +180,16 @@ def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
     for entry in entries:
         if entry.is_dir():
             found += 1
-            yield from _walk(entry, above | {folder.resolve()})
+            yield from _walk(entry, above | {folder.resolve()}, is_strict)
         elif entry.suffix.lower() in EXTENSIONS | UNSUPPORTED:
             found += 1
             yield entry
 
     if above and entries and not found:
-        message = (
-            f"{folder} is left out: it has no image of a known extension, only {some(entry.name for entry in entries)}"
-        )
-        warnings.warn(message, InputWarning, stacklevel=2)
+        problem = f"{folder} has no image of a known extension, only {some(entry.name for entry in entries)}"
+        if is_strict:
+            raise InputError(f"{problem}; convert them, or set skip_unreadable to leave that label out")
+        warnings.warn(f"{problem}, and is left out", InputWarning, stacklevel=2)
 
 
 def _is_hidden(name: str) -> bool:

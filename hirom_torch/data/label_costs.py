@@ -12,7 +12,7 @@ from .options import ReadOptions
 def read_label_costs(path: PathLike, hierarchy: Hierarchy) -> tuple[dict[str, float], dict[str, float]]:
     """Each named label's `cost` and `miss_cost`. An empty cell leaves the default."""
     found: dict[str, dict[str, float]] = {"cost": {}, "miss_cost": {}}
-    for frame, places, decimal, _ in read_frames(path, ReadOptions(), ["label", *found]):
+    for frame, places, decimal, *_ in read_frames(path, ReadOptions(), ["label", *found]):
         labels = frame[require_column("label", list(frame), path)].tolist()
         types = {name: "number" for name in found if find_column(name, frame)}
         for name, column in conform(frame, types, path, places.__getitem__, None, decimal).items():

@@ -1,8 +1,8 @@
 """From the columns that hold rows' labels to the labels as written."""
 
+import difflib
 import fnmatch
 import re
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from ..errors import InputError, InputWarning
+from ..errors import InputError, some
 from ..hierarchy import join_path, split_path
 from .cells import MISSING, cell_text, column_key, find_column, require_column
 from .frames import Chunk
@@ -20,6 +20,15 @@ from .sanity import check_not_indicators
 
 YES = {"1", "1.0", "true", "yes", "y", "x"}
 NO = {"0", "0.0", "false", "no", "n", ""}
+LABEL_WORDS = ("label", "categor", "class", "topic", "subject", "intent", "type", "tag")  # the likeliest first
+
+
+class NoLabelColumn(InputError):
+    """`likely` is the column that seems to hold the labels, if one does."""
+
+    def __init__(self, message: str, likely: str | None = None) -> None:
+        super().__init__(message)
+        self.likely = likely
 
 
 def label_column_names(frame: pd.DataFrame, options: ReadOptions) -> list[str]:
@@ -28,7 +37,7 @@ def label_column_names(frame: pd.DataFrame, options: ReadOptions) -> list[str]:
         return [name for pattern in as_list(options.label_columns) for name in _matching(pattern, frame) or [pattern]]
 
     singular = find_column("labels", frame) is None and find_column("label", frame)
-    return options.level_columns or [options.label_column or singular or "labels"]
+    return options.level_columns or as_list(options.label_column or singular or "labels")
 
 
 def _matching(pattern: str, frame: pd.DataFrame) -> list[str]:
@@ -36,20 +45,37 @@ def _matching(pattern: str, frame: pd.DataFrame) -> list[str]:
 
 
 def require_label_columns(frame: pd.DataFrame, options: ReadOptions, source: object) -> list[str]:
-    remedy = (
-        "; set label_column to the right one, level_columns for a column a level, "
-        "label_columns for a 0/1 column a label, or labels for a second file"
+    names = label_column_names(frame, options)
+    if names != ["labels"] or find_column("labels", frame):
+        return [require_column(name, list(frame), source, f"; it has {some(frame, most=20)}") for name in names]
+
+    likely = _likely_label_column(frame)
+    raise NoLabelColumn(
+        f"{source} has no column 'labels'; it has {some(frame, most=20)}. "
+        f"Set label_column to {f'{likely!r} or ' if likely else ''}the right one, level_columns for a column a level, "
+        "label_columns for a 0/1 column a label, or labels for a second file",
+        likely,
     )
-    return [require_column(name, list(frame), source, remedy) for name in label_column_names(frame, options)]
 
 
-def further_label_columns(frame: pd.DataFrame, label_columns: list[str]) -> list[str]:
+def _likely_label_column(frame: pd.DataFrame) -> str | None:
+    filled = [name for name, column in frame.head(1_000).items() if any(map(cell_text, column.tolist()))]
+    by_word = (name for word in LABEL_WORDS for name in filled if word in column_key(name))
+    return next(by_word, None) or next(iter(difflib.get_close_matches("labels", filled, n=1, cutoff=0.8)), None)
+
+
+def refuse_further_labels(others: pd.DataFrame, label_columns: list[str], source: object) -> None:
     """Such as `label2` beside `label`."""
     stems = {re.sub(r"s?\s*\d*$", "", column_key(name)) for name in label_columns}
-    others = [name for name in frame if name not in label_columns]
-    return [
-        name for name in others if (found := re.fullmatch(r"(.+?)s?\s*\d+", column_key(name))) and found[1] in stems
-    ]
+    numbered = {name: re.fullmatch(r"(.+?)s?\s*\d+", column_key(name)) for name in others}
+    further = [name for name, found in numbered.items() if found and found[1] in stems]
+
+    if any(cell_text(cell) for name in further for cell in others[name].tolist()):
+        together = f"[{', '.join(map(str, [*label_columns, *further]))}]"
+        raise InputError(
+            f"{source}: {some(further)} may hold labels too. If each is a further label, set label_column to "
+            f"'{together}'; if they are levels, set level_columns to that; or name them in ignore_columns"
+        )
 
 
 def table_labels(chunk: Chunk, columns: list[str], options: ReadOptions) -> list[list[str]]:
@@ -63,11 +89,10 @@ def table_labels(chunk: Chunk, columns: list[str], options: ReadOptions) -> list
     if options.level_columns:
         return [_path_of_levels(cells, columns, place) for cells, place in zip(rows, chunk.places)]
 
-    if lacking := chunk.lacking.get(columns[0]):
-        message = f"{chunk.places[0]} or after: {lacking:,} records lack {columns[0]!r}, and count as having no labels"
-        warnings.warn(message, InputWarning, stacklevel=2)
-
-    labels = [parse_labels(cell, options, place) for (cell,), place in zip(rows, chunk.places)]
+    labels = [
+        [label for cell in cells for label in parse_labels(cell, options, place)]
+        for cells, place in zip(rows, chunk.places)
+    ]
     if labels and not options.literal_labels:
         check_not_indicators(labels, chunk.places[0])
     return labels

@@ -10,10 +10,10 @@ class ReadOptions:
     """How to read data files. The defaults suit most files.
 
     Args:
-        label_column: The column of labels. Default: labels.
+        label_column: The column of labels, or several whose labels all count. Default: labels.
         level_columns: One label column per level, from the top down, in place of label_column.
         text_columns: The columns to read as text, each of which counts the same however long it is. Default: text.
-        image_column: The column of image paths, relative to the file. Default: image.
+        image_column: The column of image paths, relative to the file, or several. Default: image.
         id_column: The column that is carried to the output. Default: id.
         group_column: Rows that share it are never split between learning and checking. It is never a feature.
         ignore_columns: Columns that are not features.
@@ -27,13 +27,18 @@ class ReadOptions:
         decimal: The decimal mark, "." or ",", for numbers such as 1,234 that could be read in two ways.
         quotes: False if quotation marks in a delimited file are ordinary characters.
         encoding: The encoding of text files.
-        sheet: The worksheet to read. Default: the first that has the expected columns.
+        sheet: The worksheet to read. Default: the visible one that has the expected columns.
         skip_unreadable: Leave out images that cannot be read, with a warning, and go on.
         feature_columns: Numbers and categories to use beside the text or image; for a table, the only ones to use.
         label_columns: One 0/1 column for each label, in place of label_column. tag_* stands for all that start so.
         labels: A second file with the rows' labels, joined by id: a table or a GAF file.
         lists_are_paths: Read a list of labels as the levels of one path, from the top down.
         literal_labels: Take labels as written, also where they look like several, or like paths, or like missing.
+            False says that NA or None at the end of a path is a missing value.
+        unlisted_rows: What a row means that the file of labels lacks: none, if it belongs nowhere, or unlabelled,
+            to leave it out. Default: unlabelled, if they are few.
+        weight_column: How much each row counts in the fit and in its scores. It is never a feature.
+        score_columns: Another classifier's scores, a column for each label. p_* stands for all that start so.
 
     >>> _ = Path("shop.csv").write_text("title,category\\ngreen tea,Drinks/Tea")
     >>> options = hr.ReadOptions(text_columns="title", label_column="category", path_separator="/")
@@ -41,10 +46,10 @@ class ReadOptions:
     [['Drinks > Tea']]
     """
 
-    label_column: str | None = None
+    label_column: list[str] | str | None = None
     level_columns: list[str] | None = None
     text_columns: list[str] | str | None = None
-    image_column: str | None = None
+    image_column: list[str] | str | None = None
     id_column: str | None = None
     ignore_columns: list[str] | str | None = None
     categorical: list[str] | str | None = None
@@ -63,8 +68,11 @@ class ReadOptions:
     label_columns: list[str] | str | None = None
     labels: str | None = None
     lists_are_paths: bool = False
-    literal_labels: bool = False
+    literal_labels: bool | None = None
     group_column: str | None = None
+    unlisted_rows: str | None = None
+    weight_column: str | None = None
+    score_columns: list[str] | str | None = None
 
     def for_other_files(self) -> "ReadOptions":
         """Without the choices that describe how one file was saved."""

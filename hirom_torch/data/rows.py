@@ -16,7 +16,10 @@ from .options import ReadOptions
 CHUNK_ROWS = 10_000
 CHUNK_CELLS = 2_000_000
 EXCERPT = 120  # characters
-MAIN = ""  # among combined inputs, the column of each row's text or image; no header is empty
+
+# Among combined inputs, the columns of each row's text and of its images. No header is blank.
+MAIN = ""
+IMAGES = " "
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class Rows:
         is_numbered: Whether the ids are the rows' numbers.
         cells: For a table that is read without its labels, all its columns as the file has them.
         groups: The name of each row's group, if the rows have a `group_column`.
+        weights: How much each row counts, if the rows have a `weight_column`.
         review: Where a review sheet is among the files, each row's `Review`.
     """
 
@@ -90,6 +94,7 @@ class Rows:
     cells: pd.DataFrame | None = None
     groups: np.ndarray | None = None
     review: np.ndarray | None = None
+    weights: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -108,7 +113,7 @@ class Rows:
 
 
 _LISTS = ("labels", "ids", "places")
-_OPTIONAL = {"groups": "", "review": Review.NO_SHEET}  # each with what stands for it in a file that lacks it
+_OPTIONAL = {"groups": "", "review": Review.NO_SHEET, "weights": 1.0}  # each with what a file that lacks it gets
 
 
 def take(inputs: Any, picks: np.ndarray | slice) -> Any:
@@ -126,14 +131,16 @@ def first_row(values: Any) -> Any:
 
 def excerpts(inputs: Any) -> list[str]:
     """For people, the start of each row's text or path. Empty for other rows."""
-    cells = inputs[MAIN] if isinstance(inputs, pd.DataFrame) and MAIN in inputs else inputs
+    cells = inputs
+    if isinstance(inputs, pd.DataFrame):
+        cells = inputs.get(MAIN, inputs.get(IMAGES, inputs))
     if getattr(cells, "ndim", 0) != 1:
         return [""] * inputs.shape[0]
     return [" ".join(cell[:EXCERPT].split()) if isinstance(cell, str) else "" for cell in cells]
 
 
-def row_numbers(count: int, after: int = 0) -> list[str]:
-    return [str(number) for number in range(after + 1, after + count + 1)]
+def row_numbers(count: int) -> list[str]:
+    return [str(number) for number in range(1, count + 1)]
 
 
 def chunk_rows(columns: int) -> int:
@@ -161,7 +168,8 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
     for name, filler in _OPTIONAL.items():
         arrays = [getattr(part, name) for part in parts]
         if any(array is not None for array in arrays):
-            filled = [np.full(len(part), filler, object) if own is None else own for part, own in zip(parts, arrays)]
+            kind = float if name == "weights" else object
+            filled = [np.full(len(part), filler, kind) if own is None else own for part, own in zip(parts, arrays)]
             lists[name] = np.concatenate(filled)
 
     return Rows(

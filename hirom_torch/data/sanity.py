@@ -60,7 +60,8 @@ def check_flat_labels(labels: Collection[str], path_option: str, literal_option:
                 f"set {label_option} to {mark!r}, or {literal_option} if it is one"
             )
 
-    for mark in BETWEEN_LEVELS:
+    has_paths = any(" > " in label for label in known)
+    for mark in SURELY_LEVELS if has_paths else BETWEEN_LEVELS:
         above = {label: label.rpartition(mark)[0].strip() for label in known if mark in label and "://" not in label}
         below_known = sorted(label for label, parent in above.items() if parent in known or mark in SURELY_LEVELS)
         if below_known and 2 * len(below_known) >= len(above) and mark not in ONLY_NEAR_PATHS:
@@ -70,12 +71,16 @@ def check_flat_labels(labels: Collection[str], path_option: str, literal_option:
             )
 
         shares_parents = len(above) >= 0.5 * len(known) and 1 < len(set(above.values())) < len(above)
-        if shares_parents or 2 * len(below_known) >= max(len(above), 4):
-            message = (
-                f"labels such as {min(above)!r} are read as flat; if they are paths, set {path_option} to {mark!r}"
-            )
-            warnings.warn(message, InputWarning, stacklevel=2)
-            return
+        if not (shares_parents or 2 * len(below_known) >= max(len(above), 4)):
+            continue
+
+        advice = f"set {path_option} to {mark!r}"
+        if mark != "." or not all(re.search(r"\d", label) for label in above):
+            raise InputError(f"labels such as {min(above)!r} seem to be paths; {advice}, or {literal_option}")
+
+        message = f"codes such as {min(above)!r} are read as flat labels; to learn from their levels too, {advice}"
+        warnings.warn(message, InputWarning, stacklevel=2)
+        return
 
 
 def check_data_labels(counts: Counter[str]) -> None:
@@ -87,22 +92,21 @@ def check_data_labels(counts: Counter[str]) -> None:
             f"the label {listed[0]!r} seems to be a list; quote what is in it, or set literal_labels to true"
         )
 
-    _warn_of_doubtful(counts)
     for mark in ",;":
         parts = Counter(
             part.strip() for label in counts if mark in label and ">" not in label for part in label.split(mark)
         )
         if len(parts) > 2 and parts.total() >= max(2 * len(parts), len(counts)):
             example = next(label for label in counts if mark in label)
-            message = f"{example!r} is read as one label; if it is several, set label_separator to {mark!r}"
-            warnings.warn(message, InputWarning, stacklevel=2)
+            raise InputError(
+                f"the label {example!r} seems to be several; set label_separator to {mark!r}, "
+                "or literal_labels to true if it is one"
+            )
 
-
-def _warn_of_doubtful(labels: Collection[str]) -> None:
     for advice, pattern in _DOUBTFUL.items():
-        matching = list(filter(pattern.fullmatch, labels))
-        if len(matching) > max(1, len(labels) / 2):
-            warnings.warn(f"{matching[0][:80]!r} is read as one label; {advice}", InputWarning, stacklevel=3)
+        matching = list(filter(pattern.fullmatch, counts))
+        if len(matching) > max(1, len(counts) / 2):
+            raise InputError(f"{matching[0][:80]!r} may be no single label; {advice}; or set literal_labels to true")
 
 
 def _check_several_paths(labels: Collection[str]) -> None:

@@ -19,6 +19,8 @@ from .sanity import check_data_labels, check_depth, check_not_printed, warn_of_l
 MISSING_VALUES = "missing values (literal_labels would keep them)"
 ELSEWHERE = "belonging to another namespace"
 UNKNOWN = "unknown"
+FEW_GAPS = 2
+FEW_GAPS_SHARE = 0.02
 
 
 class Targets(NamedTuple):
@@ -39,6 +41,9 @@ def hierarchy_of(rows: Rows) -> Hierarchy:
     if not rows.schema.options.literal_labels and (rows.schema.columns or rows.schema.kind != "image"):
         check_not_printed(counts)
 
+        if rows.schema.options.literal_labels is None:
+            _refuse_doubtful_gaps(counts, len(rows))
+
         given = counts
         counts = Counter()
         for label, count in given.items():
@@ -49,6 +54,16 @@ def hierarchy_of(rows: Rows) -> Hierarchy:
         if not any(PATH_SEPARATOR in label for label in counts):
             warn_of_levels(lists)
     return _tree_of(counts)
+
+
+def _refuse_doubtful_gaps(counts: Counter[str], rows: int) -> None:
+    """`NA` and `None` are also names. As gaps, they stand below several labels, or in few rows."""
+    endings = [label for label in counts if label.rpartition(PATH_SEPARATOR)[2].strip() in ("NA", "None")]
+    if len(endings) == 1 and counts[endings[0]] > max(FEW_GAPS, FEW_GAPS_SHARE * rows):
+        raise InputError(
+            f"{counts[endings[0]]:,} rows have {endings[0]!r}, which could end in a name or in a missing value; "
+            "set literal_labels to true if it is a name, and to false if it is missing"
+        )
 
 
 def _tree_of(counts: Counter[str]) -> Hierarchy:

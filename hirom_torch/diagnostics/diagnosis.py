@@ -23,6 +23,7 @@ from ..metrics.functions import constant_outcomes
 from ..model import HierarchicalClassifier
 from . import curves, mistakes, plots
 from .reports.figures import purity_plot
+from .reports.page import Picture
 
 MISS_COSTS = (0.1, 0.2, 0.5, 1, 2, 3, 5, 10, 20, 50, 100)
 SAMPLED_CELLS = 1 << 25  # goals use every row; the tables use a random sample of this many cells
@@ -54,8 +55,7 @@ class Diagnosis:
         needing_rows: The labels with few training rows that are missed most.
         familiarity: How familiar and unfamiliar rows fare, and `least_familiar` the strangest of them.
         seen_rows: How many rows were left out, because the model saw them or near copies of them.
-        was_seen: For batches, whose single rows cannot be recognised, whether they are just those that the model
-            saw. Nothing is then guaranteed.
+        pictures: For images, thumbnails with their captions, of the `confusions` and of the `least_familiar`.
     """
 
     hierarchy: Hierarchy
@@ -80,7 +80,7 @@ class Diagnosis:
     familiarity: pd.DataFrame = field(default_factory=pd.DataFrame)
     least_familiar: pd.DataFrame = field(default_factory=pd.DataFrame)
     seen_rows: int = 0
-    was_seen: bool = False
+    pictures: dict[str, list[Picture]] = field(default_factory=dict)
 
     def plot_coverage(self) -> Figure:
         assert self.acceptance is not None
@@ -179,7 +179,9 @@ def diagnose(
         )
 
     asked_for = [_row_with_id(str(row_id), scored) for row_id in examples or []]
-    was_seen = _check_unseen(scored, needs_guarantee=miss_rate is not None or precision is not None)
+    if model.provenance.fitted_on and model.provenance.has_seen(scored.feed.fingerprint()):
+        raise InputError("the model saw these rows, so they would flatter it; give rows that fit never saw")
+
     goal, chosen, rule = _recommend(scored, independent, mean_labels, miss_rate, precision)
     if rule != model.rule:
         message = (
@@ -234,7 +236,7 @@ def diagnose(
         familiarity=mistakes.by_familiarity(scored, judged),
         least_familiar=mistakes.least_familiar(scored, judged),
         seen_rows=seen_rows,
-        was_seen=was_seen,
+        pictures=mistakes.pictures(scored, judged),
     )
 
 
@@ -242,18 +244,6 @@ def _row_with_id(row_id: str, scored: Scored) -> int:
     if row_id not in scored.ids:
         raise InputError(f"no row has the id {row_id!r}")
     return scored.ids.index(row_id)
-
-
-def _check_unseen(scored: Scored, needs_guarantee: bool) -> bool:
-    """Returns whether `fit` saw the rows."""
-    provenance = scored.model.provenance
-    if not provenance.fitted_on or not provenance.has_seen(scored.feed.fingerprint()):
-        return False
-
-    if needs_guarantee:
-        raise InputError("a guarantee can come only from rows that fit never saw, and it saw these")
-    warnings.warn("fit saw these rows, so the figures flatter the model", InputWarning, stacklevel=3)
-    return True
 
 
 def _recommend(

@@ -1,8 +1,7 @@
 """Where a model's answers go wrong, row by row: what can be accepted, and what to mend first."""
 
-from collections import Counter
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,16 +10,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..data.images import thumbnails
 from ..data.rows import Rows, excerpts, take
 from ..decoding.acceptance import Answers
 from ..evaluation.scoring import Scored
 from ..familiarity import UNFAMILIAR
 from ..hierarchy.counts import most_specific
+from ..inputs import kind_of
+from .reports.page import Picture
 
 LISTED = 10
 FEWEST_BRANCHES = 5
 PRIOR_ROWS = 5  # of average quality, so that one bad row does not make a branch the weakest
 FEW_ROWS = 20
+SHOWN_IMAGES = 4
 PAIRED_LABELS = 5  # of one row's misses, and of its false alarms
 
 
@@ -89,6 +92,37 @@ def weakest_branches(scored: Scored, judged: Judged) -> pd.DataFrame:
 
 def confusions(scored: Scored, judged: Judged) -> pd.DataFrame:
     """Pairs of a most specific true label that was missed and one that was given in the same row, with examples."""
+    titles = scored.model.hierarchy.titles
+    listed = [
+        (titles[true], titles[false], len(rows), _examples(scored, rows[:2]))
+        for (true, false), rows in _confused_pairs(scored, judged)
+    ]
+    return pd.DataFrame(listed, columns=["true label", "taken for", "rows", "examples"])
+
+
+def pictures(scored: Scored, judged: Judged) -> dict[str, list[Picture]]:
+    """Each confused pair is shown by rows that were mistaken, and by rows that do have the label they were given."""
+    source = scored.feed.source
+    if not isinstance(source, Rows) or not kind_of(source.schema).reads_images(source.schema):
+        return {}
+
+    def shown(caption: str, rows: Any) -> Picture:
+        return Picture(caption, thumbnails(take(source.inputs, np.array(rows[:SHOWN_IMAGES], int))))
+
+    titles = scored.model.hierarchy.titles
+    by_label = scored.target.tocsc()
+    pairs = []
+    for (true, false), rows in _confused_pairs(scored, judged):
+        pairs.append(shown(f"{titles[true]}, taken for {titles[false]}", rows))
+        pairs.append(shown(f"Really {titles[false]}", by_label[:, [false]].indices))
+
+    strangest = zip(_least_familiar_rows(scored), least_familiar(scored, judged).get("answer", ()))
+    strange = [shown(f"Row {scored.ids[row]}\nAnswer: {answer}", [row]) for row, answer in strangest]
+    return {"confusions": [picture for picture in pairs if picture.thumbnails], "least_familiar": strange}
+
+
+def _confused_pairs(scored: Scored, judged: Judged) -> list[tuple[tuple[int, int], list[int]]]:
+    """The commonest, each with its rows."""
     hierarchy = scored.model.hierarchy
     missed = most_specific(scored.target, hierarchy) > judged.pred
     given = most_specific(judged.pred, hierarchy) > scored.target
@@ -98,12 +132,7 @@ def confusions(scored: Scored, judged: Judged) -> pd.DataFrame:
         for pair in product(true[:PAIRED_LABELS], false[:PAIRED_LABELS]):
             rows_of.setdefault(pair, []).append(row)
 
-    commonest = Counter({pair: len(rows) for pair, rows in rows_of.items()}).most_common(LISTED)
-    listed = [
-        (hierarchy.titles[true], hierarchy.titles[false], count, _examples(scored, rows_of[true, false][:2]))
-        for (true, false), count in commonest
-    ]
-    return pd.DataFrame(listed, columns=["true label", "taken for", "rows", "examples"])
+    return sorted(rows_of.items(), key=lambda pair: -len(pair[1]))[:LISTED]
 
 
 def needing_rows(scored: Scored, judged: Judged) -> pd.DataFrame:
@@ -146,13 +175,9 @@ def by_familiarity(scored: Scored, judged: Judged) -> pd.DataFrame:
 
 
 def least_familiar(scored: Scored, judged: Judged) -> pd.DataFrame:
-    if scored.familiarity is None:
-        return pd.DataFrame()
-
     hierarchy = scored.model.hierarchy
-    rows = np.argsort(scored.familiarity, kind="stable")[:LISTED]
-    rows = rows[scored.familiarity[rows] < UNFAMILIAR]
-    if not len(rows):
+    rows = _least_familiar_rows(scored)
+    if scored.familiarity is None or not len(rows):
         return pd.DataFrame()
 
     def titles(sets: scipy.sparse.csr_array) -> list[str]:
@@ -162,6 +187,14 @@ def least_familiar(scored: Scored, judged: Judged) -> pd.DataFrame:
     examples = [_examples(scored, [row]) for row in rows.tolist()]
     columns = {"familiarity": scored.familiarity[rows], "true labels": titles(scored.target)}
     return pd.DataFrame({"row": examples, **columns, "answer": titles(judged.pred)})
+
+
+def _least_familiar_rows(scored: Scored) -> np.ndarray:
+    if scored.familiarity is None:
+        return np.zeros(0, int)
+
+    rows = np.argsort(scored.familiarity, kind="stable")[:LISTED]
+    return rows[scored.familiarity[rows] < UNFAMILIAR]
 
 
 def _per_row(sets: scipy.sparse.csr_array) -> list[list[int]]:

@@ -19,9 +19,6 @@ def decision(diagnosis: Diagnosis) -> list[str]:
         f"Of all {diagnosis.all_rows:,} rows, {percent(diagnosis.coverage['precision'].iloc[-1])} are wholly right."
     )
 
-    if diagnosis.was_seen:
-        return ["These rows cannot show how much can be automated.", "The model learned from them. Use new ones."]
-
     if acceptance.threshold:
         lines = [
             f"{acceptance.share:.0%} of rows can be left to the machine, at {precision} precision.",
@@ -121,6 +118,8 @@ def _add_mistakes(page: Page, diagnosis: Diagnosis) -> None:
         page.text(advice if len(table) else "There are none in these rows.")
         if len(table):
             page.table(table)
+        if table is diagnosis.confusions:
+            page.gallery(diagnosis.pictures.get("confusions", []))
 
 
 def _add_familiarity(page: Page, diagnosis: Diagnosis) -> None:
@@ -138,6 +137,7 @@ def _add_familiarity(page: Page, diagnosis: Diagnosis) -> None:
     if len(diagnosis.least_familiar):
         page.text("These are the least familiar.")
         page.table(diagnosis.least_familiar)
+        page.gallery(diagnosis.pictures.get("least_familiar", []))
 
 
 def _add_miss_costs(page: Page, diagnosis: Diagnosis) -> None:

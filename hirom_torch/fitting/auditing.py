@@ -64,7 +64,7 @@ def audit(
     rows, recipe, earlier = read_arguments(train, labels, groups, dict(options))
     if earlier:
         raise InputError("an audit takes no init_from: the earlier model may have memorised the wrong labels")
-    return audit_rows(replace(rows, seed=int(seed)), recipe, run, folds)
+    return audit_rows(replace(rows, seed=int(seed)), recipe, run, folds).reset_index(drop=True)
 
 
 def audit_rows(rows: TrainingRows, recipe: Recipe, run: Run, folds: int) -> pd.DataFrame:
@@ -86,7 +86,7 @@ def audit_rows(rows: TrainingRows, recipe: Recipe, run: Run, folds: int) -> pd.D
             tables.append(pd.DataFrame(_judged(model, rows.train.take(held)), index=held))
 
     table = _described(pd.concat(tables).sort_index(), rows.train, rows.hierarchy)
-    return table.sort_values("score", ascending=False, kind="stable", ignore_index=True)
+    return table.sort_values("score", ascending=False, kind="stable")
 
 
 def _judged(model: HierarchicalClassifier, rows: Rows) -> Iterator[dict[str, Any]]:

@@ -14,12 +14,13 @@ from ..heads import head_class
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import most_specific
 from ..hierarchy.label_text import has_meaningful_names
-from ..inputs import BackboneChoice, Fitted, kind_of
+from ..inputs import BackboneChoice, CombinedPreprocessor, Fitted, kind_of
+from ..inputs.base import report_cut
 from ..inputs.text import ON_NGRAMS
 from ..inputs.training_rows import TrainingRows
 from ..recipe import Recipe, Run
 from ..scorers import SCORERS
-from ..scorers.label_text import Texts, texts_of
+from ..scorers.label_text import LabelText, Texts, texts_of
 from .calibration import check_default_miss_cost
 from .warm_start import WarmStart
 
@@ -64,6 +65,10 @@ class Plan:
     is_large: bool
     is_update: bool
 
+    def label_text(self, parts: CombinedPreprocessor, encoder: Any) -> LabelText:
+        source = self.recipe.backbone if self.recipe.pretrained and isinstance(self.recipe.backbone, str) else None
+        return LabelText(self.label_texts, parts, encoder, self.device, source)
+
 
 def choose(rows: TrainingRows, recipe: Recipe, run: Run, warm_start: WarmStart | None) -> Plan:
     check_default_miss_cost(recipe.miss_cost, rows.hierarchy)
@@ -92,7 +97,8 @@ def choose(rows: TrainingRows, recipe: Recipe, run: Run, warm_start: WarmStart |
         recipe = recipe.filled(epochs=run.trainer.get("max_epochs"), scorers=SCORERS_OF_BACKBONE.get(recipe.backbone))  # type: ignore[arg-type]
 
     hierarchy = _model_hierarchy(recipe, rows)
-    label_texts = texts_of(hierarchy) if is_text and has_meaningful_names(hierarchy) else ()
+    can_use_names = is_text or kind.reads_images(rows.train.schema)
+    label_texts = texts_of(hierarchy) if can_use_names and has_meaningful_names(hierarchy) else ()
     is_update = bool(warm_start and warm_start.goes_on)
     is_large = warm_start.is_large if warm_start and is_update else _is_large(recipe, rows)
     return Plan(recipe, hierarchy, label_texts, device, is_end_to_end, is_large, is_update)
@@ -116,8 +122,11 @@ def fit_inputs(rows: TrainingRows, plan: Plan, warm_start: WarmStart | None) -> 
         vocabulary="small" if plan.is_end_to_end else "light" if plan.is_large else "full",
         pooling=recipe.pooling,
         prefix=recipe.prefix,
+        is_frozen=recipe.freeze is not False,
+        tokenizer=recipe.tokenizer,
     )
     fitted = warm_start.inputs(rows, choice) if warm_start else kind.fit(rows.train.inputs, schema, choice)
+    report_cut(fitted.preprocessor.count_cut(rows.train.inputs), len(rows.train))
 
     if fitted.encoder is not None and recipe.freeze is not False:
         hint = "" if recipe.encoder else " --model.freeze false fine-tunes it, which is slow without a GPU."
@@ -158,6 +167,10 @@ def _check_recipe(recipe: Recipe, rows: TrainingRows, is_text: bool) -> None:
     schema = rows.train.schema
     if recipe.encoder and not is_text:
         raise InputError(f"encoder adds to the n-grams of texts, and this is {schema.kind} data")
+    if recipe.encoder and kind_of(schema).reads_images(schema):
+        raise InputError("a model has one encoder, which here reads the images; n-grams read the texts beside them")
+    if recipe.lora_rank and recipe.freeze:
+        raise InputError("lora_rank fine-tunes a backbone, and freeze leaves it unchanged; give one of them")
     if recipe.encoder and recipe.freeze is False:
         raise InputError("an encoder beside the n-grams stays frozen; to fine-tune it, give it as the backbone")
 
@@ -181,9 +194,12 @@ def _with_encoder(recipe: Recipe, rows: TrainingRows, device: torch.device) -> R
     schema = rows.train.schema
     backbone = recipe.backbone or kind_of(schema).main_kind(schema).default_backbone
     if not isinstance(backbone, str) or backbone in ON_NGRAMS:
+        if recipe.lora_rank:
+            raise InputError("lora_rank needs a pretrained backbone by its name, as --model.backbone NAME")
         return recipe
 
-    stays = not len(rows.train) or (recipe.pretrained and device.type in ("cpu", "mps"))
+    is_slow = device.type in ("cpu", "mps") and not recipe.lora_rank
+    stays = not len(rows.train) or (recipe.pretrained and is_slow)
     return recipe.filled(backbone=backbone, freeze=stays)
 
 

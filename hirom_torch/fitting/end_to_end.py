@@ -9,11 +9,12 @@ from torch import nn
 
 from .. import backbones
 from .._util.progress import log
+from ..backbones.lora import add_lora, merge_lora
 from ..batch import Batch, as_sparse_batch
 from ..data.provenance import Provenance
 from ..heads.rehearsing import copy_weights, rehearsal_of, teach, with_new_rows
 from ..hierarchy.counts import count_labels
-from ..inputs import CombinedPreprocessor, Fitted, Preprocessor
+from ..inputs import CombinedPreprocessor, Fitted, Preprocessor, TablePreprocessor
 from ..inputs.encoding import dense_views, prepare_views
 from ..inputs.training_rows import TrainingRows
 from ..recipe import Recipe, Run
@@ -21,6 +22,7 @@ from ..scorers.network import presets
 from ..scorers.network.layers import dense_network, sparse_network
 from .calibration import precomputed
 from .choosing import Plan
+from .named_start import start_from_names
 from .new_model import Learned, new_model
 from .warm_start import WarmStart
 
@@ -57,11 +59,18 @@ def train_end_to_end(rows: TrainingRows, plan: Plan, fitted: Fitted, run: Run, w
         return _teach_head_alone(splits, warm_start)
     if warm_start:
         copy_weights(warm_start.model.head, model.head, warm_start.old_label)
+    elif plan.recipe.freeze is False and plan.recipe.pretrained and fitted.encoder is not None:
+        start_from_names(model, rows, plan, fitted, run)
+
+    if plan.recipe.lora_rank:
+        add_lora(fitted.encoder, plan.recipe.lora_rank)
     train(model, splits, network.recipe, plan.recipe, run)
+    if plan.recipe.lora_rank:
+        merge_lora(fitted.encoder)
 
     sample = np.sort(np.random.default_rng(rows.seed).permutation(splits.train.rows)[:SAMPLED_ROWS])
     points, sample = _features(splits, sample)
-    model.rehearsal = rehearsal_of(points, len(rows.train))
+    model.rehearsal = rehearsal_of(points, rows.count)
     return Learned(model, _precomputed(splits, splits.val, in_train=not rows.val), points, sample)
 
 
@@ -108,7 +117,9 @@ def _build(rows: TrainingRows, plan: Plan, fitted: Fitted, warm_start: WarmStart
 
     preprocessor, encoder = fitted
     if encoder is not None and recipe.freeze is False:
-        network = _fine_tuned(rows, recipe, fitted)
+        network = _fine_tuned(rows, recipe, fitted, warm_start)
+    elif isinstance(recipe.backbone, nn.Module) and not isinstance(preprocessor, TablePreprocessor):
+        network = _own(rows, recipe, preprocessor)
     elif encoder is not None or preprocessor.is_sparse or isinstance(preprocessor, CombinedPreprocessor):
         network = _on_fixed_views(rows, recipe, fitted, plan.device, warm_start)
     else:
@@ -148,7 +159,7 @@ def _on_fixed_views(
     backbone.fit_scales(dense.embedding, dense.table)
 
     if parts.bags:
-        recipe = presets.for_sparse(recipe, len(rows.train), parts.bags.width, len(rows.hierarchy), _batch_size(rows))
+        recipe = presets.for_sparse(recipe, rows.count, parts.bags.width, len(rows.hierarchy), _batch_size(rows))
         backbone.network = sparse_network(recipe, parts.bags.width, backbone.dense_width)
     else:
         features = backbone.standardized(dense)
@@ -161,16 +172,32 @@ def _on_fixed_views(
     return Network(recipe, _batch_size(rows), backbone, fitted.preprocessor, prepared)
 
 
-def _fine_tuned(rows: TrainingRows, recipe: Recipe, fitted: Fitted) -> Network:
+def _own(rows: TrainingRows, recipe: Recipe, preprocessor: Preprocessor) -> Network:
+    """A module of the user's own for texts, images or sparse rows."""
+    assert isinstance(recipe.backbone, nn.Module)
+    batch_size = rows.batch_size or presets.FINE_TUNING_BATCH_SIZE
+    filled = presets.for_own_module(recipe, rows.count, batch_size)
+    return Network(filled, batch_size, recipe.backbone, preprocessor, preprocessor.prepare(rows.train.inputs))
+
+
+def _fine_tuned(rows: TrainingRows, recipe: Recipe, fitted: Fitted, warm_start: WarmStart | None) -> Network:
     preprocessor, backbone = fitted
     assert backbone is not None
     _freeze_unused(backbone, CombinedPreprocessor.of(preprocessor, has_encoder=True).encoded)
     if isinstance(preprocessor, CombinedPreprocessor):
-        backbone = backbones.Composite(backbone, table_width=preprocessor.table_width, is_frozen=False)
+        bags = preprocessor.bags
+        backbone = backbones.Composite(
+            backbone, has_bags=bool(bags), table_width=preprocessor.table_width, is_frozen=False
+        )
         backbone.network = backbones.Linear(backbone.dense_width)
+        if bags:
+            recipe = presets.for_sparse(recipe.filled(members=1), rows.count, bags.width, len(rows.hierarchy), 32)
+            backbone.network = sparse_network(recipe, bags.width, backbone.dense_width)
+        if warm_start:
+            backbone.network = warm_start.backbone.network
 
     batch_size = rows.batch_size or presets.FINE_TUNING_BATCH_SIZE
-    recipe = presets.for_fine_tuning(recipe, len(rows.train), batch_size)
+    recipe = presets.for_fine_tuning(recipe, rows.count, batch_size)
     return Network(recipe, batch_size, backbone, preprocessor, preprocessor.prepare(rows.train.inputs))
 
 
@@ -189,7 +216,7 @@ def _freeze_unused(encoder: nn.Module, preprocessor: Any) -> None:
 
 
 def _batch_size(rows: TrainingRows) -> int:
-    return rows.batch_size or presets.batch_size_for(*rows.target.shape)
+    return rows.batch_size or presets.batch_size_for(rows.count, len(rows.hierarchy))
 
 
 def _dense_recipe(rows: TrainingRows, recipe: Recipe, features: Any) -> Recipe:
@@ -197,7 +224,7 @@ def _dense_recipe(rows: TrainingRows, recipe: Recipe, features: Any) -> Recipe:
         recipe = recipe.filled(members=1, lr=2e-3, weight_decay=0.01)
     elif recipe.backbone == "linear":
         recipe = recipe.filled(members=1, marginal_weight=0.0)
-    return presets.for_dense(recipe, features, rows.target, _batch_size(rows))
+    return presets.for_dense(recipe, features, rows.target, _batch_size(rows), rows.count)
 
 
 def _dense_network(recipe: Recipe, features: torch.Tensor, views: int = 1) -> nn.Module:

@@ -33,7 +33,12 @@ def new_model(
 ) -> HierarchicalClassifier:
     """`counts` are those of the rows that it learns from."""
     model = HierarchicalClassifier(
-        backbone, plan.hierarchy, preprocessor=preprocessor, unknown_below=rows.unknown_below, head=head
+        backbone,
+        plan.hierarchy,
+        plan.recipe.width,
+        preprocessor=preprocessor,
+        unknown_below=rows.unknown_below,
+        head=head,
     )
     model.schema = rows.train.schema
     model.settings = {**plan.recipe.as_settings(), "seed": rows.seed}

@@ -22,7 +22,6 @@ from ..inputs.encoding import dense_views, prepare_views
 from ..inputs.training_rows import TrainingRows
 from ..model import HierarchicalClassifier
 from ..scorers import SCORERS, Problem, Scorer, Scorers
-from ..scorers.label_text import LabelText
 from ..scorers.names import MOST_LABELS
 from ..scorers.problem import Fold
 from .choosing import Plan
@@ -93,7 +92,7 @@ def training_problem(
         all_rows=len(rows.train),
         parts=parts,
         as_features=backbone.features,
-        label_text=LabelText(plan.label_texts, parts, backbone.encoder, plan.device),
+        label_text=plan.label_text(parts, backbone.encoder),
         recipe=plan.recipe,
         is_large=plan.is_large,
         keeps_whole_rows=kind_of(schema).main_kind(schema).keeps_whole_rows,
@@ -154,7 +153,8 @@ def _parts(rows: TrainingRows, plan: Plan, fitted: Fitted) -> CombinedPreprocess
     if parts.table and not (parts.bags or parts.encoded):
         return replace(parts, table=parts.table.with_views(rows.train.inputs, keeps_plain=True))
 
-    if plan.label_texts and (not plan.is_large or len(plan.hierarchy) <= MOST_LABELS):
+    has_words = kind_of(rows.train.schema).reads_text(rows.train.schema)
+    if has_words and plan.label_texts and (not plan.is_large or len(plan.hierarchy) <= MOST_LABELS):
         words = WordPreprocessor.fit([name for names in plan.label_texts[0] for name in names])
         return replace(parts, words=words if words.vocabulary else None)
     return parts
@@ -192,6 +192,11 @@ def _suitable(problem: Problem, plan: Plan) -> list[str]:
     suitable = [
         name for name in names if (len(problem) or not SCORERS[name].needs_rows) and SCORERS[name].suits(problem)
     ]
+    if not suitable and not len(problem):
+        raise InputError(
+            f"{plan.recipe.backbone} has no text side, so it cannot compare images with the labels' names; give "
+            "--model.backbone google/siglip-base-patch16-224, or labelled images with --data.train"
+        )
     if not suitable:
         raise InputError(f"none of the scorers {some(names)} can learn from these rows; leave scorers and backbone out")
     return suitable

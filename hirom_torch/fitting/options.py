@@ -28,12 +28,12 @@ class FitOptions(TypedDict, total=False):
     init_from: HierarchicalClassifier | PathLike | None
 
     # As in ReadOptions.
-    label_column: str | None
+    label_column: Names
     level_columns: list[str] | None
     label_columns: Names
     text_columns: Names
     feature_columns: Names
-    image_column: str | None
+    image_column: Names
     id_column: str | None
     group_column: str | None
     ignore_columns: Names
@@ -42,7 +42,10 @@ class FitOptions(TypedDict, total=False):
     path_separator: str
     label_names: Names
     lists_are_paths: bool
-    literal_labels: bool
+    literal_labels: bool | None
+    unlisted_rows: str | None
+    weight_column: str | None
+    score_columns: Names
     first_feature: int | None
     format: str | None
     delimiter: str | None
@@ -78,6 +81,9 @@ class FitOptions(TypedDict, total=False):
     miss_cost: float | str
     image_size: int | None
     augment: bool
-    max_tokens: int
+    max_tokens: int | None
     pooling: str | None
     prefix: str | None
+    lora_rank: int | None
+    tokenizer: str | None
+    width: int | None

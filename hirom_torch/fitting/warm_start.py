@@ -112,7 +112,9 @@ class WarmStart:
         if not self.has_all_rows and not self.model.exclusive:  # a few rows cannot show that none has two paths
             recipe = recipe.filled(exclusive=False)
         if not self.is_end_to_end:
-            return replace(recipe, backbone=None, encoder=None, scorers=None, freeze=self.parts.bags is None)
+            has_text_side = getattr(self.backbone.encoder, "has_text_side", False)  # which is loaded by its name
+            backbone = self.model.settings.get("backbone") if has_text_side else None
+            return replace(recipe, backbone=backbone, encoder=None, scorers=None, freeze=self.parts.bags is None)
 
         network = getattr(self.backbone, "network", None)
         config = getattr(network, "config", {})
@@ -132,7 +134,7 @@ class WarmStart:
         self.old_feature = np.arange(bags.width if bags else 0)
 
         if isinstance(bags, NgramPreprocessor) and not self.is_end_to_end:
-            texts, _ = parts.split(rows.train.inputs)
+            texts = parts.split(rows.train.inputs).bags
             if self.goes_on:
                 bags, self.old_feature = bags.extended(texts, choice.label_texts)
             else:

@@ -1,5 +1,6 @@
 """Noticing that far more rows of a file are unfamiliar than chance explains, and guessing why."""
 
+import operator
 import warnings
 from collections import Counter
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ class Drift(NamedTuple):
     rows: int = 0
     unfamiliar: int = 0
     causes: Counter[str] = Counter()
+    cut: int = 0  # the rows that an encoder read only the start of
 
     @classmethod
     def of(cls, familiarity: Familiarity, values: np.ndarray, inputs: Any) -> "Drift":
@@ -30,7 +32,7 @@ class Drift(NamedTuple):
         return cls(len(values), int(is_unfamiliar.sum()), causes)
 
     def plus(self, other: "Drift") -> "Drift":
-        return Drift(self.rows + other.rows, self.unfamiliar + other.unfamiliar, self.causes + other.causes)
+        return Drift(*map(operator.add, self, other))
 
     def warn(self, familiarity: Familiarity) -> None:
         from scipy.special import bdtrc

@@ -23,6 +23,7 @@ from ..decoding.predictions import Predictions
 from ..decoding.rules import RuleOptions
 from ..errors import InputError
 from ..familiarity import HOW_TO_GET_IT
+from ..inputs.base import report_cut
 from ..inputs.reading.files import Paths, as_paths, read_chunks
 from ..model import HierarchicalClassifier, Predictor
 from . import review
@@ -129,7 +130,10 @@ def predict_file(
 
         def write(batches: Iterator[Any]) -> None:
             records: Iterator[Record] = chain.from_iterable(batches)
-            records = review.most_doubtful_first(records) if is_sorted else records
+            if is_sorted:
+                records = review.most_doubtful_first(records)
+            elif first.is_numbered:
+                records = _with_blank_rows(records, fields)
             write_records(out, records, fields, schema.options.label_separator)
 
     return _predict_and_write(model, _batches(chunks, predictor.batch_size), predict, write)
@@ -147,7 +151,8 @@ def _predict_and_write(
 
     def counted(rows: Rows) -> tuple[Drift, Any]:
         values, result = predict(rows)
-        return Drift.of(familiarity, np.asarray(values), rows.inputs) if familiarity else Drift(len(rows)), result
+        drift = Drift.of(familiarity, np.asarray(values), rows.inputs) if familiarity else Drift(len(rows))
+        return drift._replace(cut=model.preprocessor.count_cut(rows.inputs) if model.preprocessor else 0), result
 
     def results() -> Iterator[Any]:
         nonlocal total
@@ -162,6 +167,7 @@ def _predict_and_write(
     else:
         list(results())
 
+    report_cut(total.cut, total.rows)
     if familiarity:
         total.warn(familiarity)
     elif model.training_rows:
@@ -176,6 +182,16 @@ def _as_records(answerer: Answerer, kept: KeptColumns | None, rows: Rows) -> Ans
 
     records = [{"id": row_id, **cells, **record} for row_id, cells, record in zip(rows.ids, copied, answers)]
     return [record.get("familiarity") for record in answers], records
+
+
+def _with_blank_rows(records: Iterator[Record], fields: dict[str, Any]) -> Iterator[Record]:
+    """Rows without ids go by their place, so a blank row of the input gets a blank answer."""
+    blank: Record = {name: [] if kind in (list[str], list[float]) else None for name, kind in fields.items()}
+    last = 0
+    for record in records:
+        yield from (blank | {"id": str(number)} for number in range(last + 1, int(record["id"])))
+        yield record
+        last = int(record["id"])
 
 
 def _as_tensors(predictor: Predictor, least: float, rows: Rows) -> Answered:

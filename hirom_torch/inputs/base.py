@@ -1,7 +1,7 @@
 """What every kind of input does, and the steps of the preprocessor that it fits."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from .._util.progress import log
 from ..data import copies
 from ..data.frames import Chunk
 from ..data.options import ReadOptions
@@ -67,6 +68,14 @@ class Preprocessor(ABC):
         """By which `data.copies` finds near copies of a row. By default it finds only equal ones."""
         return copies.of_exact((row.tobytes() for row in np.asarray(self.prepare(inputs))), salt)
 
+    def content_of(self, row: Any) -> bytes:
+        """By which an encoder's features for it are cached."""
+        return repr(getattr(row, "columns", row)).encode(errors="surrogatepass")
+
+    def count_cut(self, inputs: Any) -> int:
+        """The rows that are too long to be read whole."""
+        return 0
+
     def lengths(self, inputs: Any) -> np.ndarray | None:
         """Each row's length, if batches are padded to their longest row."""
         return None
@@ -85,12 +94,14 @@ class BackboneChoice:
     device: torch.device
     image_size: int | None
     augment: bool
-    max_tokens: int
+    max_tokens: int | None
     encoder: str | None = None  # to add to the n-grams
     label_texts: Sequence[str] = ()
     vocabulary: Vocabulary = "small"
     pooling: str | None = None
     prefix: str | None = None
+    is_frozen: bool = True
+    tokenizer: str | None = None
 
 
 class Fitted(NamedTuple):
@@ -133,7 +144,10 @@ class InputKind(ABC):
         return self
 
     def reads_text(self, schema: Schema) -> bool:
-        """Whether its rows can be compared with the labels' names."""
+        """Whether its rows hold words."""
+        return False
+
+    def reads_images(self, schema: Schema) -> bool:
         return False
 
     def claim_table(self, frame: pd.DataFrame, options: ReadOptions, source: object) -> Schema | None:
@@ -163,6 +177,10 @@ class InputKind(ABC):
         """Refuse or drop the rows of a file that cannot be used, before the long work."""
         return rows
 
+    def lacks_input(self, inputs: Any, schema: Schema) -> np.ndarray:
+        """The rows that the model would have nothing to look at in."""
+        return np.zeros(inputs.shape[0], bool)
+
     def without_each_part(self, row: Any, schema: Schema) -> Variants:
         """For explanations. `row` is the inputs of one row."""
         raise InputError(f"explain gives the words or columns behind an answer, and {schema.kind} data has neither")
@@ -172,13 +190,18 @@ class InputKind(ABC):
         return Digest().add(inputs)
 
 
-def require_plain_backbone(schema: Schema, choice: BackboneChoice, *others: str, or_module: bool = False) -> None:
+def require_input(lacking: np.ndarray, place: Callable[[int], str] = "row {}".format) -> None:
+    if lacking.any():
+        raise InputError(f"{place(int(lacking.argmax()))} has no image, and no other input")
+
+
+def report_cut(count: int, rows: int) -> None:
+    if count:
+        found = f"{count:,} of {rows:,} rows are longer than the encoder reads, and it sees only their start"
+        log.info("%s. A fit with a larger --model.max_tokens reads more, and n-grams read all.", found)
+
+
+def require_plain_backbone(schema: Schema, choice: BackboneChoice, *others: str) -> None:
     """For inputs that no pretrained encoder reads."""
-    if choice.backbone not in ("mlp", "linear", *others) and not (or_module and isinstance(choice.backbone, nn.Module)):
+    if choice.backbone not in ("mlp", "linear", *others) and not isinstance(choice.backbone, nn.Module):
         raise InputError(f"for {schema.kind} data the backbone must be mlp or linear; found {choice.backbone!r}")
-
-
-def encoder_name(schema: Schema, choice: BackboneChoice) -> str:
-    if not isinstance(choice.backbone, str):
-        raise InputError(f"for {schema.kind} data, name a backbone; to train a module of your own, use hr.Task")
-    return choice.backbone

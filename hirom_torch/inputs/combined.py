@@ -1,4 +1,4 @@
-"""Several inputs in one row: numbers and categories beside texts or images, and n-grams beside an encoder."""
+"""Several inputs in one row: texts, images, numbers and categories together, and n-grams beside an encoder."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -8,15 +8,17 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from ..data.cells import require_column
+from ..data.cells import cell_text, require_column
 from ..data.features import infer_types
 from ..data.frames import Chunk
+from ..data.images import images_in, readable_rows
 from ..data.options import ReadOptions, as_list
 from ..data.provenance import Digest
-from ..data.rows import MAIN, Rows, Schema, object_array
+from ..data.rows import IMAGES, MAIN, Rows, Schema, object_array
 from ..errors import InputError, some
 from .base import BackboneChoice, Example, Fitted, InputKind, Preprocessor, Variants
-from .table import TableKind, TablePreprocessor, warn_of_categories
+from .columns import guessed_uses
+from .table import TableKind, TablePreprocessor
 
 FEATURE_TYPES = ("number", "category")
 
@@ -71,40 +73,48 @@ class CombinedPreprocessor(Preprocessor):
 
     def accept(self, raw: Any) -> Any:
         main = next(filter(None, self._parts))
-        if self.table is None:
+        if self.table is None and not (self.bags and self.reads_files):
             return main.accept(raw)
 
         if not isinstance(raw, pd.DataFrame):
             raise InputError(f"the model reads several columns: give it a DataFrame; found {type(raw).__name__}")
-        return with_main(self.table.accept(raw), main.accept(raw[MAIN].tolist()))
 
-    def split(self, inputs: Any) -> tuple[Any, Any]:
-        """The texts or images, and the table."""
-        if self.table is None:
-            return inputs, None
-        return inputs[MAIN].to_numpy() if self.bags or self.encoded else None, inputs
+        frame = self.table.accept(raw) if self.table else pd.DataFrame(index=range(len(raw)))
+        readers = {MAIN: main, IMAGES: self.encoded}
+        return with_columns(
+            frame, {name: part.accept(raw[name].tolist()) for name, part in readers.items() if part and name in raw}
+        )
+
+    def split(self, inputs: Any) -> Parts:
+        """The inputs of each part."""
+        texts = images = inputs
+        if isinstance(inputs, pd.DataFrame):
+            texts, images = (inputs[name].to_numpy() if name in inputs else None for name in (MAIN, IMAGES))
+
+        wanted = (texts, images if self.reads_files else texts, inputs, texts)
+        return Parts(*(own if part else None for part, own in zip(self._parts, wanted)))
 
     def prepare(self, inputs: Any) -> Parts:
-        main, table = self.split(inputs)
-        return Parts(*(part and part.prepare(own) for part, own in zip(self._parts, (main, main, table, main))))
+        return Parts(*(part and part.prepare(own) for part, own in self._beside(self.split(inputs))))
 
     def of_inputs(self, inputs: Any) -> tuple[Tensor, ...]:
-        main, table = self.split(inputs)
-        return _in_a_row(part.of_inputs(own) for part, own in zip(self._parts, (main, main, table, main)) if part)
+        return _in_a_row(part.of_inputs(own) for part, own in self._beside(self.split(inputs)) if part)
 
     def batch(self, prepared: Parts, training: bool = False) -> tuple[Tensor, ...]:
-        return _in_a_row(part.batch(own, training) for part, own in zip(self._parts, vars(prepared).values()) if part)
+        return _in_a_row(part.batch(own, training) for part, own in self._beside(prepared) if part)
 
     def signatures(self, inputs: Any, salt: int) -> np.ndarray:
-        """Half from the text or image, and half from the table."""
-        main, table = self.split(inputs)
-        found = [
-            part.signatures(own, salt) for part, own in [(self.bags or self.encoded, main), (self.table, table)] if part
-        ]
-        return found[0] if len(found) == 1 else np.where(np.arange(found[0].shape[1]) % 2, *found)
+        """The text, the image and the table give the bytes in turn."""
+        bags, encoded, table, _ = self._beside(self.split(inputs))
+        distinct = [bags, table] if self.bags and not self.reads_files else [bags, encoded, table]
+        found = [part.signatures(own, salt) for part, own in distinct if part]
+        return np.choose(-np.arange(1, found[0].shape[1] + 1) % len(found), found)
+
+    def count_cut(self, inputs: Any) -> int:
+        return self.encoded.count_cut(self.split(inputs).embedding) if self.encoded else 0
 
     def lengths(self, inputs: Any) -> np.ndarray | None:
-        return self.encoded.lengths(self.split(inputs)[0]) if self.encoded else None
+        return self.encoded.lengths(self.split(inputs).embedding) if self.encoded else None
 
     def example(self) -> Example:
         return {name: example for part in self._parts if part for name, example in part.example().items()}
@@ -113,9 +123,12 @@ class CombinedPreprocessor(Preprocessor):
     def _parts(self) -> tuple[Preprocessor | None, ...]:
         return self.bags, self.encoded, self.table, self.words
 
+    def _beside(self, values: Parts) -> list[tuple[Any, Any]]:
+        return list(zip(self._parts, vars(values).values()))
+
 
 class CombinedKind(InputKind):
-    """The columns named in `feature_columns`, beside those of one of the `main_kinds`."""
+    """At least two of these: a text or a sequence, images, and the columns named in `feature_columns`."""
 
     preprocessors = {"combined": CombinedPreprocessor}
 
@@ -123,78 +136,122 @@ class CombinedKind(InputKind):
         self.main_kinds = main_kinds
 
     def main_kind(self, schema: Schema) -> InputKind:
-        return self._main(schema)[0]
+        mains = self._mains(schema)
+        return mains[IMAGES if IMAGES in mains else MAIN][0]
 
     def reads_text(self, schema: Schema) -> bool:
-        kind, main_schema = self._main(schema)
-        return kind.reads_text(main_schema)
+        return "text" in schema.columns.values()
+
+    def reads_images(self, schema: Schema) -> bool:
+        return "image" in schema.columns.values()
 
     def fit(self, inputs: pd.DataFrame, schema: Schema, choice: BackboneChoice) -> Fitted:
-        kind, main_schema = self._main(schema)
-        preprocessor, encoder = kind.fit(inputs[MAIN].to_numpy(), main_schema, choice)
+        """Beside images, the backbone is theirs, and n-grams read the text."""
+        if not isinstance(choice.backbone, str):
+            raise InputError("a backbone of your own takes one kind of input; for several, bring your own DataModule")
 
-        table = TablePreprocessor.fit(inputs, _feature_schema(schema).columns)
-        return Fitted(replace(CombinedPreprocessor.of(preprocessor, encoder is not None), table=table), encoder)
+        mains = self._mains(schema)
+        column = IMAGES if IMAGES in mains else MAIN
+        preprocessor, encoder = mains[column][0].fit(inputs[column].to_numpy(), mains[column][1], choice)
+        if column == IMAGES:
+            preprocessor = replace(preprocessor, takes_any_number=True)  # type: ignore[call-arg]
+        parts = CombinedPreprocessor.of(preprocessor, encoder is not None)
+
+        if len(mains) > 1:
+            kind, own = mains[MAIN]
+            parts.bags = kind.fit(inputs[MAIN].to_numpy(), own, replace(choice, backbone="ngram")).preprocessor
+        if (features := _feature_schema(schema)).columns:
+            parts.table = TablePreprocessor.fit(inputs, features)
+        return Fitted(parts, encoder)
 
     def claim_table(self, frame: pd.DataFrame, options: ReadOptions, source: object) -> Schema | None:
-        if not options.feature_columns:
-            return None
-
         remedy = " (the columns of labels and ids cannot be features)"
         features = [require_column(name, list(frame), source, remedy) for name in as_list(options.feature_columns)]
-        types = infer_types(frame[features], as_list(options.categorical))
-        if twice := set(features) & {*as_list(options.text_columns), options.image_column}:
+        if twice := set(features) & {*as_list(options.text_columns), *as_list(options.image_column)}:
             raise InputError(f"{some(twice)} cannot be both in feature_columns and the text or image")
-        warn_of_categories(frame[[name for name in features if types.get(name) == "category"]], options, source)
 
         others = frame.drop(columns=features)
-        claims = (kind.claim_table(others, options, source) for kind in reversed(self.main_kinds.values()))
-        main_schema = next(filter(None, claims), None)
-        if main_schema is None:
-            return Schema("table", types, options)
-        return Schema("combined", main_schema.columns | types, options)
+        claims = [claim for kind in self.main_kinds.values() if (claim := kind.claim_table(others, options, source))]
+        if not features and len(claims) < 2:
+            return None
+
+        types = infer_types(frame[features], as_list(options.categorical) if features else ())
+        categories = [name for name in features if types.get(name) == "category"]
+        uses = guessed_uses(frame[categories], as_list(options.categorical), source)
+        has_sequence = any(claim.kind == "sequence" for claim in claims)
+        texts = {name: use for name, use in uses.items() if use == "text" and not has_sequence}
+
+        columns = {name: kind for claim in claims for name, kind in claim.columns.items()} | texts
+        columns |= {name: kind for name, kind in types.items() if name not in uses}
+        if not columns:
+            raise InputError(f"{source}: nothing can be learned from {some(features)}, unless they are categorical")
+
+        kinds = {"table" if kind in FEATURE_TYPES else kind for kind in columns.values()}
+        left_out = {name: use for name, use in uses.items() if name not in texts}
+        return Schema(kinds.pop() if len(kinds) == 1 else "combined", columns, options, left_out=left_out)
 
     def from_table(self, chunk: Chunk, schema: Schema, options: ReadOptions, source: Any) -> pd.DataFrame:
-        kind, main_schema = self._main(schema)
         features = TableKind().from_table(chunk, _feature_schema(schema), options, source)
-        return with_main(features, kind.from_table(chunk, main_schema, options, source))
+        mains = {
+            name: kind.from_table(chunk, own, options, source) for name, (kind, own) in self._mains(schema).items()
+        }
+        return with_columns(features.reindex(range(len(chunk.frame))), mains)
 
     def select(self, frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
-        if MAIN in frame:  # as a reader returned it
+        if MAIN in frame or IMAGES in frame:  # as a reader returned it
             return frame
-
-        kind, main_schema = self._main(schema)
-        return with_main(frame, kind.select(frame, main_schema))
+        return with_columns(frame, {name: kind.select(frame, own) for name, (kind, own) in self._mains(schema).items()})
 
     def check(self, rows: Rows, options: ReadOptions) -> Rows:
-        kind, main_schema = self._main(rows.schema)
-        numbered = replace(
-            rows, schema=main_schema, inputs=rows.inputs[MAIN].to_numpy(), ids=list(map(str, range(len(rows))))
-        )
-        return rows.take(list(map(int, kind.check(numbered, options).ids)))
+        if IMAGES not in rows.inputs:
+            return rows
+        return rows.take(readable_rows(rows.inputs[IMAGES], rows.places, options.skip_unreadable))
+
+    def lacks_input(self, inputs: pd.DataFrame, schema: Schema) -> np.ndarray:
+        if IMAGES not in inputs:
+            return super().lacks_input(inputs, schema)
+
+        lacking = np.array([not images_in(item) for item in inputs[IMAGES]], bool)
+        others = inputs.drop(columns=IMAGES)[lacking].to_numpy(object)
+        lacking[lacking] = [not any(map(cell_text, cells)) for cells in others]
+        return lacking
 
     def without_each_part(self, row: pd.DataFrame, schema: Schema) -> Variants:
-        kind, main_schema = self._main(schema)
-        words, texts = kind.without_each_part(row[MAIN].to_numpy(), main_schema)
+        """Each word, each column, and the images together."""
         columns, features = TableKind().without_each_part(row, _feature_schema(schema))
+        mains = self._mains(schema)
+        variants = [with_columns(features, {name: row[name].tolist() * len(columns) for name in mains})]
 
-        without_words = with_main(row.iloc[np.zeros(len(words), int)], texts)
-        without_columns = with_main(features, row[MAIN].tolist() * len(columns))
-        return Variants(words + columns, pd.concat([without_words, without_columns], ignore_index=True))
+        if MAIN in mains:
+            words, texts = mains[MAIN][0].without_each_part(row[MAIN].to_numpy(), mains[MAIN][1])
+            columns += words
+            variants.append(with_columns(row.iloc[np.zeros(len(words), int)], {MAIN: texts}))
+        if IMAGES in mains:
+            columns.append(", ".join(mains[IMAGES][1].columns))
+            variants.append(with_columns(row, {IMAGES: [()]}))
+        return Variants(columns, pd.concat([frame for frame in variants if len(frame)] or variants, ignore_index=True))
 
     def digest(self, inputs: pd.DataFrame, schema: Schema) -> Digest:
-        kind, main_schema = self._main(schema)
-        return kind.digest(inputs[MAIN].to_numpy(), main_schema).add(inputs.drop(columns=MAIN), place=("features",))
+        mains = self._mains(schema)
+        digest, *others = (kind.digest(inputs[name].to_numpy(), own) for name, (kind, own) in mains.items())
+        for other in others:
+            digest.add(other.hexdigest(), place=("images",))
 
-    def _main(self, schema: Schema) -> tuple[InputKind, Schema]:
-        columns = {name: kind for name, kind in schema.columns.items() if kind not in FEATURE_TYPES}
-        name = next(iter(columns.values()))
-        return self.main_kinds[name], Schema(name, columns, schema.options)
+        features = inputs.drop(columns=list(mains))
+        return digest.add(features, place=("features",)) if features.shape[1] else digest
+
+    def _mains(self, schema: Schema) -> dict[str, tuple[InputKind, Schema]]:
+        """By the column of the rows' frame that holds them."""
+        found = {}
+        for name, kind in self.main_kinds.items():
+            if columns := {column: name for column, own in schema.columns.items() if own == name}:
+                found[IMAGES if name == "image" else MAIN] = kind, Schema(name, columns, schema.options)
+        return found
 
 
-def with_main(features: pd.DataFrame, main: Any) -> pd.DataFrame:
-    column = pd.Series(object_array(list(main)), index=features.index, dtype=object)
-    return features.assign(**{MAIN: column})
+def with_columns(frame: pd.DataFrame, columns: dict[str, Any]) -> pd.DataFrame:
+    as_objects = {name: pd.Series(object_array(list(own)), frame.index, object) for name, own in columns.items()}
+    return frame.assign(**as_objects)
 
 
 def _in_a_row(batches: Iterable[Any]) -> tuple[Tensor, ...]:
@@ -203,4 +260,4 @@ def _in_a_row(batches: Iterable[Any]) -> tuple[Tensor, ...]:
 
 def _feature_schema(schema: Schema) -> Schema:
     columns = {name: kind for name, kind in schema.columns.items() if kind in FEATURE_TYPES}
-    return Schema("table", columns, schema.options)
+    return Schema("table", columns, schema.options, schema.decimal)

@@ -1,18 +1,22 @@
 """Preparing rows once for a backbone whose encoder is frozen."""
 
+import hashlib
 from contextlib import closing
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._util.devices import evaluating, to_device
+from .._util.devices import evaluating, has_quick_bfloat16, to_device
 from .._util.processes import Launch, launch
-from .._util.progress import progress
+from .._util.progress import Forecast, progress
 from ..backbones import Views
 from .base import Preprocessor
 from .combined import CombinedPreprocessor, Parts
 from .feature_cache import FeatureCache
+
+MANY_ROWS = 300
+COSTLY_LENGTHS = (30, 1_000)  # characters, between which the time follows the length
 
 
 def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: torch.device) -> np.ndarray:
@@ -23,13 +27,19 @@ def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: t
         return features
     home = next(encoder.parameters()).device
 
+    lengths = preprocessor.lengths(inputs)
+    work = np.ones(len(inputs)) if lengths is None else lengths.clip(*COSTLY_LENGTHS)
+    forecast = Forecast(f"Computing the features of {len(inputs):,} rows", work.sum())
+
+    is_mixed = len(inputs) > MANY_ROWS and has_quick_bfloat16(device)
     with (
-        closing(FeatureCache(encoder, preprocessor, device)) as cache,
+        closing(FeatureCache(encoder, preprocessor, f"{device.type}, mixed: {is_mixed}")) as cache,
+        torch.autocast("cpu", torch.bfloat16, enabled=is_mixed),
         evaluating(encoder.to(device)),
         progress("Computing features", total=len(inputs), unit=" rows") as bar,
     ):
-        for rows in _batches(preprocessor, inputs, device):
-            keys = [cache.key(inputs[row]) if cache.database else str(row).encode() for row in rows]
+        for rows in _batches(lengths, len(inputs), preprocessor.batch_size, device):
+            keys = [hashlib.sha256(preprocessor.content_of(inputs[row])).digest() for row in rows]
             vectors = cache.read(keys)
 
             if new := {key: row for key, row in zip(keys, rows) if key not in vectors}:
@@ -40,16 +50,16 @@ def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: t
 
             features[rows] = [vectors[key] for key in keys]
             bar.update(len(rows))
+            forecast.advance(work[rows].sum(), was_free=not new)
 
     encoder.to(home)
     return features
 
 
-def _batches(preprocessor: Preprocessor, inputs: Any, device: torch.device) -> list[np.ndarray]:
+def _batches(lengths: np.ndarray | None, rows: int, batch_size: int, device: torch.device) -> list[np.ndarray]:
     """Each process starts with its own share, and then finds the others' in the cache."""
-    lengths = preprocessor.lengths(inputs)
-    order = np.arange(len(inputs)) if lengths is None else np.argsort(lengths, kind="stable")  # less padding
-    size = preprocessor.batch_size * (1 if device.type == "cpu" else 8)
+    order = np.arange(rows) if lengths is None else np.argsort(lengths, kind="stable")  # less padding
+    size = batch_size * (1 if device.type == "cpu" else 8)
     batches = [order[start : start + size] for start in range(0, len(order), size)]
 
     started = launch() or Launch(0, 1, 1)
@@ -60,12 +70,12 @@ def _batches(preprocessor: Preprocessor, inputs: Any, device: torch.device) -> l
 
 def prepare_views(parts: CombinedPreprocessor, encoder: Any, inputs: Any, device: torch.device) -> Parts:
     """The bags, the frozen encoder's features and the table, each indexed by row."""
-    main, table = parts.split(inputs)
+    raw = parts.split(inputs)
     return Parts(
-        parts.bags and parts.bags.prepare(main),
-        parts.encoded and encode_once(encoder, parts.encoded, main, device),
-        parts.table and parts.table.prepare(table),
-        parts.words and main,
+        parts.bags and parts.bags.prepare(raw.bags),
+        parts.encoded and encode_once(encoder, parts.encoded, raw.embedding, device),
+        parts.table and parts.table.prepare(raw.table),
+        raw.words,
     )
 
 

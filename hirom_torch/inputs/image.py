@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,15 +16,15 @@ from torch import Tensor
 
 from .._util.files import extension
 from .._util.progress import progress
-from ..backbones.image import load_image_encoder
+from ..backbones.image import load_image_encoder, preparation_for
 from ..data import copies, images
-from ..data.cells import cell_text, find_column, require_column
+from ..data.cells import MISSING, cell_text, find_column, require_column
 from ..data.frames import Chunk
-from ..data.options import ReadOptions
+from ..data.options import ReadOptions, as_list
 from ..data.provenance import Digest
 from ..data.rows import Rows, Schema, first_row, object_array
 from ..errors import InputError
-from .base import BackboneChoice, Example, Fitted, InputKind, Preprocessor, encoder_name
+from .base import BackboneChoice, Example, Fitted, InputKind, Preprocessor
 
 THUMBNAIL = 12
 COPY_DISTANCE = 0.25  # between patterns of length 1
@@ -32,7 +33,10 @@ CPU_SIZE = 160  # the default backbone is slow on a CPU at its usual size, and t
 
 @dataclass(eq=False, repr=False)
 class ImagePreprocessor(Preprocessor):
-    """Resizes the whole image to a square: a crop could cut off the thing that a label is about."""
+    """Resizes the whole image to a square: a crop could cut off the thing that a label is about.
+
+    A row's several images are encoded one by one, and their features averaged.
+    """
 
     batch_size: ClassVar[int] = 16
     reads_files: ClassVar[bool] = True
@@ -41,29 +45,44 @@ class ImagePreprocessor(Preprocessor):
     mean: list[float]
     std: list[float]
     augment: bool = True
+    deep_range: list[float] | None = None  # as in `load_image`
+    takes_any_number: bool = False  # of images a row, also in an exported graph
 
     def accept(self, raw: Any) -> np.ndarray:
         is_one_array = isinstance(raw, np.ndarray) and (raw.ndim == 2 or raw.shape[2:] in [(3,), (4,)])
         is_one = is_one_array or isinstance(raw, str | bytes | os.PathLike | Image.Image)
-        return object_array([raw] if is_one else list(raw))
+        return object_array([_item_of([cell]) for cell in ([raw] if is_one else raw)])
 
-    def batch(self, prepared: np.ndarray, training: bool = False) -> Tensor:
-        pixels = np.empty((len(prepared), self.size, self.size, 3), np.uint8)
-        for row, source in enumerate(prepared):
-            image = images.load_image(source, self.size)
+    def batch(self, prepared: np.ndarray, training: bool = False) -> Any:
+        """The pixels; and where rows have other than one image, each image's share in each row."""
+        counts = torch.tensor([len(images.images_in(item)) for item in prepared])
+        sources = [source for item in prepared for source in images.images_in(item)]
+
+        pixels = np.zeros((max(1, len(sources)), self.size, self.size, 3), np.uint8)
+        for place, source in enumerate(sources):
+            image = images.load_image(source, self.size, self.deep_range)
             if training and self.augment:
                 image = self._augmentation(image)
-            pixels[row] = np.asarray(image.resize((self.size, self.size), Image.Resampling.BICUBIC))
+            pixels[place] = np.asarray(image.resize((self.size, self.size), Image.Resampling.BICUBIC))
 
         normalised = (torch.from_numpy(pixels) / 255 - torch.tensor(self.mean)) / torch.tensor(self.std)
-        return normalised.permute(0, 3, 1, 2)
+        if (counts == 1).all() and not self.takes_any_number:
+            return normalised.permute(0, 3, 1, 2)
+
+        shares = torch.zeros(len(prepared), len(pixels))
+        shares[torch.repeat_interleave(counts), torch.arange(len(sources))] = 1
+        return normalised.permute(0, 3, 1, 2), shares / counts.clamp(min=1)[:, None]
+
+    def content_of(self, row: Any) -> bytes:
+        return b"".join(map(_content_of, images.images_in(row)))
 
     def signatures(self, inputs: np.ndarray, salt: int) -> np.ndarray:
-        """From a small copy, with its brightness and contrast evened out, and from its mean colour."""
-        small = np.empty((len(inputs), THUMBNAIL, THUMBNAIL, 3))
-        for row, source in enumerate(progress("Comparing images", inputs)):
-            image = images.load_image(source, 8 * THUMBNAIL)
-            small[row] = np.asarray(image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX))
+        """From a small copy of the first, with its brightness and contrast evened out, and from its mean colour."""
+        small = np.zeros((len(inputs), THUMBNAIL, THUMBNAIL, 3))
+        for row, item in enumerate(progress("Comparing images", inputs)):
+            for source in images.images_in(item)[:1]:
+                image = images.load_image(source, 8 * THUMBNAIL, self.deep_range)
+                small[row] = np.asarray(image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX))
 
         colours = small.mean((1, 2), keepdims=True)
         patterns = (small - colours).reshape(len(small), -1)
@@ -71,7 +90,12 @@ class ImagePreprocessor(Preprocessor):
         return copies.of_points(np.hstack([patterns, colours[:, 0, 0] / 512]), COPY_DISTANCE, salt)
 
     def example(self) -> Example:
-        return {"pixels": (torch.zeros(3, 3, self.size, self.size), ["rows"])}
+        if not self.takes_any_number:
+            return {"pixels": (torch.zeros(3, 3, self.size, self.size), ["rows"])}
+        return {
+            "pixels": (torch.zeros(4, 3, self.size, self.size), ["images"]),
+            "image_shares": (torch.eye(3, 4), ["rows", "images"]),
+        }
 
     @cached_property
     def _augmentation(self) -> Any:
@@ -87,58 +111,96 @@ class ImageKind(InputKind):
     preprocessors = {"image": ImagePreprocessor}
 
     def fit(self, inputs: np.ndarray, schema: Schema, choice: BackboneChoice) -> Fitted:
-        name = encoder_name(schema, choice)
-        is_slow = name == self.default_backbone and choice.device.type == "cpu"
-        encoder = load_image_encoder(name, choice.image_size or (CPU_SIZE if is_slow else None), choice.pretrained)
+        encoder = None
+        if isinstance(choice.backbone, str):
+            is_slow = choice.backbone == self.default_backbone and choice.device.type == "cpu"
+            size = choice.image_size or (CPU_SIZE if is_slow else None)
+            encoder = load_image_encoder(choice.backbone, size, choice.pretrained)
+            size, normalization = encoder.config["size"], encoder.normalization
+        else:
+            size, normalization = preparation_for(choice.backbone)
 
-        size = encoder.config["size"]
-        return Fitted(ImagePreprocessor(size, **encoder.normalization, augment=choice.augment), encoder)
+        has_other_counts = any(isinstance(item, tuple) for item in inputs)
+        if has_other_counts and encoder is None:
+            raise InputError("a backbone of your own takes one image a row, and some rows have none or several")
+
+        deep_range = images.deep_range_of(source for item in inputs for source in images.images_in(item))
+        preprocessor = ImagePreprocessor(choice.image_size or size, **normalization, augment=choice.augment)
+        return Fitted(replace(preprocessor, deep_range=deep_range, takes_any_number=has_other_counts), encoder)
+
+    def reads_images(self, schema: Schema) -> bool:
+        return True
 
     def claim_table(self, frame: pd.DataFrame, options: ReadOptions, source: object) -> Schema | None:
-        if options.text_columns and options.image_column:
-            raise InputError("give text_columns or image_column, not both")
+        """Beside a text, a column that was not named counts only if its images are at hand."""
+        columns = as_list(options.image_column)
+        if not columns and (found := find_column("image", frame)):
+            has_text = options.text_columns or find_column("text", frame)
+            first = [image for cell in frame[found].head(20) for image in _images_of(cell, Path(str(source)).parent)]
+            are_at_hand = bool(first) and all(isinstance(image, bytes) or _is_image(image) for image in first)
+            columns = ["image"] if not has_text or (are_at_hand and not options.text_columns) else []
 
-        has_text = options.text_columns or find_column("text", frame)
-        if options.image_column or (find_column("image", frame) and not has_text):
-            column = options.image_column or "image"
-            return Schema("image", {column: "image"}, options)
-        return None
+        return Schema("image", dict.fromkeys(columns, "image"), options) if columns else None
 
     def from_table(self, chunk: Chunk, schema: Schema, options: ReadOptions, source: Any) -> np.ndarray:
-        cells = _image_cells(chunk.frame, options.image_column, schema, source)
-        return object_array([_image_in(cell, Path(source).parent) for cell in cells])
+        names = as_list(options.image_column) or list(schema.columns) or ["image"]
+        columns = [chunk.frame[require_column(name, list(chunk.frame), source)].tolist() for name in names]
+        return object_array([_item_of(cells, Path(source).parent) for cells in zip(*columns)])
 
     def claim_values(self, values: Any, options: ReadOptions) -> Schema | None:
-        return Schema("image", {}, options) if _is_image(first_row(values)) else None
+        first = first_row(values)
+        first = first[0] if isinstance(first, list | tuple) and first else first
+        return Schema("image", {}, options) if _is_image(first) else None
 
-    def select(self, frame: pd.DataFrame, schema: Schema) -> list[Any]:
-        return _image_cells(frame, None, schema, "the data")
+    def from_values(self, values: Any) -> np.ndarray:
+        return object_array([_item_of([cell]) for cell in values])
 
     def check(self, rows: Rows, options: ReadOptions) -> Rows:
-        return images.check_images(rows, options.skip_unreadable)
+        return rows.take(images.readable_rows(rows.inputs, rows.places, options.skip_unreadable))
+
+    def lacks_input(self, inputs: np.ndarray, schema: Schema) -> np.ndarray:
+        return np.array([not images.images_in(item) for item in inputs], bool)
 
     def digest(self, inputs: np.ndarray, schema: Schema) -> Digest:
         """Of the images, and not of their paths, which change with the working folder."""
         digest = Digest()
-        for image in inputs:
+        for image in (image for item in inputs for image in images.images_in(item)):
             if isinstance(image, str | os.PathLike):
-                with open(image, "rb") as stream:
-                    digest.add(hashlib.file_digest(stream, "sha256").digest())
+                digest.add(_content_of(image))
             else:
                 digest.add(image if isinstance(image, bytes) else np.asarray(image))
         return digest
 
 
-def _image_cells(frame: pd.DataFrame, column: str | None, schema: Schema, source: object) -> list[Any]:
-    name = column or next(iter(schema.columns), "image")
-    return frame[require_column(name, list(frame), source)].tolist()
+def _item_of(cells: Iterable[Any], folder: Path = Path()) -> Any:
+    found = tuple(image for cell in cells for image in _images_of(cell, folder))
+    return found[0] if len(found) == 1 else found
 
 
-def _image_in(cell: Any, folder: Path) -> str | bytes:
-    """A path, or the bytes that a Hugging Face image column holds."""
+def _images_of(cell: Any, folder: Path) -> list[Any]:
+    """Paths, with | between several; a list; the bytes that a Hugging Face image column holds; or an image."""
     if isinstance(cell, dict):
         cell = cell.get("bytes") or cell.get("path")
-    return cell if isinstance(cell, bytes) else str(folder / cell_text(cell).replace("\\", "/"))
+    if isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.ndim == 1):
+        return [image for item in cell for image in _images_of(item, folder)]
+    if isinstance(cell, bytes | Image.Image | np.ndarray | Tensor):
+        return [cell]
+
+    text = cell_text(cell).replace("\\", "/")
+    paths = [text] if "|" not in text or os.path.isfile(folder / text) else map(str.strip, text.split("|"))
+    return [str(folder / path) for path in paths if path.lower() not in MISSING]
+
+
+def _content_of(image: Any) -> bytes:
+    if isinstance(image, str | os.PathLike):
+        with open(image, "rb") as stream:
+            return hashlib.file_digest(stream, "sha256").digest()
+    if isinstance(image, bytes):
+        return image
+
+    pixels = np.asarray(image)
+    palette = image.getpalette() if hasattr(image, "getpalette") else None
+    return repr((pixels.shape, pixels.dtype, getattr(image, "mode", ""), palette)).encode() + pixels.tobytes()
 
 
 def _is_image(item: Any) -> bool:

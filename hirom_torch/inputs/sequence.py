@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from torch import nn
 
 from ..data.cells import cell_text, find_column, require_column
 from ..data.frames import Chunk
 from ..data.options import ReadOptions
 from ..data.rows import Schema, first_row, object_array
 from ..errors import InputError, at
-from .base import BackboneChoice, Fitted, InputKind, encoder_name
+from .base import BackboneChoice, Fitted, InputKind
 from .ngrams import NgramPreprocessor
 from .text import ON_NGRAMS
-from .tokens import load_transformer
+from .tokens import for_own_module, load_transformer
 
 PROTEIN_KMERS = (3, 4)  # on validation rows without a close relative, these beat longer ones
 NUCLEOTIDE_KMERS = (8, 9)  # of four letters, shorter ones are in nearly every sequence
@@ -33,8 +34,10 @@ class SequenceKind(InputKind):
     preprocessors = {}  # those of texts
 
     def fit(self, inputs: np.ndarray, schema: Schema, choice: BackboneChoice) -> Fitted:
+        if isinstance(choice.backbone, nn.Module):
+            return for_own_module(choice)
         if choice.backbone not in ON_NGRAMS:
-            return load_transformer(encoder_name(schema, choice), choice, windows=WINDOWS)
+            return load_transformer(str(choice.backbone), choice, windows=WINDOWS)
 
         is_nucleotide = set("".join(inputs[:100])) <= set("ACGTUN")
         runs = NUCLEOTIDE_KMERS if is_nucleotide else PROTEIN_KMERS

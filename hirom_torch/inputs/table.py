@@ -1,8 +1,5 @@
 """Tables: numbers scaled, missing values filled and flagged, categories one-hot."""
 
-import re
-import warnings
-from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,17 +9,18 @@ import torch
 from torch import Tensor
 
 from ..data import copies
-from ..data.cells import cell_text, column_key
-from ..data.features import conform, distinct_levels, infer_types, level_numbers
+from ..data.features import conform, distinct_levels, infer_types, level_digest, level_key, level_numbers
 from ..data.frames import Chunk
-from ..data.numbers import share_of_numbers
 from ..data.options import ReadOptions, as_list
+from ..data.provenance import Digest
 from ..data.rows import Schema
-from ..errors import InputError, InputWarning, some
+from ..errors import InputError
 from . import views
 from .base import BackboneChoice, Fitted, InputKind, Preprocessor, Variants, require_plain_backbone
+from .columns import IDENTIFIERS, guessed_uses
 
-MOST_LEVELS = 256
+OWN_COLUMNS = 768
+SHARED_COLUMNS = (83, 85, 88)  # with no common factor, so that 600,000 categories get different patterns
 OFTEN_MISSING = 0.02
 HEAVY_TAIL = 5  # a standard deviation this many times what the quartiles suggest comes from a few huge values
 SOFT_LIMIT = 4
@@ -38,6 +36,9 @@ class TablePreprocessor(Preprocessor):
     After `with_views`, the output is two versions of each row side by side. `graded` then lists the numeric
     columns with more than two values, and `ranks` and `whitening` are what `views` fitted to them. With
     `keeps_plain` a third version follows, which is not decorrelated.
+
+    `levels` holds digests of the categories under `salt`, so that they cannot be read. Before format 3 it held the
+    categories themselves. `decimal` is the mark that the training rows' numbers showed.
     """
 
     columns: list[str]
@@ -50,15 +51,19 @@ class TablePreprocessor(Preprocessor):
     whitening: np.ndarray | None = None
     keeps_plain: bool = False
     copy_distance: float = 1e-6
+    salt: str = ""
+    decimal: str | None = None
 
     @classmethod
-    def fit(cls, frame: pd.DataFrame, types: dict[str, str]) -> "TablePreprocessor":
+    def fit(cls, frame: pd.DataFrame, schema: Schema) -> "TablePreprocessor":
+        types = schema.columns
+        salt = Digest().add(frame[list(types)]).hexdigest()[:16]
         levels = {}
         scaling = []
         flagged = []
         for name, kind in types.items():
             if kind == "category":
-                levels[name] = _fit_levels(frame[name])
+                levels[name] = _fit_levels(frame[name], salt)
                 present = frame[name].notna().to_numpy()
             else:
                 values = frame[name].to_numpy()
@@ -69,6 +74,7 @@ class TablePreprocessor(Preprocessor):
                 flagged.append(name)
 
         fitted = cls(list(types), levels, flagged, np.array(scaling).reshape(-1, 4), np.zeros(1, np.float32))
+        fitted = replace(fitted, salt=salt, decimal=schema.decimal)
         fitted.centre = fitted.prepare(_sample(frame)).mean(0)
         if not fitted.width:
             raise InputError("no column can be learned from: every value is different. Is it text? Set text_columns")
@@ -107,7 +113,8 @@ class TablePreprocessor(Preprocessor):
         if not isinstance(raw, pd.DataFrame):
             raw = self._array_as_frame(raw)
 
-        return conform(raw, {name: "category" if name in self.levels else "number" for name in self.columns})
+        types = {name: "category" if name in self.levels else "number" for name in self.columns}
+        return conform(raw, types, likely_decimal=self.decimal)
 
     def prepare(self, inputs: pd.DataFrame) -> np.ndarray:
         versions = [self._encode(inputs)]
@@ -145,7 +152,7 @@ class TablePreprocessor(Preprocessor):
         blocks = [scaled / np.sqrt(1 + (scaled / SOFT_LIMIT) ** 2)]
 
         for name, levels in self.levels.items():
-            blocks.append(level_numbers(inputs[name].tolist(), levels)[:, None] == np.arange(len(levels)))
+            blocks.append(_as_columns(level_numbers(inputs[name].tolist(), levels, self.salt), len(levels)))
 
         for name in self.flagged:
             column = inputs[name].to_numpy()
@@ -161,8 +168,8 @@ class TableKind(InputKind):
     preprocessors = {"table": TablePreprocessor}
 
     def fit(self, inputs: pd.DataFrame, schema: Schema, choice: BackboneChoice) -> Fitted:
-        require_plain_backbone(schema, choice, or_module=True)
-        return Fitted(TablePreprocessor.fit(inputs, schema.columns))
+        require_plain_backbone(schema, choice)
+        return Fitted(TablePreprocessor.fit(inputs, schema))
 
     def claim_table(self, frame: pd.DataFrame, options: ReadOptions, source: object) -> Schema:
         if frame.columns.empty:
@@ -170,12 +177,19 @@ class TableKind(InputKind):
 
         types = infer_types(frame, as_list(options.categorical))
         categories = [name for name in types if types[name] == "category"]
-        prose = [name for name in categories if _is_prose(frame[name])]
-        if prose and len(prose) == len(types) and not options.categorical:
-            return Schema("text", dict.fromkeys(prose, "text"), options)
+        uses = guessed_uses(frame[categories], as_list(options.categorical), source)
+        if uses.keys() == types.keys() and "text" not in uses.values():  # single words may be all there is
+            uses |= {name: "text" for name, use in uses.items() if use == IDENTIFIERS}
 
-        warn_of_categories(frame[categories], options, source)
-        return Schema("table", types, options)
+        texts = {name: use for name, use in uses.items() if use == "text"}
+        features = {name: kind for name, kind in types.items() if name not in uses}
+        if not (texts or features):
+            raise InputError(f"{source} has only dates to learn from; turn them into numbers, or set categorical")
+
+        kind = "combined" if texts and features else "text" if texts else "table"
+        return Schema(
+            kind, texts | features, options, left_out={name: uses[name] for name in uses if name not in texts}
+        )
 
     def from_table(self, chunk: Chunk, schema: Schema, options: ReadOptions, source: Any) -> pd.DataFrame:
         place = chunk.places.__getitem__
@@ -189,41 +203,6 @@ class TableKind(InputKind):
         names = list(schema.columns)
         copies = row[names].iloc[np.zeros(len(names), int)].reset_index(drop=True)
         return Variants(names, conform(copies.mask(np.eye(len(names), dtype=bool)), schema.columns))
-
-
-def warn_of_categories(frame: pd.DataFrame, options: ReadOptions, source: object) -> None:
-    """Whatever is no number is a category, and one that only a row has teaches nothing."""
-    named = set(map(column_key, as_list(options.categorical)))
-    for name, column in frame.items():
-        texts = _first_texts(column)
-        times = Counter(texts)
-        if column_key(name) in named:
-            continue
-
-        if _is_prose(column):
-            remedy = "to learn from the words, set text_columns"
-        elif share_of_numbers(column) >= 0.5:
-            words = [text for text in times if not share_of_numbers(pd.Series([text], dtype=object))]
-            remedy = f"if it holds numbers, correct or empty the cells {some(words, most=3)}"
-        elif sum(times[text] == 1 for text in texts) > max(len(texts) / 2, 5) or len(times) > MOST_LEVELS:
-            remedy = f"most of its values, such as {texts[-1][:40]!r}, are too rare to learn from"
-        else:
-            continue
-        warnings.warn(f"{source}: {name!r} will be read as categories; {remedy}", InputWarning, stacklevel=2)
-
-
-def _first_texts(column: pd.Series) -> list[str]:
-    return [text for text in map(cell_text, column.tolist()[:1000]) if text]
-
-
-def _is_prose(column: pd.Series) -> bool:
-    """Mostly different, and of several words or in a script that has no spaces."""
-    texts = _first_texts(column)
-    distinct = set(texts)
-    phrases = sum(
-        bool(re.search(r"[^\W\d_].* |\S .*[^\W\d_]|[\u0e00-\u0e7f\u2e80-\ud7af]{3}", text[:200])) for text in distinct
-    )
-    return len(distinct) > min(len(texts) / 2, 100) and phrases > len(distinct) / 2
 
 
 def _sample(frame: pd.DataFrame) -> pd.DataFrame:
@@ -242,10 +221,23 @@ def _copy_distance(sample: np.ndarray, rows: int) -> float:
     return float(max(1e-6, tenth * min(share, 0.2)))
 
 
-def _fit_levels(column: pd.Series) -> list[str]:
+def _fit_levels(column: pd.Series, salt: str) -> list[str]:
+    """The commonest first."""
     counts = distinct_levels(column.tolist())
-    common = sorted(counts, key=lambda level: (-counts[level], level))[:MOST_LEVELS]
-    return [level for level in common if counts[level] > 1 or len(counts) < 20]
+    common = sorted(counts, key=lambda level: (-counts[level], level))
+    return [level_digest(level_key(level), salt) for level in common if counts[level] > 1 or len(counts) < 20]
+
+
+def _as_columns(numbers: np.ndarray, levels: int) -> np.ndarray:
+    """A column for each common category. Each of the others is a pattern of three among the last columns."""
+    columns = np.zeros((len(numbers), min(levels, OWN_COLUMNS + sum(SHARED_COLUMNS))), bool)
+    is_shared = (numbers >= OWN_COLUMNS) & (levels > columns.shape[1])
+    has_own = np.flatnonzero((numbers >= 0) & ~is_shared)
+    columns[has_own, numbers[has_own]] = True
+
+    for start, size in zip(np.cumsum([OWN_COLUMNS, *SHARED_COLUMNS]), SHARED_COLUMNS):
+        columns[is_shared, start + numbers[is_shared] % size] = True
+    return columns
 
 
 def _fit_scaling(values: np.ndarray) -> list[float]:

@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from torch import nn
 
 from ..data.cells import cell_text, find_column, prose, require_column
 from ..data.frames import Chunk
 from ..data.options import ReadOptions, as_list
 from ..data.rows import JoinedTexts, Schema, first_row, object_array
 from ..errors import InputError
-from .base import BackboneChoice, Fitted, InputKind, Variants, encoder_name
+from .base import BackboneChoice, Fitted, InputKind, Variants
 from .combined import CombinedPreprocessor
 from .ngrams import NgramPreprocessor
-from .tokens import TokenPreprocessor, load_transformer
+from .tokens import TokenPreprocessor, for_own_module, load_transformer
 from .words import WordPreprocessor
 
 ON_NGRAMS = ("ngram", "svm", "tree", "mlp", "linear")
@@ -28,10 +29,12 @@ class TextKind(InputKind):
     preprocessors = {"ngram": NgramPreprocessor, "tokens": TokenPreprocessor, "words": WordPreprocessor}
 
     def fit(self, inputs: np.ndarray, schema: Schema, choice: BackboneChoice) -> Fitted:
+        if isinstance(choice.backbone, nn.Module):
+            return for_own_module(choice)
         if choice.backbone not in ON_NGRAMS:
             if choice.encoder:
                 raise InputError("encoder adds to the n-grams; give either that or a pretrained backbone")
-            return load_transformer(encoder_name(schema, choice), choice)
+            return load_transformer(str(choice.backbone), choice)
 
         ngrams = NgramPreprocessor.fit(inputs, choice.label_texts, choice.vocabulary)
         if not choice.encoder:
@@ -52,7 +55,8 @@ class TextKind(InputKind):
 
     def from_table(self, chunk: Chunk, schema: Schema, options: ReadOptions, source: Any) -> np.ndarray:
         remedy = "; set text_columns to the column to read"
-        names = as_list(options.text_columns) or list(schema.columns)
+        is_as_in_training = as_list(options.text_columns) in ([], as_list(schema.options.text_columns))
+        names = list(schema.columns) if is_as_in_training else as_list(options.text_columns)
         columns = [chunk.frame[require_column(name, list(chunk.frame), source, remedy)].tolist() for name in names]
 
         return object_array([JoinedTexts.of(tuple(map(prose, row))) for row in zip(*columns)])

@@ -9,20 +9,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._util.progress import log
+from .._util.batches import batched
 from ..backbones import TextEncoder, hub
+from ..backbones.sentence_models import Pretrained, is_sentence_model, load_sentence_model
 from ..data.cells import as_texts
 from ..errors import InputError, require
 from .base import BackboneChoice, Example, Fitted, Preprocessor
 from .hashing import text_signatures
 
 CHARACTERS_PER_TOKEN = 100  # at most; longer texts are cut before the tokenizer sees them
+USUAL_TOKENS = 256
 PROBE = "MKTAYIAKQRQISFVKSHFSRQLEERLGLIEVQ"
 
 
 @dataclass(eq=False, repr=False)
 class TokenPreprocessor(Preprocessor):
-    """A Hugging Face tokenizer, held as its JSON. Each batch is padded to its own longest text."""
+    """A Hugging Face tokenizer, held as its JSON. Each batch is padded to its own longest text.
+
+    With `by_column`, each text column has its own share of `max_tokens`. Before format 3 the first could take all.
+    """
 
     batch_size: ClassVar[int] = 32
 
@@ -31,20 +36,25 @@ class TokenPreprocessor(Preprocessor):
     max_tokens: int
     prefix: str = ""
     of_sequences: bool = False
+    by_column: bool = False
 
     def accept(self, raw: Any) -> np.ndarray:
         return as_texts(raw)
 
     def batch(self, prepared: np.ndarray, training: bool = False) -> tuple[Tensor, Tensor]:
-        most = CHARACTERS_PER_TOKEN * self.max_tokens
-        texts = [(self.prefix + text[:most]).encode(errors="replace").decode() for text in prepared]
-        encodings = self.tokenizer.encode_batch(texts)
+        texts = map(self._shared_out, prepared) if self.by_column else prepared
+        encodings = self.tokenizer.encode_batch([self.prefix + self._readable(text) for text in texts])
 
         # A text with no token still needs one to attend to.
         ids = torch.tensor([encoding.ids or [self.pad_id] for encoding in encodings], dtype=torch.int64)
         mask = torch.tensor([encoding.attention_mask or [1] for encoding in encodings], dtype=torch.int64)
         mask[..., :1] = 1
         return ids, mask
+
+    def count_cut(self, inputs: np.ndarray) -> int:
+        long_texts = (self.prefix + self._readable(text) for text in inputs if len(text) > self.max_tokens // 4)
+        encodings = (encoding for texts in batched(long_texts, 256) for encoding in self.tokenizer.encode_batch(texts))
+        return sum(bool(encoding.overflowing) for encoding in encodings)
 
     def signatures(self, inputs: np.ndarray, salt: int) -> np.ndarray:
         return text_signatures(inputs, salt, self.of_sequences)
@@ -56,6 +66,25 @@ class TokenPreprocessor(Preprocessor):
         mask = torch.ones(3, 5, dtype=torch.int64).tril(2)
         axes = ["rows", "tokens"]
         return {"input_ids": (torch.ones_like(mask), axes), "attention_mask": (mask, axes)}
+
+    def _readable(self, text: str) -> str:
+        return text[: CHARACTERS_PER_TOKEN * self.max_tokens].encode(errors="replace").decode()
+
+    def _shared_out(self, text: str) -> str:
+        """The shortest column first, each gets an equal share of the tokens that are left."""
+        columns = [self._readable(column) for column in getattr(text, "columns", ()) if column]
+        if len(columns) < 2 or len(text) < self.max_tokens // 4:
+            return text
+
+        offsets = [self.tokenizer.encode(column, add_special_tokens=False).offsets for column in columns]
+        left = self.max_tokens - len(self.tokenizer.encode(self.prefix)) - len(columns) + 1
+        for done, place in enumerate(sorted(range(len(columns)), key=lambda place: len(offsets[place]))):
+            share = max(1, left // (len(columns) - done))
+            if len(offsets[place]) > share:
+                columns[place] = columns[place][: offsets[place][share - 1][1]]
+            left -= min(share, len(offsets[place]))
+
+        return "\n".join(columns)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -71,24 +100,54 @@ def load_transformer(name: str, choice: BackboneChoice, windows: int = 1) -> Fit
     With several `windows`, a long input is read in up to that many pieces of `max_tokens`.
     """
     with hub.setting_up(repr(name)):
-        architecture, network = hub.load_network(name, choice.pretrained)
-        tokenizer = require("transformers", "text").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        if len(set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens)) < 2:
-            raise InputError(f"{name!r} has no tokenizer files, so every word would be unknown; save them beside it")
+        if choice.pretrained and is_sentence_model(name):
+            encoder, tokenizer, own_length, prefix = load_sentence_model(name, choice.pooling, choice.is_frozen)
+        else:
+            encoder, tokenizer, own_length, prefix = _load_plain(name, choice)
 
+        architecture = encoder.config["architecture"]
         positions = architecture.get("text_config", architecture).get("max_position_embeddings") or -1
-        longest = min(choice.max_tokens, tokenizer.model_max_length, positions - 2 if positions > 2 else 10**9)
+        possible = positions - 2 if positions > 2 else min(tokenizer.model_max_length, 10**9)
+        possible = max(possible, own_length or 0)
+        longest = min(choice.max_tokens or own_length or USUAL_TOKENS, possible)
+        encoder.config["window"] = longest if windows > 1 else None
 
-        prefix = _own_prefix(name) if choice.prefix is None else choice.prefix
-        prefix += " " * prefix.endswith(":")  # a shell or YAML drops that space
-        preprocessor = TokenPreprocessor(
-            _as_json(tokenizer, name), tokenizer.pad_token_id or 0, windows * longest, prefix, windows > 1
-        )
-        encoder = TextEncoder(
-            architecture, network, choice.pooling or _own_pooling(name), longest if windows > 1 else None
+        prefix = (prefix or _unstated_prefix(name)) if choice.prefix is None else choice.prefix
+        return Fitted(token_preprocessor(tokenizer, name, windows * longest, prefix, windows > 1), encoder)
+
+
+def for_own_module(choice: BackboneChoice) -> Fitted:
+    """It gets token ids and their mask, from the tokenizer that is named or that a Hugging Face model comes with."""
+    name = choice.tokenizer or getattr(choice.backbone, "name_or_path", None)
+    if not name:
+        raise InputError(
+            "a backbone of your own reads a text as (token ids, attention mask): name a Hugging Face tokenizer "
+            "with --model.tokenizer"
         )
 
-    return Fitted(preprocessor, encoder)
+    with hub.setting_up(repr(name)):
+        tokenizer = require("transformers", "text").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+    positions = getattr(getattr(choice.backbone, "config", None), "max_position_embeddings", 10**9)
+    longest = min(choice.max_tokens or USUAL_TOKENS, positions - 2)
+    return Fitted(token_preprocessor(tokenizer, name, longest, choice.prefix or ""))
+
+
+def token_preprocessor(
+    tokenizer: Any, name: str, max_tokens: int, prefix: str = "", of_sequences: bool = False
+) -> TokenPreprocessor:
+    if len(set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens)) < 2:
+        raise InputError(f"{name!r} has no tokenizer files, so every word would be unknown; save them beside it")
+
+    prefix += " " * prefix.endswith(":")  # a shell or YAML drops that space
+    pad_id = tokenizer.pad_token_id or 0
+    return TokenPreprocessor(_as_json(tokenizer, name), pad_id, max_tokens, prefix, of_sequences, by_column=True)
+
+
+def _load_plain(name: str, choice: BackboneChoice) -> Pretrained:
+    architecture, network = hub.load_network(name, choice.pretrained)
+    tokenizer = require("transformers", "text").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    return Pretrained(TextEncoder(architecture, network, choice.pooling or "mean"), tokenizer)
 
 
 def _as_json(tokenizer: Any, name: str) -> str:
@@ -109,16 +168,6 @@ def _as_json(tokenizer: Any, name: str) -> str:
     return by_letter.to_str()
 
 
-def _own_pooling(name: str) -> str:
-    """As sentence-transformers saves it."""
-    config = hub.read_json(name, "1_Pooling/config.json")
-    modes = [config.get("pooling_mode"), *(key.removeprefix("pooling_mode_") for key in config if config[key] is True)]
-    return next((pooling for mode in modes for pooling in hub.POOLINGS if str(mode).startswith(pooling)), "mean")
-
-
-def _own_prefix(name: str) -> str:
-    config = hub.read_json(name, "config_sentence_transformers.json")
-    prefix = config.get("prompts", {}).get(config.get("default_prompt_name"), "")
-    if not prefix and re.search(r"\be5-", name):
-        log.info("E5 models were trained with a prefix: consider --model.prefix query:")
-    return prefix
+def _unstated_prefix(name: str) -> str:
+    """E5 models were trained with one, and their files do not say so."""
+    return "query: " if re.search(r"\be5-(small|base|large)", name) and "instruct" not in name else ""

@@ -45,6 +45,11 @@ class TrainingRows:
     signatures: np.ndarray = field(default_factory=lambda: copies.NO_SIGNATURES)
     groups: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
+    @property
+    def count(self) -> int:
+        """Of the rows to learn from."""
+        return len(self.train)
+
     def labelled_sets(self) -> list[tuple[Rows, scipy.sparse.csr_array]]:
         """The training rows, and the validation rows if they were given, each with its target."""
         return [(self.train, self.target), *([(self.val, self.val_target)] if self.val else [])]

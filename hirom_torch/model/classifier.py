@@ -24,6 +24,7 @@ from ..familiarity import Familiarity
 from ..heads import HeadChoice
 from ..hierarchy import Hierarchy
 from ..inputs import Preprocessor, kind_of
+from ..inputs.base import require_input
 from .predictor import Predictor
 from .probabilities import ProbabilityModel
 
@@ -228,7 +229,10 @@ class HierarchicalClassifier(ProbabilityModel):
         elif self.schema and isinstance(raw, pd.DataFrame):
             raw = kind_of(self.schema).select(raw, self.schema)
         if self.preprocessor:
-            return self.preprocessor.accept(raw)
+            inputs = self.preprocessor.accept(raw)
+            if self.schema and self.preprocessor.reads_files:
+                require_input(kind_of(self.schema).lacks_input(inputs, self.schema))
+            return inputs
 
         x = as_tensor(raw, "the input")
         if x.is_floating_point():

@@ -9,12 +9,14 @@ import numpy as np
 import scipy.sparse
 import torch
 
+from ..backbones import ImageEncoder
 from ..data.rows import object_array
 from ..hierarchy import Hierarchy
 from ..hierarchy.label_text import label_names
 from ..inputs import CombinedPreprocessor, NgramPreprocessor, WordPreprocessor
 from ..inputs.encoding import encode_once
 from ..inputs.ngrams import unit_rows
+from ..inputs.prompts import TextSide
 
 DESCRIPTION_CHARACTERS = 300  # the start says what a label is; the rest is often what it is not
 PRIOR_TEXTS = 10  # so that the mean of a few names does not take their meaning with it
@@ -35,12 +37,19 @@ class LabelText:
     """Each form is computed when it is first needed.
 
     Args:
-        texts: From `texts_of`. Empty where the rows are no texts, or the labels are only codes.
+        texts: From `texts_of`. Empty where the rows are no texts or images, or the labels are only codes.
+        source: The name that an image encoder's pretrained weights come from, and so its text side.
     """
 
     def __init__(
-        self, texts: tuple[Texts, ...], parts: CombinedPreprocessor, encoder: Any, device: torch.device
+        self,
+        texts: tuple[Texts, ...],
+        parts: CombinedPreprocessor,
+        encoder: Any,
+        device: torch.device,
+        source: str | None = None,
     ) -> None:
+        self.source = source
         self.texts = texts
         self.parts = parts
         self.encoder = encoder
@@ -52,6 +61,8 @@ class LabelText:
 
     @property
     def has_embeddings(self) -> bool:
+        if isinstance(self.encoder, ImageEncoder):
+            return bool(self.texts and self.source) and self.encoder.has_text_side
         return bool(self.texts) and self.encoder is not None
 
     @cached_property
@@ -86,14 +97,21 @@ class LabelText:
         shape = (len(names), len(words.vocabulary))
         return np.array([label for label, _ in names]), scipy.sparse.csr_array(arrays, shape)
 
+    @cached_property
+    def _text_encoder(self) -> tuple[Any, Any]:
+        if not isinstance(self.encoder, ImageEncoder):
+            return self.encoder, self.parts.encoded
+
+        text_side = TextSide(str(self.source))
+        return text_side, text_side.prompts
+
     def _as_ngrams(self, texts: list[str]) -> scipy.sparse.csr_array:
         assert isinstance(self.parts.bags, NgramPreprocessor)
         return self.parts.bags.of_labels(texts)
 
     def _embedded(self, texts: list[str]) -> scipy.sparse.csr_array:
         """Less their mean, which says only that they are all short labels."""
-        assert self.parts.encoded is not None
-        embeddings = encode_once(self.encoder, self.parts.encoded, object_array(texts), self.device)
+        embeddings = encode_once(*self._text_encoder, object_array(texts), self.device)
         return unit_rows(embeddings - embeddings.sum(0) / (len(texts) + PRIOR_TEXTS))
 
 

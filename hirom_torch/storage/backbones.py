@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from .. import backbones
+from ..backbones.lora import add_lora
 from ..errors import InputError
 from ..hierarchy import Hierarchy
 from ..scorers import SCORERS, Scorers
@@ -50,10 +51,19 @@ def rebuild_backbone(saved: dict[str, Any], hierarchy: Hierarchy) -> nn.Module:
         return backbones.Composite(**parts, scores=scores, **saved["config"])
 
     if saved["type"] == "custom":
-        raise InputError(f"its backbone is your own {saved['class']}: build one and call hr.load(folder, backbone=...)")
+        raise InputError(
+            f"its backbone is your own {saved['class']}: name a function that builds one, as --backbone "
+            "my_package.make_model, or call hr.load(folder, backbone=...)"
+        )
     if saved["type"] not in BACKBONES:
         raise InputError(f"its backbone is of the unknown type {saved['type']!r}")
-    return BACKBONES[saved["type"]](**saved["config"])
+
+    config = dict(saved["config"])
+    lora_rank = config.pop("lora_rank", None)
+    backbone = BACKBONES[saved["type"]](**config)
+    if lora_rank:
+        add_lora(backbone, lora_rank)
+    return backbone
 
 
 def _rebuild_scorers(saved: dict[str, Any], hierarchy: Hierarchy) -> Scorers:

@@ -26,7 +26,12 @@ def _from_version_1(saved: Description, tensors: dict[str, Tensor]) -> Descripti
 
 
 def _from_version_2(saved: Description, tensors: dict[str, Tensor]) -> Description:
-    """A frozen encoder could have a backbone of its own kind."""
+    """Only the schema knew the decimal mark, and a frozen encoder could have a backbone of its own kind."""
+    preprocessor = saved["preprocessor"] or {}
+    for part in [preprocessor, *preprocessor.get("parts", {}).values()]:
+        if part.get("type") == "table" and saved["schema"]:
+            part["config"]["decimal"] = saved["schema"].get("decimal")
+
     backbone = saved["backbone"]
     if backbone["type"] != "frozen":
         return saved

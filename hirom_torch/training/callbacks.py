@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.callbacks import Callback, Checkpoint, ProgressBar
 from torch import Tensor
 
-from .._util.progress import log, progress
+from .._util.progress import Forecast, log, progress
 from ..storage.claiming import BESIDE_LAST, LAST, MARK, is_ours, scratch_for
 from .batches import mix
 
@@ -143,10 +143,12 @@ class StepBar(ProgressBar):
     def on_train_start(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
         total = trainer.estimated_stepping_batches
         self.bar = progress("Training", total=total, initial=trainer.global_step, disable=not self.enabled)
+        self.forecast = Forecast("Training", total - trainer.global_step)
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
         self.bar.set_postfix(epoch=trainer.current_epoch + 1, refresh=False, **trainer.progress_bar_metrics)
         self.bar.update(trainer.global_step - self.bar.n)
+        self.forecast.advance(1 / trainer.accumulate_grad_batches)
 
     def on_train_end(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
         self.bar.close()

@@ -41,17 +41,47 @@ def test_a_folder_without_a_tokenizer_is_refused(bert):
         fit(bert)
 
 
-@pytest.mark.parametrize("mode, place", [("pooling_mode_cls_token", 0), ("pooling_mode_lasttoken", -1)])
-def test_an_encoder_keeps_its_own_pooling_and_takes_a_prefix(mode, place, bert, tmp_path):
-    (bert / "1_Pooling").mkdir()
-    (bert / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode_mean_tokens": False, mode: True}))
-    fit(bert, prefix="first ", out=tmp_path / "m")
-    model = hr.load(tmp_path / "m")
+@pytest.mark.parametrize("mode", ["cls", "lasttoken", "weightedmean", ("mean", "max")])
+def test_a_sentence_model_gives_the_vectors_of_its_own_library(mode, bert, tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
 
-    tokens = transformers.AutoTokenizer.from_pretrained(bert)("first oolong", return_tensors="pt")
-    expected = transformers.AutoModel.from_pretrained(bert)(**tokens).last_hidden_state[0, place]
-    found = model.backbone.encoder(model.preprocessor(["oolong", "hunting new red"]))[0]
-    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    pooling = modules.Pooling(32, mode)
+    parts = [
+        modules.Transformer(str(bert), max_seq_length=6),
+        pooling,
+        modules.Dense(32 * np.size(mode), 8),
+        modules.Normalize(),
+    ]
+    theirs = SentenceTransformer(modules=parts, prompts={"query": "first "}, default_prompt_name="query", device="cpu")
+    theirs.save(str(tmp_path / "theirs"), create_model_card=False)
+
+    fit(tmp_path / "theirs", out=tmp_path / "m", scorers=["regression"])
+    model = hr.load(tmp_path / "m")
+    texts = ["oolong", "hunting new red big jack kitchen"]
+    np.testing.assert_allclose(model.backbone.encoder(model.preprocessor(texts)), theirs.encode(texts), atol=1e-5)
+
+
+def test_offline_a_file_that_the_cache_lacks_is_an_error(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(hr.InputError, match="the cache lacks modules.json"):
+        fit("nobody/nothing")
+
+
+def test_image_models_get_their_own_size_and_mean(tmp_path):
+    encoder = load_image_encoder("torchvision/efficientnet_b1", None, pretrained=False)
+    assert encoder.config["size"] == 240
+
+    transformers.ViTMAEModel(transformers.ViTMAEConfig(**VISION)).save_pretrained(tmp_path)
+    processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 16, "width": 16}}
+    processor |= {"image_mean": [0.1] * 3, "image_std": [0.2] * 3}
+    (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": processor}))
+
+    encoder = load_image_encoder(str(tmp_path), None, pretrained=True).eval()
+    assert (encoder.config["size"], encoder.normalization) == (16, {"mean": [0.1] * 3, "std": [0.2] * 3})
+
+    pixels = torch.randn(2, 3, 16, 16)
+    assert torch.equal(encoder(pixels), encoder(pixels))
 
 
 OTHERS = {
@@ -137,6 +167,6 @@ def test_a_second_fit_encodes_only_what_is_new(bert, tmp_path, monkeypatch):
     transformers.BertModel(transformers.AutoConfig.from_pretrained(bert)).save_pretrained(bert)
     assert rows_encoded(TEXTS)[0] == 4
 
-    for file in (tmp_path / "features").iterdir():
+    for file in (tmp_path / "features").rglob("*.db"):
         file.write_text("damaged " * 100)
     assert rows_encoded(TEXTS)[0] >= 4

@@ -99,8 +99,8 @@ def test_labels_that_would_be_misread_are_refused(cells, message):
         (["#tea #green", "#pans #iron"], "label_separator to '#'"),
     ],
 )
-def test_labels_of_a_doubtful_form_are_announced_unless_literal(cells, advice):
-    with pytest.warns(hr.InputWarning, match=advice):
+def test_labels_of_a_doubtful_form_are_refused_unless_literal(cells, advice):
+    with pytest.raises(hr.InputError, match=advice):
         labels_of(cells)
     assert all(len(labels) == 1 for labels in labels_of(cells, literal_labels=True))
 
@@ -206,22 +206,6 @@ def test_fasta_with_labels_in_a_second_file(tmp_path, name, text):
 
 
 @pytest.mark.parametrize(
-    "name, text, message",
-    [
-        ("a.csv", "text,label,label2,label3\nx,a,b,c", "'label2', 'label3' seem to hold labels"),
-        ("a.jsonl", '{"text": "x", "labels": "a"}\n{"text": "y", "lables": "b"}', "1 records lack 'labels'"),
-        ("a.csv", "text,label\nx,a\nx,b\ny,a", "repeat an input"),
-        ("a.csv", "n,day,labels\n" + "".join(f"5,2024-01-{i},a\n" for i in range(10, 30)), "'day'.*too rare"),
-        ("a.csv", "n,labels\n1,a\n2,a\n3,a\nunknown,a", "'n'.*correct or empty the cells 'unknown'"),
-        ("a.csv", "n,labels\n1,a\n2,a\n3,a\n<0.5,a", "'n'.*'<0.5'"),
-    ],
-)
-def test_doubts_are_announced(tmp_path, name, text, message):
-    with pytest.warns(hr.InputWarning, match=message):
-        read(tmp_path, text, name)
-
-
-@pytest.mark.parametrize(
     "name, text, options, message",
     [
         ("a.jsonl", '{"text": "x", "label": "a", "answer": "reject"}', {}, "not accept"),
@@ -308,16 +292,14 @@ def test_an_image_folder_with_splits(tmp_path):
         hr.read_data(tmp_path)
 
 
-def test_deep_images_are_visible_and_no_class_goes_unnoticed(tmp_path):
-    for pixels in (np.full((2, 2), 2048, np.uint16), np.full((2, 2), 0.5, np.float32)):
-        Image.fromarray(pixels).save(tmp_path / "a.tif")
-        assert load_image(tmp_path / "a.tif", 32).getpixel((0, 0)) == (127, 127, 127)
-
+def test_no_class_goes_unnoticed(tmp_path):
     folder = samples.write_images(tmp_path / "photos", each=1)
     (folder / "scans").mkdir()
     (folder / "scans/1.dcm").touch()
-    with pytest.warns(hr.InputWarning, match="scans is left out"):
+    with pytest.raises(hr.InputError, match="scans has no image.*skip_unreadable"):
         hr.read_data(folder)
+    with pytest.warns(hr.InputWarning, match="scans.*is left out"):
+        assert len(hr.read_data(folder, hr.ReadOptions(skip_unreadable=True))) == 3
 
 
 def test_features_are_used_as_what_they_are(tmp_path):

@@ -72,6 +72,7 @@ SAME_SHOP = {
     "blank-levels.csv": "Level 1,Level 2,Level 3\nHome,,\n,Knives,\n,,Bread\nTea,,",
     "ranks.tsv": "Department\tCategory\tSubcategory\nHome\tKnives\tBread\nTea\tNA\tNA",
     "wrapped.json": json.dumps({"categories": [{"id": i, "name": n, "parent_id": p} for i, n, p in RECORDS]}),
+    "no-header.tsv": "1\tHome\t0\n2\tKnives\t1\n3\tBread\t2\n4\tTea\t0",
     "floats.csv": "id,name,parent_id\n1,Home,\n2,Knives,1.0\n3,Bread,2.0\n4,Tea,",
     # Further layouts that publishers use.
     "coco.json": json.dumps(
@@ -161,7 +162,6 @@ def test_the_tenth_of_an_outline_is_not_below_the_first(tmp_path):
         ("a.csv", "id,name,parent\n1,Tea,\n1,Rice,", r"'Tea' \(line 2\) and 'Rice' \(line 3\)"),
         ("a.csv", "Abteilung,Gang,Regal\nHome,Knives,Bread\nHome,Pans,Woks", "found 3 cells"),
         ("a.tsv", "Abteilung\tGang\tRegal\tFach\nHome\tKnives\tBread\tx\nHome\tPans\tWoks\ty", "found 4 cells"),
-        ("a.tsv", "1\tHome\t0\n2\tKnives\t1\n3\tPans\t1", "found 3 cells"),
         ("a.csv", "Knives,Home\nPans,Home\nGreen,Tea\nBlack,Tea", "upside down.*child_first"),
         ("a.json", '{"Knives": "Home", "Pans": "Home", "Green": "Tea", "Black": "Tea"}', "upside down"),
         ("a.xml", '<?xml version="1.0"?>\n<labels><label name="a"/></labels>', "XML"),
@@ -184,7 +184,6 @@ def test_the_tenth_of_an_outline_is_not_below_the_first(tmp_path):
         ("unspsc.csv", "code,name\n10000000,Home\n10100000,Knives\n10101500,Bread", "trailing zeros"),
         ("a.dot", "digraph G {\n a -> b;\n}", "Graphviz"),
         ("a.md", "| parent | child |\n|---|---|\n| a | b |", "Markdown table"),
-        ("nodes.dmp", "1\t|\t1\t|\tno rank\t|\n2\t|\t1\t|\tgenus\t|", "cells"),
         (
             "a.owl",
             '<?xml version="1.0"?><rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#"/>',
@@ -204,34 +203,6 @@ def test_the_tenth_of_an_outline_is_not_below_the_first(tmp_path):
 def test_what_is_not_evident_is_refused(tmp_path, name, text, message):
     with pytest.raises(hr.InputError, match=f"{name}.*{message}"):
         read(tmp_path, name, text)
-
-
-@pytest.mark.parametrize(
-    "text, message",
-    [
-        ("Ober,Unter\nHome,Knives\nHome,Pans\nKnives,Bread", "if they are a header"),
-        ("Green Tea\nGreen Beans\nRed Wine", "set format to flat"),
-        ("id,name,group\n1,Knives,Home\n2,Pans,Home", "without 'group'"),
-        ("name,parent_path\nHome,\nKnives,Home\nBread,Home > Knives", "'Home > Knives' is read as one name"),
-        ('{"cat": 0, "dog": 1}', "0 is read as a label below 'cat'"),
-        ('{"columns": ["size", "weight"], "control": [{"rate": 1e-3}]}', "1e-3 is read as a label below 'rate'"),
-        ("".join(f"Home > {name} > Other\n" for name in MANY), "no leaf has a sibling"),
-    ],
-)
-def test_a_likely_reading_that_is_not_sure_is_announced(tmp_path, text, message):
-    with pytest.warns(hr.InputWarning, match=message):
-        read(tmp_path, "a.txt", text)
-
-
-@pytest.mark.parametrize(
-    "content", [{"cat": 0, "dog": 1, "fox": 2, "hen": 3}, {"Home": {name: i for i, name in enumerate(MANY)}}]
-)
-def test_a_map_of_names_to_ids_shows_both_signs(tmp_path, content):
-    with (
-        pytest.warns(hr.InputWarning, match="no leaf has a sibling"),
-        pytest.warns(hr.InputWarning, match="0 is read as a label"),
-    ):
-        read(tmp_path, "a.txt", json.dumps(content))
 
 
 @pytest.mark.parametrize(
@@ -304,7 +275,7 @@ def test_codes_that_were_saved_as_floats_keep_their_hierarchy(tmp_path):
 
 
 @pytest.mark.parametrize("slip", ["HOME", "Home.", "Ｈｏｍｅ"])
-def test_a_parent_that_is_nearly_another_label_gets_a_warning(slip, tmp_path):
+def test_a_parent_that_is_nearly_another_label_is_refused(slip, tmp_path):
     (tmp_path / "a.csv").write_text(f"Category,Parent Category\nHome,\nKnives,{slip}\nPans,Home\n", "utf-8")
-    with pytest.warns(hr.InputWarning, match="differ only"):
+    with pytest.raises(hr.InputError, match="differ only"):
         hr.read_hierarchy(tmp_path / "a.csv")

@@ -90,8 +90,10 @@ def test_ids_stay_text_and_names_are_shown(tmp_path):
 
 
 def test_names_that_look_alike_are_pointed_out(tmp_path):
-    with pytest.warns(hr.InputWarning, match="animal / ANIMAL"):
-        assert len(read(tmp_path, "a.csv", "animal,caf\u00e9\nANIMAL,cafe\u0301\n")) == 3
+    text = "animal,caf\u00e9\nANIMAL,cafe\u0301\n"
+    with pytest.raises(hr.InputError, match="'animal' and 'ANIMAL' differ only"):
+        read(tmp_path, "a.csv", text)
+    assert len(read(tmp_path, "a.csv", text, format="edges")) == 3
 
 
 def test_path_names(tmp_path):

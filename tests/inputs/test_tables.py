@@ -54,10 +54,11 @@ def test_other_columns_settle_an_ambiguous_number(tmp_path, text):
 
 def test_categories_ignore_letter_case_except_in_short_codes(tmp_path):
     rows = read(tmp_path, "shop,gene,labels\nnorth,Aa,A\nNORTH,AA,A\nnorth,aa,A\nsouth,aa,A\n")
-    assert TablePreprocessor.fit(rows.inputs, rows.schema.columns).levels == {
-        "shop": ["north", "south"],
-        "gene": ["aa", "AA", "Aa"],
-    }
+    preprocessor = TablePreprocessor.fit(rows.inputs, rows.schema)
+    assert [len(levels) for levels in preprocessor.levels.values()] == [2, 3]
+
+    spellings = preprocessor([{"shop": shop, "gene": "Aa"} for shop in ("north", "ｎｏｒｔｈ", "North ", "south")])
+    assert len(spellings.unique(dim=0)) == 2
 
 
 def test_other_formats(tmp_path):
@@ -98,7 +99,7 @@ def test_a_lone_column_of_prose_is_text(tmp_path):
     [
         ("a.csv", "", "is empty"),
         ("a.csv", "text,labels\n", "has no rows"),
-        ("a.csv", "text,lables\nx,A\n", "no column 'labels'; the nearest is 'lables'"),
+        ("a.csv", "text,lables\nx,A\n", "no column 'labels'.*label_column to 'lables'"),
         ("a.csv", "text,labels\nx,A\ny,z,B\n", "line 3: expected 2 cells"),
         ("a.csv", 'text,labels\nx,A\n"y,B\nz,C\n', "line 3: a quotation mark"),
         ("a.csv", "a,a,labels\n1,2,A\n", "two columns called 'a'"),

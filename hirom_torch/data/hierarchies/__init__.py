@@ -1,6 +1,7 @@
 """Hierarchy files. A file is read only on evidence of what it is, and the result must pass `shape`."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..._util.files import PathLike, extension, opening_text
@@ -8,6 +9,9 @@ from ...errors import InputError
 from ...hierarchy import PATH_SEPARATOR, Hierarchy
 from ..arff import read_arff_hierarchy
 from ..options import ReadOptions
+from .columns import Columns
+from .document import Document
+from .header_line import advice_for_table
 from .lines import LAYOUTS, read_lines
 from .nested import read_nested
 from .obo import read_obo
@@ -57,6 +61,12 @@ def read_hierarchy(
     separator: str = PATH_SEPARATOR,
     encoding: str = "utf-8-sig",
     language: str | None = None,
+    sheet: str | None = None,
+    id_column: str | int | None = None,
+    parent_column: str | int | None = None,
+    name_column: str | int | None = None,
+    level_columns: Sequence[str | int] | None = None,
+    parent_separator: str | None = None,
 ) -> Hierarchy:
     """Read a hierarchy from a file, which may be gzipped.
 
@@ -71,6 +81,13 @@ def read_hierarchy(
         separator: What stands between the levels of a path.
         encoding: The encoding of the file.
         language: For SKOS, the language of names and notes. Default: English, or the only one there is.
+        sheet: For a workbook, the worksheet to read.
+        id_column: For a table or records, the column that identifies a label. Without a header, columns go by
+            their numbers, from 1.
+        parent_column: The column of parents.
+        name_column: The column of display names.
+        level_columns: One column for each level, from the top down, in place of parent_column.
+        parent_separator: What stands between several parents in a cell.
 
     Returns:
         The hierarchy, with whatever names, synonyms and descriptions the file gives.
@@ -84,6 +101,10 @@ def read_hierarchy(
     if not Path(path).is_file():
         raise InputError(f"{path} {'is not a file' if Path(path).exists() else 'does not exist'}")
 
+    columns = Columns(id_column, parent_column, name_column, level_columns or (), parent_separator)
+    options = ReadOptions(path_separator=separator, encoding=encoding, sheet=sheet)
+    document = Document(path, options, format, path_names, columns)
+
     try:
         syntax = format or _syntax_of(path, encoding)
         if namespace and syntax not in ("obo", "json"):
@@ -96,14 +117,27 @@ def read_hierarchy(
         elif syntax == "arff":
             hierarchy = read_arff_hierarchy(path, encoding)
         elif syntax in ("json", "yaml"):
-            hierarchy = read_nested(path, syntax, path_names, separator, encoding, namespace)
+            hierarchy = read_nested(document, syntax, namespace)
         else:
-            hierarchy = read_lines(path, format, ReadOptions(path_separator=separator, encoding=encoding), path_names)
+            hierarchy = _of_lines(document)
 
-        check_hierarchy(hierarchy, path, is_certain=format is not None or syntax in ("obo", "skos", "arff"))
+        if format is None and syntax in ("json", "yaml"):
+            check_hierarchy(hierarchy)
         return hierarchy if subtree is None else _below(hierarchy, subtree)
     except InputError as error:
         raise type(error)(str(error) if str(path) in str(error) else f"{path}: {error}") from None
+
+
+def _of_lines(document: Document) -> Hierarchy:
+    try:
+        hierarchy = read_lines(document)
+        if not (document.format or document.columns.given):
+            check_hierarchy(hierarchy)
+        return hierarchy
+    except InputError as error:
+        if isinstance(error, HoldsData) or "above the limit" in str(error) or str(document.path) in str(error):
+            raise
+        raise InputError(f"{error}{advice_for_table(document)}") from None
 
 
 def _syntax_of(path: PathLike, encoding: str) -> str | None:

@@ -1,19 +1,22 @@
 """Lists of codes with their names, whose hierarchy is in the codes' prefixes: NAICS, ISCO, HS, ICD, MeSH."""
 
 import re
-import warnings
 from collections.abc import Sequence
 
-from ...errors import InputError, InputWarning, some
+from ...errors import InputError, some
 
 MOSTLY = 0.8
 _CODE = re.compile(r"\S*\d\S*|<?[a-z]+://\S+")
+CODED_LINE = re.compile(r"(\d+(?:\. ?(?:\d+|-))+|[^\s,;]*\d[^\s,;]*|[A-Z]{1,3}\.?)\s+(.+)")
 _RANGE = re.compile(r"([A-Z]?)(\d{2,3})-\1(\d{2,3})")
+_ANY = re.compile(r"(\.-)+$|(?<=\d)-?[Xx]{2,}$|(?<=\d[A-Z])x{2,}$|\.+$")  # as in 1.2.-.-, 05-XX and 05Axx
 _PART = re.compile(r"(.+)\.([1-9]\d{1,8})")
 
 
 def are_codes(cells: Sequence[str]) -> bool:
-    return sum(bool(_CODE.fullmatch(cell)) for cell in cells) >= MOSTLY * len(cells) > 0
+    coded = set(filter(_CODE.fullmatch, cells))
+    above_codes = {re.sub(r"\.?\d.*", "", code) for code in coded}  # as `A.` is above `A.1`
+    return sum(cell in coded or cell.rstrip(".") in above_codes for cell in cells) >= MOSTLY * len(cells) > 0
 
 
 def parents_by_prefix(codes: Sequence[str], is_certain: bool) -> dict[str, str]:
@@ -22,21 +25,15 @@ def parents_by_prefix(codes: Sequence[str], is_certain: bool) -> dict[str, str]:
         whole = parents_by_prefix([code.removesuffix(".0") for code in codes], is_certain)
         return {f"{code}.0": f"{parent}.0" for code, parent in whole.items()}
 
-    known = {code.rstrip("."): code for code in codes if len(code) < 200}
-    for code in codes:  # 31-33 stands for 31, 32 and 33
-        if span := _RANGE.fullmatch(code):
-            numbers = range(int(span[2]), int(span[3]) + 1)
-            known |= {
-                f"{span[1]}{number:0{len(span[2])}}": code
-                for number in numbers
-                if f"{span[1]}{number:0{len(span[2])}}" not in known
-            }
-
+    known = _numbers_in_ranges(codes) | {_ANY.sub("", code): code for code in codes if len(code) < 200}
     counts_in_parts = _counts_in_parts(known)
+
     parents = {}
     for code in codes:
-        stem = code[:200].rstrip(".")
-        ends = [end for end in range(len(stem) - 1, 0, -1) if stem[end] == "." or not counts_in_parts]
+        stem = _ANY.sub("", code[:200])
+        ends = [
+            end for end in range(len(stem) - 1, 0, -1) if not (counts_in_parts and stem[end - 1 : end + 1].isdigit())
+        ]
         parent = next((known[stem[:end]] for end in ends if known.get(stem[:end], code) != code), None)
         if parent:
             parents[code] = parent
@@ -48,20 +45,42 @@ def parents_by_prefix(codes: Sequence[str], is_certain: bool) -> dict[str, str]:
         return {}
 
     if lone := [code for code in codes if not _CODE.fullmatch(code) and code not in parents.values()]:
-        message = f"no code starts with {some(lone)}, so nothing is below them; a parent column could say what is"
-        warnings.warn(message, InputWarning, stacklevel=2)
+        raise InputError(
+            f"no code starts with {some(lone)}, so the codes do not say what is below them; "
+            "add a column parent, or set format to codes if nothing is"
+        )
     return parents
+
+
+def _numbers_in_ranges(codes: Sequence[str]) -> dict[str, str]:
+    """31-33 stands for 31, 32 and 33. If such codes overlap or run backwards, as 05-01 does, none is a range."""
+    spans = list(filter(None, map(_RANGE.fullmatch, codes)))
+    bounds = [
+        int(end) for span in sorted(spans, key=lambda span: int(span[2])) if not span[1] for end in span.groups()[1:]
+    ]
+    if bounds != sorted(set(bounds)) or any(re.search("(?i)xx$", code) for code in codes):
+        spans = [span for span in spans if span[1]]
+
+    widest_first = sorted(spans, key=lambda span: int(span[2]) - int(span[3]))
+    return {
+        f"{span[1]}{number:0{len(span[2])}}": span[0]
+        for span in widest_first
+        for number in range(int(span[2]), int(span[3]) + 1)
+    }
 
 
 def _counts_in_parts(known: dict[str, str]) -> bool:
     """Whether 1.10 is the tenth below 1, as in a numbered outline, and not the first below 1.1."""
+    if any(code.count(".") > 1 for code in known):
+        return True
+
     long_parts = list(filter(None, map(_PART.fullmatch, known)))
     return bool(long_parts) and all(f"{part[1]}.{int(part[2]) - 1}" in known for part in long_parts)
 
 
 def _is_convincing(codes: Sequence[str], parents: dict[str, str]) -> bool:
     """Nearly every longer code has a parent, and the codes do not merely count the lines."""
-    lengths = [len(code) for code in codes if _CODE.fullmatch(code) and not _RANGE.fullmatch(code)]
+    lengths = [len(_ANY.sub("", code)) for code in codes if _CODE.fullmatch(code) and not _RANGE.fullmatch(code)]
     longer = len(lengths) - lengths.count(min(lengths, default=0))
     if not parents or len(parents) < MOSTLY * longer:
         return False

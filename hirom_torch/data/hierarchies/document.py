@@ -4,6 +4,7 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..cells import cell_text
 from ..grids import delimited_records
 from ..options import ReadOptions
 from ..sheets import sheet_records
+from .columns import Columns
 from .headers import SHEET_HEADERS
 
 COMMENT = re.compile(r"\s*(#(\s|#|$)|```|sep=.$)")
@@ -20,19 +22,25 @@ Lines = list[tuple[int, list[str]]]
 """Line numbers with their cells."""
 
 
+@dataclass
 class Document:
-    """`most` cuts it short, for a first look. `format` is the layout that the user named, if any."""
+    """With all that the user said about it. `format` is a layout, and `most` a number of lines."""
 
-    def __init__(
-        self, path: PathLike, options: ReadOptions, format: str | None, path_names: bool, most: int | None = None
-    ) -> None:
-        self.path = path
-        self.options = options
-        self.format = format
-        self.path_names = path_names
-        self.most = most
-        self.separator = options.path_separator
-        self._cells: dict[str, Lines] = {}
+    path: PathLike
+    options: ReadOptions
+    format: str | None
+    path_names: bool
+    columns: Columns
+    most: int | None = None
+    _cells: dict[str, Lines] = field(default_factory=dict, init=False)
+
+    @property
+    def separator(self) -> str:
+        return self.options.path_separator
+
+    def start(self, lines: int) -> "Document":
+        """For a first look."""
+        return self if self.most == lines else replace(self, most=lines)
 
     @cached_property
     def lines(self) -> list[str]:
@@ -71,5 +79,5 @@ class Document:
 
     def _records(self, delimiter: str) -> Iterator[tuple[int, Any]]:
         if extension(self.path) == ".xlsx":
-            return sheet_records(self.path, None, SHEET_HEADERS)
+            return sheet_records(self.path, self.options.sheet, SHEET_HEADERS)
         return delimited_records(self.path, delimiter, self.options, strict=False)

@@ -23,11 +23,17 @@ NAME_KEYS = (
 PATH_KEYS = ("path", "paths", "full path", "category path", "labels", "breadcrumb", "breadcrumbs")
 ABOVE_PATHS = (*PATH_KEYS, *NAME_KEYS, "categories", "taxonomy", "hierarchy", "full name")
 SYNONYM_KEYS = ("alt names", "alt labels", "alternative names", "alternative labels", "synonyms", "synonym")
-DESCRIPTION_KEYS = ("description", "definition", "scope note", "note", "notes")
+DESCRIPTION_KEYS = ("description", "definition", "definitions", "scope note", "note", "notes")
 MEANING_KEYS = SYNONYM_KEYS + DESCRIPTION_KEYS
+CHILD_KEYS = ("children", "subcategory", "subcategories", "child ids", "children ids", "narrower")
+RETIRED_KEYS = ("obsolete", "is obsolete", "deprecated", "is deprecated", "retired", "is retired", "deleted")
+LIVE_KEYS = ("active", "is active")
+STATUS_KEYS = ("status", "state", "term status", "concept status")
+SUCCESSOR_KEYS = ("replaced by", "use instead", "superseded by")
 SHEET_HEADERS = ("parent", "parent id", "parent code", "code", *PATH_KEYS)
 
 PARENT_WORDS = {"parent", "parents", "parentid", "broader", "superclass", "supercategory", "hypernym", "pid"}
+RELATION_WORDS = {"related", "see", "equivalent", "synonyms", "examples", "references", "mappings", "ancestors"}
 ID_WORDS = {"id", "ids", "code", "codes", "uri", "key", "tax"}
 PLAIN_WORDS = {
     *ID_WORDS,

@@ -2,21 +2,18 @@
 
 import itertools
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..._util import limits
-from ..._util.files import PathLike
-from ...errors import InputError, InputWarning
+from ...errors import InputError
 from ...hierarchy import Hierarchy, join_path, split_path
 from ..cells import bare_uri
-from ..options import ReadOptions
 from ..sanity import check_depth, check_flat_labels, check_one_column
-from .codes import are_codes, parents_by_prefix
+from .codes import CODED_LINE, are_codes, parents_by_prefix
 from .document import COMMENT, Document, Lines
+from .header_line import read_table, read_table_without_header
 from .records import Entry, Meaning, from_entries, from_nesting
-from .tables import read_table
 
 FIRST_LOOK = 1_000
 _NUMBERED = re.compile(r"(\S*\d\S*) - (.+)|(\d+)\s*[\t,;|]\s*\"?(.+?)\"?|(\S+)\s+: (.+)|(\S*\d\S*)\t(.+)")
@@ -31,9 +28,9 @@ class Layout(NamedTuple):
     read: Callable[[Document], Hierarchy | None]
 
 
-def read_lines(path: PathLike, format: str | None, options: ReadOptions, path_names: bool) -> Hierarchy:
-    document = Document(path, options, format, path_names)
-    _check_size(Document(path, options, format, path_names, FIRST_LOOK))
+def read_lines(document: Document) -> Hierarchy:
+    format = document.format
+    _check_size(document.start(FIRST_LOOK))
     if not document.texts and len(document.lines) < 2:
         raise InputError("it is empty")
 
@@ -110,6 +107,9 @@ def _paths(document: Document) -> Hierarchy | None:
 def _codes(document: Document) -> Hierarchy | None:
     """A code and a name on each line. Where the codes show no hierarchy, the labels are flat."""
     is_named = document.format == "codes"
+    if document.format != "flat":
+        _refuse_lines_without_code(document)
+
     for pairs, may_be_flat in _code_columns(document):
         codes = [code for _, code, _ in pairs]
         names = [name for _, _, name in pairs]
@@ -126,6 +126,19 @@ def _codes(document: Document) -> Hierarchy | None:
     return None
 
 
+def _refuse_lines_without_code(document: Document) -> None:
+    """Where most lines make a tree of codes, any other reading would be wrong."""
+    matches = [CODED_LINE.fullmatch(text.strip()) for text in document.texts]
+    codes = [match[1].replace(" ", "") for match in matches if match]
+    if len(codes) < len(matches) <= 2 * len(codes) and len(set(codes)) == len(codes):
+        line, cells = document.cells("\t")[matches.index(None)]
+        if parents_by_prefix(codes, is_certain=False):
+            raise InputError(
+                f"line {line}: {' '.join(cells)[:40]!r} has no code, as most lines do; "
+                "delete such lines, or start them with '# '"
+            )
+
+
 def _code_columns(document: Document) -> list[tuple[list[tuple[int, str, str]], bool]]:
     """Each way to cut the lines into a code and a name, and whether that way says enough without prefixes."""
     numbers = [line for line, _ in document.cells("\t")]
@@ -136,10 +149,10 @@ def _code_columns(document: Document) -> list[tuple[list[tuple[int, str, str]], 
             ways.append(([(line, cells[0], cells[1]) for line, cells in lines], True))
             ways.append(([(line, cells[1], cells[0]) for line, cells in lines], False))
 
-    for pattern, may_be_flat in [(r"(\S+)\s+[-:–]\s+(.+)", True), (r"([^\s,;]+) +(.+)", False)]:
+    for pattern, may_be_flat in [(r"(\S+)\s+[-:–]\s+(.+)", True), (CODED_LINE, False), (r"([^\s,;]+) +(.+)", False)]:
         matches = [re.fullmatch(pattern, text.strip()) for text in document.texts]
         if all(matches):
-            ways.append(([(line, m[1], m[2]) for line, m in zip(numbers, matches) if m], may_be_flat))
+            ways.append(([(line, m[1].replace(" ", ""), m[2]) for line, m in zip(numbers, matches) if m], may_be_flat))
 
     return ways
 
@@ -164,27 +177,25 @@ def _edges(document: Document) -> Hierarchy | None:
         is_sentence = all(cells[0][:1].isupper() and cells[1].islower() for cells in pairs)
         if is_sentence or not has_siblings or any(len(cells) != 2 for _, cells in lines):
             return None
-        message = f"{document.path}: {' '.join(pairs[0])!r} is read as an edge; if it is one name, set format to flat"
-        warnings.warn(message, InputWarning, stacklevel=2)
-    elif delimiter == "," and not (has_chain or has_siblings) and any(len(cells) == 1 for _, cells in lines):
+        raise InputError(f"{' '.join(pairs[0])!r} could be an edge or one name; set format to edges or to flat")
+    if delimiter == "," and not (has_chain or has_siblings) and any(len(cells) == 1 for _, cells in lines):
         return None
 
     if has_chain or has_siblings:
-        _warn_of_header(lines, document.path)
+        _refuse_header(lines)
     elif any(line[:1].isspace() for line in document.lines[1:]):
         return None
 
     return _from_families(lines, is_edges=True)
 
 
-def _warn_of_header(lines: Lines, path: PathLike) -> None:
+def _refuse_header(lines: Lines) -> None:
     (_, first), *others = lines
     if len(others) > 2 and len(first) == 2 and not any(set(first) & set(cells) for _, cells in others):
-        message = (
-            f"{path}: {first[0]!r} and {first[1]!r} stand nowhere else, and are read as a parent and a child; "
-            "if they are a header, change it to parent and child"
+        raise InputError(
+            f"{first[0]!r} and {first[1]!r} stand nowhere else, and could be a header; "
+            "if they are a parent and its child, set format to edges"
         )
-        warnings.warn(message, InputWarning, stacklevel=2)
 
 
 def _is_children(lines: Lines) -> bool:
@@ -296,6 +307,7 @@ def _flat(document: Document) -> Hierarchy | None:
 LAYOUTS = {
     "table": Layout("a header that names its columns", read_table),
     "paths": Layout("the separator between levels", _paths),
+    "bare_table": Layout("ids, and a column with the id of each row's parent", read_table_without_header),
     "codes": Layout("a code and a name on each line", _codes),
     "edges": Layout("a parent and a child on each line", _edges),
     "children": Layout("a line for each parent, with tabs before its children", _children),

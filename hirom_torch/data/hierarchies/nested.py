@@ -2,22 +2,34 @@
 
 import json
 import re
-import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import yaml
 
 from ..._util import limits
-from ..._util.files import PathLike, whole_text
-from ...errors import InputError, InputWarning
+from ..._util.files import whole_text
+from ...errors import InputError
 from ...hierarchy import Hierarchy, split_path
+from ..label_studio import is_label_studio_task
 from ..sanity import check_depth, check_flat_labels
 from .codes import are_codes
-from .headers import ID_KEYS, NAME_KEYS, PATH_KEYS, level_fields, parent_field, pick
+from .document import Document
+from .headers import (
+    CHILD_KEYS,
+    ID_KEYS,
+    PARENT_WORDS,
+    PATH_KEYS,
+    RELATION_WORDS,
+    RETIRED_KEYS,
+    level_fields,
+    parent_field,
+    pick,
+    words,
+)
 from .ontology import from_terms, obograph_terms
-from .records import Meaning, from_nesting, meaning_of
-from .tables import CHILD_KEYS, INPUT_KEYS, ROWS_OF_DATA, HoldsData, are_paths, from_rows
+from .records import Meaning, from_nesting, identity, is_retired, meaning_of
+from .tables import INPUT_KEYS, ROWS_OF_DATA, HoldsData, are_paths, from_rows
 
 NOTHING = (None, "", "~", "null", "Null", "NULL")
 WRAPPER_KEYS = ("categories", "taxonomy", "labels", "classes", "data", "items", "tree", "results", "nodes", "verticals")
@@ -29,7 +41,7 @@ class _Label(NamedTuple):
     path: tuple[str, ...]
     title: str
     meaning: Meaning
-    below: Any = None  # as the file has it
+    number: str = ""  # that is its whole value, as in {"cat": 0}
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -39,10 +51,8 @@ class _TextLoader(yaml.BaseLoader):
         return _mapping(self.construct_pairs(node, deep=True))
 
 
-def read_nested(
-    path: PathLike, format: str, path_names: bool, separator: str, encoding: str, namespace: str | None
-) -> Hierarchy:
-    text = whole_text(path, encoding)
+def read_nested(document: Document, format: str, namespace: str | None) -> Hierarchy:
+    text = whole_text(document.path, document.options.encoding)
     try:
         if format == "json":
             content = json.loads(text, parse_int=str, parse_float=str, object_pairs_hook=_mapping)
@@ -54,7 +64,7 @@ def read_nested(
             return from_terms(obograph_terms(content), namespace)
         if namespace:
             raise InputError("it is not an OBO-graph file, and only those have namespaces")
-        return _interpret(_unwrapped(content), path, path_names, separator)
+        return _interpret(_unwrapped(content), document)
     except (json.JSONDecodeError, yaml.YAMLError) as error:
         raise InputError(f"not valid {format.upper()}: {' '.join(str(error).split())}") from None
     except RecursionError:
@@ -84,8 +94,10 @@ def _size(content: Any, sizes: dict[int, int]) -> int:
 
 def _unwrapped(content: Any) -> Any:
     """The records of `{"version": 2, "categories": [...]}`, or those of an object whose keys are their ids."""
-    if not isinstance(content, dict) or _identity(content)[0] and _children(content):
+    if not isinstance(content, dict) or identity(content)[0] and _children(content):
         return content
+    if pick(CHILD_KEYS, content) and all(pick(CHILD_KEYS + RETIRED_KEYS, [key]) for key in content):
+        return _children(content)
     if "nodes" in content and ("links" in content or "edges" in content):
         raise InputError(
             "it is a graph of nodes and links, which does not say whether a link leads to the child or to the parent; "
@@ -97,16 +109,14 @@ def _unwrapped(content: Any) -> Any:
 
     values = list(content.values())
     if values and all(
-        isinstance(value, dict) and (parent_field(tuple(value)) or _identity(value)[0]) for value in values
+        isinstance(value, dict) and (parent_field(tuple(value)) or identity(value)[0]) for value in values
     ):
         is_keyed_by_id = any(parent_field(tuple(value)) or _are_ids(_children(value), content) for value in values)
         if is_keyed_by_id:
             return [{"id": key, **value} for key, value in content.items()]
 
     lists = {key: value for key, value in content.items() if isinstance(value, list) and value}
-    records = [
-        value for value in lists.values() if all(isinstance(item, dict) and _identity(item)[0] for item in value)
-    ]
+    records = [value for value in lists.values() if all(isinstance(item, dict) and identity(item)[0] for item in value)]
     referring = [value for value in records if _are_rows(value, needs_reference=True)]
     if len(referring) == 1:
         return referring[0]
@@ -131,7 +141,8 @@ def _names_by_id(content: dict[str, Any]) -> list[dict[str, str]]:
     return [{"id": code, "name": name} for code, name in pairs]
 
 
-def _interpret(content: Any, file: PathLike, path_names: bool, separator: str) -> Hierarchy:
+def _interpret(content: Any, document: Document) -> Hierarchy:
+    separator = document.separator
     if not isinstance(content, dict | list):
         raise InputError("expected an object or a list of labels")
 
@@ -148,34 +159,36 @@ def _interpret(content: Any, file: PathLike, path_names: bool, separator: str) -
             return Hierarchy.from_edges(content) if set(map(len, content)) == {2} else Hierarchy.from_paths(content)
 
         are_records = all(isinstance(item, dict) for item in content)
-        if are_records and (_are_rows(content, needs_reference=False) or _have_paths(content, separator)):
-            return from_rows(
-                [(f"record {number}", row) for number, row in enumerate(content, start=1)], None, separator
-            )
+        if are_records and (
+            document.columns.given or _are_rows(content, needs_reference=False) or _have_paths(content, separator)
+        ):
+            rows = [(f"record {number}", row) for number, row in enumerate(content, start=1)]
+            return from_rows(rows, None, separator, document.columns)
 
+    path_names = document.path_names
     limits.check_label_count(label.path if path_names else label.path[-1] for label in _walk(content, ()))
     labels = list(_walk(content, ()))
-    _warn_of_numbers(labels, file)
+    _check_numbers(labels)
     return from_nesting([(label.path, label.title, label.meaning) for label in labels], path_names)
 
 
-def _warn_of_numbers(labels: list[_Label], file: PathLike) -> None:
-    """Where a name's whole value is a number, as in `{"cat": 0}`. A code may well have one as its only child."""
-    for label in labels:
-        name, number = label.path[-1], label.below
-        if isinstance(number, str) and _NUMBER.fullmatch(number) and not are_codes([name]):
-            message = (
-                f"{file}: {number} is read as a label below {name[:60]!r}. If it is an id, a count or a setting, "
-                f"leave it out; if it is a label, put it in a list: [{number}]"
-            )
-            warnings.warn(message, InputWarning, stacklevel=5)
-            return
+def _check_numbers(labels: list[_Label]) -> None:
+    """A whole number for every leaf is an id or a count. Any other number could be a label, or a setting."""
+    inner = {label.path[:-1] for label in labels}
+    numbered = [label for label in labels if label.number]
+    if numbered and not all(label.number.isdecimal() for label in labels if label.path not in inner):
+        name, number = numbered[0].path[-1], numbered[0].number
+        raise InputError(
+            f"{number} could be a label below {name[:60]!r}, or an id, a count or a setting; "
+            f"if it is a label, put it in a list, as [{number}], and otherwise leave it out"
+        )
 
 
 def _are_rows(records: list[dict[str, Any]], needs_reference: bool) -> bool:
     """Whether each record is one label, and none holds others within it."""
     fields = tuple({field: None for record in records for field in record})
-    if pick(["labels", "label"], fields) and pick(INPUT_KEYS, fields) and not parent_field(fields):
+    has_labelled_inputs = pick(["labels", "label"], fields) and pick(INPUT_KEYS, fields)
+    if (has_labelled_inputs and not parent_field(fields)) or is_label_studio_task(records[0]):
         raise HoldsData(ROWS_OF_DATA)
     if any(isinstance(child, dict) for record in records for child in _children(record)):
         return False
@@ -184,7 +197,7 @@ def _are_rows(records: list[dict[str, Any]], needs_reference: bool) -> bool:
     if parent_field(fields) or names_children:
         return True
 
-    are_labels = all(_identity(record)[0] and not _children(record) for record in records)
+    are_labels = all(identity(record)[0] and not _children(record) for record in records)
     is_table = all(pick(PATH_KEYS, record) or level_fields(list(record)) for record in records)
     return not needs_reference and (are_labels or is_table)
 
@@ -203,36 +216,37 @@ def _are_ids(children: list[Any], records: dict[str, Any]) -> bool:
     return bool(children) and all(isinstance(child, str) and child in records for child in children)
 
 
-def _children(record: dict[str, Any]) -> list[Any]:
-    """Under a usual name; or under any, if they are named records themselves."""
-    nested = (value for value in record.values() if isinstance(value, list) and value and _is_named(value[0]))
+def _children(record: dict[str, Any], has_usual_name: bool = False) -> list[Any]:
+    """Under a usual name; or, unless its parent used one, under any other if they are named records themselves."""
     field = pick(CHILD_KEYS, record)
-    value = record[field] if field else next(nested, None)
+    if field is None and not has_usual_name:
+        lists = (name for name, value in record.items() if isinstance(value, list) and value and _is_named(value[0]))
+        field = next((name for name in lists if (PARENT_WORDS | RELATION_WORDS).isdisjoint(words(name))), None)
+
+    value = record.get(field or "")
     return value if isinstance(value, list) else [] if value in NOTHING else [value]
 
 
 def _is_named(node: Any) -> bool:
-    return isinstance(node, dict) and bool(_identity(node)[0])
+    return isinstance(node, dict) and bool(identity(node)[0])
 
 
-def _identity(record: dict[str, Any]) -> tuple[str, str]:
-    """A record's name and display name; empty if its keys are themselves labels."""
-    values = [record.get(pick(keys, record) or "") for keys in (ID_KEYS, NAME_KEYS)]
-    code, title = (value.strip() if isinstance(value, str) else "" for value in values)
-    return code or title, title
-
-
-def _walk(node: Any, above: tuple[str, ...]) -> Iterator[_Label]:
-    """Every label at or below `node`."""
+def _walk(node: Any, above: tuple[str, ...], has_usual_name: bool = False) -> Iterator[_Label]:
+    """Every label at or below `node`. What lies below a retired record moves up."""
     if isinstance(node, list):
         for item in node:
-            yield from _walk(item, above)
+            yield from _walk(item, above, has_usual_name)
+    elif _is_named(node):
+        name, title = identity(node)
+        path = above if is_retired(node) else (*above, name)
+        if path != above:
+            yield _Label(path, title, meaning_of(node))
+        yield from _walk(_children(node, has_usual_name), path, has_usual_name or bool(pick(CHILD_KEYS, node)))
     elif isinstance(node, dict):
-        name, title = _identity(node)
-        labels = [(name, title, _children(node))] if name else [(key.strip(), "", value) for key, value in node.items()]
-        meaning = meaning_of(node) if name else Meaning()
-        for name, title, below in labels:
-            yield _Label((*above, name), title, meaning, below)
-            yield from _walk(below, (*above, name))
+        for key, below in node.items():
+            path = (*above, key.strip())
+            is_number = isinstance(below, str) and bool(_NUMBER.fullmatch(below)) and not are_codes([key])
+            yield _Label(path, "", Meaning(), below if is_number else "")
+            yield from _walk(None if is_number else below, path)
     elif isinstance(node, str) and node not in NOTHING:
         yield _Label((*above, node.strip()), "", Meaning())

@@ -7,9 +7,21 @@ from typing import Any, NamedTuple
 from ...errors import InputError, suggest
 from ...hierarchy import Hierarchy, join_path
 from ..cells import MISSING
-from .headers import DESCRIPTION_KEYS, SYNONYM_KEYS, pick
+from .headers import (
+    DESCRIPTION_KEYS,
+    ID_KEYS,
+    LIVE_KEYS,
+    NAME_KEYS,
+    RETIRED_KEYS,
+    STATUS_KEYS,
+    SUCCESSOR_KEYS,
+    SYNONYM_KEYS,
+    pick,
+)
 
-NO_PARENT = MISSING | {"0", "-1", "~"}
+OWL_ROOTS = {"owl:thing", "owl#thing", "http://www.w3.org/2002/07/owl#thing"}
+NO_PARENT = MISSING | OWL_ROOTS | {"0", "-1", "~"}
+RETIRED = {"obsolete", "deprecated", "retired", "withdrawn", "deleted", "inactive"}
 
 
 class Meaning(NamedTuple):
@@ -24,6 +36,26 @@ class Entry(NamedTuple):
     parents: Sequence[str] = ()
     children: Sequence[str] = ()
     meaning: Meaning = Meaning()
+
+
+def identity(record: Mapping[str, Any]) -> tuple[str, str]:
+    """A record's name and display name; empty if its keys are themselves labels."""
+    values = [record.get(pick(keys, record) or "") for keys in (ID_KEYS, NAME_KEYS)]
+    code, title = (value.strip() if isinstance(value, str) else "" for value in values)
+    return code or title, title
+
+
+def is_retired(record: Mapping[str, Any]) -> bool:
+    def value(keys: Sequence[str]) -> str:
+        return str(record.get(pick(keys, record) or "", "")).casefold()
+
+    is_marked = value(RETIRED_KEYS) in ("true", "yes", "y", "x", "1") or value(LIVE_KEYS) in ("false", "no", "n", "0")
+    return is_marked or value(STATUS_KEYS) in RETIRED
+
+
+def successors_of(record: Mapping[str, Any]) -> list[str]:
+    found = record.get(pick(SUCCESSOR_KEYS, record) or "") or []
+    return found.split("|") if isinstance(found, str) else [name for name in found if isinstance(name, str)]
 
 
 def meaning_of(record: Mapping[str, Any]) -> Meaning:
@@ -60,7 +92,7 @@ def from_entries(entries: Sequence[Entry], all_declared: bool) -> Hierarchy:
     names = {entry.name for entry in entries}
     titles = _titles(entries)
     by_title = {title: name for name, title in titles.items()}
-    nobody = NO_PARENT if all_declared else MISSING
+    nobody = NO_PARENT if all_declared else MISSING | OWL_ROOTS
 
     def resolve(other: str, entry: Entry) -> str | None:
         whole_number = re.sub(r"^(-?\d+)\.0$", r"\1", other)  # as pandas saves a column of ids that has gaps

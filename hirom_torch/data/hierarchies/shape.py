@@ -2,12 +2,10 @@
 
 import re
 import unicodedata
-import warnings
 
 import numpy as np
 
-from ..._util.files import PathLike
-from ...errors import InputError, InputWarning, some
+from ...errors import InputError, some
 from ...hierarchy import Hierarchy, split_path
 from .codes import are_codes
 
@@ -17,33 +15,35 @@ FIELD_NAMES = {
 }
 UPSIDE_DOWN_TOPS = 4
 ODD_ONLY_CHILDREN = 4  # a small example may have so many, and no siblings among its leaves
-TOO_MANY_CHAINS = 20  # no real hierarchy has so many tops without a fork below them
 CONVERT = "convert it to a table with the columns parent and child, or set its format if the labels are right"
-_MARKUP = re.compile(r"""[\[{]\s*["'\[{]|</|<[a-z]+ \w+=|.*(\w:\w+ .* [;.]$|\t.*\t|\x00)""")
+_MARKUP = re.compile(r"""[\[{]\s*["'\[{]|</|<[a-z]+ \w+=|.*(\w:\w+ .* [;.]$|\t.*\t|\x00)|([-=_*~#])\2{3,}$""")
 
 
-def check_hierarchy(hierarchy: Hierarchy, path: PathLike, is_certain: bool) -> None:
-    """`is_certain` if the file's syntax or the user said how to read it."""
-    _warn_of_alike(hierarchy, path)
-    if is_certain:
-        return
-
+def check_hierarchy(hierarchy: Hierarchy) -> None:
+    """For one whose file did not say how to read it, and nor did the user."""
     child_counts = np.diff(hierarchy.structure.child_start)
     parent_counts = np.diff(hierarchy.structure.parent_start)
     _check_names(hierarchy, child_counts, parent_counts)
     _check_direction(hierarchy, child_counts, parent_counts)
-    _check_siblings(hierarchy, child_counts, parent_counts, path)
-    _warn_of_paths_at_top(hierarchy, parent_counts, path)
+    _check_siblings(hierarchy, child_counts, parent_counts)
+    _check_alike(hierarchy, child_counts, parent_counts)
+    _check_paths_at_top(hierarchy, parent_counts)
 
 
-def _warn_of_alike(hierarchy: Hierarchy, path: PathLike) -> None:
-    first: dict[str, str] = {}
-    pairs = [(first.setdefault(_bare(name), name), name) for name in hierarchy.names]
-    if alike := [f"{one} / {other}" for one, other in pairs if one != other]:
-        message = (
-            f"{path}: names that differ only in letter case or spacing, or a period, are kept apart: {some(alike)}"
-        )
-        warnings.warn(message, InputWarning, stacklevel=4)
+def _check_alike(hierarchy: Hierarchy, child_counts: np.ndarray, parent_counts: np.ndarray) -> None:
+    """Two spellings of one name split its branch. In different places, they are evidently two labels."""
+    first: dict[str, int] = {}
+    for label, name in enumerate(hierarchy.names):
+        other = first.setdefault(_bare(name), label)
+        if other == label or not (child_counts[label] or child_counts[other]):
+            continue
+
+        parents = hierarchy.structure.main_parent
+        if not parent_counts[other] or parents[other] == parents[label]:
+            raise InputError(
+                f"{hierarchy.names[other]!r} and {name!r} differ only in letter case, spacing or a period; "
+                "spell them alike, or set the file's format if they are two labels"
+            )
 
 
 def _bare(name: str) -> str:
@@ -69,33 +69,30 @@ def _check_direction(hierarchy: Hierarchy, child_counts: np.ndarray, parent_coun
         )
 
 
-def _check_siblings(hierarchy: Hierarchy, child_counts: np.ndarray, parent_counts: np.ndarray, path: PathLike) -> None:
+def _check_siblings(hierarchy: Hierarchy, child_counts: np.ndarray, parent_counts: np.ndarray) -> None:
     """Where an id, a count or a description was taken for a label, no leaf has a sibling."""
     is_leaf = child_counts == 0
     above_leaves = hierarchy.structure.parents[np.repeat(is_leaf, parent_counts)]
     if len(above_leaves) < max(ODD_ONLY_CHILDREN, is_leaf.sum() / 2) or child_counts[above_leaves].max() > 1:
         return
 
+    if are_codes(hierarchy.names):
+        return
+
     parent = hierarchy.names[above_leaves[0]]
     (child,) = hierarchy.children(parent)
-    message = (
+    raise InputError(
         f"no leaf has a sibling: {child[:60]!r} is alone below {parent[:60]!r}, and so on. If ids, counts or "
         "descriptions stand beside the labels, make it a table with a header such as id,name,description or id,path; "
         "if it is right, set its format"
     )
 
-    are_chains = child_counts.max() == 1  # real paths may fork, and end in an only child that fills their last level
-    if are_chains and len(above_leaves) >= TOO_MANY_CHAINS and not are_codes(hierarchy.names):
-        raise InputError(message)
-    warnings.warn(f"{path}: {message}", InputWarning, stacklevel=4)
 
-
-def _warn_of_paths_at_top(hierarchy: Hierarchy, parent_counts: np.ndarray, path: PathLike) -> None:
+def _check_paths_at_top(hierarchy: Hierarchy, parent_counts: np.ndarray) -> None:
     """As where parents are given by their paths, and the labels themselves by their names."""
     tops = {hierarchy.titles[label] for label in np.flatnonzero(parent_counts == 0)}
     if cut_off := sorted(top for top in tops if len(parts := split_path(top)) > 1 and parts[0] in tops):
-        message = (
-            f"{path}: {cut_off[0]!r} is read as one name at the top; "
-            "if it is a path, give each label's whole path in a column called path, and no column of parents"
+        raise InputError(
+            f"{cut_off[0]!r} would be one name at the top; if it is a path, give each label's whole path in a column "
+            "called path, and no column of parents; if it is a name, set the file's format"
         )
-        warnings.warn(message, InputWarning, stacklevel=4)

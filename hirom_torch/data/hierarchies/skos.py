@@ -1,14 +1,18 @@
 """SKOS thesauri, as Turtle, N-Triples or RDF/XML."""
 
+import logging
 import re
 from collections import Counter
 from typing import Any
 
 from ..._util.files import PathLike, whole_text
+from ..._util.progress import log
 from ...errors import InputError, require, some
 from ...hierarchy import Hierarchy
 
 BASE = "http://unnamed.invalid/"  # for relative names, which would otherwise depend on where the file lies
+SKOS_XL = "http://www.w3.org/2008/05/skos-xl#"
+_RELATION = re.compile(r"[#/](broader|narrower)(Transitive|Generic|Partitive|Instantial)?$")
 
 
 def read_skos(path: PathLike, language: str | None, encoding: str) -> Hierarchy:
@@ -17,10 +21,8 @@ def read_skos(path: PathLike, language: str | None, encoding: str) -> Hierarchy:
     skos = rdflib.SKOS
     graph = _parsed(whole_text(path, encoding), rdflib)
 
-    edges = {
-        *graph.subject_objects(skos.narrower),
-        *((above, below) for below, above in graph.subject_objects(skos.broader)),
-    }
+    _add_plain_labels(graph, rdflib)
+    edges = _edges(graph)
     deprecated = {concept for concept, value in graph.subject_objects(rdflib.OWL.deprecated) if value.lower() == "true"}
     described = {
         *graph.subjects(rdflib.RDF.type, skos.Concept),
@@ -63,18 +65,51 @@ def read_skos(path: PathLike, language: str | None, encoding: str) -> Hierarchy:
     return hierarchy
 
 
+def _add_plain_labels(graph: Any, rdflib: Any) -> None:
+    """SKOS-XL gives each label an address of its own."""
+    extended = rdflib.Namespace(SKOS_XL)
+    for kind in ("prefLabel", "altLabel", "hiddenLabel"):
+        for concept, text in list(graph.subject_objects(extended[kind] / extended.literalForm)):
+            graph.add((concept, rdflib.SKOS[kind], text))
+
+
+def _edges(graph: Any) -> set[tuple[Any, Any]]:
+    """A transitive relation also lists distant ancestors, so it counts only where nothing else gives a parent."""
+    direct: set[tuple[Any, Any]] = set()
+    ancestors: dict[Any, set[Any]] = {}
+    for relation in filter(None, map(_RELATION.search, set(graph.predicates()))):
+        for pair in graph.subject_objects(relation.string):
+            above, below = pair if relation[1] == "narrower" else pair[::-1]
+            if relation[2] != "Transitive":
+                direct.add((above, below))
+            elif above != below:
+                ancestors.setdefault(below, set()).add(above)
+
+    for concept in ancestors.keys() - {below for _, below in direct}:
+        distant = set().union(*(ancestors.get(above, ()) for above in ancestors[concept]))
+        direct |= {(above, concept) for above in ancestors[concept] - distant}
+    return direct
+
+
 def _parsed(text: str, rdflib: Any) -> Any:
     """From the text, since given a name rdflib would also open URLs."""
     is_xml = re.match(r"\s*<[?!]|\s*<(\w+:)?RDF\b", text)
     if is_xml and re.search(r"<!ENTITY[^>]*(&\w+;|SYSTEM|PUBLIC|[^>]{1000})", text):
         raise InputError("its XML entities refer to other entities or files, which is not read; save it as Turtle")
 
+    complaints: list[logging.LogRecord] = []
+    logger = logging.getLogger("rdflib.term")
+    logger.addFilter(complaints.append)  # which returns None, and so drops them
     try:
         return rdflib.Graph().parse(data=text, format="xml" if is_xml else "turtle", publicID=BASE)
     except Exception as error:  # each of rdflib's parsers raises its own kinds
         raise InputError(
             f"not valid {'RDF/XML' if is_xml else 'Turtle'}: {' '.join(str(error).split())[:200]}"
         ) from None
+    finally:
+        logger.removeFilter(complaints.append)
+        if complaints:
+            log.info("Some addresses or values in the SKOS file are not well formed, and are taken as written.")
 
 
 def _language(labels: list[Any], wanted: str | None) -> str:

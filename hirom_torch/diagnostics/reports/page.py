@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import pandas as pd
@@ -15,6 +15,13 @@ from matplotlib.figure import Figure
 
 from ..._util.files import PathLike, replacing
 from ..._util.showing import decimals
+
+
+class Picture(NamedTuple):
+    """Thumbnails as JPEG files' bytes, under one caption."""
+
+    caption: str
+    thumbnails: list[bytes]
 
 
 class Page:
@@ -51,6 +58,16 @@ class Page:
             figure.savefig(drawing := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
         source = base64.b64encode(drawing.getvalue()).decode()
         self.parts.append(f'<img alt="{escape(description)}" src="data:image/svg+xml;base64,{source}">')
+
+    def gallery(self, pictures: Sequence[Picture]) -> None:
+        figures = []
+        for caption, thumbnails in pictures:
+            sources = (f"data:image/jpeg;base64,{base64.b64encode(thumbnail).decode()}" for thumbnail in thumbnails)
+            images = "".join(f'<img alt="{escape(caption)}" src="{source}">' for source in sources)
+            figures.append(f"<figure>{images}<figcaption>{escape(caption)}</figcaption></figure>")
+
+        if figures:
+            self.parts.append(f'<div class="gallery">{"".join(figures)}</div>')
 
     def write(self, path: PathLike) -> None:
         head = (

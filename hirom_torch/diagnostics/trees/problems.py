@@ -23,6 +23,10 @@ from .nodes import Predictor
 PRESENCE_WORDS = ("1", "true", "t", "yes", "y", "present", "presence", "positive", "pos")
 
 
+class GuessedPresence(InputWarning):
+    """An estimator takes the second class, as scikit-learn's do. The command, which gives advice, does not guess."""
+
+
 @dataclass
 class Problem:
     """`x` is (predictors, rows), and `order` sorts each of its lines. `y` is 1 for `classes[1]`, presence."""
@@ -127,5 +131,5 @@ def _two_classes(target: np.ndarray, positive: Any) -> np.ndarray:
         message = (
             f"taking {str(classes[1])!r} for presence and {str(classes[0])!r} for absence; set positive to swap them"
         )
-        warnings.warn(message, InputWarning, stacklevel=2)
+        warnings.warn(message, GuessedPresence, stacklevel=2)
     return classes

@@ -1,20 +1,22 @@
 """One entrance to every data reader."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from ..._util.files import PathLike, extension
-from ..._util.progress import progress
+from ..._util.progress import log, progress
 from ...data import images
 from ...data.arff import read_arff
 from ...data.frames import format_of
 from ...data.libsvm import read_libsvm
 from ...data.options import ReadOptions
-from ...data.rows import Rows, Schema, concatenate, row_numbers
-from ...errors import InputError, InputWarning
+from ...data.rows import Rows, Schema, concatenate
+from ...errors import InputError
 from .. import kind_of
+from ..base import require_input
 from .joining import with_label_file, with_one_row_an_id
 from .reviewed import with_reviews_applied
 from .tables import read_table
@@ -76,23 +78,30 @@ def read_chunks(
                 options = schema.options
 
             if rows.is_numbered:
-                rows = replace(rows, ids=row_numbers(len(rows), after=rows_read))
+                rows = replace(rows, ids=[str(rows_read + int(number)) for number in rows.ids])
             elif reader is images.read_image_folder and len(sources) > 1:
                 rows = replace(rows, ids=[images.path_as_id(place) for place in rows.places])
-            rows_read += len(rows)
-            numbered.add(rows.is_numbered)
+            rows_read = int(rows.ids[-1]) if rows.is_numbered and len(rows) else rows_read + len(rows)
 
-            rows = kind_of(schema).check(rows, options)
+            numbered.add(rows.is_numbered)
+            if len(numbered) > 1 and not labelled:
+                raise InputError(f"only some of the files have ids, so ids could repeat; give {path} on its own")
+
+            kind = kind_of(schema)
+            lacking = kind.lacks_input(rows.inputs, schema)
+            if options.skip_unreadable and lacking.any():
+                log.info("%s rows without an image are left out.", f"{lacking.sum():,}")
+                rows = rows.take(np.flatnonzero(~lacking))
+            else:
+                require_input(lacking, rows.places.__getitem__)
+
+            rows = kind.check(rows, options)
             rows_kept += len(rows)
             if len(rows):
                 yield rows
 
         if not rows_kept:
             raise InputError(f"{path} has no {'readable images' if Path(path).is_dir() else 'rows'}")
-
-    if len(numbered) > 1:
-        message = "only some of the files have ids; the rows of the others are numbered, so ids may repeat"
-        warnings.warn(message, InputWarning, stacklevel=2)
 
 
 def as_paths(paths: Paths) -> Sequence[PathLike]:

@@ -12,17 +12,20 @@ from ..._util.progress import log
 from ...data.cells import cell_text, column_key, find_column
 from ...data.frames import Chunk, read_frames
 from ...data.labels import label_column_names, require_label_columns, table_labels
-from ...data.options import WAYS_TO_LABEL, ReadOptions
+from ...data.options import WAYS_TO_LABEL, ReadOptions, as_list
 from ...data.rows import Rows
 from ...errors import InputError, InputWarning, some
 
 ID_NAMES = ("id", "entryid", "entry", "accession", "protein", "image", "file", "filename")
 LABEL_NAMES = ("labels", "label", "term", "terms")
 REPEATED_SHARE = 0.3
+FEW_UNLISTED = 0.05
 
 
 def with_label_file(rows: Rows, options: ReadOptions) -> Rows:
-    """Rows that the file does not mention are left out: nothing says that they have no labels."""
+    """Nothing says whether a row that the file does not mention has no labels, so only a few may be left out."""
+    if options.unlisted_rows not in (None, "none", "unlabelled"):
+        raise InputError(f"unlisted_rows must be none or unlabelled; found {options.unlisted_rows!r}")
     if rows.is_numbered:
         raise InputError(f"the labels in {options.labels} are joined by id, and the rows have none; set id_column")
 
@@ -30,6 +33,7 @@ def with_label_file(rows: Rows, options: ReadOptions) -> Rows:
     is_folder = rows.schema.kind == "image" and not rows.schema.columns
     spellings = [[row_id, Path(row_id).name, Path(row_id).stem] if is_folder else [row_id] for row_id in rows.ids]
     by_id = _read_label_file(options, {spelling for own in spellings for spelling in own})
+    by_id = _with_zeros_restored(by_id, rows.ids)
     labels = [next((by_id[spelling] for spelling in own if spelling in by_id), None) for own in spellings]
 
     lacking = [row_id for row_id, own in zip(rows.ids, labels) if own is None]
@@ -37,11 +41,27 @@ def with_label_file(rows: Rows, options: ReadOptions) -> Rows:
         raise InputError(
             f"{options.labels} has the ids {some(by_id, most=3)}, and the rows have {some(rows.ids, most=3)}"
         )
+    if options.unlisted_rows == "none":
+        return replace(rows, labels=[own or [] for own in labels])
+    if options.unlisted_rows is None and len(lacking) > max(1, FEW_UNLISTED * len(rows)):
+        raise InputError(
+            f"{options.labels} lacks {len(lacking):,} of {len(rows):,} rows, such as {some(lacking, most=3)}, and has "
+            f"ids such as {some(by_id, most=3)}. If those rows belong nowhere, set unlisted_rows to none; "
+            "if they are not labelled yet, to unlabelled"
+        )
     if lacking:
         message = f"{len(lacking):,} rows are left out, which {options.labels} lacks: {some(lacking, most=3)}"
         warnings.warn(message, InputWarning, stacklevel=2)
 
     return replace(rows, labels=labels).take([row for row, own in enumerate(labels) if own is not None])
+
+
+def _with_zeros_restored(by_id: dict[str, list[str]], ids: list[str]) -> dict[str, list[str]]:
+    """A spreadsheet turns 001 into 1. They are one id, unless either file tells such spellings apart."""
+    ours, theirs = ({name.lstrip("0"): name for name in names} for names in (ids, by_id))
+    if len(ours) < len(set(ids)) or len(theirs) < len(by_id):
+        return by_id
+    return {ours.get(bare, name): by_id[name] for bare, name in theirs.items()}
 
 
 def _read_label_file(options: ReadOptions, ids: set[str]) -> dict[str, list[str]]:
@@ -51,7 +71,9 @@ def _read_label_file(options: ReadOptions, ids: set[str]) -> dict[str, list[str]
     id_names = [options.id_column] if options.id_column else ID_NAMES
 
     by_id: dict[str, dict[str, None]] = {}
-    for number, chunk in enumerate(read_frames(path, options, [*id_names, *LABEL_NAMES, options.label_column or ""])):
+    for number, chunk in enumerate(
+        read_frames(path, options, [*id_names, *LABEL_NAMES, *as_list(options.label_column)])
+    ):
         first, *others = chunk.frame.columns
         id_column = next(filter(None, (find_column(name, chunk.frame) for name in id_names)), None)
         own_options = options
@@ -105,13 +127,18 @@ def with_one_row_an_id(rows: Rows) -> Rows:
             merged.setdefault(first_row.setdefault(key, row), {}).update(dict.fromkeys(rows.labels[row] or ()))
 
     differing = sum(times[keys[row]] for row, labels in merged.items() if len(labels) > len(rows.labels[row] or ()))
-    if rows.is_numbered and not is_table and differing > REPEATED_SHARE * len(rows):
-        message = f"{differing:,} rows repeat an input with other labels; an id column would merge them"
-        warnings.warn(message, InputWarning, stacklevel=2)
-    if rows.is_numbered or not differing:
+    if not differing or (rows.is_numbered and (is_table or not _has_a_row_for_each_label(rows, keys, differing))):
         return rows
 
     kept = [row for row, key in enumerate(keys) if first_row.get(key, row) == row]
-    log.info("%s rows become %s, since rows with the same id hold one label each.", f"{len(rows):,}", f"{len(kept):,}")
+    log.info(
+        "%s rows become %s, since rows with the same input hold one label each.", f"{len(rows):,}", f"{len(kept):,}"
+    )
     labels = [list(merged[row]) if row in merged else own for row, own in enumerate(rows.labels)]
     return replace(rows, labels=labels).take(kept)
+
+
+def _has_a_row_for_each_label(rows: Rows, keys: list[object], differing: int) -> bool:
+    """Without ids. Where people merely disagree, they sometimes agree too, and a row then stands twice."""
+    pairs = {(key, tuple(labels or ())) for key, labels in zip(keys, rows.labels)}
+    return differing > REPEATED_SHARE * len(rows) and len(pairs) >= 0.98 * len(rows)

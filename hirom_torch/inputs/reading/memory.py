@@ -15,8 +15,9 @@ from ...data.options import ReadOptions
 from ...data.rows import Rows, Schema, row_numbers
 from ...errors import InputError
 from .. import KINDS, kind_of
+from ..base import require_input
 from .reviewed import review_of, with_reviews_applied
-from .tables import group_names, infer_schema
+from .tables import decimal_of, infer_schema, table_rows
 
 SOURCE = "the data"
 
@@ -51,15 +52,18 @@ def make_rows(
     claimed = None if isinstance(inputs, pd.DataFrame) else _claim(inputs, options)
     if claimed:
         values = kind_of(claimed).from_values(inputs)
+        require_input(kind_of(claimed).lacks_input(values, claimed))
         return Rows(schema or claimed, values, names, row_numbers(count), places, is_numbered=True)
 
     frame = inputs if isinstance(inputs, pd.DataFrame) else _as_frame(inputs, schema)
-    schema = schema or _schema_of(frame, names, options)
-    values = kind_of(schema).from_table(Chunk(frame, places), schema, options, SOURCE)
-    rows = Rows(schema, values, names, row_numbers(count), places, is_numbered=True, groups=group_names(frame, options))
-    return with_reviews_applied(
-        replace(rows, review=review_of(Chunk(frame, places), names, options) if labels is None else None)
-    )
+    if schema is None:
+        schema = _schema_of(frame, names, options)
+        schema = replace(schema, decimal=options.decimal or decimal_of(frame, schema))
+
+    chunk = Chunk(frame, places, schema.decimal)
+    rows = replace(table_rows(chunk, names, schema, options, SOURCE), ids=row_numbers(count), is_numbered=True)
+    require_input(kind_of(schema).lacks_input(rows.inputs, schema))
+    return with_reviews_applied(replace(rows, review=review_of(chunk, names, options) if labels is None else None))
 
 
 def _own_labels(inputs: Any, places: list[str], options: ReadOptions) -> list[list[str]]:

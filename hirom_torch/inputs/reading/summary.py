@@ -8,6 +8,7 @@ import scipy.sparse
 from ...data.rows import Rows, Schema
 from ...errors import some
 from ...hierarchy import Hierarchy, join_path, split_path
+from ...hierarchy.label_text import has_meaningful_names
 
 SHOWN = 6
 
@@ -21,7 +22,8 @@ def summary(rows: Rows, hierarchy: Hierarchy, target: scipy.sparse.csr_array) ->
     kind = (
         "flat" if hierarchy.depth == 1 else f"in a {'tree' if hierarchy.is_tree else 'DAG'} of depth {hierarchy.depth}"
     )
-    return [*lines, f"Labels: {len(hierarchy):,}, {kind}. For example: {example_path(hierarchy, target)}"]
+    names = "" if has_meaningful_names(hierarchy) else " They are codes, and have no names."
+    return [*lines, f"Labels: {len(hierarchy):,}, {kind}.{names} For example: {example_path(hierarchy, target)}"]
 
 
 def columns_by_use(schema: Schema) -> dict[str, list[str]]:

@@ -12,11 +12,11 @@ import pandas as pd
 from ..._util.files import PathLike
 from ...data.cells import cell_text, column_key, find_column, require_column, unescaped
 from ...data.frames import Chunk, read_frames
-from ...data.labels import further_label_columns, label_column_names, require_label_columns, table_labels
-from ...data.numbers import decimal_shown
+from ...data.labels import label_column_names, refuse_further_labels, require_label_columns, table_labels
+from ...data.numbers import as_numbers, decimal_shown
 from ...data.options import WAYS_TO_LABEL, ReadOptions, as_list
-from ...data.rows import Rows, Schema, object_array, row_numbers
-from ...errors import InputWarning, some
+from ...data.rows import Rows, Schema, object_array
+from ...errors import InputError, InputWarning
 from .. import KINDS, kind_of
 from .reviewed import review_of
 
@@ -30,11 +30,12 @@ COUNTED_ROWS = 10
 
 def read_table(path: PathLike, options: ReadOptions, schema: Schema | None, labelled: bool) -> Iterator[Rows]:
     label_names = options.level_columns or as_list(options.label_columns or options.label_column) or ["labels", "label"]
-    input_names = as_list(options.text_columns) or [options.image_column or "image", "text", "sequence"]
+    input_names = as_list(options.text_columns) or [*as_list(options.image_column or "image"), "text", "sequence"]
     expected = [*label_names, options.id_column or "id", *(schema.columns if schema else input_names)]
     has_labels = labelled and not options.labels
 
     decimal = schema.decimal if schema else None
+    unlabelled = 0
     for chunk in read_frames(path, options, expected):
         frame = chunk.frame
         if _is_reviewed(frame, options):
@@ -53,22 +54,39 @@ def read_table(path: PathLike, options: ReadOptions, schema: Schema | None, labe
             schema = infer_schema(frame, label_columns, options, path)
 
         # A number such as 1.200 is read as the file's other numbers show, or else as those of training did.
-        numbers = {column_key(name) for name, kind in schema.columns.items() if kind == "number"}
-        decimal = decimal_shown(column for name, column in frame.items() if column_key(name) in numbers) or decimal
+        decimal = decimal_of(frame, schema) or decimal
         schema = replace(schema, decimal=options.decimal or decimal) if is_first else schema
         chunk = chunk._replace(likely_decimal=decimal or chunk.likely_decimal)
 
         labels: list[Any] = table_labels(chunk, label_columns, options) if has_labels else [None] * len(frame)
         rows = table_rows(chunk, labels, schema, options, path)
         review = review_of(chunk, labels, options) if has_labels else None
-        yield replace(rows, review=review) if labelled else replace(rows, cells=frame)
+        rows = replace(rows, review=review) if labelled else replace(rows, cells=frame)
+
+        if has_labels and len(kept := chunk.having(label_columns)) < len(rows):
+            unlabelled += len(rows) - len(kept)
+            rows = rows.take(kept)
+        yield rows
+
+    if unlabelled:
+        message = f"{path}: {unlabelled:,} records lack the field of labels, and are left out; [] means no labels"
+        warnings.warn(message, InputWarning, stacklevel=2)
+
+
+def decimal_of(frame: pd.DataFrame, schema: Schema) -> str | None:
+    numbers = {column_key(name) for name, kind in schema.columns.items() if kind == "number"}
+    return decimal_shown(column for name, column in frame.items() if column_key(name) in numbers)
 
 
 def infer_schema(frame: pd.DataFrame, label_columns: list[str], options: ReadOptions, source: object) -> Schema:
     others = frame.loc[:, ~frame.columns.isin([*label_columns, find_column(options.id_column or "id", frame)])]
     left_out = _no_features(others, label_columns, options, source)
-    if options.group_column:
-        left_out[require_column(options.group_column, list(frame), source)] = "it names the groups"
+    for name, reason in [
+        (options.group_column, "it names the groups"),
+        (options.weight_column, "it holds the weights"),
+    ]:
+        if name:
+            left_out[require_column(name, list(frame), source)] = reason
     features = others.loc[:, ~others.columns.isin(list(left_out))]
 
     claims = (kind.claim_table(features, options, source) for kind in reversed(KINDS.values()))
@@ -76,19 +94,31 @@ def infer_schema(frame: pd.DataFrame, label_columns: list[str], options: ReadOpt
 
     # Columns beside a text or an image are used only when named, since they often give the answer away.
     used = {column_key(re.sub(r"\[0\]$", "", name)) for name in schema.columns} | set(map(column_key, schema.columns))
-    return replace(schema, left_out=left_out | {name: NOT_NAMED for name in features if column_key(name) not in used})
+    unused = {name: NOT_NAMED for name in features if column_key(name) not in used}
+    return replace(schema, left_out=left_out | unused | schema.left_out)
 
 
 def table_rows(chunk: Chunk, labels: list[Any], schema: Schema, options: ReadOptions, source: object) -> Rows:
     inputs = kind_of(schema).from_table(chunk, schema, options, source)
-    groups = group_names(chunk.frame, options)
-
     id_column = find_column(options.id_column or "id", chunk.frame)
     if id_column is None:
-        return Rows(schema, inputs, labels, row_numbers(len(labels)), chunk.places, is_numbered=True, groups=groups)
+        ids = list(map(str, np.cumsum(chunk.steps or [1] * len(labels))))
+    else:
+        ids = [unescaped(cell_text(cell)) for cell in chunk.frame[id_column].tolist()]
 
-    ids = [unescaped(cell_text(cell)) for cell in chunk.frame[id_column].tolist()]
-    return Rows(schema, inputs, labels, ids, chunk.places, groups=groups)
+    rows = Rows(schema, inputs, labels, ids, chunk.places, is_numbered=id_column is None)
+    return replace(rows, groups=group_names(chunk.frame, options), weights=row_weights(chunk, options))
+
+
+def row_weights(chunk: Chunk, options: ReadOptions) -> np.ndarray | None:
+    column = options.weight_column and find_column(options.weight_column, chunk.frame)
+    if not column:
+        return None
+
+    weights = as_numbers(chunk.frame[column], chunk.places.__getitem__, options.decimal, chunk.likely_decimal)
+    if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
+        raise InputError(f"{chunk.places[bad[0]]}: the weight in {column!r} must be a number, 0 or more")
+    return weights
 
 
 def group_names(frame: pd.DataFrame, options: ReadOptions) -> np.ndarray | None:
@@ -114,19 +144,10 @@ def _no_features(frame: pd.DataFrame, label_columns: list[str], options: ReadOpt
     if find_column("probabilities", frame):
         reasons |= {name: "hirom predict wrote it" for name in candidates if OUR_COLUMNS.fullmatch(column_key(name))}
 
-    further = [
-        name
-        for name in further_label_columns(candidates, label_columns)
-        if not find_column(name, as_list(options.ignore_columns))
-    ]
-    if further and not options.label_columns:
-        message = (
-            f"{source}: {some(further)} seem to hold labels, and are left out; join all labels in one column with |"
-        )
-        warnings.warn(message, InputWarning, stacklevel=2)
-        reasons |= dict.fromkeys(further, "it seems to hold more labels")
-
-    return {str(name): reason for name, reason in (reasons | dict.fromkeys(ignored, "in ignore_columns")).items()}
+    reasons |= dict.fromkeys(ignored, "in ignore_columns")
+    if not options.label_columns:
+        refuse_further_labels(candidates.drop(columns=list(reasons), errors="ignore"), label_columns, source)
+    return {str(name): reason for name, reason in reasons.items()}
 
 
 def _counts_rows(name: str, column: pd.Series) -> bool:

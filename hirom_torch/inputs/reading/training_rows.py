@@ -1,5 +1,6 @@
 """Reading all that a fit takes from its data."""
 
+import inspect
 import warnings
 from typing import Any
 
@@ -25,7 +26,7 @@ from .summary import summary
 
 FEW_EMPTY_ROWS = 20
 FEW_EMPTY_SHARE = 0.2
-HIERARCHY_OPTIONS = ("format", "subtree", "namespace", "path_names", "separator", "encoding", "language")
+HIERARCHY_OPTIONS = list(inspect.signature(read_hierarchy).parameters)[1:]
 
 
 def read_training_rows(
@@ -71,7 +72,8 @@ def read_training_rows(
     if not 0 < val_fraction < 1 or (batch_size is not None and batch_size < 1):
         raise InputError("val_fraction must lie between 0 and 1, and batch_size must be 1 or more")
 
-    given = _given_hierarchy(hierarchy, hierarchy_options or {}, reading)
+    hierarchy_options = {"separator": reading.path_separator, **(hierarchy_options or {})}
+    given = None if hierarchy is None else hierarchy_from(hierarchy, hierarchy_options)
     train_rows = _read_training(train, given, reading, _earlier)
     pairs = read_label_map(label_map)
     if given is None and _earlier_labels is not None:
@@ -131,13 +133,13 @@ def _sources(train: Any, val: Any, test: Any, dataset: str | None) -> list[Any]:
     return [given or found for given, found in zip((train, val, test), named)]
 
 
-def _given_hierarchy(source: Any, options: dict[str, Any], reading: ReadOptions) -> Hierarchy | None:
-    if source is None or isinstance(source, Hierarchy):
+def hierarchy_from(source: Any, options: dict[str, Any]) -> Hierarchy:
+    if isinstance(source, Hierarchy):
         return source
     if unknown := options.keys() - set(HIERARCHY_OPTIONS):
         raise InputError(f"hierarchy_options takes {', '.join(HIERARCHY_OPTIONS)}; found {some(unknown)}")
 
-    return read_hierarchy(source, **{"separator": reading.path_separator, **options})
+    return read_hierarchy(source, **options)
 
 
 def _read_training(source: Any, hierarchy: Hierarchy | None, reading: ReadOptions, earlier: Schema | None) -> Rows:
@@ -162,7 +164,8 @@ def _without_unlabelled(rows: Rows, target: Any, hierarchy: Hierarchy, meaning: 
         return rows.take(labelled), target[labelled]
 
     # A 0 in a column of its own, or a format in which every row lists its labels, leaves no doubt.
-    is_explicit = rows.schema.options.label_columns or rows.hierarchy or rows.schema.kind == "sparse"
+    options = rows.schema.options
+    is_explicit = options.label_columns or options.unlisted_rows or rows.hierarchy or rows.schema.kind == "sparse"
     if meaning is None and not is_explicit and empty > max(FEW_EMPTY_ROWS, FEW_EMPTY_SHARE * len(rows)):
         endings = most_specific(target[labelled], hierarchy)
         if len(np.unique(endings.indices)) > 1 and (np.diff(endings.indptr) == 1).mean() > 0.9:
@@ -188,14 +191,15 @@ def _check_same_columns(earlier: Schema, now: Schema) -> None:
 
 def _no_rows(hierarchy: Hierarchy, options: ReadOptions) -> Rows:
     """What a fit from the labels' names alone starts from."""
-    if options.image_column or options.feature_columns:
-        raise InputError("only texts can be compared with the labels' names: give --data.train FILE")
+    if options.feature_columns or (options.image_column and options.text_columns):
+        raise InputError("the labels' names can be compared with texts or with images alone: give --data.train FILE")
     if not has_meaningful_names(hierarchy):
         raise InputError(
             f"without training rows the labels need names, and these are only codes: {some(hierarchy.titles, most=3)}. "
             "Add a column name or description to the hierarchy file, or give --data.train FILE"
         )
 
-    log.info("There are no training rows, so texts are compared with the labels' names alone.")
-    schema = Schema("text", dict.fromkeys(as_list(options.text_columns or "text"), "text"), options)
+    kind = "image" if options.image_column else "text"
+    log.info("There are no training rows, so %ss are compared with the labels' names alone.", kind)
+    schema = Schema(kind, dict.fromkeys(as_list(options.image_column or options.text_columns or "text"), kind), options)
     return Rows(schema, object_array([]), [], [], [])

@@ -1,11 +1,13 @@
 """The settings of a network that a recipe leaves out, worked out from the training rows."""
 
 import math
+from typing import Any
 
 import numpy as np
 import scipy.sparse
 import torch
 
+from ...backbones import is_from_transformers
 from ...recipe import Recipe
 
 MOST_MEMBERS = 10
@@ -20,9 +22,13 @@ def batch_size_for(rows: int, labels: int) -> int:
     return max(8, min(size, (1 << 22) // labels))
 
 
-def for_dense(recipe: Recipe, x: np.ndarray, target: scipy.sparse.csr_array, batch_size: int) -> Recipe:
-    """Heavy regularisation where the features say little about the labels, and light where they say much."""
-    rows, features = x.shape
+def for_dense(recipe: Recipe, x: np.ndarray, target: scipy.sparse.csr_array, batch_size: int, rows: int = 0) -> Recipe:
+    """Heavy regularisation where the features say little about the labels, and light where they say much.
+
+    `rows` counts all of them, where `x` is only a sample.
+    """
+    rows = rows or len(x)
+    features = x.shape[1]
     labels = target.shape[1]
     explained = explained_share(x, target)
 
@@ -70,10 +76,17 @@ def for_fine_tuning(recipe: Recipe, rows: int, batch_size: int) -> Recipe:
         members=1,
         epochs=min(20, _epochs(rows, batch_size, steps=1_000, least=3)),
         lr=2e-3,
-        backbone_lr=1e-4,
+        backbone_lr=1e-3 if recipe.lora_rank else 1e-4,
         weight_decay=0.01,
         marginal_weight=0.0,
     )
+
+
+def for_own_module(recipe: Recipe, rows: int, batch_size: int) -> Recipe:
+    """One that comes from timm or Hugging Face is taken to be pretrained."""
+    backbone: Any = recipe.backbone
+    is_pretrained = is_from_transformers(backbone) or hasattr(backbone, "pretrained_cfg")
+    return for_fine_tuning(recipe if is_pretrained else recipe.filled(backbone_lr=recipe.lr or 2e-3), rows, batch_size)
 
 
 def explained_share(x: np.ndarray, target: scipy.sparse.csr_array) -> float:
