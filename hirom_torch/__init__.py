@@ -40,7 +40,7 @@ _MODULES = {
         "smin",
     ],
     "backbones": ["MLP", "Linear"],
-    "model": ["HierarchicalClassifier", "load"],
+    "model": ["HierarchicalClassifier", "from_scores", "load"],
     "evaluation": ["evaluate"],
     "inference.answers": ["answer"],
     "inference.files": ["predict_file"],

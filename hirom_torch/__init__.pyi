@@ -46,6 +46,7 @@ from .metrics import macro_f1 as macro_f1
 from .metrics import micro_average_precision as micro_average_precision
 from .metrics import smin as smin
 from .model import HierarchicalClassifier as HierarchicalClassifier
+from .model import from_scores as from_scores
 from .model import load as load
 from .training import Task as Task
 

@@ -1,6 +1,5 @@
 """One named batch of labelled rows, and how other forms of a batch become one."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,27 +8,29 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from ._util.checks import as_tensor, check_range, check_sets
-from .errors import InputError, InputWarning, some
+from ._util.checks import as_tensor, check_range, check_same_shape, check_sets
+from .errors import InputError, some
 from .hierarchy import Hierarchy
 from .hierarchy.counts import check_sparse_closed
 
 INPUT_KEYS = ("inputs", "input", "x", "image", "images", "pixel_values", "features")
 TARGET_KEYS = ("target", "targets", "labels", "label", "y")
+WEIGHT_KEYS = ("weights", "weight", "sample_weight")
 
 
 class Batch(NamedTuple):
     """Rows to train on or to score.
 
-    A pair `(inputs, target)` serves as well, and so does a dictionary with these names, which a `DataLoader` can
-    collate from single rows. There the target may also be `labels` or `y`, and the inputs `x`, `image` or the tensors
-    that a tokenizer gives.
+    A pair `(inputs, target)` serves as well, perhaps with the weights third. So does a dictionary with these names,
+    which a `DataLoader` can collate from single rows. There the target may also be `labels` or `y`, the weights
+    `sample_weight`, and the inputs `x`, `image` or the tensors that a tokenizer gives.
 
     Attributes:
         inputs: What the backbone takes.
         target: Closed label sets of shape (rows, labels), dense or sparse.
-        weights: Each row's weight in the loss, of shape (rows,).
+        weights: Each row's weight in the loss and in the scores, of shape (rows,).
         fold: For each row, the ensemble member that does not learn from it, and alone predicts it in validation.
+        known: Of the target's shape. Cells where it is False teach nothing, and count in no score.
 
     >>> batch = hr.Batch(torch.randn(1, 8), target, weights=torch.tensor([2.0]))
     >>> hr.evaluate(hr.HierarchicalClassifier(hr.MLP(8), h), [batch])["rows"]
@@ -40,6 +41,7 @@ class Batch(NamedTuple):
     target: Any
     weights: Tensor | None = None
     fold: Tensor | None = None
+    known: Tensor | None = None
 
 
 class Precomputed(NamedTuple):
@@ -55,20 +57,15 @@ class Precomputed(NamedTuple):
 
 def as_batch(batch: Any, labels: int) -> Batch:
     """A checked `Batch` with a dense bool target."""
-    inputs, target, weights, fold = _named(batch)
-    target = check_target(target, labels)
-
-    if weights is not None:
-        weights = check_weights(weights, target)
-    if fold is not None:
-        fold = _one_per_row(fold, "fold", target)
-
-    return Batch(inputs, target, weights, fold)
+    batch = _named(batch)
+    target = check_target(batch.target, labels)
+    return _with_checked_extras(batch._replace(target=target), target)
 
 
 def as_sparse_batch(batch: Any, hierarchy: Hierarchy) -> Batch:
-    """A checked `Batch` without its weights, whose target is a CSR array. A sparse one is never made dense."""
-    inputs, target, _, fold = _named(batch)
+    """A checked `Batch` whose target is a CSR array. A sparse one is never made dense."""
+    batch = _named(batch)
+    target = batch.target
     if isinstance(target, Tensor) and target.is_sparse and target.ndim == 2:
         entries = target.cpu().coalesce()
         target = scipy.sparse.coo_array((entries.values().numpy(), tuple(entries.indices().numpy())), target.shape)
@@ -81,8 +78,15 @@ def as_sparse_batch(batch: Any, hierarchy: Hierarchy) -> Batch:
 
     target = scipy.sparse.csr_array(target)
     check_sparse_closed(target, hierarchy)
-    return Batch(
-        inputs, target, fold=None if fold is None else _one_per_row(fold, "fold", torch.empty(target.shape[0], 0))
+    return _with_checked_extras(batch._replace(target=target), torch.empty(()).expand(target.shape))
+
+
+def _with_checked_extras(batch: Batch, like_target: Tensor) -> Batch:
+    _, _, weights, fold, known = batch
+    return batch._replace(
+        weights=None if weights is None else check_weights(weights, like_target),
+        fold=None if fold is None else _one_per_row(fold, "fold", like_target),
+        known=None if known is None else check_known(known, like_target),
     )
 
 
@@ -110,15 +114,22 @@ def _named(batch: Any) -> Batch:
         target_key = _first_key(batch, TARGET_KEYS)
         if target_key is None or len(batch) < 2:
             raise InputError(f"a batch that is a dictionary needs 'inputs' and 'target'; found {some(batch)}")
-        return Batch(_inputs_in(batch, target_key), batch[target_key], batch.get("weights"), batch.get("fold"))
+
+        weights = batch.get(_first_key(batch, WEIGHT_KEYS))
+        return Batch(_inputs_in(batch, target_key), batch[target_key], weights, batch.get("fold"), batch.get("known"))
 
     if not isinstance(batch, tuple | list) or len(batch) < 2:
         raise InputError(f"a batch must be (inputs, target) or an hr.Batch; found {type(batch).__name__}")
 
-    if len(batch) > 2:
-        message = "a batch's items after (inputs, target) are ignored; give weights or a fold by name, in an hr.Batch"
-        warnings.warn(message, InputWarning, stacklevel=1)
-    return Batch(batch[0], batch[1])
+    # Texts, such as ids or paths, cannot be meant for the loss.
+    inputs, target, *others = batch
+    numbers: list[Any] = [item for item in others if isinstance(item, Tensor | np.ndarray)]
+    if len(numbers) > 1 or not all(item.ndim == 1 and "float" in str(item.dtype) for item in numbers):
+        raise InputError(
+            "after (inputs, target) a batch may hold only each row's weight, as floats. Give a dictionary or an "
+            "hr.Batch with weights, fold or known by name; a dictionary's other entries are passed over"
+        )
+    return Batch(inputs, target, *numbers)
 
 
 def _inputs_in(batch: Mapping[str, Any], target_key: str | None) -> Any:
@@ -126,7 +137,7 @@ def _inputs_in(batch: Mapping[str, Any], target_key: str | None) -> Any:
     if key := _first_key(batch, INPUT_KEYS):
         return batch[key]
 
-    others = {name: value for name, value in batch.items() if name not in (target_key, "weights", "fold")}
+    others = {name: value for name, value in batch.items() if name not in (target_key, *WEIGHT_KEYS, "fold", "known")}
     tensors = {name: value for name, value in others.items() if isinstance(value, Tensor)}
     return next(iter(tensors.values())) if len(tensors) == 1 else tensors
 
@@ -141,7 +152,23 @@ def check_target(target: Any, labels: int) -> Tensor:
     elif isinstance(target, Tensor):
         target = target.to_dense()
 
+    if isinstance(target, Tensor) and target.ndim == 1 and len(target) != labels and not target.is_floating_point():
+        raise InputError(
+            f"target must have shape (rows, {labels}), one column per label; found {tuple(target.shape)}. "
+            "For class numbers, take the rows of hierarchy.encode(class_names) at those numbers"
+        )
     return check_sets(target, "target", labels)
+
+
+def check_known(known: Any, target: Tensor) -> Tensor:
+    known = check_sets(known, "known", target.shape[-1])
+    check_same_shape(target=target, known=known)
+    return known.to(target.device)
+
+
+def both_known(one: Tensor | None, other: Tensor | None) -> Tensor | None:
+    """None stands for everywhere."""
+    return other if one is None else one if other is None else one & other
 
 
 def check_weights(weights: Any, target: Tensor) -> Tensor:
@@ -154,6 +181,16 @@ def _one_per_row(values: Any, name: str, target: Tensor) -> Tensor:
     if tensor.shape != target.shape[:-1]:
         raise InputError(f"{name} must have shape {tuple(target.shape[:-1])}, one per row; found {tuple(tensor.shape)}")
     return tensor.to(target.device)
+
+
+def labelled_batch(inputs: Any, rows: Any, target: Any, weights: np.ndarray | None, unknown: Any) -> Batch:
+    """For some rows of a CSR target, of their weights, and of a CSR array of the cells that are not known."""
+    return Batch(
+        inputs,
+        target[rows],
+        None if weights is None else torch.from_numpy(weights[rows]).float(),
+        known=None if unknown is None else torch.from_numpy(~unknown[rows].toarray()),
+    )
 
 
 def sparse_target(target: scipy.sparse.csr_array) -> Tensor:

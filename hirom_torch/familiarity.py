@@ -65,10 +65,13 @@ class Familiarity:
         if kind_of(rows.schema).reads_text(rows.schema):
             words = np.union1d(words, word_hashes(texts_in(rows.inputs)[:MOST_TEXTS])[0])
 
+        return replace(self.with_centres(points), words=words, ranges=_widened(self.ranges, rows))
+
+    def with_centres(self, points: Tensor | None) -> "Familiarity":
         centres = self.centres
         if points is not None and len(new := centres_of(self._placed(points))[0]):
             centres = np.concatenate([centres.reshape(-1, new.shape[1]), new.numpy()])
-        return replace(self, words=words, centres=centres, ranges=_widened(self.ranges, rows))
+        return replace(self, centres=centres)
 
     def signals(self, head: Head, features: Any, inputs: Any, known_words: np.ndarray | None = None) -> np.ndarray:
         """Of shape (rows, signals). Higher is more familiar."""

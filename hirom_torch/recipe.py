@@ -63,6 +63,7 @@ class Recipe:
         lora_rank: Fine-tune a pretrained backbone by LoRA, at this rank. The saved model has the changes merged in.
         tokenizer: For a backbone of your own on texts, a Hugging Face tokenizer. Default: that of an AutoModel.
         width: The output width of a backbone of your own, if its last layer does not show it.
+        label_costs: A table with the column label, and cost or miss_cost or both. The model keeps them.
     """
 
     backbone: str | nn.Module | None = None
@@ -96,6 +97,7 @@ class Recipe:
     lora_rank: int | None = None
     tokenizer: str | None = None
     width: int | None = None
+    label_costs: str | None = None
 
     def __post_init__(self) -> None:
         if any(
@@ -114,6 +116,7 @@ class Recipe:
 
     def as_settings(self) -> dict[str, Any]:
         values = {own.name: getattr(self, own.name) for own in fields(self)}
+        del values["label_costs"]  # a path is the user's own business
         return {name: value for name, value in values.items() if isinstance(value, str | int | float | list | tuple)}
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from ..errors import InputError
 from .composite import Composite, MultiView, Views
-from .hub import bare_features, is_from_transformers
+from .hub import bare_features, is_from_transformers, without_peft
 from .image import ImageEncoder
 from .mlp import MLP, Linear, SparseMLP, members_of
 from .scores import LabelScores
@@ -34,8 +34,9 @@ __all__ = [
 
 
 def output_width(backbone: nn.Module) -> int:
-    if is_from_transformers(backbone) and backbone.base_model is backbone:
-        config: Any = backbone.config
+    inner = without_peft(backbone)
+    if is_from_transformers(inner) and inner.base_model is inner:
+        config: Any = inner.config
         return getattr(config, "hidden_size", None) or config.hidden_sizes[-1]
 
     for module in [backbone, *reversed(list(backbone.modules()))]:

@@ -89,10 +89,32 @@ def fresh_network(architecture: dict[str, Any]) -> nn.Module:
         return transformers.AutoModel.from_config(config, trust_remote_code=False, dtype=torch.float32)
 
 
+def without_peft(module: Any) -> Any:
+    return module.get_base_model() if hasattr(type(module), "get_base_model") else module
+
+
 def is_from_transformers(module: nn.Module) -> bool:
-    """Also inside a PeftModel."""
-    inner: Any = module.get_base_model() if hasattr(type(module), "get_base_model") else module  # type: ignore[operator]
-    return hasattr(type(inner), "main_input_name")
+    return hasattr(type(without_peft(module)), "main_input_name")
+
+
+def describe_auto_model(network: Any) -> dict[str, Any] | None:
+    """What `fresh_auto_model` takes, if that would give this very class."""
+    if not is_from_transformers(network) or network is not without_peft(network):
+        return None
+
+    mapping = require("transformers", "text").MODEL_MAPPING
+    if type(network.config) not in mapping or mapping[type(network.config)] is not type(network):
+        return None
+
+    architecture = safe_architecture(json.loads(network.config.to_json_string(use_diff=False)))
+    return {"architecture": architecture, "lacks_pooler": getattr(network, "pooler", True) is None}
+
+
+def fresh_auto_model(architecture: dict[str, Any], lacks_pooler: bool) -> nn.Module:
+    network: Any = fresh_network(safe_architecture(architecture))
+    if lacks_pooler:
+        network.pooler = None
+    return network
 
 
 def bare_features(network: nn.Module, x: Any) -> Tensor:

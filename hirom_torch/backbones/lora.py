@@ -1,5 +1,6 @@
 """LoRA (Hu et al., 2021) through peft: an encoder learns only a low-rank change to each of its layers."""
 
+import copy
 from typing import Any
 
 from torch import nn
@@ -19,8 +20,30 @@ def add_lora(encoder: Any, rank: int) -> None:
     encoder.config["lora_rank"] = rank
 
 
+def with_lora_merged(model: Any) -> Any:
+    """A copy that needs no peft, if the model has adapters: ours, or those of a PeftModel as its backbone."""
+    is_peft = hasattr(type(model.backbone), "get_base_model")
+    if not (is_peft or _adapted(model)):
+        return model
+
+    merged = copy.deepcopy(model)
+    if is_peft:
+        merged.backbone = merged.backbone.merge_and_unload()
+    for encoder in _adapted(merged):
+        merge_lora(encoder)
+    return merged
+
+
+def _adapted(model: nn.Module) -> list[nn.Module]:
+    return [
+        part
+        for part in model.modules()
+        if isinstance(config := vars(part).get("config"), dict) and "lora_rank" in config
+    ]
+
+
 def merge_lora(encoder: Any) -> None:
-    """Add the changes to the weights, which leaves a plain encoder that needs no peft."""
+    """Add the changes to the weights, which leaves a plain encoder."""
     for name, part in list(encoder.network.named_modules()):
         if hasattr(part, "lora_A"):
             part.merge()

@@ -1,6 +1,6 @@
 """Hugging Face encoders of texts and sequences."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,8 @@ LAYERS = {kind.__name__: kind for kind in (nn.Linear, nn.LayerNorm, nn.Tanh, nn.
 
 
 class TextEncoder(nn.Module):
-    """One vector from a transformer's token vectors. The input is (token ids, attention mask).
+    """One vector from a transformer's token vectors. The input is (token ids, attention mask), or a tokenizer's
+    dictionary.
 
     Args:
         architecture: Its Hugging Face config.
@@ -56,8 +57,8 @@ class TextEncoder(nn.Module):
             self.out_features = self.eval()([torch.ones(1, 4, dtype=torch.int64)] * 2).shape[1]
         self.train()
 
-    def forward(self, x: Sequence[Tensor]) -> Tensor:
-        ids, mask = x
+    def forward(self, x: Any) -> Tensor:
+        ids, mask = (x["input_ids"], x["attention_mask"]) if isinstance(x, Mapping) else x
         if window := self.config["window"]:
             pieces = zip(ids.split(window, 1), mask.split(window, 1))
             tokens = torch.cat([self._window_tokens(*piece) for piece in pieces], dim=1)

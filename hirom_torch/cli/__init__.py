@@ -51,7 +51,8 @@ def _run(arguments: list[str], owns_process: bool) -> None:
     wants_short_help = not {"-h", "--help"}.isdisjoint(arguments)
     arguments = ["--help" if argument == "--help_all" else argument for argument in arguments]
 
-    if command in TRAINING_COMMANDS and not wants_short_help:
+    has_config = any(argument.partition("=")[0] in ("-c", "--config", "--ckpt_path") for argument in arguments)
+    if (command in TRAINING_COMMANDS or (command == "predict" and has_config)) and not wants_short_help:
         _imported(".audit" if command == "audit" else ".fit", owns_process).run(arguments)
     else:
         arguments = [arguments[0], "--help"] if command in TRAINING_COMMANDS else arguments

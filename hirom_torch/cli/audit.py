@@ -28,7 +28,7 @@ def run(arguments: list[str]) -> None:
     refuse_overwriting(options.out, [*as_list(options.data.train), options.data.hierarchy, options.data.labels])
 
     given = options.data.as_dict() | options.model.as_dict()
-    rows, recipe, _ = read_arguments(given.pop("train"), None, None, given)
+    rows, recipe, _ = read_arguments(given.pop("train"), None, given)
     table = audit_rows(replace(rows, seed=options.seed_everything), recipe, trainer_run({}, None), options.folds)
 
     likely = f"{int((table['score'] > LIKELY).sum()):,} score above {LIKELY}."

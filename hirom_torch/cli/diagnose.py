@@ -8,21 +8,19 @@ from pathlib import Path
 from .._util.progress import log
 from ..diagnostics.diagnosis import MISS_COSTS, Diagnosis, diagnose
 from ..diagnostics.report import decision, recommendation, summary, write_report
-from ..inference.files import schema_of
-from ..inputs.reading.files import read_data
-from ..model import HierarchicalClassifier, load
-from .shared import check_report_name, files, print_findings, read_options
+from ..model import HierarchicalClassifier
+from .own_code import open_model
+from .shared import check_report_name, files, labelled_rows, print_findings
 
 
 def run(options: Namespace) -> None:
     check_report_name(options.out)
-    model = load(options.model, device=options.device)
+    model = open_model(options.model, options.backbone, options.device)
     sources = files(options)
-    schema = schema_of(model)
 
     diagnosis = diagnose(
         model,
-        read_data(sources, read_options(options, schema), schema),
+        labelled_rows(options, model),
         mean_labels=options.mean_labels,
         miss_rate=options.miss_rate,
         precision=options.precision,

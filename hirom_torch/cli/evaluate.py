@@ -6,10 +6,8 @@ from typing import Any
 
 from ..errors import some
 from ..evaluation.scores import evaluate
-from ..inference.files import schema_of
-from ..inputs.reading.files import read_data
-from ..model import load
-from .shared import decoding_options, files, print_table, read_options
+from .own_code import open_model
+from .shared import decoding_options, labelled_rows, print_table
 
 SHOWN = {
     "micro_ap": "micro average precision",
@@ -35,10 +33,9 @@ RANKING = {
 
 
 def run(options: Namespace) -> None:
-    model = load(options.model, device=options.device)
-    schema = schema_of(model)
-    decoding = decoding_options(options, model.hierarchy, model.resolve_miss_cost(options.miss_cost))
-    rows = read_data(files(options), read_options(options, schema), schema)
+    model = open_model(options.model, options.backbone, options.device)
+    decoding = decoding_options(options, model)
+    rows = labelled_rows(options, model)
     scoring = {"ignore": options.ignore_labels, "include_seen": bool(options.include_seen)}
     scores = evaluate(model, rows, **decoding, **scoring, batch_size=options.batch_size)
 

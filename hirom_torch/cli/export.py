@@ -3,9 +3,9 @@
 from argparse import Namespace
 
 from ..inference.exporting import export
-from ..model import load
+from .own_code import open_model
 
 
 def run(options: Namespace) -> None:
-    beside = export(load(options.model), options.out, options.miss_cost)
+    beside = export(open_model(options.model, options.backbone), options.out, options.miss_cost)
     print(f"Wrote {options.out}, with the label names in {beside}")

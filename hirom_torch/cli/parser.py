@@ -119,14 +119,14 @@ def build_parser(has_short_help: bool = False) -> argparse.ArgumentParser:
     _add_json(inspect)
 
     serve = command("serve", "answer requests over HTTP", "MODEL")
-    serve.add_argument("model", metavar="MODEL")
+    _add_model(serve)
     serve.add_argument("--host", default="127.0.0.1", help="default: this machine alone; there is no login")
     serve.add_argument("--port", type=int, default=8000, help="default: %(default)s; 0 takes any that is free")
     serve.add_argument("--max_bytes", type=count, default=REQUEST_BYTES, help="the largest body (default: %(default)s)")
     serve.add_argument("--device", default="auto", help="default: a GPU if there is one")
 
     export = command("export", "write a model and its default decoder as one graph", "MODEL --out FILE")
-    export.add_argument("model", metavar="MODEL")
+    _add_model(export)
     export.add_argument("--out", required=True, help="an .onnx file, or a .pt2 file for torch.export")
     export.add_argument("--miss_cost", type=miss_cost, help="default: the model's own")
 
@@ -185,8 +185,13 @@ def _add_tree(parser: _Parser) -> None:
     _add_json(parser)
 
 
+def _add_model(parser: _Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a folder that hirom fit or model.save wrote")
+    parser.add_argument("--backbone", help="for a module of your own, what builds it, as my_package.make_model")
+
+
 def _add_model_and_file(parser: _Parser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a folder that hirom fit wrote")
+    _add_model(parser)
     parser.add_argument("file", metavar="FILE", nargs="+", help="data files or image folders")
     parser.add_argument("--device", default="auto", help="default: a GPU if there is one")
     parser.add_argument("--batch_size", type=count, help="rows at a time")

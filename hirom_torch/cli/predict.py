@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from .._util.devices import choose_device
 from .._util.files import refuse_overwriting
-from ..inference.files import predict_file, schema_of
-from ..model import load
+from ..inference.files import predict_file
+from .own_code import open_model
 from .shared import decoding_options, files, read_options
 
 
@@ -20,9 +20,9 @@ def run(options: Namespace) -> None:
     if is_sharded and device.type == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
 
-    model = load(options.model, device=str(device))
-    reading = read_options(options, schema_of(model))
-    decoding = decoding_options(options, model.hierarchy, model.resolve_miss_cost(options.miss_cost))
+    model = open_model(options.model, options.backbone, str(device))
+    reading = read_options(options, model.schema)
+    decoding = decoding_options(options, model)
     if is_sharded:
         dist.init_process_group("gloo")
 

@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from ..model import load
 from ..serving import serve
+from .own_code import open_model
 
 
 def run(options: Namespace) -> None:
-    serve(load(options.model, device=options.device), options.host, options.port, options.max_bytes)
+    serve(open_model(options.model, options.backbone, options.device), options.host, options.port, options.max_bytes)

@@ -10,11 +10,13 @@ from typing import Any
 import pandas as pd
 
 from .._util.showing import decimals
+from ..costs import per_label
 from ..data.label_costs import read_label_costs
 from ..data.options import WAYS_TO_LABEL, ReadOptions
-from ..data.rows import Schema
+from ..data.rows import Rows, Schema
 from ..errors import InputError
-from ..hierarchy import Hierarchy
+from ..inputs.reading.files import read_data
+from ..model import HierarchicalClassifier
 from .parser import names
 
 
@@ -33,10 +35,18 @@ def read_options(options: Namespace, schema: Schema | None = None) -> ReadOption
     return replace(base, **{name: value for name, value in given.items() if value is not None})
 
 
-def decoding_options(options: Namespace, hierarchy: Hierarchy, miss_cost: Any) -> dict[str, Any]:
-    costs, miss_costs = read_label_costs(options.label_costs, hierarchy) if options.label_costs else ({}, {})
+def labelled_rows(options: Namespace, model: HierarchicalClassifier) -> Rows:
+    rows = read_data(files(options), read_options(options, model.schema), model.schema)
+    model.adopt_schema(rows)
+    return rows
+
+
+def decoding_options(options: Namespace, model: HierarchicalClassifier) -> dict[str, Any]:
+    """A table's costs take the place of the model's own for the labels that it names."""
+    costs, miss_costs = read_label_costs(options.label_costs, model.hierarchy)
+    miss_cost = model.resolve_miss_cost(options.miss_cost)
     if miss_costs:
-        miss_cost = [miss_costs.get(name, miss_cost) for name in hierarchy.names]
+        miss_cost = per_label(miss_costs, "miss_cost", model.hierarchy, miss_cost)
     return {"miss_cost": miss_cost, "max_labels": options.max_labels, "rule": options.rule, "costs": costs or None}
 
 

@@ -8,9 +8,14 @@ from .features import conform
 from .frames import read_frames
 from .options import ReadOptions
 
+LabelCosts = tuple[dict[str, float], dict[str, float]]
 
-def read_label_costs(path: PathLike, hierarchy: Hierarchy) -> tuple[dict[str, float], dict[str, float]]:
+
+def read_label_costs(path: PathLike | None, hierarchy: Hierarchy) -> LabelCosts:
     """Each named label's `cost` and `miss_cost`. An empty cell leaves the default."""
+    if path is None:
+        return {}, {}
+
     found: dict[str, dict[str, float]] = {"cost": {}, "miss_cost": {}}
     for frame, places, decimal, *_ in read_frames(path, ReadOptions(), ["label", *found]):
         labels = frame[require_column("label", list(frame), path)].tolist()

@@ -16,9 +16,11 @@ from .cells import MISSING, cell_text, column_key, find_column, require_column
 from .frames import Chunk
 from .label_cells import parse_labels
 from .options import ReadOptions, as_list
+from .rows import object_array
 from .sanity import check_not_indicators
 
 YES = {"1", "1.0", "true", "yes", "y", "x"}
+UNKNOWN = "?"
 NO = {"0", "0.0", "false", "no", "n", ""}
 LABEL_WORDS = ("label", "categor", "class", "topic", "subject", "intent", "type", "tag")  # the likeliest first
 
@@ -34,14 +36,17 @@ class NoLabelColumn(InputError):
 def label_column_names(frame: pd.DataFrame, options: ReadOptions) -> list[str]:
     """The columns that the labels are expected in."""
     if options.label_columns:
-        return [name for pattern in as_list(options.label_columns) for name in _matching(pattern, frame) or [pattern]]
+        return [
+            name for pattern in as_list(options.label_columns) for name in matching_columns(pattern, frame) or [pattern]
+        ]
 
     singular = find_column("labels", frame) is None and find_column("label", frame)
     return options.level_columns or as_list(options.label_column or singular or "labels")
 
 
-def _matching(pattern: str, frame: pd.DataFrame) -> list[str]:
-    return [name for name in frame if fnmatch.fnmatchcase(column_key(name), column_key(pattern))]
+def matching_columns(pattern: str, frame: pd.DataFrame) -> list[str]:
+    key = pattern.replace("_", " ").casefold()  # with its last space, so that p_* does not match price
+    return [name for name in frame if name == pattern or fnmatch.fnmatchcase(column_key(name), key)]
 
 
 def require_label_columns(frame: pd.DataFrame, options: ReadOptions, source: object) -> list[str]:
@@ -98,6 +103,16 @@ def table_labels(chunk: Chunk, columns: list[str], options: ReadOptions) -> list
     return labels
 
 
+def unknown_labels(chunk: Chunk, columns: list[str], options: ReadOptions) -> np.ndarray | None:
+    """For each row, the label columns in which it has a question mark."""
+    if not options.label_columns:
+        return None
+
+    rows = zip(*(chunk.frame[column].tolist() for column in columns))
+    marked = [[column for cell, column in zip(cells, columns) if cell_text(cell) == UNKNOWN] for cells in rows]
+    return object_array([parse_labels(own, options, "") for own in marked]) if any(marked) else None
+
+
 def label_lists(labels: Iterable[Any], options: ReadOptions | None = None) -> list[list[str]]:
     """Each row's labels, from a list of them or from a cell such as `A > b|C`."""
     options = options or ReadOptions()
@@ -132,9 +147,10 @@ def _check_answers(chunk: Chunk) -> None:
 def _marked(cells: tuple[Any, ...], columns: list[str], options: ReadOptions, place: str) -> list[str]:
     marks = [cell_text(cell).lower() for cell in cells]
     for mark, column in zip(marks, columns):
-        if mark not in YES and mark not in NO:
+        if mark not in (*YES, *NO, UNKNOWN):
             raise InputError(
-                f"{place}: {column!r} is among the label_columns, so it must hold 0 or 1; found {mark[:40]!r}"
+                f"{place}: {column!r} is among the label_columns, so it must hold 0 or 1, or ? if unknown; "
+                f"found {mark[:40]!r}"
             )
 
     return parse_labels([column for mark, column in zip(marks, columns) if mark in YES], options, place)

@@ -39,6 +39,7 @@ class ReadOptions:
             to leave it out. Default: unlabelled, if they are few.
         weight_column: How much each row counts in the fit and in its scores. It is never a feature.
         score_columns: Another classifier's scores, a column for each label. p_* stands for all that start so.
+        score_kind: What those scores are: softmax, sigmoid or logits.
 
     >>> _ = Path("shop.csv").write_text("title,category\\ngreen tea,Drinks/Tea")
     >>> options = hr.ReadOptions(text_columns="title", label_column="category", path_separator="/")
@@ -73,6 +74,7 @@ class ReadOptions:
     unlisted_rows: str | None = None
     weight_column: str | None = None
     score_columns: list[str] | str | None = None
+    score_kind: str = "softmax"
 
     def for_other_files(self) -> "ReadOptions":
         """Without the choices that describe how one file was saved."""

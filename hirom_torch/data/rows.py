@@ -81,6 +81,7 @@ class Rows:
         cells: For a table that is read without its labels, all its columns as the file has them.
         groups: The name of each row's group, if the rows have a `group_column`.
         weights: How much each row counts, if the rows have a `weight_column`.
+        unknown: For each row, the labels of which it is not known whether it has them, if any row has such.
         review: Where a review sheet is among the files, each row's `Review`.
     """
 
@@ -95,6 +96,7 @@ class Rows:
     groups: np.ndarray | None = None
     review: np.ndarray | None = None
     weights: np.ndarray | None = None
+    unknown: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -113,7 +115,9 @@ class Rows:
 
 
 _LISTS = ("labels", "ids", "places")
-_OPTIONAL = {"groups": "", "review": Review.NO_SHEET, "weights": 1.0}  # each with what a file that lacks it gets
+
+# Each with what a file that lacks it gets.
+_OPTIONAL = {"groups": "", "review": Review.NO_SHEET, "weights": 1.0, "unknown": None}
 
 
 def take(inputs: Any, picks: np.ndarray | slice) -> Any:

@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -109,6 +109,21 @@ def encode_targets(rows: Rows, hierarchy: Hierarchy, strict: bool) -> Targets:
             )
             warnings.warn(message, InputWarning, stacklevel=2)
     return Targets(hierarchy.close(columns), odd[UNKNOWN])
+
+
+def encode_unknown(rows: Rows, hierarchy: Hierarchy, target: scipy.sparse.csr_array) -> scipy.sparse.csr_array | None:
+    """The cells that are not known. Where a label is not, neither are those below it, nor those above it that
+    nothing else shows to be on."""
+    if rows.unknown is None or not any(rows.unknown):
+        return None
+
+    columns: list[set[Any]] = [{hierarchy.find(label) for label in labels or ()} - {None} for labels in rows.unknown]
+    named = sorted(set().union(*columns))
+    lineages = hierarchy.close([[label] for label in range(len(hierarchy))])
+    related = (lineages[named] + lineages[:, named].T).tocsr()
+
+    is_named = scipy.sparse.csr_array(np.array([[label in own for label in named] for own in columns], bool))
+    return scipy.sparse.csr_array((is_named @ related) > target)
 
 
 def _columns_of(label: str, declared: Hierarchy | None, hierarchy: Hierarchy, strict: bool) -> tuple[list[int], str]:

@@ -5,7 +5,8 @@ from typing import TypedDict, Unpack
 import torch
 from torch import Tensor, nn
 
-from .._util.checks import check_count, check_floats, check_probabilities
+from .._util.checks import check_count, check_floats, check_probabilities, check_range
+from .._util.devices import widest_float
 from ..costs import PerLabel, check_miss_cost, prices
 from ..errors import InputError
 from ..functional import gains_at, require_tree
@@ -20,6 +21,7 @@ from .h_loss import least_h_loss
 from .single_path import best_one_path, best_path, compiled_one_path, most_probable_leaf, never_empty
 from .threshold import above_threshold
 
+ROUNDING = 1e-4  # by which a sum of probabilities may pass 1
 RULES = ("hirom", "cssa", "top_down", "h_loss", "path", "leaf", "f1", "one_path", "non_empty")
 
 
@@ -88,6 +90,12 @@ def decode(
     is_least_risk = rule == "hirom" or (rule == "cssa" and not probs.is_cpu)
     if is_least_risk and isinstance(miss_cost, float) and max_labels is None and costs is None:
         return above_threshold(probs, hierarchy, miss_cost)
+
+    is_usual_path = rule == "one_path" and isinstance(miss_cost, float) and max_labels is None and costs is None
+    if is_usual_path and torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+        graph = graph_of(hierarchy, probs.device)
+        marginals = graph.marginals(probs.to(widest_float(probs.device)))
+        return best_one_path(graph.costs * (marginals - 1 / (1 + miss_cost)), probs, graph)
     return _apply_rule(probs, hierarchy, miss_cost, max_labels, rule, costs, time_limit, samples, seed)
 
 
@@ -171,9 +179,22 @@ def decode_marginals(
     >>> h.names_of(hr.decode_marginals(torch.tensor([0.4, 0.1, 0.9, 0.1]), h))
     ['animal', 'animal > dog']
     """
-    marginals = check_probabilities(marginals, "marginals", len(hierarchy))
+    marginals = check_floats(marginals, "marginals", len(hierarchy))
+    marginals = check_range(marginals, "marginals", -ROUNDING, 1 + ROUNDING, "lie in [0, 1]").clamp(0, 1)
+    _refuse_leaves_alone(marginals, hierarchy)
+
     price = prices(hierarchy, marginals.device, miss_cost, costs)
     return best_set_of(lambda chunk: gains_at(chunk, *price), marginals, hierarchy, max_labels, time_limit)
+
+
+def _refuse_leaves_alone(marginals: Tensor, hierarchy: Hierarchy) -> None:
+    rows = marginals.reshape(-1, len(hierarchy))
+    is_inner = ~hierarchy.leaves.to(rows.device)
+    if hierarchy.depth > 1 and len(rows) and not rows[:, is_inner].any() and ((rows.sum(1) - 1).abs() < 0.01).all():
+        raise InputError(
+            "marginals are zero at every inner label, so these are a softmax over the leaves; "
+            "hr.from_scores adds those up, and decodes them"
+        )
 
 
 class Decoder(nn.Module):

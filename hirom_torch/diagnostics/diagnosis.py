@@ -20,7 +20,7 @@ from ..hierarchy import Hierarchy
 from ..hierarchy.counts import count_labels
 from ..metrics import miss_costs as from_goal
 from ..metrics.functions import constant_outcomes
-from ..model import HierarchicalClassifier
+from ..model import HierarchicalClassifier, require_model
 from . import curves, mistakes, plots
 from .reports.figures import purity_plot
 from .reports.page import Picture
@@ -141,7 +141,7 @@ def diagnose(
     Args:
         model: A fitted model.
         rows: What `read_data` or `make_rows` returns, or any iterable of `(inputs, target)` batches, whose
-            rows are numbered from 1.
+            rows are numbered from 1. Every row counts once, whatever its weight.
         mean_labels: Choose the miss cost to give this many labels a row, ancestors included.
         miss_rate: Choose it to guarantee that a row is expected to lose at most this share of its labels.
         precision: Keep the miss cost, and find the rows that are wholly right this often. Default: shown for 0.95.
@@ -158,6 +158,7 @@ def diagnose(
     >>> sorted(hr.answer(model, [new_texts[0]])[0].keys() & {"accepted", "safe_label"})
     ['accepted', 'safe_label']
     """
+    require_model(model)
     hierarchy = model.hierarchy
     if sum(goal is not None for goal in (mean_labels, miss_rate, precision)) > 1:
         raise InputError("give one goal: mean_labels, miss_rate or precision")
@@ -167,7 +168,15 @@ def diagnose(
 
     highest = float(max([*miss_costs, 1 if precision is None else model.miss_cost]))
     rows, seen_rows = without_seen(model, rows)
-    scored = Scored(model, rows, with_familiarity=True, miss_cost=highest, rule="hirom", batch_size=batch_size)
+    is_by_label = bool(model.label_miss_costs) and precision is not None  # the guarantee is for the model's own answers
+    scored = Scored(
+        model,
+        rows,
+        with_familiarity=True,
+        miss_cost=None if is_by_label else highest,
+        rule="hirom",
+        batch_size=batch_size,
+    )
     independent = one_of_each_group(model, rows)
     independent = np.arange(len(scored)) if independent is None else independent
     if precision is not None and len(independent) < needed:
@@ -189,7 +198,7 @@ def diagnose(
         )
         warnings.warn(message, InputWarning, stacklevel=2)
 
-    judged = mistakes.judge(scored, chosen, rule)
+    judged = mistakes.judge(scored, model.resolve_miss_cost(None) if is_by_label else chosen, rule)
     answers = Answers(*(part[independent] for part in judged.answers))
     verdicts = answers, judged.is_right[independent], judged.is_true[independent]
     acceptance = choose_acceptance(*verdicts, precision or USUAL_PRECISION, confidence, chosen, rule)

@@ -36,7 +36,7 @@ class Judged(NamedTuple):
     is_true: Tensor
 
 
-def judge(scored: Scored, miss_cost: float, rule: str) -> Judged:
+def judge(scored: Scored, miss_cost: float | Tensor, rule: str) -> Judged:
     hierarchy = scored.model.hierarchy
     parts = []
     chosen: list[list[int]] = []

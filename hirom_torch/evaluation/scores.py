@@ -1,6 +1,6 @@
 """A model's scores on labelled rows, beside those of a baseline that ignores the features."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,17 +9,17 @@ from torch import Tensor
 
 from ..costs import PerLabel, prices
 from ..decoding import decode_marginals
+from ..decoding.predictions import UNRANKED
 from ..decoding.single_path import never_empty
 from ..functional import marginals as marginals_of
-from ..hierarchy.counts import count_labels
 from ..hierarchy.passes import graph_of
 from ..metrics import functions as metrics
 from ..metrics.accumulator import ScoreAccumulator
 from ..metrics.cafa import CafaAccumulator, go_roots
 from ..metrics.ranking import RankAccumulator
-from ..model import HierarchicalClassifier
+from ..model import HierarchicalClassifier, require_model
 from ..model.predictor import BATCH_CELLS
-from .scoring import Labelled, Scored
+from .scoring import Labelled, Scored, ScoredBatch
 from .seen import without_seen
 
 Prices = tuple[Tensor, Tensor]
@@ -42,6 +42,7 @@ def evaluate(
     Args:
         model: What to score. If it takes an inner label for "unknown below", those labels count in no score.
         rows: What `read_data` or `make_rows` returns, or any iterable of `(inputs, target)` batches.
+            Rows count by their weights, and cells that are not known count in no score.
         miss_cost: As in `model.decode`.
         max_labels: As in `model.decode`.
         rule: As in `model.decode`.
@@ -60,6 +61,7 @@ def evaluate(
     >>> scores["accuracy"], round(scores["baseline"]["accuracy"], 1)
     (1.0, 0.3)
     """
+    require_model(model)
     decoding: dict[str, Any] = {"miss_cost": model.resolve_miss_cost(miss_cost), "rule": rule or model.rule}
     decoding |= {"max_labels": max_labels, "costs": costs}
     ignored = go_roots(model.hierarchy) if ignore is None else list(ignore)
@@ -79,30 +81,41 @@ def scores_of(scored: Scored, decoding: dict[str, Any], ignored: list[str]) -> d
     price = prices(hierarchy, torch.device("cpu"), miss_cost, decoding.get("costs"))
     kept = metrics.kept_labels(hierarchy, ignored)
 
+    all_weights = np.ones(len(scored)) if scored.weights is None else scored.weights
+
     sums = ScoreAccumulator(len(hierarchy))
     bins = torch.zeros(3, metrics.CALIBRATION_BINS, dtype=torch.float64)
     cafa = CafaAccumulator(hierarchy)
     true_scores = []
-    for batch in scored:
+    true_weights = []
+    for rows, weights, batch in _with_weights(scored):
         predictions, marginals, target, _ = batch
-        sums.add(marginals, batch.decode(**decoding), target, predictions.columns)
-        cafa.add(marginals, target, predictions.columns)
-        bins += metrics.reliability_bins(marginals, target)
-        true_scores.append(marginals.numpy()[(target & predictions.in_places(kept)).numpy()])
+        sums.add(marginals, batch.decode(**decoding), target, predictions.columns, weights)
+        cafa.add(marginals, target, predictions.columns, weights)
+        bins += metrics.reliability_bins(marginals, target, weights)
 
-    curve = metrics.PrecisionCurve(np.concatenate(true_scores))
-    ranks, blind_ranks = (RankAccumulator(hierarchy, scored.target, scored.feed.unknown_per_row) for _ in range(2))
+        is_counted = (target & predictions.in_places(kept)).numpy()
+        true_scores.append(marginals.numpy()[is_counted])
+        true_weights.append(all_weights[rows].repeat(is_counted.sum(1)))
+
+    curve = metrics.PrecisionCurve(np.concatenate(true_scores), np.concatenate(true_weights))
+    ranks, blind_ranks = (
+        RankAccumulator(hierarchy, scored.target, scored.feed.unknown_per_row, all_weights) for _ in range(2)
+    )
     blind_ranking = _blind_ranking(model)
     confidence = 0.0
-    for predictions, marginals, _, known in scored:
-        curve.count((marginals * predictions.in_places(kept)).numpy())
-        ranks.add(predictions.specific, predictions.columns, known)
-        confidence += float(predictions.specific.amax(1).sum())
+    for rows, weights, (predictions, marginals, _, known) in _with_weights(scored):
+        curve.count((marginals * predictions.in_places(kept)).numpy(), weights)
+        confidence += float(predictions.specific.amax(1).numpy() @ all_weights[rows])
+
+        above_stops = scored.known_above_stops(predictions, scored.target[rows])
+        ranks.add(_rankable(predictions.specific, known, above_stops), predictions.columns, above_stops)
         if known is not None:
-            blind_ranks.add(predictions.in_places(blind_ranking).expand_as(marginals), predictions.columns, known)
+            blind = predictions.in_places(blind_ranking).expand_as(marginals)
+            blind_ranks.add(_rankable(blind, known, above_stops), predictions.columns, above_stops)
 
     curve.reached[curve.thresholds == 0] = len(scored) * int(kept.sum())  # also the labels that were not listed
-    if not model.unknown_below:
+    if not blind_ranks.rows:
         blind_ranks.add_same_for_all(blind_ranking)
 
     scores = _all_scores(sums, curve, bins, price)
@@ -116,11 +129,29 @@ def scores_of(scored: Scored, decoding: dict[str, Any], ignored: list[str]) -> d
         "fmax": cafa.fmax(),
         **ranks.scores(),
         "confidence": confidence / len(scored),
-        "baseline": _baseline(scored, kept, price, decoding) | blind_ranks.scores() if model.training_rows else None,
+        "baseline": _baseline(scored, all_weights, kept, price, decoding) | blind_ranks.scores()
+        if model.training_rows
+        else None,
         "ignored_in_micro_ap": ignored,
         "unknown_labels": len(scored.feed.unknown),
         "unknown_label_uses": scored.feed.unknown.total(),
     }
+
+
+def _with_weights(scored: Scored) -> Iterator[tuple[slice, Tensor | None, ScoredBatch]]:
+    """Each batch after its rows and their weights."""
+    start = 0
+    for batch in scored:
+        rows = slice(start, start + len(batch.target))
+        yield rows, None if scored.weights is None else torch.from_numpy(scored.weights[rows]), batch
+        start = rows.stop
+
+
+def _rankable(scores: Tensor, known: Tensor | None, above_stops: Tensor | None) -> Tensor:
+    """A label that is marked as not known is passed over."""
+    if known is None:
+        return scores
+    return scores.masked_fill(~known if above_stops is None else ~known & above_stops, UNRANKED)
 
 
 def blind_prediction(model: HierarchicalClassifier, rule: str = "hirom", **options: Any) -> tuple[Tensor, Tensor]:
@@ -158,35 +189,51 @@ def _risk_of_excess(model: HierarchicalClassifier, sums: ScoreAccumulator, price
     return float(model.excess.cpu().double() @ ((1 - predicted) * miss - predicted * false_alarm))
 
 
-def _baseline(scored: Scored, kept: Tensor, price: Prices, decoding: dict[str, Any]) -> dict[str, float]:
+def _baseline(
+    scored: Scored, weights: np.ndarray, kept: Tensor, price: Prices, decoding: dict[str, Any]
+) -> dict[str, float]:
     """Every row gets the same answer, so the label counts are enough."""
     model = scored.model
     frequencies, pred = blind_prediction(model, **decoding)
-    positives, _, known = count_labels(scored.target, model.hierarchy, model.unknown_below)
+    positives = torch.from_numpy(weights @ scored.target)
+    known, exact_rows = _known_and_exact(pred, scored, weights)
 
     sums = ScoreAccumulator(len(pred))
     sums.rows += len(scored)
-    sums.exact_rows += _rows_equal_to(pred, scored)
+    sums.exact_rows += exact_rows
     sums.outcomes += metrics.constant_outcomes(pred, positives, known)
     sums.expected += known * torch.stack([frequencies * ~pred, frequencies * pred])
 
     bins = torch.zeros(3, metrics.CALIBRATION_BINS, dtype=torch.float64)
     bins.index_add_(1, metrics.bin_of(frequencies), torch.stack([known, known * frequencies, positives]))
 
-    curve = metrics.PrecisionCurve(frequencies[kept].repeat_interleave(positives[kept]).numpy())
+    is_true = kept & (positives > 0)
+    curve = metrics.PrecisionCurve(frequencies[is_true].numpy(), positives[is_true].numpy())
     curve.count_repeated(frequencies[kept].numpy(), known[kept].numpy())
 
     cafa = CafaAccumulator(model.hierarchy)
-    cafa.add_same_for_all(frequencies, scored.target)
+    cafa.add_same_for_all(frequencies, scored.target, weights)
     return _all_scores(sums, curve, bins, price) | {"fmax": cafa.fmax()}
 
 
-def _rows_equal_to(pred: Tensor, scored: Scored) -> int:
-    if scored.model.unknown_below:
-        graph = graph_of(scored.model.hierarchy, torch.device("cpu"))
-        size = max(1, BATCH_CELLS // len(pred))
-        targets = (torch.from_numpy(scored.target[row : row + size].toarray()) for row in range(0, len(scored), size))
-        return sum(int(((pred & graph.known(target)) == target).all(1).sum()) for target in targets)
+def _known_and_exact(pred: Tensor, scored: Scored, weights: np.ndarray) -> tuple[Tensor, float]:
+    """The weight of the rows in which each label is known, and of those for which `pred` is wholly right."""
+    unknown = scored.feed.unknown_cells
+    if not scored.model.unknown_below and unknown is None:
+        agreement = scored.target @ np.where(pred.numpy(), 1, -1)
+        return torch.full(pred.shape, weights.sum(), dtype=torch.float64), weights @ (agreement == int(pred.sum()))
 
-    agreement = scored.target @ np.where(pred.numpy(), 1, -1)
-    return int((agreement == int(pred.sum())).sum())
+    graph = graph_of(scored.model.hierarchy, torch.device("cpu"))
+    size = max(1, BATCH_CELLS // len(pred))
+    known_weight = np.zeros(len(pred))
+    exact_weight = 0.0
+    for start in range(0, len(scored), size):
+        rows = slice(start, start + size)
+        target = torch.from_numpy(scored.target[rows].toarray())
+        known = graph.known(target) if scored.model.unknown_below else torch.ones_like(target)
+        known &= True if unknown is None else torch.from_numpy(~unknown[rows].toarray())
+
+        known_weight += weights[rows] @ known.numpy()
+        exact_weight += weights[rows] @ ((pred & known) == target).all(1).numpy()
+
+    return torch.from_numpy(known_weight), exact_weight

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from .._util.progress import progress
-from ..batch import Batch, Precomputed, as_sparse_batch
+from ..batch import Batch, Precomputed, as_sparse_batch, both_known, labelled_batch
 from ..data.provenance import Digest, fingerprint
 from ..data.rows import Rows, row_numbers
-from ..data.targets import encode_targets
+from ..data.targets import encode_targets, encode_unknown
 from ..decoding.predictions import DensePredictions, ListedPredictions, Predictions
 from ..errors import InputError
 from ..hierarchy.passes import graph_of
@@ -32,7 +32,13 @@ Labelled = Rows | Iterable[Any]
 
 
 class Feed:
-    """Labelled rows as checked batches with CSR targets. After one pass, it knows all targets and the fingerprint."""
+    """Labelled rows as checked batches with CSR targets. After one pass, it knows all targets and the fingerprint.
+
+    Attributes:
+        unknown: How often each label was met that the model does not know.
+        unknown_cells: Those that are marked as not known, if any are. The target is False there.
+        weights: Of the rows, if they have any.
+    """
 
     def __init__(self, predictor: Predictor, source: Labelled) -> None:
         if isinstance(source, str | Tensor) or not isinstance(source, Rows | Iterable):
@@ -45,8 +51,12 @@ class Feed:
         self.unknown = Counter[str]()
         self.last_inputs: Any = None  # of the latest batch, as a reader returned them
         self._digest = Digest()
+        self.unknown_cells: scipy.sparse.csr_array | None = None
+        self.weights: np.ndarray | None = None
         if isinstance(source, Rows):
             self.target, self.unknown = encode_targets(source, self.hierarchy, strict=False)
+            self.unknown_cells = encode_unknown(source, self.hierarchy, self.target)
+            self.weights = source.weights
             self.unknown_per_row = np.array([len(self.unknown.keys() & (labels or ())) for labels in source.labels])
 
     def __iter__(self) -> Iterator[Batch]:
@@ -65,22 +75,32 @@ class Feed:
         size = self.predictor.batch_size
         for number, (raw, inputs) in enumerate(self.predictor.input_batches(rows.inputs)):
             self.last_inputs = raw
-            target = self.target[number * size : (number + 1) * size]
-            yield Batch(inputs, target)
+            own = slice(number * size, (number + 1) * size)
+            yield labelled_batch(inputs, own, self.target, self.weights, self.unknown_cells)
 
     def _from_batches(self, batches: Iterable[Any]) -> Iterator[Batch]:
         targets = []
+        weights = []
+        unknown = []
         for given in batches:
             batch = as_sparse_batch(given, self.hierarchy)
             if not isinstance(batch.inputs, Precomputed):
                 self._digest.add(batch.inputs)
-            targets.append(batch.target)
+            unknown.append(
+                scipy.sparse.csr_array(batch.target.shape if batch.known is None else ~batch.known.numpy(), dtype=bool)
+            )
+            weights.append(np.ones(batch.target.shape[0]) if batch.weights is None else batch.weights.numpy())
+            targets.append(batch.target > unknown[-1] if unknown[-1].nnz else batch.target)
             yield batch
 
         if not sum(target.shape[0] for target in targets):
             raise InputError("the batches hold no rows; a generator can be used only once")
         self.target = scipy.sparse.vstack(targets, format="csr")
         self.unknown_per_row = np.zeros(self.target.shape[0], int)
+        if any(part.nnz for part in unknown):
+            self.unknown_cells = scipy.sparse.vstack(unknown, format="csr")
+        if any((part != 1).any() for part in weights):
+            self.weights = np.concatenate(weights).astype(float)
 
 
 class ScoredBatch(NamedTuple):
@@ -123,6 +143,11 @@ class Scored:
         self.target = self.feed.target
         self.ids = self.feed.ids
 
+        weights = self.feed.weights
+        if weights is not None and not weights.any():
+            raise InputError("all rows have the weight 0")
+        self.weights = None if weights is None else weights / weights.mean()
+
     def __len__(self) -> int:
         return self.target.shape[0]
 
@@ -134,7 +159,9 @@ class Scored:
             predictions = kind(hierarchy, *tensors)
             rows = self.target[start : start + len(tensors[0])]
             target = predictions.sets_in_places(rows)
-            known = self._known(predictions, rows) if self.model.unknown_below else None
+            known = self.known_above_stops(predictions, rows)
+            if (unknown := self.feed.unknown_cells) is not None:
+                known = both_known(known, ~predictions.sets_in_places(unknown[start : start + len(target)]))
             yield ScoredBatch(predictions, where_known(predictions.marginals, known), target, known)
             start += len(target)
 
@@ -160,7 +187,11 @@ class Scored:
 
         return taken
 
-    def _known(self, predictions: Predictions, target: scipy.sparse.csr_array) -> Tensor:
+    def known_above_stops(self, predictions: Predictions, target: scipy.sparse.csr_array) -> Tensor | None:
+        """What `unknown_below` leaves known, in the places of the predictions."""
+        if not self.model.unknown_below:
+            return None
+
         known = graph_of(self.model.hierarchy, torch.device("cpu")).known(torch.from_numpy(target.toarray()))
         return known if predictions.columns is None else known.gather(1, predictions.columns.clamp(min=0))
 

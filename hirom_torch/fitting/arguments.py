@@ -3,21 +3,23 @@
 import copy
 import inspect
 import os
-from collections.abc import Collection
-from dataclasses import fields, replace
+from collections.abc import Collection, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from torch.utils.data import DataLoader
 
 from .._util.checks import plain
 from .._util.files import PathLike
 from .._util.processes import launch
-from ..data.cells import cell_text
+from ..data.hugging_face import as_frame_if_dataset, is_iterable_dataset
 from ..data.options import ReadOptions
-from ..data.rows import object_array
 from ..errors import InputError, suggest
-from ..inputs.reading import make_rows
+from ..hierarchy import Hierarchy
+from ..inputs.reading import make_rows, read_data
+from ..inputs.reading.per_row import with_values_per_row
 from ..inputs.reading.training_rows import read_training_rows, reading_options
 from ..inputs.training_rows import TrainingRows
 from ..model import HierarchicalClassifier, load
@@ -27,27 +29,48 @@ RECIPE_OPTIONS = {field.name for field in fields(Recipe)}
 READ_OPTIONS = {field.name for field in fields(ReadOptions)}
 NO_OPTIONS = {"train", "options", "_earlier", "_earlier_labels"}
 DATA_OPTIONS = set(inspect.signature(read_training_rows).parameters) - NO_OPTIONS | {"init_from"}
+OTHER_ARGUMENTS = {"groups", "weights", "known", "out", "seed", "trainer"}
 USUAL_TRAINER_OPTIONS = {"accelerator", "devices", "enable_progress_bar", "max_epochs"}
 
 
 def read_arguments(
-    train: Any, labels: Any, groups: Any, options: dict[str, Any]
+    train: Any, labels: Any, options: dict[str, Any], groups: Any = None, weights: Any = None, known: Any = None
 ) -> tuple[TrainingRows, Recipe, HierarchicalClassifier | None]:
     """The rows, the recipe, and the model to start from."""
     if isinstance(labels, str | os.PathLike):
         options["labels"] = os.fspath(labels)
         labels = None
 
+    if isinstance(train, Mapping) and "train" in train:  # a `DatasetDict`
+        options = {"val": train.get("validation"), **options}
+        train = train["train"]
+
     options = {name: value if name == "val" else plain(value) for name, value in options.items()}
-    _check_names(options, RECIPE_OPTIONS | READ_OPTIONS | DATA_OPTIONS | {"groups", "out", "seed", "trainer"}, "fit")
+    _check_names(options, RECIPE_OPTIONS | READ_OPTIONS | DATA_OPTIONS | OTHER_ARGUMENTS, "fit")
     recipe = Recipe(**{name: options.pop(name) for name in RECIPE_OPTIONS & options.keys()})
 
     earlier = _open_earlier(options.pop("init_from", None))
     if options.get("label_map") and earlier is None:
         raise InputError("a label map leads from an earlier model's labels: name that model with --init_from")
 
-    rows = _read(train, labels, options, earlier)
-    return rows if groups is None else _with_groups(rows, groups), recipe, earlier
+    per_row = {"groups": groups, "weights": weights, "known": known}
+    return _read(as_frame_if_dataset(train), labels, per_row, options, earlier), recipe, earlier
+
+
+def is_own_data(train: Any) -> bool:
+    return isinstance(train, DataLoader) or hasattr(train, "train_dataloader")
+
+
+def read_own_data(train: Any, options: dict[str, Any], *per_row: Any) -> tuple[Any, Any, Recipe]:
+    """A DataModule, the hierarchy if one is given, and the recipe."""
+    from ..training.own_data import Loaders  # Lightning is slow to import
+
+    if any(values is not None for values in per_row):
+        raise InputError("a loader's batches hold their own labels, weights and masks; give none beside it")
+
+    data = Loaders(train, options.pop("val", None)) if isinstance(train, DataLoader) else train
+    _check_names(options, RECIPE_OPTIONS | {"hierarchy"}, "a fit on loaders")
+    return data, options.pop("hierarchy", None), Recipe(**plain(options))
 
 
 def trainer_run(trainer: dict[str, Any] | None, out: PathLike | None) -> Run:
@@ -74,31 +97,25 @@ def _check_names(given: dict[str, Any], known: Collection[str], owner: str) -> N
             raise InputError(f"{owner} has no option {name!r}{suggest(name, known)}")
 
 
-def _read(train: Any, labels: Any, options: dict[str, Any], earlier: HierarchicalClassifier | None) -> TrainingRows:
+def _read(
+    train: Any, labels: Any, per_row: dict[str, Any], options: dict[str, Any], earlier: HierarchicalClassifier | None
+) -> TrainingRows:
     schema = earlier.schema if earlier else None
     options = {**options, "_earlier": schema, "_earlier_labels": earlier.hierarchy if earlier else None}
-    if labels is None and not hasattr(train, "shape"):
-        return read_training_rows(train, **options)
+    reading = reading_options(ReadOptions(**{name: options[name] for name in READ_OPTIONS & options.keys()}), schema)
 
-    reading = ReadOptions(**{name: value for name, value in options.items() if name in READ_OPTIONS})
-    rows: Any = make_rows(train, labels, options=reading_options(reading, schema))
+    has_values = any(values is not None for values in per_row.values())
+    if is_iterable_dataset(train) and (has_values or labels is not None):
+        raise InputError("an IterableDataset holds its own labels, groups and weights: name their columns")
+
+    if labels is not None or isinstance(train, pd.DataFrame) or hasattr(train, "ndim"):
+        train = make_rows(train, labels, options=reading)
+    elif has_values:
+        train = read_data(train, reading)
+    if has_values:
+        hierarchy = options.get("hierarchy")
+        train = with_values_per_row(train, hierarchy if isinstance(hierarchy, Hierarchy) else None, **per_row)
 
     if labels is not None and any(isinstance(own, list | tuple) and not own for own in labels):
         options = {"empty_labels": "none", **options}  # an empty list is no empty cell
-
-    val = options.get("val")
-    if isinstance(val, pd.DataFrame):
-        val = make_rows(val, schema=rows.schema)
-    elif isinstance(val, tuple):
-        val = make_rows(val[0], val[1], rows.schema)
-    options = {**options, "val": val}
-    return read_training_rows(rows, **options)
-
-
-def _with_groups(rows: TrainingRows, groups: Any) -> TrainingRows:
-    if isinstance(groups, str) or len(groups) != len(rows.train):
-        found = f"the text {groups!r}; a column goes in group_column" if isinstance(groups, str) else len(groups)
-        raise InputError(f"groups must have a name for each of the {len(rows.train):,} rows; found {found}")
-
-    names = groups.tolist() if hasattr(groups, "tolist") else groups
-    return replace(rows, train=replace(rows.train, groups=object_array([cell_text(name) for name in names])))
+    return read_training_rows(train, **options)

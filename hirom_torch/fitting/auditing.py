@@ -61,13 +61,16 @@ def audit(
     ['1', ['Drinks > Tea']]
     """
     run = trainer_run(trainer, None)
-    rows, recipe, earlier = read_arguments(train, labels, groups, dict(options))
+    rows, recipe, earlier = read_arguments(train, labels, dict(options), groups)
     if earlier:
         raise InputError("an audit takes no init_from: the earlier model may have memorised the wrong labels")
     return audit_rows(replace(rows, seed=int(seed)), recipe, run, folds).reset_index(drop=True)
 
 
 def audit_rows(rows: TrainingRows, recipe: Recipe, run: Run, folds: int) -> pd.DataFrame:
+    if rows.stream or rows.train.schema.kind == "scores":
+        raise InputError("an audit fits models to rows in memory, so it takes neither stream nor score_columns")
+
     count = len(rows.train)
     if not 2 <= folds <= count // 2:
         raise InputError(f"an audit takes 2 folds or more, with two rows in each; found {folds} for {count} rows")

@@ -19,12 +19,14 @@ from ..evaluation.seen import without_seen
 from ..functional import balance
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import count_labels
-from ..inputs.training_rows import TrainingRows, signatures_of
+from ..inputs.training_rows import signatures_of
 from ..metrics.cafa import go_roots
 from ..metrics.functions import precision_curve
 from ..metrics.miss_costs import best_f1_miss_cost
 from ..model import HierarchicalClassifier, Predictor
+from ..model.classifier import require_model
 from ..recipe import Recipe
+from .familiar_rows import familiarity_among
 
 MOST_CELLS = 1 << 26  # past this, a random sample of the rows is used
 MEMBER_CELLS = 1 << 23
@@ -45,7 +47,7 @@ def calibrate(
         model: A trained model, which is changed in place.
         batches: Rows that it did not learn from: any iterable of `(inputs, target)` or `hr.Batch`, which is
             read once; or what `read_data` returns, of which its training rows and their near copies are left out.
-            Every row counts once, whatever its weight.
+            In the calibration itself every row counts once, whatever its weight.
         miss_cost: The model's default from now on, such as `best_f1`, which `fit` takes. None leaves it.
 
     Returns:
@@ -56,8 +58,19 @@ def calibrate(
     >>> sorted(hr.calibrate(own, batches, miss_cost="best_f1").miss_costs)
     ['balanced', 'best_f1']
     """
+    require_model(model)
     if miss_cost is not None:
         check_default_miss_cost(miss_cost, model.hierarchy)
+
+    calibrate_from(model, batches)
+    if miss_cost is not None:
+        model.miss_cost = miss_cost
+    return model
+
+
+def calibrate_from(model: HierarchicalClassifier, batches: Labelled, corrects: bool = True) -> Scored:
+    if isinstance(batches, Rows):
+        model.adopt_schema(batches)
 
     batches, _ = without_seen(model, batches, counts_calibration=False)
     feed = Feed(Predictor(model, 1.0, "hirom"), batches)
@@ -67,15 +80,13 @@ def calibrate(
         model.label_counts.copy_(torch.stack([counts.positives, counts.eligible]))
         model.miss_costs["balanced"] = balance(int(counts.positives.sum()), int(counts.known.sum()))
 
-    calibrate_on(model, held_out)
-    if miss_cost is not None:
-        model.miss_cost = miss_cost
+    scored = calibrate_on(model, held_out, corrects)
+    model.familiarity = model.familiarity or familiarity_among(model, held_out)
 
-    signatures = (
-        signatures_of(batches, model.preprocessor, model.provenance.salt) if isinstance(batches, Rows) else None
-    )
+    is_rows = isinstance(batches, Rows)
+    signatures = signatures_of(batches, model.preprocessor, model.provenance.salt) if is_rows else None  # type: ignore[arg-type]
     model.provenance = model.provenance.including([feed.fingerprint()], calibrated=signatures)
-    return model
+    return scored
 
 
 def check_default_miss_cost(miss_cost: float | str, hierarchy: Hierarchy) -> None:
@@ -134,9 +145,12 @@ def calibrate_on(model: HierarchicalClassifier, batches: list[Batch], corrects: 
     return scored
 
 
-def record_scores(model: HierarchicalClassifier, rows: TrainingRows, recipe: Recipe, scored: Scored | None) -> None:
-    """The last choices of a fit, its miss cost and its rule, and its scores on the held-out rows."""
-    if not len(rows.train):  # as if every row had one path
+def record_scores(model: HierarchicalClassifier, target: Any, recipe: Recipe, scored: Scored | None) -> None:
+    """The last choices of a fit, its miss cost and its rule, and its scores on the held-out rows.
+
+    `target` is that of the training rows, or of rows like them.
+    """
+    if not target.shape[0]:  # as if every row had one path
         depths = model.hierarchy.depths[model.hierarchy.leaves]
         model.miss_costs["balanced"] = balance(int(depths.sum()), len(depths) * len(model.hierarchy))
 
@@ -145,12 +159,14 @@ def record_scores(model: HierarchicalClassifier, rows: TrainingRows, recipe: Rec
     else:
         model.miss_cost = recipe.miss_cost
 
-    has_empty_rows = (np.diff(rows.target.indptr) == 0).any()
+    has_empty_rows = (np.diff(target.indptr) == 0).any()
     if not model.exclusive and (not has_empty_rows or (scored and _empty_answers_are_mostly_wrong(scored))):
         model.rule = "non_empty"
 
     if scored:
-        scores = scores_of(scored, {"miss_cost": model.miss_cost, "rule": model.rule}, go_roots(model.hierarchy))
+        scores = scores_of(
+            scored, {"miss_cost": model.resolve_miss_cost(None), "rule": model.rule}, go_roots(model.hierarchy)
+        )
         blind = {f"blind_{name}": scores["baseline"][name] for name in ("precision_at_1", "micro_ap")}
         model.settings["validation"] = {name: scores[name] for name in RECORDED} | blind
 
@@ -160,13 +176,12 @@ def _some_rows(batch: Batch, share: float, rng: np.random.Generator) -> Batch:
         return batch
 
     picks = np.flatnonzero(rng.random(batch.target.shape[0]) < share)
-    inputs, fold = map_tensors(lambda values: values[picks], (batch.inputs, batch.fold))
-    return Batch(inputs, batch.target[picks], fold=fold)
+    return map_tensors(lambda values: values[picks], batch)._replace(target=batch.target[picks])
 
 
 def _held_out(model: HierarchicalClassifier, batch: Batch) -> Any:
-    fold = to_device(model.head.checked_fold(batch.fold), model.device)
-    held_out = model.head.held_out(batch.inputs.features, fold, batch.target, model.unknown_below)
+    fold, known = to_device((model.head.checked_fold(batch.fold), batch.known), model.device)
+    held_out = model.head.held_out(batch._replace(fold=fold, known=known), model.unknown_below)
     if not held_out.outputs.isfinite().all():
         raise InputError("training diverged: the model's output is not finite. Try a lower lr")
     return held_out

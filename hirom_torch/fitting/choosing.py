@@ -9,6 +9,7 @@ import torch
 from .._util.devices import choose_device, device_numbers
 from .._util.processes import local_rank
 from .._util.progress import log
+from ..data.label_costs import LabelCosts, read_label_costs
 from ..errors import InputError, some, suggest
 from ..heads import head_class
 from ..hierarchy import Hierarchy
@@ -55,6 +56,7 @@ class Plan:
         is_end_to_end: Whether Lightning trains one network. Otherwise scorers learn from fixed features.
         is_large: Whether rows and labels are too many to score every pair of them.
         is_update: Whether an earlier model's weights go on learning.
+        label_costs: Some labels' own costs, and some labels' own miss costs.
     """
 
     recipe: Recipe
@@ -64,6 +66,7 @@ class Plan:
     is_end_to_end: bool
     is_large: bool
     is_update: bool
+    label_costs: LabelCosts
 
     def label_text(self, parts: CombinedPreprocessor, encoder: Any) -> LabelText:
         source = self.recipe.backbone if self.recipe.pretrained and isinstance(self.recipe.backbone, str) else None
@@ -98,10 +101,15 @@ def choose(rows: TrainingRows, recipe: Recipe, run: Run, warm_start: WarmStart |
 
     hierarchy = _model_hierarchy(recipe, rows)
     can_use_names = is_text or kind.reads_images(rows.train.schema)
-    label_texts = texts_of(hierarchy) if can_use_names and has_meaningful_names(hierarchy) else ()
+    label_texts = (
+        texts_of(hierarchy, as_captions=not is_text) if can_use_names and has_meaningful_names(hierarchy) else ()
+    )
     is_update = bool(warm_start and warm_start.goes_on)
     is_large = warm_start.is_large if warm_start and is_update else _is_large(recipe, rows)
-    return Plan(recipe, hierarchy, label_texts, device, is_end_to_end, is_large, is_update)
+
+    label_costs = read_label_costs(recipe.label_costs, hierarchy)
+    label_costs = warm_start.label_costs() if warm_start and not recipe.label_costs else label_costs
+    return Plan(recipe, hierarchy, label_texts, device, is_end_to_end, is_large, is_update, label_costs)
 
 
 def fit_inputs(rows: TrainingRows, plan: Plan, warm_start: WarmStart | None) -> Fitted:
@@ -181,6 +189,8 @@ def _check_recipe(recipe: Recipe, rows: TrainingRows, is_text: bool) -> None:
         raise InputError("the label tree is no head: leave head out, and give --model.backbone tree")
 
     if isinstance(recipe.backbone, str) and recipe.backbone in SCORERS_OF_BACKBONE:
+        if rows.stream:
+            raise InputError(f"stream trains a network end to end, and the {recipe.backbone} backbone is none")
         if not kind_of(schema).main_kind(schema).has_bags:
             raise InputError(
                 f"the {recipe.backbone} backbone takes texts, sequences or sparse features; found {schema.kind} data"
@@ -214,7 +224,11 @@ def _is_end_to_end(recipe: Recipe, run: Run, rows: TrainingRows) -> bool:
 
     asked: dict[str, Any] = {name: run.trainer.get(name) for name in STEP_OPTIONS}
     asked |= {"optimizer": run.optimizer, "lr_scheduler": run.lr_scheduler, "ckpt_path": run.checkpoint}
-    asked |= {"head": recipe.head, "marginals": recipe.marginals == "product" and not rows.hierarchy.is_tree}
+    asked |= {
+        "stream": rows.stream,
+        "head": recipe.head,
+        "marginals": recipe.marginals == "product" and not rows.hierarchy.is_tree,
+    }
     if reasons := [name for name, value in asked.items() if value]:
         log.info("Because of %s, one network is trained end to end, in place of scorers.", some(reasons))
     return bool(reasons)

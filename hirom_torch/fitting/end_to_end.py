@@ -1,6 +1,7 @@
 """The other way to fit: one network, which Lightning trains. This builds it, and `training` does the rest."""
 
 from dataclasses import replace
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from ..backbones.lora import add_lora, merge_lora
 from ..batch import Batch, as_sparse_batch
 from ..data.provenance import Provenance
 from ..heads.rehearsing import copy_weights, rehearsal_of, teach, with_new_rows
-from ..hierarchy.counts import count_labels
+from ..hierarchy.counts import LabelCounts, count_labels
 from ..inputs import CombinedPreprocessor, Fitted, Preprocessor, TablePreprocessor
 from ..inputs.encoding import dense_views, prepare_views
 from ..inputs.training_rows import TrainingRows
@@ -43,11 +44,11 @@ def train_end_to_end(rows: TrainingRows, plan: Plan, fitted: Fitted, run: Run, w
     from ..training.running import Splits, divide, train  # Lightning is slow to import
 
     rows.report_groups()
+    plan = replace(plan, device=torch.device("cpu")) if run.forks and plan.recipe.freeze else plan  # before a fork
     network = _build(rows, plan, fitted, warm_start)
     learn = divide(rows, backbones.members_of(network.backbone)).learn
 
-    counts = count_labels(rows.target[learn], plan.hierarchy, rows.unknown_below)
-    counts = warm_start.label_counts(plan.hierarchy) if warm_start else counts
+    counts = warm_start.label_counts(plan.hierarchy) if warm_start else _count_labels(rows, learn, plan)
     model = new_model(
         rows, replace(plan, recipe=network.recipe), network.backbone, network.preprocessor, plan.recipe.head, counts
     )
@@ -72,6 +73,12 @@ def train_end_to_end(rows: TrainingRows, plan: Plan, fitted: Fitted, run: Run, w
     points, sample = _features(splits, sample)
     model.rehearsal = rehearsal_of(points, rows.count)
     return Learned(model, _precomputed(splits, splits.val, in_train=not rows.val), points, sample)
+
+
+def _count_labels(rows: TrainingRows, learn: np.ndarray, plan: Plan) -> LabelCounts:
+    targets = (target for _, target in rows.training_sets()) if rows.stream else [rows.target[learn]]
+    parts = (torch.stack(list(count_labels(target, plan.hierarchy, rows.unknown_below))) for target in targets)
+    return LabelCounts(*reduce(torch.add, parts))
 
 
 def _teach_head_alone(splits: Any, warm_start: WarmStart) -> Learned:

@@ -6,11 +6,13 @@ import torch
 from torch import nn
 
 from ..batch import Batch
+from ..data.label_costs import LabelCosts
 from ..functional import balance
 from ..hierarchy.counts import LabelCounts
 from ..inputs import Preprocessor
 from ..inputs.training_rows import TrainingRows
 from ..model import HierarchicalClassifier
+from ..recipe import Recipe
 from .choosing import Plan
 
 
@@ -41,10 +43,19 @@ def new_model(
         head=head,
     )
     model.schema = rows.train.schema
-    model.settings = {**plan.recipe.as_settings(), "seed": rows.seed}
-    if not isinstance(plan.recipe.miss_cost, str):
-        model.miss_cost = plan.recipe.miss_cost
+    take_settings(model, plan.recipe, plan.label_costs, rows.seed)
 
     model.label_counts.copy_(torch.stack([counts.positives, counts.eligible]))
     model.miss_costs["balanced"] = balance(int(counts.positives.sum()), int(counts.known.sum()))
     return model
+
+
+def take_settings(model: HierarchicalClassifier, recipe: Recipe, label_costs: LabelCosts, seed: int) -> None:
+    model.settings = {**recipe.as_settings(), "seed": seed}
+    if not isinstance(recipe.miss_cost, str):
+        model.miss_cost = recipe.miss_cost
+
+    costs, model.label_miss_costs = label_costs
+    model.resolve_miss_cost(None)  # which checks them
+    if costs:
+        model.costs = costs

@@ -38,6 +38,7 @@ CANDIDATES = 100
 CANDIDATES_WHEN_LARGE = 20
 BATCH_CELLS = 1 << 21
 LEAST_IN_COMPANY = 0.25
+MOST_GROWTH = 3.0  # of the number of rows, by their weights
 
 
 def fit_scorers(rows: TrainingRows, plan: Plan, fitted: Fitted) -> Learned:
@@ -50,6 +51,7 @@ def fit_scorers(rows: TrainingRows, plan: Plan, fitted: Fitted) -> Learned:
         rows = replace(rows, groups=join_bursts(rows.groups, problem.dense.embedding.numpy(), problem.endings))
         problem = replace(problem, positions=hold_out(rows.groups, rows.seed))
     rows.report_groups()
+    problem = weighted(problem, rows)
 
     suitable = _suitable(problem, plan)
     trial = replace(problem, is_trial=len(suitable) > 1)
@@ -72,7 +74,19 @@ def fit_scorers(rows: TrainingRows, plan: Plan, fitted: Fitted) -> Learned:
     model.settings |= {"scorers": list(backbone.scorers), "scorer_accuracy": report}
 
     fit_head(model, sum(held_out, []), problem)
-    return Learned(model, held_out[0] if rows.val and held_out else sum(held_out, []), problem.dense.standardized)
+    judged = held_out[0] if rows.val and held_out else sum(held_out, [])
+    return Learned(model, judged, problem.dense.standardized, problem.row_numbers)
+
+
+def weighted(problem: Problem, rows: TrainingRows) -> Problem:
+    """With each row repeated in proportion to its weight, which serves every scorer, the head and the scores."""
+    weights = rows.train.weights
+    if weights is None:
+        return problem
+
+    repeats = weights * min(1 / weights.min(), MOST_GROWTH / weights.mean())
+    counts = np.diff(np.floor(np.cumsum(repeats.clip(min=1)) + 0.5), prepend=0).astype(int)
+    return replace(problem.take(np.repeat(np.arange(len(problem)), counts)), all_rows=int(counts.sum()))
 
 
 def training_problem(
@@ -100,6 +114,7 @@ def training_problem(
         batch_size=rows.batch_size,
         seed=rows.seed,
         device=plan.device,
+        marked_unknown=rows.unknown,
     )
 
 
@@ -121,6 +136,7 @@ def validation_fold(rows: TrainingRows, problem: Problem, backbone: Scorers, mos
     prepared = _prepare(problem.parts, backbone, rows.val.take(picks).inputs, problem.device)
 
     held = replace(problem, target=backbone.nodes.target(rows.val_target[picks]), prepared=prepared)
+    held = replace(held, marked_unknown=None if rows.val_unknown is None else rows.val_unknown[picks])
     return Fold(np.arange(len(problem)), replace(held, positions=np.linspace(2, 3, len(picks)), row_numbers=picks))
 
 
@@ -145,7 +161,8 @@ def held_out_batches(backbone: Scorers, held: Problem, is_possible: np.ndarray |
 
         target = held.target[rows][:, : len(held.nodes.hierarchy)]
         inputs = Precomputed(scores, torch.from_numpy(held.row_numbers[rows]), groups[rows])
-        yield Batch(inputs, target, fold=groups[rows] % backbone.members)
+        known = None if held.marked_unknown is None else torch.from_numpy(~held.marked_unknown[rows].toarray())
+        yield Batch(inputs, target, fold=groups[rows] % backbone.members, known=known)
 
 
 def _parts(rows: TrainingRows, plan: Plan, fitted: Fitted) -> CombinedPreprocessor:

@@ -15,6 +15,8 @@ class FitOptions(TypedDict, total=False):
     # As in read_training_rows.
     val: Any
     test: Names
+    predict: Names
+    stream: bool
     dataset: str | None
     hierarchy: Hierarchy | PathLike | None
     hierarchy_options: dict[str, Any] | None
@@ -46,6 +48,7 @@ class FitOptions(TypedDict, total=False):
     unlisted_rows: str | None
     weight_column: str | None
     score_columns: Names
+    score_kind: str
     first_feature: int | None
     format: str | None
     delimiter: str | None
@@ -87,3 +90,4 @@ class FitOptions(TypedDict, total=False):
     lora_rank: int | None
     tokenizer: str | None
     width: int | None
+    label_costs: PathLike | None

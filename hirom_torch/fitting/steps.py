@@ -16,13 +16,15 @@ from ..inputs.training_rows import TrainingRows, signatures_of
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
 from ..storage.claiming import claimed, remove_checkpoints
-from .arguments import read_arguments, trainer_run
+from .arguments import is_own_data, read_arguments, read_own_data, trainer_run
 from .calibration import calibrate_on, record_scores
 from .choosing import Plan, choose, fit_inputs
 from .end_to_end import train_end_to_end
 from .familiar_rows import fit_familiarity
 from .new_model import Learned
 from .on_fixed_features import fit_scorers
+from .on_given_scores import fit_on_given_scores
+from .on_loaders import fit_on_loaders
 from .options import FitOptions
 from .updating import update_scorers
 from .warm_start import WarmStart
@@ -33,6 +35,8 @@ def fit(
     labels: Any = None,
     *,
     groups: Any = None,
+    weights: Any = None,
+    known: Any = None,
     out: PathLike | None = None,
     seed: int = 0,
     trainer: dict[str, Any] | None = None,
@@ -41,17 +45,21 @@ def fit(
     """What `hirom fit` does: choose a model from the rows, train it, calibrate it and choose its miss cost.
 
     Args:
-        train: Files, or a DataFrame that holds its labels; or, with `labels`, texts, images, an array, a sparse
-            matrix or a DataFrame. Without it, a `hierarchy` gives a model from the labels' names alone.
+        train: Files, a DataFrame or a `datasets` object that holds its labels; or, with `labels`, texts, images, an
+            array, a sparse matrix or a DataFrame. An `IterableDataset` of dictionaries is streamed. A `DataLoader` or
+            a `LightningDataModule` gives batches for the backbone. Without any, a `hierarchy` gives a model from the
+            labels' names alone.
         labels: Each row's label names or paths; or beside files, a second file of ids and labels.
         groups: For each row a name. Rows that share one are never split between learning and checking.
+        weights: How much each row counts, in the fit and in its scores.
+        known: Of shape (rows, labels), in the order of `hierarchy`. Cells where it is False teach nothing.
         out: A folder for the model and its logs. Without it nothing is written.
         seed: For every random choice.
         trainer: Arguments for Lightning's Trainer. It uses one device unless these ask for more. Those that
             steer training steps, such as `callbacks`, ask for a network that is trained end to end.
         options: The command's `--data.*` and `--model.*` options, as the reference lists them. `hierarchy` may be a
-            `Hierarchy`, and `val` a DataFrame or a pair of inputs and labels. `init_from` is an earlier model or its
-            folder, and `label_map` may be a dictionary from its labels to today's.
+            `Hierarchy`, and `val` a DataFrame, a `DataLoader` or a pair of inputs and labels. `init_from` is an earlier
+            model or its folder, and `label_map` may be a dictionary from its labels to today's.
 
     Returns:
         The calibrated model, on the CPU and ready to predict.
@@ -62,36 +70,52 @@ def fit(
     """
     run = trainer_run(trainer, out)
     with claimed(out):
-        rows, recipe, earlier = read_arguments(train, labels, groups, dict(options))
+        if is_own_data(train):
+            return fit_own_data(*read_own_data(train, dict(options), labels, groups, weights, known), run, int(seed))
+
+        rows, recipe, earlier = read_arguments(train, labels, dict(options), groups, weights, known)
         return fit_rows(replace(rows, seed=int(seed)), recipe, run, earlier)
 
 
 def fit_rows(
     rows: TrainingRows, recipe: Recipe, run: Run, earlier: HierarchicalClassifier | None = None
 ) -> HierarchicalClassifier:
-    """Choose, group the rows for holding out, fit, calibrate, save."""
     with _seeded(rows.seed):
         warm_start = WarmStart.of(earlier, rows)
-        plan = choose(rows, recipe, run, warm_start)
-        fitted = fit_inputs(rows, plan, warm_start)
+        if rows.train.schema.kind == "scores":
+            return _saved(fit_on_given_scores(rows, recipe), run)
+        return _saved(_learn(rows, recipe, run, warm_start), run)
 
-        seen = warm_start.provenance(rows) if warm_start else Provenance(rows.seed, salt=rows.salt)
-        rows = rows.grouped(fitted.preprocessor, seen.salt).without_copies_in_val(fitted.preprocessor, seen)
 
-        if plan.is_end_to_end:
-            learned = train_end_to_end(rows, plan, fitted, run, warm_start)
-        elif warm_start and plan.is_update:
-            learned = update_scorers(rows, plan, fitted, warm_start)
-        else:
-            learned = fit_scorers(rows, plan, fitted)
+def fit_own_data(data: Any, hierarchy: Any, recipe: Recipe, run: Run, seed: int) -> HierarchicalClassifier:
+    with _seeded(seed):
+        return _saved(fit_on_loaders(data, hierarchy, recipe, run, seed), run)
 
-        model = learned.model
-        _calibrate(learned, rows, plan, warm_start)
 
-        of_val = signatures_of(rows.val, fitted.preprocessor, seen.salt) if rows.val else None
-        model.provenance = seen.including(rows.fingerprints, rows.signatures_with_groups(seen.salt), of_val)
-        model.cpu().eval()
+def _learn(rows: TrainingRows, recipe: Recipe, run: Run, warm_start: WarmStart | None) -> HierarchicalClassifier:
+    """Choose, group the rows for holding out, fit, calibrate."""
+    plan = choose(rows, recipe, run, warm_start)
+    fitted = fit_inputs(rows, plan, warm_start)
 
+    seen = warm_start.provenance(rows) if warm_start else Provenance(rows.seed, salt=rows.salt)
+    rows = rows.grouped(fitted.preprocessor, seen.salt).without_copies_in_val(fitted.preprocessor, seen)
+
+    if plan.is_end_to_end:
+        learned = train_end_to_end(rows, plan, fitted, run, warm_start)
+    elif warm_start and plan.is_update:
+        learned = update_scorers(rows, plan, fitted, warm_start)
+    else:
+        learned = fit_scorers(rows, plan, fitted)
+
+    model = learned.model
+    _calibrate(learned, rows, plan, warm_start)
+
+    of_val = signatures_of(rows.val, fitted.preprocessor, seen.salt) if rows.val else None
+    model.provenance = seen.including(rows.fingerprints, rows.signatures_with_groups(seen.salt), of_val)
+    return model.cpu().eval()
+
+
+def _saved(model: HierarchicalClassifier, run: Run) -> HierarchicalClassifier:
     if run.out and is_first_process():
         model.save(run.out)
         remove_checkpoints(run.out)
@@ -108,10 +132,10 @@ def _calibrate(learned: Learned, rows: TrainingRows, plan: Plan, warm_start: War
         earlier.copy_calibration(model)
     elif learned.held_out:
         scored = calibrate_on(model, learned.held_out, plan.recipe.calibrate)
-    record_scores(model, rows, plan.recipe, scored)
+    record_scores(model, rows.target, plan.recipe, scored)
 
     if learned.held_out:
-        model.familiarity = fit_familiarity(learned, rows)
+        model.familiarity = fit_familiarity(*learned, rows)
     elif earlier and (familiarity := earlier.model.familiarity):
         model.familiarity = familiarity.including(rows.train, learned.points if len(familiarity.centres) else None)
     if earlier and not earlier.has_all_rows and earlier.model.rule == "hirom" and not model.exclusive:

@@ -14,7 +14,7 @@ from ..scorers import Scorers
 from ..scorers.problem import Changes
 from .choosing import Plan
 from .new_model import Learned
-from .on_fixed_features import HELD_ROWS, held_out_batches, scorer_model, training_problem, validation_fold
+from .on_fixed_features import HELD_ROWS, held_out_batches, scorer_model, training_problem, validation_fold, weighted
 from .warm_start import WarmStart
 
 
@@ -42,6 +42,7 @@ def update_scorers(rows: TrainingRows, plan: Plan, fitted: Fitted, warm_start: W
         row_counts = (
             problem.take(~warm_start.is_seen).row_counts + (old_node >= 0) * earlier.row_counts.numpy()[old_node]
         )
+    problem = weighted(problem, rows)
     backbone.use({name: scorer.updated(problem, changes) for name, scorer in earlier.scorers.items()}, row_counts)
 
     model = scorer_model(rows, plan, backbone, parts, warm_start.label_counts(plan.hierarchy))

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._util.progress import log
 from ..backbones import Composite, Fixed, ImageEncoder, Linear, MultiView, TextEncoder
 from ..data.copies import is_common, likeness_to
+from ..data.label_costs import LabelCosts
 from ..data.label_map import renamed_path
 from ..data.provenance import Provenance
 from ..errors import InputError, at, some
@@ -145,6 +146,17 @@ class WarmStart:
 
         return Fitted(replace(parts, bags=bags).simplified(), self.backbone.encoder)
 
+    def label_costs(self) -> LabelCosts:
+        old = self.model.hierarchy
+        kept = [
+            (name, old.names[label]) for name, label in zip(self.rows.hierarchy.names, self.old_label) if label >= 0
+        ]
+        costs, miss_costs = (
+            {name: given[old_name] for name, old_name in kept if old_name in given}
+            for given in (old.to_dict().get("costs") or {}, self.model.label_miss_costs)
+        )
+        return costs, miss_costs
+
     def copy_scales(self, backbone: MultiView) -> None:
         for name in ("mean", "std", "table_scale"):
             getattr(backbone, name).copy_(getattr(self.backbone, name))
@@ -222,6 +234,8 @@ def with_ancestors_counted(counts: Tensor, hierarchy: Hierarchy) -> Tensor:
 def _check_same_input(model: HierarchicalClassifier, rows: TrainingRows) -> None:
     if model.schema is None or model.preprocessor is None:
         raise InputError("the earlier model was built in Python and does not know its input; train it with hr.Task")
+    if model.schema.kind == "scores":
+        raise InputError("a model of another classifier's scores learns nothing to go on from; leave init_from out")
     if model.schema.kind != rows.train.schema.kind:
         raise InputError(f"the earlier model takes {model.schema.kind} data, and this is {rows.train.schema.kind} data")
     if not len(rows.train):

@@ -244,8 +244,8 @@ def _scaling(sample: Sample) -> Tensor:
 
 def _pieces(
     head: SharedHead, batches: Sequence[Batch], unknown_below: bool
-) -> Iterator[tuple[Scores, Tensor, Tensor, Tensor, Tensor]]:
-    """A few rows at a time: their scores, their true and their unknown places, and their group."""
+) -> Iterator[tuple[Scores, Tensor, Tensor, Tensor, Tensor, Tensor]]:
+    """A few rows at a time, as `_sample` takes them. Places that are marked as not known count for nothing."""
     for batch in batches:
         scores = batch.inputs.features
         target = head.nodes.target(batch.target)
@@ -255,10 +255,22 @@ def _pieces(
             truth &= scores.at_nodes(torch.arange(len(head.nodes) + 1) < len(head.hierarchy))
 
         is_empty = torch.from_numpy(np.diff(target.indptr) == 0)
+        is_marked = torch.zeros_like(truth)
+        if batch.known is not None:
+            is_marked = scores.sets_in_places(head.nodes.of_labels(~batch.known))
+            is_empty &= batch.known.all(1)
+
         size = max(1, (1 << 16) // truth.shape[1])
         for start in range(0, len(truth), size):
             rows = slice(start, start + size)
-            yield scores.take(rows), truth[rows], unknown[rows], batch.inputs.group[rows], is_empty[rows]
+            yield (
+                scores.take(rows),
+                truth[rows],
+                unknown[rows],
+                batch.inputs.group[rows],
+                is_empty[rows],
+                is_marked[rows],
+            )
 
 
 def _counted(scores: Scores, of_nodes: Tensor) -> Tensor:
@@ -273,10 +285,11 @@ def _sample(
     unknown: Tensor,
     group: Tensor,
     is_empty: Tensor,
+    is_marked: Tensor,
     places: int,
     generator: torch.Generator,
 ) -> Sample:
-    is_ending = _counted(scores, head.nodes.is_ending)
+    is_ending = _counted(scores, head.nodes.is_ending) & ~is_marked
     own = scores.values.masked_fill(~is_ending[:, None], -torch.inf)
     each = max(1, min(places // own.shape[1], own.shape[2]))
 
@@ -336,9 +349,11 @@ def _inner_cells(head: SharedHead, batches: Sequence[Batch], unknown_below: bool
     generator = torch.Generator().manual_seed(0)
 
     found = []
-    for scores, truth, unknown, group, _ in _pieces(head, batches, unknown_below):
+    for scores, truth, unknown, group, _, is_marked in _pieces(head, batches, unknown_below):
         any_below, _ = head.from_endings(head(scores, group % head.members), scores.nodes)
-        interest = (torch.maximum(any_below, truth.float()).sqrt() + 0.01) * (_counted(scores, is_inner) & ~unknown)
+        interest = (torch.maximum(any_below, truth.float()).sqrt() + 0.01) * (
+            _counted(scores, is_inner) & ~unknown & ~is_marked
+        )
         chances = (per_row * interest / interest.sum(1, keepdim=True).clamp(min=1e-9)).clamp(max=1)
 
         kept = torch.rand(chances.shape, generator=generator) < chances

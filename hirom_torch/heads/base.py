@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._util import limits
 from .._util.checks import can_look_at
-from ..batch import check_target
+from ..batch import Batch, both_known, check_target
 from ..decoding.predictions import DensePredictions, Predictions
 from ..errors import InputError
 from ..functional import check_closed, masked_cross_entropy
@@ -87,12 +87,12 @@ class Head(nn.Module, ABC):
         """For a head that finds its own way down: at least the labels above `min_marginal`, and the `k` best."""
         raise NotImplementedError
 
-    def held_out(self, features: Any, fold: Tensor | None, target: Any, unknown_below: bool) -> HeldOut:
-        """What `fit_calibration` needs of a batch, whose target is a CSR array."""
-        outputs = self(features, fold)
-        dense = torch.from_numpy(target.toarray()).to(outputs.device)
+    def held_out(self, batch: Batch, unknown_below: bool) -> HeldOut:
+        """What `fit_calibration` needs of a `Precomputed` batch on the head's device, whose target is a CSR array."""
+        outputs = self(batch.inputs.features, batch.fold)
+        dense = torch.from_numpy(batch.target.toarray()).to(outputs.device)
         self.check_target(dense)
-        return HeldOut(outputs, dense, self.graph.known(dense) if unknown_below else None)
+        return HeldOut(outputs, dense, both_known(self.graph.known(dense) if unknown_below else None, batch.known))
 
     def loss(self, outputs: Tensor, target: Tensor, known: Tensor | None = None) -> Tensor:
         """The negative log-likelihood of each row's target. `outputs` may have a leading dimension of members."""

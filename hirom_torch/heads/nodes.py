@@ -5,7 +5,7 @@ children". Leaves and stops are the *endings*: a row's most specific labels.
 """
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -96,6 +96,11 @@ class Nodes(nn.Module):
         """From closed label sets to sets of nodes."""
         stops = most_specific(closed, self.hierarchy)[:, self.label[len(self.hierarchy) : -1].cpu().numpy()]
         return scipy.sparse.hstack([closed, stops], format="csr")
+
+    def of_labels(self, sets: Any) -> scipy.sparse.csr_array:
+        """From sets of labels, dense or sparse, to those labels and their stops."""
+        sets = scipy.sparse.csr_array(sets.cpu().numpy() if isinstance(sets, Tensor) else sets)
+        return sets[:, self.label[:-1].cpu().numpy()]
 
     def below_stops(self, target: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
         """For sets of nodes, those below the labels at which they stop. Under `unknown_below` they are unknown."""

@@ -74,7 +74,9 @@ class Objective(nn.Module):
     def _of_common(self, logits: Tensor, target: Tensor, learned: Tensor, known: Tensor | None) -> Tensor:
         """From the logits of the `columns`."""
         on = target[..., self.columns].to(logits.dtype)
-        off = 1 - on if known is None else (1 - on) * known[..., self.columns]
+        off = 1 - on
+        if known is not None:
+            on, off = (cells * known[..., self.columns] for cells in (on, off))
         log_probs = F.logsigmoid(logits)
         masked = ((1 - on) * logits - log_probs) * learned[..., self.columns]
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from .._util.checks import is_capturing
 from .._util.jit import kernel
+from ..batch import Batch
 from ..decoding.predictions import UNRANKED, DensePredictions, ListedPredictions, Predictions
 from ..hierarchy import Hierarchy
 from .base import Head, HeldOut
@@ -88,10 +89,11 @@ class SharedHead(Head):
             self.hierarchy, self._conditional(marginals), endings.index_select(-1, self.nodes.ending)
         )
 
-    def held_out(self, features: Any, fold: Tensor | None, target: Any, unknown_below: bool) -> HeldOut:
+    def held_out(self, batch: Batch, unknown_below: bool) -> HeldOut:
         """Of each row's likeliest endings."""
-        node_target = self.nodes.target(target)
-        logits = self(features, fold).masked_fill(~features.at_nodes(self.nodes.is_ending), NEVER)
+        features = batch.inputs.features
+        node_target = self.nodes.target(batch.target)
+        logits = self(features, batch.fold).masked_fill(~features.at_nodes(self.nodes.is_ending), NEVER)
         logits = F.pad(logits, (0, max(0, CALIBRATED_ENDINGS - logits.shape[1])), value=NEVER)
         logits, places = logits.topk(CALIBRATED_ENDINGS)
 
@@ -99,6 +101,11 @@ class SharedHead(Head):
             return F.pad(features.sets_in_places(sets), (0, CALIBRATED_ENDINGS)).gather(1, places) & (logits > NEVER)
 
         known = ~at_places(self.nodes.below_stops(node_target)) if unknown_below else None
+        if batch.known is not None:
+            logits = logits.masked_fill(at_places(self.nodes.of_labels(~batch.known)), NEVER)
+            logits, order = logits.sort(descending=True)
+            places = places.gather(1, order)
+            known = None if known is None else known.gather(1, order)
         return HeldOut(logits, at_places(node_target), known)
 
     def fit_calibration(

@@ -108,11 +108,19 @@ class SoftmaxHead(LinearHead):
         return F.pad(outputs, (0, 1)).masked_fill(~self.can_end, -torch.inf)
 
     def _true_endings(self, target: Tensor, known: Tensor | None) -> Tensor:
-        """Where each row ends; or, if what lies below its last label is unknown, every leaf where it may."""
+        """Where each row ends; or, if some labels are unknown, every ending where it may."""
         last_labels = self.graph.most_specific(target)
-        if known is not None:
-            last_labels = (last_labels | ~known) & self.can_end[:-1]
-        return torch.cat([last_labels, ~target.any(-1, keepdim=True)], dim=-1)
+        if known is None:
+            return torch.cat([last_labels, ~target.any(-1, keepdim=True)], dim=-1)
+
+        # An ending is possible if its path has every label that is known to be on, and none that is known to be off.
+        is_on = target & known
+        has_all = self.graph.accumulate(is_on.float(), torch.add) == is_on.sum(-1, keepdim=True)
+        possible = self.graph.prune(target | ~known) & has_all & self.can_end[:-1]
+
+        possible |= last_labels & ~possible.any(-1, keepdim=True)
+        can_be_empty = ~is_on.any(-1, keepdim=True) & (self.can_end[-1] | ~possible.any(-1, keepdim=True))
+        return torch.cat([possible, can_be_empty], dim=-1)
 
 
 def check_one_path(target: Tensor, graph: LabelGraph, hierarchy: Hierarchy) -> None:

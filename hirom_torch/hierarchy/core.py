@@ -36,8 +36,9 @@ class Hierarchy:
         exclusive: Whether a row has one path at most, so that siblings exclude each other.
         obsolete: Retired ids, each with the labels that replace it, for messages about data that uses them.
         elsewhere: Ids of a namespace that was left out. Data that uses them is read without them.
+        costs: The costs of some labels, in place of their shares of the root's.
 
-    Hierarchies are equal if they have the same names, edges and rule for marginals, and so decode alike.
+    Hierarchies are equal if they have the same names, edges, costs and rule for marginals, and so decode alike.
 
     >>> h = Hierarchy.from_edges([("animal", "dog"), ("pet", "dog")])
     >>> h
@@ -60,6 +61,7 @@ class Hierarchy:
         exclusive: bool = False,
         obsolete: Mapping[str, Sequence[str]] | None = None,
         elsewhere: Iterable[str] = (),
+        costs: Mapping[str, float] | None = None,
     ) -> None:
         given = list(dict.fromkeys(names))
         if not given:
@@ -87,6 +89,7 @@ class Hierarchy:
         self._descriptions = {name: text for name, text in (descriptions or {}).items() if name in number and text}
         self.obsolete = {name: list(successors) for name, successors in (obsolete or {}).items()}
         self.elsewhere = frozenset(elsewhere)
+        self._costs = {name: float(cost) for name, cost in (costs or {}).items() if name in number}
 
         # Exclusive parents are far from independent, so their product would be wrong. Any one of them will do.
         self._exclusive = bool(exclusive)
@@ -165,6 +168,7 @@ class Hierarchy:
             "exclusive": self._exclusive,
             "obsolete": dict(self.obsolete),
             "elsewhere": sorted(self.elsewhere),
+            "costs": dict(self._costs),
         }
         return data | {key: value for key, value in optional.items() if value}
 
@@ -243,7 +247,7 @@ class Hierarchy:
 
     @property
     def costs(self) -> Tensor:
-        """Each label's share of the root's cost of 1, in float64."""
+        """Each label's own cost, or else its share of the root's cost of 1, in float64."""
         return torch.tensor(self.cost_array)
 
     @property
@@ -370,7 +374,9 @@ class Hierarchy:
     @cached_property
     def cost_array(self) -> np.ndarray:
         """`costs` without a copy, for algorithms, which must not write to it."""
-        return share_costs(self._structure)
+        costs = share_costs(self._structure)
+        costs[[self.index(name) for name in self._costs]] = list(self._costs.values())
+        return costs
 
     @cached_property
     def _lookup(self) -> Lookup:
@@ -391,7 +397,7 @@ class Hierarchy:
         return self is other or (
             isinstance(other, Hierarchy)
             and self.has_same_labels(other)
-            and self._exclusive == other._exclusive
+            and (self._exclusive, self._costs) == (other._exclusive, other._costs)
             and np.array_equal(self._structure.conditioning_parent, other._structure.conditioning_parent)
         )
 
@@ -404,7 +410,7 @@ class Hierarchy:
     def __repr__(self) -> str:
         shape = f"{len(self):,} labels, {'tree' if self.is_tree else 'DAG'}, depth {self.depth}"
         rule = ", conditioning parents" * self._structure.is_conditioned + ", exclusive" * self._exclusive
-        return f"Hierarchy({shape}{rule})"
+        return f"Hierarchy({shape}{rule}{', own costs' * bool(self._costs)})"
 
 
 def _as_labels(row: Iterable[str]) -> Iterable[str]:

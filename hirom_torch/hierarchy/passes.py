@@ -31,6 +31,7 @@ class LabelGraph(nn.Module):
     edge_child: Tensor
     given_parent: Tensor
     given_child: Tensor
+    costs: Tensor  # only those from `graph_of` have them
 
     def __init__(self, hierarchy: Hierarchy) -> None:
         super().__init__()
@@ -242,9 +243,12 @@ def graph_of(hierarchy: Hierarchy, device: torch.device) -> LabelGraph:
     """The hierarchy's graph on a device, built once."""
     if torch.compiler.is_exporting():  # tensors made while exporting are fake, and must not be kept
         return LabelGraph(hierarchy).to(device)
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(graph_of)(hierarchy, device)
 
+    _keep_graph(hierarchy, device)
+    return _graphs[id(hierarchy)][device]
+
+
+def _keep_graph(hierarchy: Hierarchy, device: torch.device) -> None:
     if id(hierarchy) not in _graphs:
         _graphs[id(hierarchy)] = {}
         weakref.finalize(hierarchy, _graphs.pop, id(hierarchy), None)
@@ -252,5 +256,10 @@ def graph_of(hierarchy: Hierarchy, device: torch.device) -> LabelGraph:
     by_device = _graphs[id(hierarchy)]
     if device not in by_device:
         with torch.inference_mode(False):  # indices made in inference mode could not serve a backward pass
-            by_device[device] = LabelGraph(hierarchy).to(device)
-    return by_device[device]
+            graph = LabelGraph(hierarchy).to(device)
+            graph.costs = hierarchy.costs.to(device, widest_float(device))
+            by_device[device] = graph
+
+
+# The compiler then calls it, and does not trace it. Its decorator would take a second to import.
+_keep_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]

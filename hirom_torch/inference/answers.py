@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._util.checks import check_count
-from ..costs import PerLabel
+from ..costs import PerLabel, per_label
 from ..data.rows import take
 from ..decoding.acceptance import LEAST_RIVAL, Acceptance, Answers
 from ..decoding.branches import Branches, Labels
@@ -139,8 +139,13 @@ class Answerer:
             return None
 
         given = {name: value for name, value in self.decoding.items() if value is not None and name != "time_limit"}
-        is_plain = given.keys() == {"miss_cost", "rule"} and isinstance(given["miss_cost"], float) and not self.branches
-        if is_plain and (given["miss_cost"], given["rule"]) == (acceptance.miss_cost, acceptance.rule):
+        guaranteed = (
+            per_label(self.model.label_miss_costs, "miss_cost", self.model.hierarchy, acceptance.miss_cost)
+            if self.model.label_miss_costs
+            else acceptance.miss_cost
+        )
+        is_plain = given.keys() == {"miss_cost", "rule"} and not self.branches
+        if is_plain and given["rule"] == acceptance.rule and np.all(np.asarray(given["miss_cost"] == guaranteed)):
             return acceptance
 
         message = (

@@ -17,7 +17,9 @@ from torch.export import Dim
 
 from .._util.files import PathLike, replacing
 from ..backbones import TextEncoder, is_from_transformers
-from ..decoding.on_graph import RULES_ON_GRAPH, GraphDecoder
+from ..backbones.lora import with_lora_merged
+from ..costs import PerLabel
+from ..decoding.on_graph import RULES_ON_GRAPH, GraphDecoder, can_decode_on_graph
 from ..errors import InputError, require
 from ..inputs import Preprocessor, TokenPreprocessor
 from ..inputs.base import Example
@@ -31,9 +33,9 @@ OUTPUTS = ["probs", "marginals", "labels"]
 class _Graph(nn.Module):
     """With `keys`, the backbone takes a dictionary."""
 
-    def __init__(self, model: HierarchicalClassifier, miss_cost: float, keys: list[str] | None) -> None:
+    def __init__(self, model: HierarchicalClassifier, miss_cost: float | Tensor, keys: list[str] | None) -> None:
         super().__init__()
-        self.model = copy.deepcopy(model)
+        self.model = copy.deepcopy(with_lora_merged(model))
         self.decoder = GraphDecoder(model.hierarchy, miss_cost, model.rule, torch.device("cpu"))
         self.keys = keys
         self.to("cpu", torch.float32, memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
@@ -44,7 +46,7 @@ class _Graph(nn.Module):
 
 
 def export(
-    model: HierarchicalClassifier, path: PathLike, miss_cost: float | str | None = None, example: Any = None
+    model: HierarchicalClassifier, path: PathLike, miss_cost: PerLabel | str | None = None, example: Any = None
 ) -> Path:
     """Write one float32 graph from the backbone's input to `probs`, `marginals` and `labels`, for any batch size.
 
@@ -65,8 +67,11 @@ def export(
     cost = model.resolve_miss_cost(miss_cost)
     if path.suffix.lower() not in (".onnx", ".pt2"):
         raise InputError(f"cannot export to {path}: the name must end in .onnx, or in .pt2 for torch.export")
-    if not isinstance(cost, float):
-        raise InputError("an exported graph takes one miss_cost for all labels")
+    if not can_decode_on_graph(model.hierarchy, cost, "hirom" if model.rule != "one_path" else model.rule):
+        raise InputError(
+            "on a DAG, an exported graph needs miss costs that never rise from a parent to its child; "
+            "give the parents at least their children's, or export at one miss_cost"
+        )
     if model.rule not in RULES_ON_GRAPH:
         raise InputError(
             f"an exported graph decodes by hirom, non_empty or one_path, and the model's rule is {model.rule}"
@@ -83,7 +88,7 @@ def export(
         "names": model.hierarchy.names,
         "titles": model.hierarchy.titles,
         "edges": model.hierarchy.edges,
-        "miss_cost": cost,
+        "miss_cost": cost if isinstance(cost, float) else cost.tolist(),
         "inputs": {name: [*free, *x.shape[len(free) :]] for name, (x, free) in examples.items()},
         "outputs": OUTPUTS,
         "columns": model.schema and model.schema.columns,
@@ -162,7 +167,9 @@ def _given_inputs(example: Any) -> Example:
 
 def _described(value: Any) -> Any:
     if isinstance(value, Preprocessor):
-        values = {field.name: _described(getattr(value, field.name)) for field in fields(value)}
+        values = {
+            field.name: _described(getattr(value, field.name)) for field in fields(value) if field.name != "function"
+        }
         return {"type": type(value).__name__, **values}
 
     # JSON has no infinity, and the largest float does the same job.

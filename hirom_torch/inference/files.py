@@ -16,7 +16,7 @@ from .._util.progress import log, progress
 from ..costs import PerLabel
 from ..data.kept_columns import KeptColumns
 from ..data.options import ReadOptions
-from ..data.rows import Rows, Schema
+from ..data.rows import Rows
 from ..data.writers import DenseRows, check_output, write_arrays, write_cafa, write_records
 from ..decoding.branches import Labels
 from ..decoding.predictions import Predictions
@@ -35,12 +35,6 @@ CAFA_MOST_TERMS = 1_500
 
 Answered = tuple[Any, Any]
 """A batch's familiarity, and what is written for it."""
-
-
-def schema_of(model: HierarchicalClassifier) -> Schema:
-    if model.schema is None:
-        raise InputError("this model was built in Python and does not know its input columns: call model.predict")
-    return model.schema
 
 
 def predict_file(
@@ -67,7 +61,7 @@ def predict_file(
     If `torch.distributed` is initialised, the processes share the batches and the first one writes.
 
     Args:
-        model: One that knows its columns, as those from `fit` do.
+        model: Any model. One that does not know its columns yet takes those of these files.
         source: Data files or image folders.
         out: A .csv, .tsv, .xlsx, .jsonl or .parquet file; or .npz, for every label's marginal.
         options: How to read the files. Default: as the training files were read.
@@ -100,7 +94,11 @@ def predict_file(
             "keep_columns, explain, only and exclude"
         )
 
-    schema = schema_of(model)
+    if model.schema is None:
+        model.adopt_schema(next(read_chunks(source, options, labelled=False)))
+
+    schema = model.schema
+    assert schema is not None
     asked: dict[str, Any] = {"miss_cost": miss_cost, "rule": rule, "max_labels": max_labels, **further}
     least = checked_min_familiarity(model, min_familiarity)
     chunks = read_chunks(source, options, schema, labelled=False)

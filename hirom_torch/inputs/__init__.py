@@ -14,6 +14,8 @@ from .base import BackboneChoice, Fitted, InputKind, Preprocessor
 from .combined import CombinedKind, CombinedPreprocessor
 from .image import ImageKind, ImagePreprocessor
 from .ngrams import NgramPreprocessor
+from .own import FunctionPreprocessor
+from .scores import ScoresKind
 from .sequence import SequenceKind
 from .sparse import SparseKind, SparsePreprocessor
 from .table import TableKind, TablePreprocessor
@@ -46,6 +48,7 @@ KINDS: dict[str, InputKind] = {
     "sequence": SequenceKind(),
     "image": ImageKind(),
     "combined": CombinedKind({"text": TextKind(), "sequence": SequenceKind(), "image": ImageKind()}),
+    "scores": ScoresKind(),
 }
 
 
@@ -64,7 +67,7 @@ def describe_preprocessor(preprocessor: Preprocessor) -> tuple[dict[str, Any], d
 
     description: dict[str, Any] = {"type": names[type(preprocessor)], "config": {}}
     arrays: dict[str, np.ndarray] = {}
-    for field in fields(preprocessor):
+    for field in (field for field in fields(preprocessor) if field.metadata.get("is_saved", True)):
         value = getattr(preprocessor, field.name)
         if isinstance(value, Preprocessor):
             part, part_arrays = describe_preprocessor(value)
@@ -93,4 +96,5 @@ def rebuild_preprocessor(description: dict[str, Any], arrays: dict[str, np.ndarr
 
 
 def _preprocessors() -> dict[str, type[Preprocessor]]:
-    return {name: preprocessor for kind in KINDS.values() for name, preprocessor in kind.preprocessors.items()}
+    of_kinds = {name: preprocessor for kind in KINDS.values() for name, preprocessor in kind.preprocessors.items()}
+    return of_kinds | {"function": FunctionPreprocessor}

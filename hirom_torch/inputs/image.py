@@ -28,7 +28,7 @@ from .base import BackboneChoice, Example, Fitted, InputKind, Preprocessor
 
 THUMBNAIL = 12
 COPY_DISTANCE = 0.25  # between patterns of length 1
-CPU_SIZE = 160  # the default backbone is slow on a CPU at its usual size, and this takes half the time
+CPU_SIZE = 192  # the default backbone is slow on a CPU at its usual size, and this takes half the time
 
 
 @dataclass(eq=False, repr=False)
@@ -106,7 +106,7 @@ class ImagePreprocessor(Preprocessor):
 
 
 class ImageKind(InputKind):
-    default_backbone = "timm/resnet50.a1_in1k"
+    default_backbone = "timm/tf_efficientnetv2_s.in21k"
     comes_in_bursts = True
     preprocessors = {"image": ImagePreprocessor}
 
@@ -125,7 +125,9 @@ class ImageKind(InputKind):
             raise InputError("a backbone of your own takes one image a row, and some rows have none or several")
 
         deep_range = images.deep_range_of(source for item in inputs for source in images.images_in(item))
-        preprocessor = ImagePreprocessor(choice.image_size or size, **normalization, augment=choice.augment)
+        preprocessor = ImagePreprocessor(
+            choice.image_size or size, normalization["mean"], normalization["std"], choice.augment
+        )
         return Fitted(replace(preprocessor, deep_range=deep_range, takes_any_number=has_other_counts), encoder)
 
     def reads_images(self, schema: Schema) -> bool:
@@ -137,7 +139,7 @@ class ImageKind(InputKind):
         if not columns and (found := find_column("image", frame)):
             has_text = options.text_columns or find_column("text", frame)
             first = [image for cell in frame[found].head(20) for image in _images_of(cell, Path(str(source)).parent)]
-            are_at_hand = bool(first) and all(isinstance(image, bytes) or _is_image(image) for image in first)
+            are_at_hand = bool(first) and all(isinstance(image, bytes) or is_image(image) for image in first)
             columns = ["image"] if not has_text or (are_at_hand and not options.text_columns) else []
 
         return Schema("image", dict.fromkeys(columns, "image"), options) if columns else None
@@ -150,7 +152,7 @@ class ImageKind(InputKind):
     def claim_values(self, values: Any, options: ReadOptions) -> Schema | None:
         first = first_row(values)
         first = first[0] if isinstance(first, list | tuple) and first else first
-        return Schema("image", {}, options) if _is_image(first) else None
+        return Schema("image", {}, options) if is_image(first) else None
 
     def from_values(self, values: Any) -> np.ndarray:
         return object_array([_item_of([cell]) for cell in values])
@@ -203,7 +205,7 @@ def _content_of(image: Any) -> bytes:
     return repr((pixels.shape, pixels.dtype, getattr(image, "mode", ""), palette)).encode() + pixels.tobytes()
 
 
-def _is_image(item: Any) -> bool:
+def is_image(item: Any) -> bool:
     if isinstance(item, str | os.PathLike):
         return extension(item) in images.EXTENSIONS and os.path.isfile(item)
     return isinstance(item, Image.Image) or getattr(item, "ndim", 0) > 1

@@ -23,7 +23,7 @@ class TextSide(nn.Module):
             architecture, network = hub.load_network(name, pretrained=True)
 
         self.network: Any = network
-        del self.network.vision_model
+        delattr(network, "vision_model")
         self.config = {"architecture": hub.safe_architecture(architecture)}
         self.prompts = Prompts(name, architecture["text_config"]["max_position_embeddings"])
 

@@ -1,6 +1,7 @@
 """The rows of one fit, and which of them belong together."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -13,11 +14,14 @@ from ..data import copies
 from ..data.holding_out import find_groups
 from ..data.provenance import Provenance, fingerprint
 from ..data.rows import Rows
+from ..data.stream import Stream
+from ..data.targets import encode_targets, encode_unknown
 from ..errors import InputError
 from ..hierarchy import Hierarchy
 from . import Preprocessor, kind_of
 
 FEWEST_UNSEEN = 20
+MOST_REMEMBERED = 1_000_000  # of streamed rows, to recognise them later
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class TrainingRows:
 
     Attributes:
         test: Where the test rows are. A fit never reads them.
+        predict: Where the rows are that the command `predict` labels.
+        stream: A `Stream` of all training rows, if they are not held in memory. `train` is then a sample of them.
         signatures: After `grouped`, of the training rows.
         groups: After `grouped`, the first row of each training row's group.
     """
@@ -41,6 +47,8 @@ class TrainingRows:
     val_fraction: float
     batch_size: int | None
     workers: int | None
+    predict: Any = None
+    stream: Stream | None = None
     seed: int = 0
     signatures: np.ndarray = field(default_factory=lambda: copies.NO_SIGNATURES)
     groups: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
@@ -48,11 +56,29 @@ class TrainingRows:
     @property
     def count(self) -> int:
         """Of the rows to learn from."""
-        return len(self.train)
+        return self.stream.count if self.stream else len(self.train)
 
-    def labelled_sets(self) -> list[tuple[Rows, scipy.sparse.csr_array]]:
-        """The training rows, and the validation rows if they were given, each with its target."""
-        return [(self.train, self.target), *([(self.val, self.val_target)] if self.val else [])]
+    @cached_property
+    def unknown(self) -> scipy.sparse.csr_array | None:
+        return encode_unknown(self.train, self.hierarchy, self.target)
+
+    @cached_property
+    def val_unknown(self) -> scipy.sparse.csr_array | None:
+        return encode_unknown(self.val, self.hierarchy, self.val_target) if self.val else None
+
+    def training_sets(self) -> Iterator[tuple[Rows, scipy.sparse.csr_array]]:
+        """All training rows, perhaps a chunk at a time, with their target."""
+        if self.stream is None:
+            yield self.train, self.target
+        else:
+            for rows in self.stream.chunks("Checking labels"):
+                yield rows, encode_targets(rows, self.hierarchy, strict=True).closed
+
+    def labelled_sets(self) -> Iterator[tuple[Rows, scipy.sparse.csr_array]]:
+        """With the validation rows too, if there are any."""
+        yield from self.training_sets()
+        if self.val:
+            yield self.val, self.val_target
 
     def take(self, picks: np.ndarray) -> "TrainingRows":
         """With only some of the training rows."""
@@ -76,12 +102,37 @@ class TrainingRows:
             return self
 
         learned = seen.including((), self.signatures_with_groups(seen.salt)).learned
-        unseen = np.flatnonzero(likeness_of(self.val, preprocessor, seen.salt, learned) == 0)
+        likeness = likeness_of(self.val, preprocessor, seen.salt, learned)
+        if self.stream:
+            return self._without_copies_in_stream(self.val, likeness, preprocessor, seen.salt)
+
+        unseen = np.flatnonzero(likeness == 0)
         if left_out := len(self.val) - len(unseen):
             log.info("%s validation rows are left out: they are near copies of training rows.", f"{left_out:,}")
         if left_out and len(unseen) < FEWEST_UNSEEN:
             return replace(self, val=None, val_target=None)
         return replace(self, val=self.val.take(unseen), val_target=self.val_target[unseen])
+
+    def _without_copies_in_stream(
+        self, val: Rows, likeness: np.ndarray, preprocessor: Preprocessor, salt: int
+    ) -> "TrainingRows":
+        """The same pass gathers the signatures by which the model will know its training rows."""
+        assert self.stream is not None
+        of_val = preprocessor.signatures(val.inputs, salt)
+        step = math.ceil(self.count / MOST_REMEMBERED)
+
+        remembered = []
+        for rows in self.stream.chunks("Comparing rows"):
+            signatures = preprocessor.signatures(rows.inputs, salt)
+            likeness += copies.likeness_to(of_val, signatures[~copies.is_common(signatures)])
+            remembered.append(signatures[::step].copy())
+
+        unseen = np.flatnonzero(likeness == 0)
+        if len(unseen) < min(FEWEST_UNSEEN, len(val)):
+            raise InputError("nearly all validation rows are near copies of training rows; give others with --data.val")
+        return replace(
+            self, val=val.take(unseen), val_target=self.val_target[unseen], signatures=np.concatenate(remembered)
+        )
 
     def signatures_with_groups(self, salt: int) -> np.ndarray:
         return np.concatenate([self.signatures, copies.distinct(_of_group_names(self.train, salt)[0])])
@@ -100,9 +151,8 @@ class TrainingRows:
     @cached_property
     def fingerprints(self) -> tuple[str, ...]:
         kind = kind_of(self.train.schema)
-        return tuple(
-            fingerprint(target, kind.digest(rows.inputs, rows.schema)) for rows, target in self.labelled_sets()
-        )
+        sets = [(self.train, self.target), *([(self.val, self.val_target)] if self.val else [])]
+        return tuple(fingerprint(target, kind.digest(rows.inputs, rows.schema)) for rows, target in sets)
 
     @property
     def salt(self) -> int:

@@ -10,27 +10,32 @@ class ScoreAccumulator:
     """Sums per label, from which every score but average precision and calibration error follows.
 
     Attributes:
+        rows: Their total weight.
         outcomes: Hits, false alarms and misses, of shape (3, labels).
         expected: The marginals of the labels left out and of those predicted, of shape (2, labels).
     """
 
     def __init__(self, labels: int) -> None:
-        self.rows = torch.zeros((), dtype=torch.int64)
+        self.rows = torch.zeros((), dtype=torch.float64)
         self.exact_rows = torch.zeros_like(self.rows)
-        self.outcomes = torch.zeros(3, labels, dtype=torch.int64)
+        self.outcomes = torch.zeros(3, labels, dtype=torch.float64)
         self.expected = torch.zeros(2, labels, dtype=torch.float64)
 
-    def add(self, marginals: Tensor, pred: Tensor, target: Tensor, columns: Tensor | None = None) -> None:
+    def add(
+        self, marginals: Tensor, pred: Tensor, target: Tensor, columns: Tensor | None, weights: Tensor | None
+    ) -> None:
         """For all labels, or for each row's `columns`."""
         labels = self.outcomes.shape[1]
-        self.rows += len(pred)
-        self.exact_rows += (pred == target).all(1).sum()
-        self.outcomes += metrics.count_outcomes(pred, target, columns, labels)
+        self.rows += len(pred) if weights is None else weights.sum()
+        self.exact_rows += metrics.weighted((pred == target).all(1, keepdim=True), weights).sum()
+        self.outcomes += metrics.count_outcomes(pred, target, columns, labels, weights)
+
+        marginals = metrics.weighted(marginals, weights)
         self.expected += torch.stack([metrics.label_sums(marginals * on, columns, labels) for on in (~pred, pred)])
 
     def scores(self, miss: Tensor, false_alarm: Tensor) -> dict[str, float]:
         """At these prices of each label's two mistakes."""
-        rows = max(int(self.rows), 1)
+        rows = float(self.rows) or 1.0
         outcomes = self.outcomes.cpu()
         left_out, predicted = self.expected.cpu().double()
         wrongly_predicted = outcomes[:2].sum(0) - predicted
@@ -38,11 +43,11 @@ class ScoreAccumulator:
         return outcome_scores(outcomes, rows, miss, false_alarm) | {
             "risk": float(left_out @ miss + wrongly_predicted @ false_alarm) / rows,
             "macro_f1": float(metrics.f1_of(outcomes).mean()),
-            "exact_match": int(self.exact_rows) / rows,
+            "exact_match": float(self.exact_rows) / rows,
         }
 
 
-def outcome_scores(outcomes: Tensor, rows: int, miss: Tensor, false_alarm: Tensor) -> dict[str, float]:
+def outcome_scores(outcomes: Tensor, rows: float, miss: Tensor, false_alarm: Tensor) -> dict[str, float]:
     """The scores that need only each label's hits, false alarms and misses."""
     hits, false_alarms, misses = outcomes.double() / rows
     false_negative_cost = float(misses @ miss)
@@ -60,5 +65,5 @@ def outcome_scores(outcomes: Tensor, rows: int, miss: Tensor, false_alarm: Tenso
 
 
 def where_known(values: Tensor, known: Tensor | None) -> Tensor:
-    """Zero where the truth is unknown. The target is False there too, so those labels count in no score."""
+    """Zero where the truth is unknown. With that in marginals, answers and target, those labels count in no score."""
     return values if known is None else values * known

@@ -77,8 +77,11 @@ class CafaAccumulator:
         self.rows = np.zeros(len(self.namespaces))
         self.sums = np.zeros((len(self.namespaces), 5, len(THRESHOLDS)))
 
-    def add(self, marginals: Tensor, target: Tensor, columns: Tensor | None = None) -> None:
-        """For all labels, or for each row's `columns`."""
+    def add(
+        self, marginals: Tensor, target: Tensor, columns: Tensor | None = None, times: Tensor | None = None
+    ) -> None:
+        """For all labels, or for each row's `columns`. `times` are the rows' weights."""
+        of_rows = np.ones(len(target)) if times is None else times.numpy()
         rows, places = np.nonzero(((marginals >= THRESHOLDS[0]) | target).numpy())
         labels = places if columns is None else columns.numpy()[rows, places]
         scores = marginals.numpy()[rows, places]
@@ -89,16 +92,16 @@ class CafaAccumulator:
             weights = self.weights[labels] * own
             true = _reaching(rows, scores, weights * is_true, len(target))
             counts = np.bincount(rows, own & is_true, len(target)) > 0
-            self._add(number, true[counts], _reaching(rows, scores, weights, len(target))[counts])
+            self._add(number, true[counts], _reaching(rows, scores, weights, len(target))[counts], of_rows[counts])
 
-    def add_same_for_all(self, marginals: Tensor, target: scipy.sparse.csr_array) -> None:
+    def add_same_for_all(self, marginals: Tensor, target: scipy.sparse.csr_array, times: np.ndarray) -> None:
         rows, labels = target.nonzero()
         scores = marginals.numpy()
         for number, inside in enumerate(self.namespaces):
             weights = self.weights * inside
             true = _reaching(rows, scores[labels], weights[labels], target.shape[0])[target @ inside]
             predicted = _reaching(np.zeros(len(scores), int), scores, weights, 1)
-            self._add(number, true, np.broadcast_to(predicted, true.shape))
+            self._add(number, true, np.broadcast_to(predicted, true.shape), times[target @ inside])
 
     def fmax(self) -> float:
         with_prediction, precision, recall, _, _ = self._means()
@@ -109,14 +112,14 @@ class CafaAccumulator:
         *_, missed, wrong = self._means()
         return _mean(np.hypot(missed, wrong).min(1))
 
-    def _add(self, namespace: int, true: np.ndarray, predicted: np.ndarray) -> None:
+    def _add(self, namespace: int, true: np.ndarray, predicted: np.ndarray, times: np.ndarray) -> None:
         hits = true[:, 1:]
         all_true = true[:, :1]
         predicted = predicted[:, 1:]
 
         parts = [predicted > 0, _share(hits, predicted), _share(hits, all_true), all_true - hits, predicted - hits]
-        self.sums[namespace] += [part.sum(0) for part in parts]
-        self.rows[namespace] += len(true)
+        self.sums[namespace] += [times @ part for part in parts]
+        self.rows[namespace] += times.sum()
 
     def _means(self) -> np.ndarray:
         has_rows = self.rows > 0

@@ -1,4 +1,7 @@
-"""The package's scores as torchmetrics metrics, which add up over batches and processes."""
+"""The package's scores as torchmetrics metrics, which add up over batches and processes.
+
+Each `update` takes the rows' weights as its last argument.
+"""
 
 import itertools
 from collections.abc import Iterable
@@ -44,19 +47,19 @@ class _MeanCost(_Separate):
         super().__init__(**options)
         self.hierarchy = hierarchy
         self.add_state("total", torch.tensor(0.0), dist_reduce_fx="sum")
-        self.add_state("rows", torch.tensor(0), dist_reduce_fx="sum")
+        self.add_state("rows", torch.tensor(0.0), dist_reduce_fx="sum")
 
         # Buffers, so that an update copies nothing to the device.
         miss, false_alarm = prices(hierarchy, torch.device("cpu"), miss_cost, **pricing)
         self.register_buffer("miss", miss.float(), persistent=False)
         self.register_buffer("false_alarm", false_alarm.float(), persistent=False)
 
-    def _add(self, missed: Tensor, wrong: Tensor) -> None:
-        self.total += (missed * self.miss + wrong * self.false_alarm).sum()
-        self.rows += missed.shape[:-1].numel()
+    def _add(self, missed: Tensor, wrong: Tensor, weights: Tensor | None) -> None:
+        self.total += metrics.weighted(missed * self.miss + wrong * self.false_alarm, weights).sum()
+        self.rows += missed.shape[:-1].numel() if weights is None else weights.sum()
 
     def compute(self) -> Tensor:
-        return self.total / self.rows.clamp(min=1)
+        return self.total / self.rows.clamp(min=1e-12)
 
 
 class HMCLoss(_MeanCost):
@@ -69,29 +72,29 @@ class HMCLoss(_MeanCost):
         if part is not None:
             {"false_negative": self.false_alarm, "false_positive": self.miss}[part].zero_()
 
-    def update(self, pred: Tensor, target: Tensor) -> None:
+    def update(self, pred: Tensor, target: Tensor, weights: Tensor | None = None) -> None:
         pred, target = functional.check_pair(pred, target, self.hierarchy)
-        self._add(target & ~pred, pred & ~target)
+        self._add(target & ~pred, pred & ~target, weights)
 
 
 class HLoss(_MeanCost):
     """`hr.h_loss`."""
 
-    def update(self, pred: Tensor, target: Tensor) -> None:
+    def update(self, pred: Tensor, target: Tensor, weights: Tensor | None = None) -> None:
         functional.require_tree(self.hierarchy)
         pred, target = functional.check_pair(pred, target, self.hierarchy)
         charged = graph_of(self.hierarchy, pred.device).eligible(pred & target)
-        self._add(charged & target & ~pred, charged & pred & ~target)
+        self._add(charged & target & ~pred, charged & pred & ~target, weights)
 
 
 class Risk(_MeanCost):
     """`hr.risk`."""
 
-    def update(self, pred: Tensor, marginals: Tensor) -> None:
+    def update(self, pred: Tensor, marginals: Tensor, weights: Tensor | None = None) -> None:
         pred = check_sets(pred, "pred", len(self.hierarchy))
         marginals = check_probabilities(marginals, "marginals", len(self.hierarchy)).detach()
         check_same_shape(pred=pred, marginals=marginals)
-        self._add(marginals * ~pred, (1 - marginals) * pred)
+        self._add(marginals * ~pred, (1 - marginals) * pred, weights)
 
 
 class _Outcomes(Metric):
@@ -102,10 +105,10 @@ class _Outcomes(Metric):
     def __init__(self, hierarchy: Hierarchy, **options: Any) -> None:
         super().__init__(**options)
         self.hierarchy = hierarchy
-        self.add_state("counts", torch.zeros(3, len(hierarchy), dtype=torch.int64), dist_reduce_fx="sum")
+        self.add_state("counts", torch.zeros(3, len(hierarchy)), dist_reduce_fx="sum")
 
-    def update(self, pred: Tensor, target: Tensor) -> None:
-        self.counts += metrics.count_outcomes(*functional.check_pair(pred, target, self.hierarchy))
+    def update(self, pred: Tensor, target: Tensor, weights: Tensor | None = None) -> None:
+        self.counts += metrics.count_outcomes(*functional.check_pair(pred, target, self.hierarchy), weights=weights)
 
 
 class HierarchicalPrecision(_Outcomes):
@@ -145,61 +148,53 @@ class MicroAP(_Separate):
 
     higher_is_better = True
     full_state_update = False
-    true_scores: list[Tensor]
     scores: list[Tensor]
-    truths: list[Tensor]
-    merged: Tensor | list[Tensor]
+    of_true: list[Tensor]  # the weight of the true cells with that score,
+    of_all: list[Tensor]  # and of all of them
+    is_coarse: Tensor
     columns: Tensor
 
     def __init__(self, hierarchy: Hierarchy, ignore: Iterable[str] = (), **options: Any) -> None:
         super().__init__(**options)
         self.kept = metrics.kept_labels(hierarchy, ignore)
         self.register_buffer("columns", self.kept.nonzero()[:, 0], persistent=False)
-        for name in ("true_scores", "scores", "truths", "merged"):
+        self.add_state("is_coarse", torch.tensor(0), dist_reduce_fx="max")
+        for name in ("scores", "of_true", "of_all"):
             self.add_state(name, [], dist_reduce_fx="cat")
 
-    def update(self, marginals: Tensor, target: Tensor) -> None:
+    def update(self, marginals: Tensor, target: Tensor, weights: Tensor | None = None) -> None:
         marginals = check_scores(marginals, "marginals", len(self.kept)).detach().float()
         target = check_sets(target, "target", len(self.kept))
         check_same_shape(marginals=marginals, target=target)
 
         # Picking out the true cells now would make the host wait for the device.
         columns = self.columns.to(marginals.device)
-        self.scores.append(marginals.index_select(-1, columns).flatten())
-        self.truths.append(target.index_select(-1, columns).flatten().to(torch.uint8))
+        of_all = metrics.weighted(torch.ones_like(marginals), weights).float()
+        for state, values in [(self.scores, marginals), (self.of_true, of_all * target), (self.of_all, of_all)]:
+            state.append(values.index_select(-1, columns).flatten())
 
-        if not self.merged:  # every process must have something to gather
-            self.merged = [marginals.new_zeros(0, 2, dtype=torch.int64)]
-            self.true_scores.append(marginals.new_zeros(0))
-        if sum(map(len, self.scores)) > EXACT_CELLS:
+        if sum(map(len, self.scores[1:])) > EXACT_CELLS:
             self._merge()
 
     def compute(self) -> Tensor:
         if isinstance(self.scores, list) and not self.scores:
             return torch.tensor(0.0)
 
-        states = (self.true_scores, self.scores, self.truths, self.merged)
-        true_scores, scores, truths, merged = (dim_zero_cat(state).cpu() for state in states)
-        true_scores = torch.cat([true_scores, scores[truths.bool()]])
-        if len(merged):
-            true_scores, scores = (_coarse_bits(part).view(torch.float32) for part in (true_scores, scores))
+        scores, of_true, of_all = (dim_zero_cat(state).cpu() for state in (self.scores, self.of_true, self.of_all))
+        scores = _coarse(scores) if self.is_coarse else scores
 
-        curve = metrics.PrecisionCurve(true_scores.numpy())
-        curve.count(scores.numpy())
-        curve.count_repeated(merged[:, 0].int().view(torch.float32).numpy(), merged[:, 1].numpy())
+        curve = metrics.PrecisionCurve(scores[of_true > 0].numpy(), of_true[of_true > 0].numpy())
+        curve.count_repeated(scores.numpy(), of_all.numpy())
         return torch.tensor(curve.average_precision(), dtype=torch.float32)
 
     def _merge(self) -> None:
-        scores = torch.cat(self.scores)
-        self.true_scores.append(scores[torch.cat(self.truths).bool()])
-        self.truths = [self.truths[0].new_zeros(0)]
+        distinct, places = np.unique(_coarse(torch.cat(self.scores)).cpu().numpy(), return_inverse=True)
+        sums = [np.bincount(places, torch.cat(state).cpu().numpy()) for state in (self.of_true, self.of_all)]
 
-        bits, times = np.unique(_coarse_bits(scores).cpu().numpy(), return_counts=True)
-        pairs = torch.cat([dim_zero_cat(self.merged), torch.tensor(np.stack([bits, times], 1), device=self.device)])
-        distinct, place = pairs[:, 0].unique(return_inverse=True)
-        self.merged = [torch.stack([distinct, torch.zeros_like(distinct).index_add_(0, place, pairs[:, 1])], 1)]
-        self.scores = [self.scores[0].new_zeros(0)]
+        merged = ([torch.tensor(values, dtype=torch.float32, device=self.device)] for values in (distinct, *sums))
+        self.scores, self.of_true, self.of_all = merged
+        self.is_coarse.fill_(1)
 
 
-def _coarse_bits(scores: Tensor) -> Tensor:
-    return scores.view(torch.int32) & ~0x7F
+def _coarse(scores: Tensor) -> Tensor:
+    return (scores.view(torch.int32) & ~0x7F).view(torch.float32)

@@ -139,11 +139,15 @@ def calibration_error(marginals: Tensor, target: Tensor) -> Tensor:
 class PrecisionCurve:
     """Exact precision and recall in two passes: first the scores of the true cells, then all scores."""
 
-    def __init__(self, positive_scores: np.ndarray) -> None:
-        self.thresholds, self.positives = np.unique(positive_scores, return_counts=True)
+    def __init__(self, positive_scores: np.ndarray, weights: np.ndarray | None = None) -> None:
+        self.thresholds, places = np.unique(positive_scores, return_inverse=True)
+        self.positives = np.bincount(places, weights, len(self.thresholds))
         self.reached = np.zeros(len(self.thresholds))  # cells at or above each threshold
 
-    def count(self, scores: np.ndarray) -> None:
+    def count(self, scores: np.ndarray, row_weights: Tensor | None = None) -> None:
+        if row_weights is not None:
+            self.count_repeated(scores.ravel(), row_weights.numpy().repeat(scores.shape[1]))
+            return
         self.reached += scores.size - np.searchsorted(np.sort(scores, axis=None), self.thresholds)
 
     def count_repeated(self, scores: np.ndarray, times: np.ndarray) -> None:
@@ -155,7 +159,7 @@ class PrecisionCurve:
         return self.positives[::-1].cumsum()[::-1]
 
     def average_precision(self) -> float:
-        return float((self.positives * self.hits / self.reached).sum() / max(self.positives.sum(), 1))
+        return float((self.positives * self.hits / self.reached.clip(min=1e-12)).sum() / (self.positives.sum() or 1))
 
     def f1(self) -> np.ndarray:
         """Micro-F1 of `score >= threshold`, for each threshold."""
@@ -173,10 +177,18 @@ def precision_curve(batches: Iterable[tuple[Tensor, Tensor]], true_scores: np.nd
     return curve
 
 
-def count_outcomes(pred: Tensor, target: Tensor, columns: Tensor | None = None, labels: int = 0) -> Tensor:
+def count_outcomes(
+    pred: Tensor, target: Tensor, columns: Tensor | None = None, labels: int = 0, weights: Tensor | None = None
+) -> Tensor:
     """Hits, false alarms and misses per label, as (3, labels)."""
-    hits, predicted, true = (label_sums(sets, columns, labels) for sets in (pred & target, pred, target))
+    hits, predicted, true = (
+        label_sums(weighted(sets, weights), columns, labels) for sets in (pred & target, pred, target)
+    )
     return torch.stack([hits, predicted - hits, true - hits])
+
+
+def weighted(values: Tensor, row_weights: Tensor | None) -> Tensor:
+    return values if row_weights is None else values * row_weights[..., None]
 
 
 def label_sums(values: Tensor, columns: Tensor | None, labels: int) -> Tensor:
@@ -206,11 +218,14 @@ def f1_of(counts: Tensor) -> Tensor:
     return _ratio(2 * counts[0], 2 * counts[0] + counts[1] + counts[2])
 
 
-def reliability_bins(marginals: Tensor, target: Tensor) -> Tensor:
+def reliability_bins(marginals: Tensor, target: Tensor, weights: Tensor | None = None) -> Tensor:
     """Cells, expected true labels and actual true labels per bin, as (3, bins)."""
     values = marginals.detach().cpu().flatten().double()
     bins = bin_of(values)
     sums = [(bins, None), (bins, values), (bins[target.cpu().flatten()], None)]
+    if weights is not None:
+        times = weights.double().repeat_interleave(marginals.shape[1])
+        sums = [(bins, times), (bins, times * values), (bins, times * target.flatten())]
     return torch.stack([torch.bincount(at, weights, CALIBRATION_BINS).double() for at, weights in sums])
 
 
@@ -232,7 +247,7 @@ def kept_labels(hierarchy: Hierarchy | None, ignore: Iterable[str]) -> Tensor:
 
 
 def _ratio(part: Tensor, whole: Tensor) -> Tensor:
-    return part.cpu().double() / whole.cpu().clamp(min=1)
+    return part.cpu().double() / whole.cpu().double().clamp(min=1e-12)
 
 
 def _width(values: Tensor | np.ndarray, hierarchy: Hierarchy | None) -> int:

@@ -23,9 +23,17 @@ class RankAccumulator:
     Args:
         target: The closed targets of all rows.
         unknown: How many labels each row lost because the model does not know them.
+        weights: Of the rows, with a mean of 1.
     """
 
-    def __init__(self, hierarchy: Hierarchy, target: scipy.sparse.csr_array, unknown: np.ndarray) -> None:
+    def __init__(
+        self,
+        hierarchy: Hierarchy,
+        target: scipy.sparse.csr_array,
+        unknown: np.ndarray,
+        weights: np.ndarray | None = None,
+    ) -> None:
+        self.weights = np.ones(len(unknown)) if weights is None else weights
         self.hierarchy = hierarchy
         self.target = target
         self.endings = most_specific(target, hierarchy).sorted_indices()
@@ -35,7 +43,10 @@ class RankAccumulator:
         self.ranks = np.full(self.endings.nnz, np.inf)
 
     def add(self, scores: Tensor, columns: Tensor | None, known: Tensor | None) -> None:
-        """The next rows' scores, for all labels or for `columns`. A negative score ranks nowhere."""
+        """The next rows' scores, for all labels or for `columns`. A negative score ranks nowhere.
+
+        `known` is False below the last known labels, under `unknown_below`.
+        """
         rows = slice(self.rows, self.rows + len(scores))
         row, label = self.endings[rows].nonzero()
         places = label if columns is None else (columns.numpy()[row] == label[:, None]).argmax(1)
@@ -67,13 +78,13 @@ class RankAccumulator:
 
         def ndcg(k: int) -> float:
             ideal = np.cumsum(1 / np.log2(np.arange(k) + 2))[(sizes + self.unknown)[row].clip(max=k) - 1]
-            return float(((ranks <= k) / np.log2(ranks + 1) / ideal).sum() / len(sizes))
+            return float(((ranks <= k) / np.log2(ranks + 1) / ideal) @ self.weights[row] / len(sizes))
 
         return {
-            "accuracy": float(((best == 1) & (sizes == 1)).mean()),
-            **{f"precision_at_{k}": float((ranks <= k).sum() / k / len(sizes)) for k in (1, 3, 5)},
+            "accuracy": float(np.average((best == 1) & (sizes == 1), weights=self.weights)),
+            **{f"precision_at_{k}": float((ranks <= k) @ self.weights[row] / k / len(sizes)) for k in (1, 3, 5)},
             **{f"ndcg_at_{k}": ndcg(k) for k in (5, DEEPEST_RANK)},
-            "mrr": float((1 / best).mean()),
+            "mrr": float(np.average(1 / best, weights=self.weights)),
             "by_level": self._by_level(),
         }
 
@@ -83,10 +94,11 @@ class RankAccumulator:
             (np.ones(labels, bool), self.hierarchy.depths.numpy() - 1, np.arange(labels + 1))
         )
         hits = self.hierarchy.close(self.first[:, None].tolist()).multiply(self.target)
-        reaching, right = ((sets @ level_of).sum(0).tolist() for sets in (self.target, hits))
+        reaching, right = (sets @ level_of for sets in (self.target, hits))
+        accuracies = (self.weights @ right) / (self.weights @ reaching).clip(min=1e-12)
 
-        levels = enumerate(zip(reaching, right), start=1)
-        return [{"level": level, "rows": rows, "accuracy": hit / rows} for level, (rows, hit) in levels if rows]
+        levels = enumerate(zip(reaching.sum(0).tolist(), accuracies.tolist()), start=1)
+        return [{"level": level, "rows": rows, "accuracy": accuracy} for level, (rows, accuracy) in levels if rows]
 
 
 def best_ranks(scores: Tensor, truth: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from ..costs import PerLabel
 from ..data.rows import take
 from ..decoding.branches import Branches
 from ..decoding.predictions import DensePredictions, Predictions
+from ..inputs.own import Prepared
 
 if TYPE_CHECKING:
     from .classifier import HierarchicalClassifier
@@ -108,7 +109,10 @@ class Predictor:
         preprocessor = self.model.preprocessor
         for start in range(0, inputs.shape[0], self.batch_size):
             part = take(inputs, slice(start, start + self.batch_size))
-            yield part, preprocessor.of_inputs(part) if preprocessor else self.model.accept(part)
+            if isinstance(part, Prepared) or preprocessor is None:
+                yield part, Prepared.of(part, self.model.slope.dtype).x
+            else:
+                yield part, preprocessor.of_inputs(part)
 
     def probs(self, inputs: Any) -> Tensor:
         """Of all labels, on the model's device."""

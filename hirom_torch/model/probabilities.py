@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import backbones
 from .._util.checks import check_probabilities, checks_on_host_only
 from .._util.devices import full_precision, map_tensors, to_device
-from ..batch import Precomputed, check_weights
+from ..batch import Precomputed, both_known, check_known, check_weights
 from ..errors import InputError
 from ..heads import Head, HeadChoice, make_head
 from ..heads.nodes import Scores
@@ -70,16 +70,36 @@ class ProbabilityModel(nn.Module):
         """0 for a model that was not told its label counts."""
         return int(self.label_counts[1, 0])
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(
+        self,
+        x: Any = None,
+        labels: Tensor | None = None,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+    ) -> Any:
         """Each label's probability given its parents.
 
         Args:
             x: What the backbone takes.
+            labels: With the arguments that follow it, what the `Trainer` of transformers passes: closed label sets.
+            input_ids: With `attention_mask` and `token_type_ids`, a tokenizer's tensors in place of `x`.
+            pixel_values: An image processor's tensor in place of `x`.
 
         Returns:
-            Calibrated `probs` of shape (..., labels), in float32 or wider.
+            Calibrated `probs` of shape (..., labels), in float32 or wider. For the `Trainer`'s arguments, a dictionary
+            of `probs` and, if there are `labels`, the `loss`.
         """
-        return self.head.probs(self.calibrated(self.outputs(x)))
+        if x is not None and labels is None:
+            return self.head.probs(self.calibrated(self.outputs(x)))
+
+        tokens = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids}
+        tokens = {name: tensor for name, tensor in tokens.items() if tensor is not None}
+        features = Precomputed(self.features(next((own for own in (x, pixel_values) if own is not None), tokens)))
+
+        found = {} if labels is None else {"loss": self.loss(features, labels)}
+        return found | {"probs": self.head.probs(self.calibrated(self.outputs(features)))}
 
     def logits(self, x: Any) -> Tensor:
         """The log-odds of what `forward` returns."""
@@ -95,6 +115,8 @@ class ProbabilityModel(nn.Module):
         """What the backbone hands to the head, in float32 or wider."""
         if isinstance(x, Precomputed):
             return x.features
+
+        x = x if self.slope.is_cpu else to_device(x, self.device)
         if self.slope.dtype != torch.float32:  # as after `model.bfloat16()`
             x = map_tensors(lambda part: part.to(self.slope.dtype) if part.is_floating_point() else part, x)
 
@@ -127,7 +149,7 @@ class ProbabilityModel(nn.Module):
         """
         return self.head.graph.marginals(check_probabilities(probs, "probs", len(self.hierarchy)))
 
-    def loss(self, x: Any, target: Tensor, weights: Tensor | None = None) -> Tensor:
+    def loss(self, x: Any, target: Tensor, weights: Tensor | None = None, known: Tensor | None = None) -> Tensor:
         """The negative log-likelihood of the rows' label sets, averaged over rows and ensemble members.
 
         Args:
@@ -135,6 +157,7 @@ class ProbabilityModel(nn.Module):
             target: Closed label sets of shape (rows, labels), on the CPU or the model's device. On a device only
                 the first batch is checked, since each check makes the host wait.
             weights: Of shape (rows,).
+            known: Of the target's shape. Cells where it is False teach nothing.
 
         Returns:
             One number, to call `backward` on.
@@ -146,6 +169,7 @@ class ProbabilityModel(nn.Module):
         with checks_on_host_only() if self._has_checked_on_device else nullcontext():
             target = self.head.checked(target)
             weights = None if weights is None else check_weights(weights, target)
+            known = None if known is None else check_known(known, target)
         if not target.is_cpu:
             self._has_checked_on_device = True
 
@@ -153,9 +177,9 @@ class ProbabilityModel(nn.Module):
             shapes = f"{(*outputs.shape[1:-1], len(self.hierarchy))} and {tuple(target.shape)}"
             raise InputError(f"probs and target must have the same shape; found {shapes}")
 
-        target, weights = to_device((target, weights), self.device)
-        return self.head.mean_loss(self.head.loss(outputs, target, self.known(target)), weights)
+        target, weights, known = to_device((target, weights, known), self.device)
+        return self.head.mean_loss(self.head.loss(outputs, target, self.known(target, known)), weights)
 
-    def known(self, target: Tensor) -> Tensor | None:
-        """Where a target's truth is known; None for everywhere."""
-        return self.head.graph_for(target).known(target) if self.unknown_below else None
+    def known(self, target: Tensor, mask: Tensor | None = None) -> Tensor | None:
+        """Where a target's truth is known, by `unknown_below` and by a batch's own mask; None for everywhere."""
+        return both_known(self.head.graph_for(target).known(target) if self.unknown_below else None, mask)

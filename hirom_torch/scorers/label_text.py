@@ -20,6 +20,7 @@ from ..inputs.prompts import TextSide
 
 DESCRIPTION_CHARACTERS = 300  # the start says what a label is; the rest is often what it is not
 PRIOR_TEXTS = 10  # so that the mean of a few names does not take their meaning with it
+CAPTION_SCALE = 7.0  # SigLIP and CLIP weigh a cosine by about 100, where the names' prior has 14
 
 _ASIDE = re.compile(r"\([^()]*\)|\[[^][]*\]")
 
@@ -27,10 +28,14 @@ Texts = list[list[str]]
 """For each label, any number of texts."""
 
 
-def texts_of(hierarchy: Hierarchy) -> tuple[Texts, Texts]:
-    """The labels' names with their synonyms, and their descriptions."""
+def texts_of(hierarchy: Hierarchy, as_captions: bool = False) -> tuple[Texts, Texts]:
+    """The labels' names with their synonyms, and their descriptions. A caption also names the parent."""
     descriptions = [[text[:DESCRIPTION_CHARACTERS]] if text else [] for text in hierarchy.descriptions]
-    return label_names(hierarchy), descriptions
+    names = label_names(hierarchy)
+    if as_captions:
+        parents = [names[parent][:1] if parent >= 0 else [] for parent in hierarchy.structure.main_parent]
+        names = [[", a type of ".join([name, *parent]) for name in own] for own, parent in zip(names, parents)]
+    return names, descriptions
 
 
 class LabelText:
@@ -73,7 +78,8 @@ class LabelText:
     @cached_property
     def embeddings(self) -> list[np.ndarray]:
         """Of the names and of the descriptions, each of shape (labels, width)."""
-        return [_mean_direction(texts, self._embedded).toarray() for texts in self.texts]
+        found = [_mean_direction(texts, self._embedded).toarray() for texts in self.texts]
+        return list(map(_spread, found)) if isinstance(self.encoder, ImageEncoder) else found
 
     @cached_property
     def as_rows(self) -> tuple[np.ndarray, scipy.sparse.csr_array]:
@@ -110,9 +116,17 @@ class LabelText:
         return self.parts.bags.of_labels(texts)
 
     def _embedded(self, texts: list[str]) -> scipy.sparse.csr_array:
-        """Less their mean, which says only that they are all short labels."""
+        """A text encoder's are less their mean, which says only that they are all short labels."""
         embeddings = encode_once(*self._text_encoder, object_array(texts), self.device)
+        if isinstance(self.encoder, ImageEncoder):
+            return unit_rows(embeddings)
         return unit_rows(embeddings - embeddings.sum(0) / (len(texts) + PRIOR_TEXTS))
+
+
+def _spread(captions: np.ndarray) -> np.ndarray:
+    """Taking away their mean changes no ranking, as long as their lengths are then left alone."""
+    has_text = captions.any(1, keepdims=True)
+    return CAPTION_SCALE * has_text * (captions - captions.sum(0) / max(1, int(has_text.sum())))
 
 
 def _mean_direction(texts: Texts, vectorise: Callable[[list[str]], Any]) -> scipy.sparse.csr_array:

@@ -53,6 +53,7 @@ class Problem:
         is_large: Whether rows and labels are too many to score every pair of them.
         keeps_whole_rows: Whether a model may hold its training rows, as it may sequences.
         is_trial: Whether a slow scorer may learn only enough to show if it is worth its time.
+        marked_unknown: The labels of each row that are marked as not known, if any are.
         unknown_below: Whether a row that stops at an inner label says nothing of the nodes below it.
     """
 
@@ -73,13 +74,14 @@ class Problem:
     seed: int
     device: torch.device
     is_trial: bool = False
+    marked_unknown: scipy.sparse.csr_array | None = None
 
     def __len__(self) -> int:
         return self.target.shape[0]
 
     def take(self, rows: Any) -> "Problem":
-        by_row = ("target", "prepared", "positions", "row_numbers")
-        return replace(self, **{name: getattr(self, name)[rows] for name in by_row})
+        by_row = ("target", "prepared", "positions", "row_numbers", "marked_unknown")
+        return replace(self, **{name: own[rows] for name in by_row if (own := getattr(self, name)) is not None})
 
     def fold(self, is_held: np.ndarray) -> "Fold":
         """A new text loses the n-grams that training never had, and the rest grow. So must a held-out row."""
@@ -134,7 +136,13 @@ class Problem:
     @cached_property
     def unknown(self) -> scipy.sparse.csr_array | None:
         """The nodes of each row of which it is not known whether they are true."""
-        return self.nodes.below_stops(self.target) if self.unknown_below else None
+        parts = [self.nodes.below_stops(self.target)] if self.unknown_below else []
+        parts += [] if self.marked_unknown is None else [self.nodes.of_labels(self.marked_unknown)]
+        return sum(parts[1:], parts[0]) if parts else None
+
+    def known_labels(self, rows: Any = slice(None)) -> Tensor | None:
+        labels = len(self.nodes.hierarchy)
+        return None if self.unknown is None else torch.from_numpy(~self.unknown[rows][:, :labels].toarray())
 
 
 class Fold(NamedTuple):

@@ -1,36 +1,24 @@
-"""From a request's JSON to a model's inputs. Nothing in it is ever taken for a path or an address."""
+"""From a request's JSON to rows that a model accepts."""
 
-import base64
-import binascii
 import json
-import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 import scipy.sparse
+from pydantic import ValidationError
 
-from .._util import limits
-from ..data.cells import cell_text, find_column
 from ..data.features import conform
-from ..data.images import load_image
-from ..data.rows import Schema
 from ..errors import InputError, suggest
-from ..inputs.sequence import checked_sequence
 from ..model import HierarchicalClassifier
+from .fields import Options, fields_of, pixels_in, request_model
 
-MOST_ROWS = 10_000
-MOST_RANKED = 1_000
-OPTIONS: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "top_k": (f"a whole number up to {MOST_RANKED:,}", lambda value: type(value) is int and 0 <= value <= MOST_RANKED),
-    "explain": ("true or false", lambda value: isinstance(value, bool)),
-    "only": ("a list of labels", lambda value: _are_labels(value)),
-    "exclude": ("a list of labels", lambda value: _are_labels(value)),
-    "miss_cost": ("a number or a name", lambda value: isinstance(value, str) or _is_number(value)),
-    "min_familiarity": ("a number from 0 to 1", lambda value: _is_number(value) and 0 <= value <= 1),
-}
+MOST_RANKED_IN_ALL = 100_000
+MOST_EXPLAINED = 20_000  # characters of a row, which is predicted again for each word that is left out
+
+# Work is guessed in characters of text.
+WORK_OF_FIELD = 50
+WORK_OF_IMAGE = 20_000
+PIXELS_PER_WORK = 50
 
 
 class BadField(InputError):
@@ -43,134 +31,105 @@ class BadField(InputError):
 
 
 class Request(NamedTuple):
+    """`work` guesses how long each row takes, and `options` are the arguments of `Answerer` as JSON."""
+
     ids: list[str]
-    inputs: Any
-    options: dict[str, Any]
+    rows: list[dict[str, Any]]
+    work: list[int]
+    options: str
 
 
-def fields_of(schema: Schema) -> dict[str, str]:
-    """What each row must hold, and of which kind."""
-    return schema.columns or {"image" if schema.kind == "image" else "features": schema.kind}
+class Reader:
+    def __init__(self, model: HierarchicalClassifier) -> None:
+        self.model = model
+        self.schema = model.schema
+        self.kinds = fields_of(self.schema)
+        self.request_model: Any = request_model(self.schema)
+
+    def read(self, body: bytes) -> Request:
+        try:
+            request = self.request_model.model_validate(json.loads(body))
+        except ValidationError as error:
+            raise _first_fault(error) from None
+        except (ValueError, RecursionError) as error:
+            raise BadField((), f"must be JSON ({error})") from None
+
+        if len(request.rows) * min(request.top_k or 0, len(self.model.hierarchy)) > MOST_RANKED_IN_ALL:
+            raise BadField(("top_k",), f"times the number of rows must be at most {MOST_RANKED_IN_ALL:,}")
+
+        ids = [row.row_id or str(number) for number, row in enumerate(request.rows, 1)]
+        rows = [dict(zip(self.kinds, list(vars(row).values())[1:])) for row in request.rows]
+        for name in (name for name, kind in self.kinds.items() if kind == "number"):
+            self._read_written_numbers(rows, name)
+
+        for number, row in enumerate(rows if request.explain else ()):
+            if sum(len(value) for value in row.values() if isinstance(value, str)) > MOST_EXPLAINED:
+                raise BadField(("rows", number), f"explain takes at most {MOST_EXPLAINED:,} characters a row")
+
+        options = {name: value for name in Options.model_fields if (value := getattr(request, name)) is not None}
+        return Request(ids, rows, list(map(self._work_of, rows)), json.dumps(options))
+
+    def inputs(self, rows: list[dict[str, Any]]) -> Any:
+        """What `Answerer` takes, for the rows of one request or of several."""
+        if self.schema is None:
+            items = list(map(_only_value, rows))
+            self.model.check_fits(items[:1])
+            return self.model.accept(items)
+        if self.schema.kind == "sparse":
+            return self.model.accept(scipy.sparse.vstack([row["features"] for row in rows]))
+        return self.model.accept(rows)
+
+    def _read_written_numbers(self, rows: list[dict[str, Any]], name: str) -> None:
+        """As a file's column is read. One request's decimal mark must not decide another's."""
+        written = {number: row[name] for number, row in enumerate(rows) if isinstance(row[name], str)}
+        if not written:
+            return
+
+        try:
+            values = self._as_numbers(list(written.values()))
+        except InputError as error:
+            number = next((number for number, text in written.items() if not self._is_number(text)), None)
+            raise BadField(("rows", min(written) if number is None else number, name), str(error)) from None
+        for number, value in zip(written, values):
+            rows[number][name] = value
+
+    def _as_numbers(self, texts: list[str]) -> list[float]:
+        assert self.schema is not None
+        marks = {"decimal": self.schema.options.decimal, "likely_decimal": self.schema.decimal}
+        return conform(pd.DataFrame({"value": texts}), {"value": "number"}, **marks)["value"].tolist()  # type: ignore[arg-type]
+
+    def _is_number(self, text: str) -> bool:
+        try:
+            self._as_numbers([text])
+        except InputError:
+            return False
+        return True
+
+    def _work_of(self, row: dict[str, Any]) -> int:
+        work = WORK_OF_FIELD * len(row)
+        for name, value in row.items():
+            if self.kinds[name] == "image" and value:
+                work += WORK_OF_IMAGE * len(value) + pixels_in(value) // PIXELS_PER_WORK
+            elif self.kinds[name] == "sparse":
+                work += value.nnz
+            elif isinstance(value, str | list):
+                work += len(value)
+        return work
 
 
-def parse(body: bytes, model: HierarchicalClassifier, schema: Schema) -> Request:
-    try:
-        given = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise BadField((), f"must be JSON ({error})") from None
-
-    rows = given.get("rows") if isinstance(given, dict) else None
-    if not isinstance(rows, list) or len(rows) > MOST_ROWS:
-        raise BadField(("rows",), f"must be a list of at most {MOST_ROWS:,} rows")
-
-    options = {name: value for name, value in given.items() if name != "rows" and value is not None}
-    for name, value in options.items():
-        if name not in OPTIONS:
-            raise BadField((name,), f"is no option{suggest(name, OPTIONS)}")
-        if not OPTIONS[name][1](value):
-            raise BadField((name,), f"must be {OPTIONS[name][0]}")
-
-    records = [_record(row, number, schema) for number, row in enumerate(rows)]
-    ids = [_id(row, number, schema) for number, row in enumerate(rows)]
-    if not records:
-        return Request(ids, np.empty(0), options)
-
-    raw = scipy.sparse.vstack([row["features"] for row in records]) if schema.kind == "sparse" else records
-    return Request(ids, model.accept(raw), options)
+def _only_value(row: dict[str, Any]) -> Any:
+    given = {name: value for name, value in row.items() if value}
+    if len(given) != 1 or len(given.get("image", ())) > 1:
+        raise InputError("this model does not know its input, so a row must hold one text, one image or features")
+    return given["image"][0] if "image" in given else given.popitem()[1]
 
 
-def _record(row: Any, number: int, schema: Schema) -> dict[str, Any]:
-    if not isinstance(row, dict):
-        raise BadField(("rows", number), f"must be an object with the fields {', '.join(fields_of(schema))}")
+def _first_fault(error: ValidationError) -> BadField:
+    fault = error.errors(include_url=False, include_input=False)[0]
+    place = fault["loc"][: 3 if fault["loc"][:1] == ("rows",) else 1]  # the rest names the members of a union
 
-    record = {}
-    for name, kind in fields_of(schema).items():
-        with _in_field("rows", number, name):
-            key = name if name in row else find_column(name, row)
-            if key is None:
-                raise InputError("is missing; give null for a value that is not known")
-            record[name] = _value(row[key], kind, schema)
-
-    return record
-
-
-def _id(row: dict[str, Any], number: int, schema: Schema) -> str:
-    name = schema.options.id_column or "id"
-    with _in_field("rows", number, name):
-        key = find_column(name, row)
-        return str(number + 1) if key is None else _text(row[key])
-
-
-def _value(value: Any, kind: str, schema: Schema) -> Any:
-    if kind == "image":
-        return _image(value)
-    if kind == "sparse":
-        return _features(value, schema.options.first_feature)
-    if kind == "number":
-        return _written_number(value, schema) if isinstance(value, str) else _number(value)
-    if kind == "sequence":
-        return checked_sequence(_text(value))
-    return _text(value)
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, list | dict):
-        raise InputError("must be a text, a number or null")
-    return cell_text(value)
-
-
-def _number(value: Any) -> float:
-    if value is None:
-        return math.nan
-    if not isinstance(value, int | float) or abs(value) > 1e300:
-        raise InputError("must be a finite number or null")
-    return float(value)
-
-
-def _written_number(text: str, schema: Schema) -> float:
-    """As a file's cell is read."""
-    try:
-        return conform(pd.DataFrame({"x": [text]}), {"x": "number"}, decimal=schema.options.decimal).iat[0, 0]
-    except InputError:
-        raise InputError(f"must be a number or null; found {text[:40]!r}") from None
-
-
-def _image(value: Any) -> bytes:
-    try:
-        data = base64.b64decode("".join(value.rpartition(";base64,")[2].split()), validate=True)
-    except (AttributeError, ValueError, binascii.Error):
-        raise InputError("must be an image file's bytes in base64; paths and addresses are never opened") from None
-
-    load_image(data, size=32)
-    return data
-
-
-def _features(value: Any, first_feature: int | None) -> scipy.sparse.csr_array:
-    """Numbered as in the model's LIBSVM files."""
-    first = 1 if first_feature is None else first_feature
-    is_numbered = isinstance(value, dict) and all(key.isascii() and key.isdecimal() and len(key) < 12 for key in value)
-    if not is_numbered or not all(first <= int(key) < limits.SPARSE_FEATURES for key in value):
-        raise InputError(f'must be an object from feature numbers, from {first}, to values, as {{"7": 0.5}}')
-
-    values = np.array([_number(number) for number in value.values()])
-    if not (abs(values) < np.finfo(np.float32).max).all():
-        raise InputError("must hold finite numbers")
-
-    columns = np.array([int(key) - first for key in value], np.int32)
-    return scipy.sparse.csr_array((values, (np.zeros_like(columns), columns)), (1, limits.SPARSE_FEATURES))
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e300
-
-
-def _are_labels(value: Any) -> bool:
-    return isinstance(value, str) or (isinstance(value, list) and all(isinstance(label, str) for label in value))
-
-
-@contextmanager
-def _in_field(*place: str | int) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise BadField(place, str(error)) from None
+    if fault["type"] == "extra_forbidden":
+        return BadField(place, f"is no option{suggest(str(place[0]), Options.model_fields)}")
+    if fault["type"] == "missing" and len(place) > 1:
+        return BadField(place, "is missing; give null for a value that is not known")
+    return BadField(place, fault["msg"].removeprefix("Value error, "))

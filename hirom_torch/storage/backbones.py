@@ -1,10 +1,12 @@
 """A backbone as JSON values, and back."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from .. import backbones
+from ..backbones import hub
 from ..backbones.lora import add_lora
 from ..errors import InputError
 from ..hierarchy import Hierarchy
@@ -12,13 +14,14 @@ from ..scorers import SCORERS, Scorers
 from ..scorers.label_tree import BACKBONES as OF_LABEL_TREE
 
 # A closed table, so that opening a model never imports or calls something that the folder names.
-BACKBONES: dict[str, type[nn.Module]] = {
+BACKBONES: dict[str, Callable[..., nn.Module]] = {
     "linear": backbones.Linear,
     "mlp": backbones.MLP,
     "sparse": backbones.SparseMLP,
     "image": backbones.ImageEncoder,
     "transformer": backbones.TextEncoder,
     "scores": backbones.LabelScores,
+    "auto_model": hub.fresh_auto_model,
     **OF_LABEL_TREE,
 }
 
@@ -38,6 +41,8 @@ def describe_backbone(backbone: Any) -> dict[str, Any]:
     for name, kind in BACKBONES.items():
         if type(backbone) is kind:
             return {"type": name, "config": backbone.config}
+    if config := hub.describe_auto_model(backbone):
+        return {"type": "auto_model", "config": config}
     return {"type": "custom", "class": type(backbone).__qualname__}
 
 

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from .._util.files import PathLike
+from ..backbones import without_peft
 from ..data.provenance import Provenance
 from ..data.rows import Schema
 from ..decoding.acceptance import Acceptance
 from ..errors import InputError
 from ..familiarity import Familiarity
 from ..heads import HEADS, Head, HeadChoice
+from ..heads.given import HEADS as OF_GIVEN_SCORES
 from ..heads.shared import HEADS as OF_SCORERS
 from ..hierarchy import Hierarchy
 from ..inputs import describe_preprocessor, rebuild_preprocessor
@@ -45,6 +47,7 @@ def describe(model: Any) -> tuple[Description, dict[str, Tensor]]:
     description = {
         "miss_cost": model.miss_cost,
         "miss_costs": model.miss_costs,
+        "label_miss_costs": model.label_miss_costs,
         "rule": model.rule,
         "acceptance": model.acceptance and asdict(model.acceptance),
         "unknown_below": model.unknown_below,
@@ -85,8 +88,9 @@ def build(
         rehearsal = _take_arrays(REHEARSAL, tensors)
 
         hierarchy = Hierarchy(**saved["hierarchy"])
+        is_merged = saved["backbone"]["type"] == "auto_model" and without_peft(backbone) is not backbone
         model: Any = make_model(
-            rebuild_backbone(saved["backbone"], hierarchy) if backbone is None else backbone,
+            rebuild_backbone(saved["backbone"], hierarchy) if backbone is None or is_merged else backbone,
             hierarchy,
             saved["width"],
             miss_cost=saved["miss_cost"],
@@ -98,6 +102,7 @@ def build(
         model.load_state_dict(tensors)
 
         model.miss_costs = saved["miss_costs"]
+        model.label_miss_costs = saved.get("label_miss_costs", {})
         model.rule = saved["rule"]
         model.acceptance = saved.get("acceptance") and Acceptance(**saved["acceptance"])
         model.settings = saved["settings"]
@@ -124,7 +129,7 @@ def _take_arrays(prefix: str, tensors: dict[str, Tensor]) -> dict[str, np.ndarra
 
 def _heads() -> dict[str, type[Head]]:
     """Also those that come with their own backbone, and so are no choice for users."""
-    return OF_SCORERS | OF_LABEL_TREE | HEADS
+    return OF_SCORERS | OF_GIVEN_SCORES | OF_LABEL_TREE | HEADS
 
 
 def _describe_head(head: Head) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import scipy.sparse
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from ..batch import Batch, sparse_target
+from ..batch import Batch, labelled_batch, sparse_target
 
 BATCHES_SORTED_TOGETHER = 20
 CAN_FORK = sys.platform == "linux"  # a spawned worker would run the user's script again
@@ -22,6 +22,7 @@ class Split(Dataset):
 
     Attributes:
         rows: Which rows of `prepared` and `target` belong to the split.
+        weights: With `unknown`, as in `labelled_batch`.
         folds: For each row of `prepared`, the ensemble member that must not learn from it.
         lengths: If given, training batches hold rows of like length, which saves padding.
         seed: For training. A pick then also says its epoch, which a worker that outlives one cannot know.
@@ -31,14 +32,12 @@ class Split(Dataset):
     to_batch: Callable[[Any, bool], Any]
     target: scipy.sparse.csr_array
     rows: np.ndarray
+    weights: np.ndarray | None = None
+    unknown: scipy.sparse.csr_array | None = None
     folds: np.ndarray | None = None
     lengths: np.ndarray | None = None
     seed: int | None = None
     has_dense_target: bool = False
-
-    @classmethod
-    def whole(cls, prepared: Any, to_batch: Callable[[Any, bool], Any], target: scipy.sparse.csr_array) -> "Split":
-        return cls(prepared, to_batch, target, np.arange(target.shape[0]))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -53,11 +52,9 @@ class Split(Dataset):
                 torch.default_generator.manual_seed(mix(self.seed, *divmod(picks[0], len(self))))
                 inputs = self.to_batch(self.prepared[rows], True)
 
-        fold = None if self.folds is None else torch.from_numpy(self.folds[rows])
-        target = (
-            torch.from_numpy(self.target[rows].toarray()) if self.has_dense_target else sparse_target(self.target[rows])
-        )
-        return Batch(inputs, target, fold=fold)
+        batch = labelled_batch(inputs, rows, self.target, self.weights, self.unknown)
+        target = torch.from_numpy(batch.target.toarray()) if self.has_dense_target else sparse_target(batch.target)
+        return batch._replace(target=target, fold=None if self.folds is None else torch.from_numpy(self.folds[rows]))
 
     def loader(
         self,
@@ -78,18 +75,22 @@ class Split(Dataset):
             sampler.set_epoch(first_epoch)
             split = replace(split, seed=sampler.seed)
 
-        # With a generator of its own, starting a loader leaves the random numbers of dropout alone.
-        return DataLoader(
-            split,
-            batch_size,
-            sampler=sampler,
-            collate_fn=_as_is,
-            num_workers=workers,
-            persistent_workers=workers > 0,
-            multiprocessing_context="fork" if workers and CAN_FORK else None,
-            pin_memory=device_type == "cuda",
-            generator=torch.Generator(),
-        )
+        return make_loader(split, batch_size, sampler, workers, device_type)
+
+
+def make_loader(rows: Dataset, batch_size: int | None, sampler: Any, workers: int, device_type: str) -> DataLoader:
+    """With a generator of its own, starting a loader leaves the random numbers of dropout alone."""
+    return DataLoader(
+        rows,
+        batch_size,
+        sampler=sampler,
+        collate_fn=_as_is,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        multiprocessing_context="fork" if workers and CAN_FORK else None,
+        pin_memory=device_type == "cuda",
+        generator=torch.Generator(),
+    )
 
 
 class Shuffler(DistributedSampler):

@@ -7,13 +7,13 @@ from typing import Any
 import lightning.pytorch as pl
 from torch.utils.data import DataLoader
 
-from ..data.targets import encode_targets
 from ..errors import InputError
 from ..evaluation.seen import without_seen
 from ..inputs.reading.training_rows import read_labelled, read_training_rows
 from ..model import HierarchicalClassifier
-from .batches import Split
+from .batches import Split, make_loader
 from .splits import Splits
+from .streaming import SharedBatches, StreamedRows
 
 
 class DataModule(pl.LightningDataModule):
@@ -48,7 +48,13 @@ class DataModule(pl.LightningDataModule):
 
     def train_dataloader(self) -> DataLoader:
         first_epoch = self.trainer.current_epoch if self.trainer else 0
-        return self._loader(self.splits.train, self.splits.batch_size, (self.rows.seed, first_epoch))
+        splits = self.splits
+        if self.rows.stream is None:
+            return self._loader(splits.train, splits.batch_size, (self.rows.seed, first_epoch))
+
+        batches = SharedBatches(self.rows.stream, splits.batch_size, *self._place, self.rows.seed, first_epoch)
+        rows = StreamedRows(self.rows.stream, splits.prepare, self.rows.seed)
+        return make_loader(rows, None, batches, splits.workers, splits.device.type)
 
     def val_dataloader(self) -> DataLoader:
         return self._loader(self.splits.val, self.splits.scoring_batch_size)
@@ -57,12 +63,14 @@ class DataModule(pl.LightningDataModule):
         if not self.rows.test:
             raise InputError("name the test data with --data.test FILE")
 
-        rows, target = read_labelled(self.rows.test, self.rows.train.schema, self.hierarchy, strict=False)
+        rows, _ = read_labelled(self.rows.test, self.rows.train.schema, self.hierarchy, strict=False)
         unseen: Any = without_seen(self.splits.model, rows)[0]
-        if unseen is not rows:
-            target = encode_targets(unseen, self.hierarchy, strict=False).closed
-        return self._loader(self.splits.prepare(unseen.inputs, target), self.splits.scoring_batch_size)
+        return self._loader(self.splits.prepare(unseen), self.splits.scoring_batch_size)
+
+    @property
+    def _place(self) -> tuple[int, int]:
+        """This process's rank, and the number of processes."""
+        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
 
     def _loader(self, split: Split, batch_size: int, shuffle: tuple[int, int] | None = None) -> DataLoader:
-        rank, processes = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-        return split.loader(batch_size, self.splits.workers, rank, processes, shuffle, self.splits.device)
+        return split.loader(batch_size, self.splits.workers, *self._place, shuffle, self.splits.device)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from ..decoding.on_graph import RULES_ON_GRAPH, GraphDecoder
+from ..decoding.on_graph import GraphDecoder, can_decode_on_graph
 from ..errors import InputError
 from ..functional import check_closed
 from ..metrics import classes
@@ -20,33 +20,34 @@ from ..model import HierarchicalClassifier
 class HeldOutScores:
     def __init__(self, model: HierarchicalClassifier) -> None:
         hierarchy = model.hierarchy
+        miss_cost = model.resolve_miss_cost(None)
         self.model = model
         self.of_sets = {
-            "hmc_loss": classes.HMCLoss(hierarchy, model.miss_cost),
-            "false_negative_cost": classes.HMCLoss(hierarchy, model.miss_cost, "false_negative"),
-            "false_positive_cost": classes.HMCLoss(hierarchy, model.miss_cost, "false_positive"),
+            "hmc_loss": classes.HMCLoss(hierarchy, miss_cost),
+            "false_negative_cost": classes.HMCLoss(hierarchy, miss_cost, "false_negative"),
+            "false_positive_cost": classes.HMCLoss(hierarchy, miss_cost, "false_positive"),
             "precision": classes.HierarchicalPrecision(hierarchy),
             "recall": classes.HierarchicalRecall(hierarchy),
             "micro_f1": classes.HierarchicalF1(hierarchy),
             "macro_f1": classes.MacroF1(hierarchy),
         }
-        self.risk = classes.Risk(hierarchy, model.miss_cost)
+        self.risk = classes.Risk(hierarchy, miss_cost)
         self.micro_ap = classes.MicroAP(hierarchy, go_roots(hierarchy))
 
         self.metrics = {**self.of_sets, "risk": self.risk, "micro_ap": self.micro_ap}
         for metric in self.metrics.values():
             metric.to(model.device)
-        self.sums = torch.zeros(6, device=model.device)
+        self.sums = torch.zeros(5, device=model.device)
 
         self.decoder = None
-        if model.device.type != "cpu" and model.rule in RULES_ON_GRAPH:
-            self.decoder = GraphDecoder(hierarchy, model.miss_cost, model.rule, model.device)
+        if model.device.type != "cpu" and can_decode_on_graph(hierarchy, miss_cost, model.rule):
+            self.decoder = GraphDecoder(hierarchy, miss_cost, model.rule, model.device)
 
-    def add(self, outputs: Tensor, target: Tensor, weights: Tensor | None) -> None:
+    def add(self, outputs: Tensor, target: Any, weights: Tensor | None, mask: Tensor | None) -> None:
         model = self.model
         graph = model.head.graph
         check_closed(target, graph)
-        known = model.known(target)
+        known = model.known(target, mask)
 
         is_nan = outputs.isnan()
         outputs = outputs.masked_fill(is_nan, 0)
@@ -56,22 +57,23 @@ class HeldOutScores:
         probs = model.head.probs(outputs)
         pred = where_known(self.decoder(probs, graph) if self.decoder else model.decode(probs), known)
         marginals = where_known(graph.marginals(probs), known)
+        target = where_known(target, known)
 
         for metric in self.of_sets.values():
-            metric.update(pred, target)
-        self.risk.update(pred, marginals)
-        self.micro_ap.update(marginals, target)
+            metric.update(pred, target, weights)
+        self.risk.update(pred, marginals, weights)
+        self.micro_ap.update(marginals, target, weights)
 
-        counted = [losses * weights, weights, is_nan, torch.ones_like(losses), pred, (pred == target).all(1)]
+        counted = [losses * weights, weights, is_nan, pred.sum(1) * weights, (pred == target).all(1) * weights]
         self.sums += torch.stack([values.sum().to(self.sums) for values in counted])
 
     def compute(self, strategy: pl.strategies.Strategy) -> dict[str, float]:
-        loss, weight, nans, rows, labels, exact_rows = strategy.reduce(self.sums, reduce_op="sum").tolist()
+        loss, weight, nans, labels, exact_rows = strategy.reduce(self.sums, reduce_op="sum").tolist()
         if nans:
             raise InputError("training diverged: the model's output is NaN. Try a lower lr")
 
-        rows = rows or 1
-        own = {"loss": loss / (weight or 1), "labels_per_row": labels / rows, "exact_match": exact_rows / rows}
+        weight = weight or 1
+        own = {"loss": loss / weight, "labels_per_row": labels / weight, "exact_match": exact_rows / weight}
         return own | {name: float(metric.compute()) for name, metric in self.metrics.items()}
 
 

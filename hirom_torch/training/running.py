@@ -2,10 +2,13 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
+from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from .. import storage
@@ -15,13 +18,13 @@ from ..data.provenance import same_rows
 from ..errors import InputError
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
-from .callbacks import KeepBest, SeedEachEpoch
+from .callbacks import CHECKS, KeepBest, SeedEachEpoch
 from .data import DataModule
 from .splits import Splits, divide
 from .task import Task
-from .trainer import duration, honest_exits, placement, quiet_lightning, trainer_options
+from .trainer import duration, honest_exits, is_watched, own_callbacks, placement, quiet_lightning, trainer_options
 
-__all__ = ["Splits", "divide", "train"]
+__all__ = ["Splits", "divide", "run_trainer", "train"]
 
 SMALLEST_SHARE = 16  # rows of a batch for one process; with fewer, BatchNorm suffers and a GPU idles
 TASK_OPTIONS = ("lr", "weight_decay", "backbone_lr", "marginal_weight", "brier_weight", "embedding_eps")
@@ -30,12 +33,12 @@ TASK_OPTIONS = ("lr", "weight_decay", "backbone_lr", "marginal_weight", "brier_w
 class FitTask(Task):
     """Its checkpoints also say which rows they come from."""
 
-    def __init__(self, splits: Splits, run: Run, **options: Any) -> None:
-        super().__init__(splits.model, optimizer=run.optimizer, lr_scheduler=run.lr_scheduler, **options)
-        self.seed = splits.rows.seed
+    def __init__(self, model: HierarchicalClassifier, fingerprints: Sequence[str], run: Run, **options: Any) -> None:
+        super().__init__(model, optimizer=run.optimizer, lr_scheduler=run.lr_scheduler, **options)
+        self.seed = model.provenance.seed
         self.out = run.out
 
-        training, *validation = splits.rows.fingerprints
+        training, *validation = fingerprints
         self.rows_identity = {"training rows": training, "validation rows": validation[0] if validation else "held out"}
 
     def on_fit_end(self) -> None:
@@ -55,26 +58,42 @@ class FitTask(Task):
 
 def train(model: HierarchicalClassifier, splits: Splits, recipe: Recipe, asked_for: Recipe, run: Run) -> None:
     """`recipe` is filled in, and `asked_for` has only what the user gave."""
-    is_fine_tuning = recipe.freeze is False and recipe.backbone_lr is not None
-    place = placement(is_fine_tuning, run.trainer)
+    place = placement(_is_fine_tuning(recipe), run.trainer)
     processes = place["num_nodes"] * len(device_numbers(place["devices"], splits.device))
     recipe, splits.batch_size = shared_among(
         processes, recipe, asked_for, splits.batch_size, bool(splits.rows.batch_size)
     )
 
-    steps_per_epoch = math.ceil(len(splits.train) / (splits.batch_size * processes))
-    length = duration(run.trainer, recipe.epochs or 1, asked_for.epochs is not None, steps_per_epoch)
-    given = length | run.trainer | place
-    model.settings |= {"epochs": given["max_epochs"], "batch_size": splits.batch_size, "lr": recipe.lr}
+    how = "more held out" if splits.train.folds is None else "of them held out by one member each"
+    log.info("Training on %s rows (%s %s).", f"{splits.training_rows:,}", f"{len(splits.val):,}", how)
+    model.settings["batch_size"] = splits.batch_size
 
-    takes_every_step = "max_steps" in given and asked_for.patience == Recipe.patience
-    callbacks = [SeedEachEpoch(splits.rows.seed), KeepBest(sys.maxsize if takes_every_step else recipe.patience)]
-    options = trainer_options(given, run, callbacks, is_fine_tuning, splits.device)
+    steps_per_epoch = math.ceil(splits.training_rows / (splits.batch_size * processes))
+    data = DataModule(_splits=splits)
+    run_trainer(model, data, recipe, asked_for, run, splits.device, steps_per_epoch, splits.rows.fingerprints)
+
+
+def run_trainer(
+    model: HierarchicalClassifier,
+    data: pl.LightningDataModule,
+    recipe: Recipe,
+    asked_for: Recipe,
+    run: Run,
+    device: torch.device,
+    steps_per_epoch: int = sys.maxsize,
+    fingerprints: Sequence[str] = ("the user's loader",),
+) -> None:
+    length = duration(run.trainer, recipe.epochs or 1, asked_for.epochs is not None, steps_per_epoch)
+    given = length | run.trainer | placement(_is_fine_tuning(recipe), run.trainer)
+    model.settings |= {"epochs": given["max_epochs"], "lr": recipe.lr}
+
+    callbacks: list[pl.Callback] = [SeedEachEpoch(model.provenance.seed or 0)]
+    if not given.get("barebones"):  # which logs no scores
+        callbacks.append(KeepBest(_patience(recipe, run, given)))
+    options = trainer_options(given, run, callbacks, _is_fine_tuning(recipe), device)
 
     chosen = {name: getattr(recipe, name) for name in TASK_OPTIONS}
-    task = FitTask(splits, run, **{name: value for name, value in chosen.items() if value is not None})
-    how = "more held out" if splits.train.folds is None else "of them held out by one member each"
-    log.info("Training on %s rows (%s %s).", f"{len(splits.train):,}", f"{len(splits.val):,}", how)
+    task = FitTask(model, fingerprints, run, **{name: value for name, value in chosen.items() if value is not None})
 
     with quiet_lightning():
         trainer = make_trainer(options)
@@ -82,15 +101,27 @@ def train(model: HierarchicalClassifier, splits: Splits, recipe: Recipe, asked_f
             run.on_trainer(trainer)
         try:
             with honest_exits(trainer):
-                trainer.fit(task, DataModule(_splits=splits), ckpt_path=run.checkpoint, weights_only=True)
+                trainer.fit(task, data, ckpt_path=run.checkpoint, weights_only=True)
         except MisconfigurationException as error:
             raise InputError(str(error)) from None
+
+
+def _is_fine_tuning(recipe: Recipe) -> bool:
+    return recipe.freeze is False and recipe.backbone_lr is not None
+
+
+def _patience(recipe: Recipe, run: Run, given: dict[str, Any]) -> int:
+    """Unless it was asked for, it gives way to the user's own rule for stopping."""
+    has_own_rule = "max_steps" in given or any(isinstance(callback, EarlyStopping) for callback in own_callbacks(run))
+    if has_own_rule and recipe.patience == Recipe.patience:
+        return sys.maxsize
+    return recipe.patience * (max(1, given["max_epochs"] // CHECKS) if is_watched(run) else 1)
 
 
 def make_trainer(options: dict[str, Any]) -> pl.Trainer:
     try:
         return pl.Trainer(**options)
-    except (MisconfigurationException, ValueError) as error:
+    except (MisconfigurationException, ValueError, RuntimeError) as error:
         raise InputError(str(error)) from None
 
 

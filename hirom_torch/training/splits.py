@@ -11,7 +11,8 @@ import torch
 
 from ..backbones import Composite
 from ..data.holding_out import hold_out
-from ..data.rows import take
+from ..data.rows import Rows
+from ..data.targets import encode_targets, encode_unknown
 from ..errors import InputError
 from ..inputs import CombinedPreprocessor
 from ..inputs.encoding import as_views, prepare_views
@@ -35,7 +36,7 @@ class Division(NamedTuple):
 
 def divide(rows: TrainingRows, members: int) -> Division:
     everything = np.arange(len(rows.train))
-    if rows.val:
+    if rows.val or rows.stream:
         return Division(everything, everything[:0], None)
 
     # Each member leaves out another tenth of the rows, so held-out rows are still learned from.
@@ -89,21 +90,25 @@ class Splits:
 
     @cached_property
     def train(self) -> Split:
-        whole = self.prepare(self.rows.train.inputs, self.rows.target, self._prepared)
+        whole = self.prepare(self.rows.train, self.rows.target, self._prepared)
         return replace(whole, rows=self.division.learn, folds=self.division.folds)
 
     @cached_property
     def val(self) -> Split:
         rows = self.rows
         if rows.val:
-            return self.prepare(rows.val.inputs, rows.val_target)
+            return self.prepare(rows.val, rows.val_target)
 
         _, held, folds = self.division
         if self._prepared is not None:
             return replace(self.train, rows=held)
 
-        split = self.prepare(take(rows.train.inputs, held), rows.target[held])
+        split = self.prepare(rows.train.take(held), rows.target[held])
         return split if folds is None else replace(split, folds=folds[held])
+
+    @property
+    def training_rows(self) -> int:
+        return self.rows.count if self.rows.stream else len(self.train)
 
     @property
     def scoring_batch_size(self) -> int:
@@ -111,25 +116,29 @@ class Splits:
 
     @property
     def workers(self) -> int:
+        if self.rows.stream and self._is_frozen:  # the encoder then runs while a batch is prepared
+            return 0
         if self.rows.workers is not None:
             return self.rows.workers
 
-        reads_each_epoch = self.preprocessor.reads_files and not self._is_frozen
+        reads_each_epoch = (self.preprocessor.reads_files or self.rows.stream) and not self._is_frozen
         if not (reads_each_epoch and CAN_FORK) or self.device.type == "cpu":
             return 0
         return max(1, min(MOST_WORKERS, len(os.sched_getaffinity(0)) // max(1, torch.cuda.device_count())))
 
-    def prepare(self, inputs: Any, target: scipy.sparse.csr_array, prepared: Any = None) -> Split:
+    def prepare(self, rows: Rows, target: scipy.sparse.csr_array | None = None, prepared: Any = None) -> Split:
+        hierarchy = self.rows.hierarchy
+        target = encode_targets(rows, hierarchy, strict=False).closed if target is None else target
+        labelled = (target, np.arange(len(rows)), rows.weights, encode_unknown(rows, hierarchy, target))
+
         if self._is_frozen:
             encoder = self.model.backbone.encoder
             parts = CombinedPreprocessor.of(self.preprocessor, encoder is not None)
-            prepared = prepared or prepare_views(parts, encoder, inputs, self.device)
-            return Split.whole(prepared, partial(as_views, parts), target)
+            prepared = prepared or prepare_views(parts, encoder, rows.inputs, self.device)
+            return Split(prepared, partial(as_views, parts), *labelled)
 
-        prepared = self.preprocessor.prepare(inputs) if prepared is None else prepared
-        return replace(
-            Split.whole(prepared, self.preprocessor.batch, target), lengths=self.preprocessor.lengths(inputs)
-        )
+        prepared = self.preprocessor.prepare(rows.inputs) if prepared is None else prepared
+        return Split(prepared, self.preprocessor.batch, *labelled, lengths=self.preprocessor.lengths(rows.inputs))
 
     @property
     def _is_frozen(self) -> bool:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 import lightning.pytorch as pl
+import torch
 from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
@@ -29,7 +30,7 @@ class Task(pl.LightningModule):
     several loaders also for each, as `val_loss/dataloader_idx_0`.
 
     Args:
-        model: What to train.
+        model: What to train, perhaps from `torch.compile`.
         lr: The peak learning rate.
         weight_decay: For weight matrices only.
         backbone_lr: A separate peak rate for a pretrained backbone.
@@ -65,7 +66,11 @@ class Task(pl.LightningModule):
         if not (lr > 0 and min(weight_decay, backbone_lr or 0, brier_weight) >= 0 and 0 <= marginal_weight <= 1):
             raise InputError("lr must be positive, marginal_weight from 0 to 1, and other weights not negative")
 
-        self.model = model
+        # `torch.compile` wraps only `forward`, which training does not call.
+        self.model = getattr(model, "_orig_mod", model)
+        compiler = getattr(model, "dynamo_ctx", torch.compile if model._compiled_call_impl else None)
+        self._member_outputs = compiler(_member_outputs) if compiler else _member_outputs
+
         self.lr = float(lr)
         self.weight_decay = float(weight_decay)
         self.backbone_lr = None if backbone_lr is None else float(backbone_lr)
@@ -127,14 +132,13 @@ class Task(pl.LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         model = self.model
         with checks_on_host_only():
-            inputs, target, weights, fold = as_batch(batch, len(model.hierarchy))
+            inputs, target, weights, fold, known = as_batch(batch, len(model.hierarchy))
             model.head.checked(target)
 
         with _running_statistics(model, rows=len(target)):
-            features = model.features(inputs)
-        with full_precision(model.device):
-            outputs = model.head.member_outputs(features)
-        loss = model.head.mean_loss(self.objective(model.head, outputs, target, model.known(target)), weights, fold)
+            outputs = self._member_outputs(model, inputs)
+        losses = self.objective(model.head, outputs, target, model.known(target, known))
+        loss = model.head.mean_loss(losses, weights, fold)
 
         # Lightning fetches a progress bar's values at every step.
         self.log("train_loss", loss, prog_bar=loss.is_cpu, batch_size=len(target))
@@ -179,6 +183,8 @@ class Task(pl.LightningModule):
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, **watching}}
 
         steps = self.trainer.estimated_stepping_batches
+        if not self.make_optimizer and steps < 0:
+            raise InputError("the training loader has no length, so the learning rate's schedule needs max_steps")
         if self.make_optimizer or not 0 < steps < float("inf"):
             return optimizer
         scheduler = warm_up_and_decay(optimizer, steps)
@@ -238,13 +244,14 @@ class Task(pl.LightningModule):
         self._scores = {suffix: HeldOutScores(self.model) for suffix in suffixes}
 
     def _score(self, batch: Any, loader: int) -> None:
-        inputs, target, weights, fold = as_batch(batch, len(self.model.hierarchy))
+        inputs, target, weights, fold, known = as_batch(batch, len(self.model.hierarchy))
         outputs = self.model.calibrated(self.model.outputs(inputs, fold))
 
         own = slice(self._rows_left[loader])
         self._rows_left[loader] -= len(target[own])
+        labelled = [None if values is None else values[own] for values in (target, weights, known)]
         for suffix in self._scores.keys() & {"", f"/dataloader_idx_{loader}"}:
-            self._scores[suffix].add(outputs[own], target[own], None if weights is None else weights[own])
+            self._scores[suffix].add(outputs[own], *labelled)
 
     def _log_scores(self, stage: str) -> None:
         for suffix, scores in self._scores.items():
@@ -252,6 +259,12 @@ class Task(pl.LightningModule):
                 key = f"{stage}_{name}{suffix}"
                 self.log(key, value, prog_bar=name == "micro_ap", sync_dist=True, add_dataloader_idx=False)
         del self._scores
+
+
+def _member_outputs(model: HierarchicalClassifier, inputs: Any) -> Tensor:
+    features = model.features(inputs)
+    with full_precision(model.device):
+        return model.head.member_outputs(features)
 
 
 @contextmanager

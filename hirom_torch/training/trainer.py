@@ -43,7 +43,7 @@ def given_options(options: dict[str, Any]) -> dict[str, Any]:
 def placement(is_fine_tuning: bool, given: dict[str, Any]) -> dict[str, Any]:
     """The Trainer's `devices` and `num_nodes`."""
     if started := launch():
-        if "SLURM_NTASKS" in os.environ:  # Lightning refuses a job that was asked for by --ntasks alone
+        if "SLURM_STEP_ID" in os.environ:  # under srun. Lightning refuses a job that was asked for by --ntasks alone
             os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(started.per_node))
         return {"devices": given.get("devices", started.per_node), "num_nodes": started.nodes}
 
@@ -66,6 +66,16 @@ def duration(given: dict[str, Any], epochs: int, is_asked_for: bool, steps_per_e
     return options
 
 
+def own_callbacks(run: Run) -> list[pl.Callback]:
+    own = run.trainer.get("callbacks", [])
+    return own if isinstance(own, list) else [own]
+
+
+def is_watched(run: Run) -> bool:
+    """Whether a callback or a scheduler of the user's may look for a validation score after every epoch."""
+    return bool(run.lr_scheduler) or any(getattr(callback, "monitor", None) for callback in own_callbacks(run))
+
+
 def trainer_options(
     given: dict[str, Any], run: Run, callbacks: list[pl.Callback], is_fine_tuning: bool, device: torch.device
 ) -> dict[str, Any]:
@@ -81,12 +91,12 @@ def trainer_options(
         "gradient_clip_val": 1.0 if is_fine_tuning else None,
     }
     if is_fine_tuning and device.type == "cuda":
-        defaults["precision"] = "bf16-mixed" if torch.cuda.is_bf16_supported(False) else "16-mixed"
+        has_bfloat16 = not run.forks and torch.cuda.is_bf16_supported(False)  # asking starts CUDA
+        defaults["precision"] = "bf16-mixed" if has_bfloat16 else "16-mixed"
     options = ({} if given.get("barebones") else defaults) | given
 
-    own = given.get("callbacks", [])
-    callbacks = [*(own if isinstance(own, list) else [own]), *callbacks]
-    if not given.keys() & {"check_val_every_n_epoch", "val_check_interval"}:
+    callbacks = [*own_callbacks(run), *callbacks]
+    if not (is_watched(run) or given.keys() & {"check_val_every_n_epoch", "val_check_interval"}):
         callbacks.append(SpreadChecks())
     if out and options.get("enable_checkpointing"):
         callbacks.append(LastCheckpoint(out, run.checkpoint_seconds))

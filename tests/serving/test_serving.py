@@ -2,17 +2,22 @@
 
 import base64
 import json
+import signal
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import httpx
 import pandas as pd
 import pytest
+from fastapi.testclient import TestClient
 
 import hirom_torch as hr
-from hirom_torch.serving.requests import BadField, parse
+from hirom_torch.serving import app, batching, make_app
+from hirom_torch.serving.requests import BadField, Reader
 
 from ..samples import hirom
 
@@ -24,6 +29,7 @@ def serving(model, *options):
         try:
             address = next(line for line in server.stderr if "Listening" in line).split()[-1]
             with httpx.Client(base_url=address, timeout=120, trust_env=False) as client:
+                client.server = server
                 yield client
         finally:
             server.terminate()
@@ -74,6 +80,7 @@ def test_a_bad_request_names_its_field_and_the_server_goes_on(client, fitted):
         "rows[0]": {"rows": ["a text"]},
         "rows": {"rows": row},
         "top_k": {"rows": [row], "top_k": -1},
+        "miss_cost": {"rows": [row], "miss_cost": 10**400},
         "topk": {"rows": [row], "topk": 1},
         "only": {"rows": [row], "only": ["Nothing"]},
     }
@@ -93,7 +100,7 @@ def test_a_bad_request_names_its_field_and_the_server_goes_on(client, fitted):
 def test_images_come_as_bytes_and_never_as_paths(fitted):
     model, folder = fitted("frozen_cnn")
     path = next(folder.glob("blue/*.png"))
-    with serving(model) as client:
+    with TestClient(make_app(hr.load(model))) as client:
         answer = client.post("/predict", json={"rows": [{"image": base64.b64encode(path.read_bytes()).decode()}]})
         assert answer.json()["rows"][0]["labels"] == hr.load(model).predict(path)[0]
 
@@ -109,6 +116,84 @@ def test_sparse_features_are_numbered_as_in_the_files(fitted):
     body = json.dumps({"rows": [{"features": {number: float(value) for number, value in pairs}}]}).encode()
 
     from_file = hr.read_data(new, schema=model.schema).inputs[[0]]
-    assert model.predict_probs(parse(body, model, model.schema).inputs).equal(model.predict_probs(from_file))
+    reader = Reader(model)
+    assert model.predict_probs(reader.inputs(reader.read(body).rows)).equal(model.predict_probs(from_file))
     with pytest.raises(BadField, match=r"rows\[0\].features"):
-        parse(b'{"rows": [{"features": {"x": 1}}]}', model, model.schema)
+        reader.read(b'{"rows": [{"features": {"x": 1}}]}')
+
+
+def test_the_schema_has_the_models_own_fields(client):
+    schemas = client.get("/openapi.json").json()["components"]["schemas"]
+    assert {"jack", "shop"} <= set(schemas["Row"]["required"]) and "top_k" in schemas["Request"]["properties"]
+    assert {"labels", "familiarity", "ranked"} <= schemas["Answer"]["properties"].keys()
+
+
+def test_a_list_of_texts_is_joined_and_limits_are_refusals(fitted, monkeypatch):
+    client = TestClient(make_app(hr.load(fitted("text")[0])))
+    joined, listed = (client.post("/predict", json={"rows": [{"Text": text}]}) for text in ("a jack", ["a", "jack"]))
+    assert joined.json() == listed.json() and joined.json()["rows"][0]["labels"]
+
+    too_long = [{"rows": [{"text": "a" * 200_001}]}, {"rows": [{"text": "a" * 20_001}], "explain": True}]
+    for body in [*too_long, {"rows": [{"text": "a"}] * 10_001}]:
+        assert client.post("/predict", json=body).status_code == 422
+
+    monkeypatch.setattr(app, "LARGEST_WAITING", 0)
+    assert client.post("/predict", json={"rows": [{"text": "a" * 30_000}]}).status_code == 503
+    assert client.post("/predict", json={"rows": [{"text": "a"}]}).status_code == 200
+
+
+@pytest.fixture
+def held(fitted, monkeypatch):
+    """A batcher that takes a turn only when it is let, with room for five rows, and the texts of each turn."""
+    reader = Reader(hr.load(fitted("text")[0]))
+    inputs, turns, go = reader.inputs, [], threading.Event()
+
+    def watched(rows):
+        go.wait()
+        turns.append([row["text"] for row in rows])
+        if "evil" in turns[-1]:
+            raise hr.InputError("a bad row")
+        return inputs(rows)
+
+    def submit(*texts):
+        return batcher.submit(reader.read(json.dumps({"rows": [{"text": text} for text in texts]}).encode()))
+
+    monkeypatch.setattr(reader, "inputs", watched)
+    monkeypatch.setattr(batching.Lane, "learn", lambda lane, *_: setattr(lane, "allowance", 5 * 54))
+    monkeypatch.setattr(batching, "TURN_SECONDS", 60)
+    batcher = batching.Batcher(reader)
+    yield submit, go, turns
+    go.set()
+
+
+def test_small_requests_share_a_batch_and_overtake_a_large_one(held):
+    submit, go, turns = held
+    large = submit(*["long"] * 50)
+    small = [submit("jack") for _ in range(4)]
+    go.set()
+
+    assert len(json.loads(large.result())["rows"]) == 50 and all(reply.done() for reply in small)
+    assert ["jack"] * 4 in turns[:4] and max(map(len, turns)) == 5
+
+
+def test_work_is_dropped_when_its_client_leaves_and_a_bad_row_spoils_only_its_request(held):
+    submit, go, turns = held
+    left = submit(*["long"] * 50)
+    good, bad = submit("jack"), submit("jack", "evil")
+    left.cancel()
+    go.set()
+
+    assert json.loads(good.result())["rows"][0]["labels"] and str(bad.exception()) == "rows[1]: a bad row"
+    assert sum(turn.count("long") for turn in turns) <= 1
+
+
+def test_a_client_that_leaves_is_forgotten_and_sigterm_ends_the_server(client, fitted):
+    """The last test of this server."""
+    body = {"rows": records(fitted("table")[1]) * 5, "explain": True}
+    with pytest.raises(httpx.ReadTimeout):
+        client.post("/predict", json=body, timeout=0.3)
+    while client.get("/health").json()["waiting"]:
+        time.sleep(0.05)
+
+    client.server.send_signal(signal.SIGTERM)
+    assert client.server.wait(60) == 143 and "Traceback" not in client.server.stderr.read()

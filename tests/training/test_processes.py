@@ -100,7 +100,7 @@ def torchrun_node(rank, port, *arguments):
 
 def slurm_task(rank, port, *arguments):
     job = {"NTASKS": 2, "NNODES": 1, "NODEID": 0, "PROCID": rank, "LOCALID": rank, "JOB_ID": 7, "JOB_NAME": "fit"}
-    variables = {f"SLURM_{name}": str(value) for name, value in job.items()}
+    variables = {f"SLURM_{name}": str(value) for name, value in (job | {"STEP_ID": 0}).items()}
     return python(*arguments, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), **variables)
 
 

@@ -149,7 +149,11 @@ def _code_columns(document: Document) -> list[tuple[list[tuple[int, str, str]], 
             ways.append(([(line, cells[0], cells[1]) for line, cells in lines], True))
             ways.append(([(line, cells[1], cells[0]) for line, cells in lines], False))
 
-    for pattern, may_be_flat in [(r"(\S+)\s+[-:–]\s+(.+)", True), (CODED_LINE, False), (r"([^\s,;]+) +(.+)", False)]:
+    for pattern, may_be_flat in [
+        (r"(\S+)\s+[-:–]\s+(.+)", True),
+        (CODED_LINE.pattern, False),
+        (r"([^\s,;]+) +(.+)", False),
+    ]:
         matches = [re.fullmatch(pattern, text.strip()) for text in document.texts]
         if all(matches):
             ways.append(([(line, m[1].replace(" ", ""), m[2]) for line, m in zip(numbers, matches) if m], may_be_flat))

@@ -98,7 +98,7 @@ def _parsed(text: str, rdflib: Any) -> Any:
         raise InputError("its XML entities refer to other entities or files, which is not read; save it as Turtle")
 
     complaints: list[logging.LogRecord] = []
-    logger = logging.getLogger("rdflib.term")
+    logger: Any = logging.getLogger("rdflib.term")
     logger.addFilter(complaints.append)  # which returns None, and so drops them
     try:
         return rdflib.Graph().parse(data=text, format="xml" if is_xml else "turtle", publicID=BASE)

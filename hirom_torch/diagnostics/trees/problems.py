@@ -73,7 +73,7 @@ def read_problem(
 ) -> tuple[pd.DataFrame, pd.Series]:
     """A table's predictors and its target, whose values count as one whatever their letter case."""
     frames, values, types = [], [], None
-    for frame, places, decimal, _ in read_frames(path, options, [target, *(predictors or [])]):
+    for frame, places, decimal, *_ in read_frames(path, options, [target, *(predictors or [])]):
         column = require_column(target, list(frame), path)
         if types is None:
             skipped = (column, find_column(options.id_column or "id", frame))

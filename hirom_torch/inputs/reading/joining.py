@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import scipy.sparse
@@ -138,7 +139,7 @@ def with_one_row_an_id(rows: Rows) -> Rows:
     return replace(rows, labels=labels).take(kept)
 
 
-def _has_a_row_for_each_label(rows: Rows, keys: list[object], differing: int) -> bool:
+def _has_a_row_for_each_label(rows: Rows, keys: list[Any], differing: int) -> bool:
     """Without ids. Where people merely disagree, they sometimes agree too, and a row then stands twice."""
     pairs = {(key, tuple(labels or ())) for key, labels in zip(keys, rows.labels)}
     return differing > REPEATED_SHARE * len(rows) and len(pairs) >= 0.98 * len(rows)

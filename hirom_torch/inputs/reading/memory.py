@@ -9,8 +9,9 @@ import pandas as pd
 
 from ...data.cells import find_column
 from ...data.frames import Chunk
+from ...data.hugging_face import as_frame_if_dataset
 from ...data.label_cells import parse_labels
-from ...data.labels import label_column_names, label_lists, require_label_columns, table_labels
+from ...data.labels import label_column_names, label_lists, require_label_columns, table_labels, unknown_labels
 from ...data.options import ReadOptions
 from ...data.rows import Rows, Schema, row_numbers
 from ...errors import InputError
@@ -28,7 +29,8 @@ def make_rows(
     """Labelled rows from data in memory, for `evaluate`, `diagnose` and `calibrate`.
 
     Args:
-        inputs: Texts, sequences, images, an array, a sparse matrix or a DataFrame, which is read like a table file.
+        inputs: Texts, sequences, images, an array, a sparse matrix, or a DataFrame or a `datasets.Dataset`, which
+            are read like a table file.
         labels: Each row's label names or paths. Default: the DataFrame's column of labels, which is then no feature.
         schema: A model's `schema`, to take the columns that it was trained on.
         options: How to read a DataFrame, if there is no `schema`.
@@ -40,6 +42,7 @@ def make_rows(
     30
     """
     options = schema.options if schema else options or ReadOptions()
+    inputs = as_frame_if_dataset(inputs)
     count = inputs.shape[0] if hasattr(inputs, "shape") else len(inputs)
     places = [f"row {row}" for row in range(count)]
     if isinstance(inputs, pd.DataFrame):
@@ -63,7 +66,11 @@ def make_rows(
     chunk = Chunk(frame, places, schema.decimal)
     rows = replace(table_rows(chunk, names, schema, options, SOURCE), ids=row_numbers(count), is_numbered=True)
     require_input(kind_of(schema).lacks_input(rows.inputs, schema))
-    return with_reviews_applied(replace(rows, review=review_of(chunk, names, options) if labels is None else None))
+    if labels is not None:
+        return rows
+
+    unknown = unknown_labels(chunk, require_label_columns(frame, options, SOURCE), options)
+    return with_reviews_applied(replace(rows, review=review_of(chunk, names, options), unknown=unknown))
 
 
 def _own_labels(inputs: Any, places: list[str], options: ReadOptions) -> list[list[str]]:

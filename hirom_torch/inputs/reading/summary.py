@@ -16,8 +16,8 @@ SHOWN = 6
 def summary(rows: Rows, hierarchy: Hierarchy, target: scipy.sparse.csr_array) -> list[str]:
     schema = rows.schema
     lines = [f"Rows: {len(rows):,}, of {schema.kind} data. Without labels: {(np.diff(target.indptr) == 0).sum():,}."]
-    for use, names in columns_by_use(schema).items():
-        lines.append(f"{use[0].upper()}{use[1:]}: {some(names, SHOWN)}")
+    for use, columns in columns_by_use(schema).items():
+        lines.append(f"{use[0].upper()}{use[1:]}: {some(columns, SHOWN)}")
 
     kind = (
         "flat" if hierarchy.depth == 1 else f"in a {'tree' if hierarchy.is_tree else 'DAG'} of depth {hierarchy.depth}"

@@ -12,7 +12,13 @@ import pandas as pd
 from ..._util.files import PathLike
 from ...data.cells import cell_text, column_key, find_column, require_column, unescaped
 from ...data.frames import Chunk, read_frames
-from ...data.labels import label_column_names, refuse_further_labels, require_label_columns, table_labels
+from ...data.labels import (
+    label_column_names,
+    refuse_further_labels,
+    require_label_columns,
+    table_labels,
+    unknown_labels,
+)
 from ...data.numbers import as_numbers, decimal_shown
 from ...data.options import WAYS_TO_LABEL, ReadOptions, as_list
 from ...data.rows import Rows, Schema, object_array
@@ -41,9 +47,7 @@ def read_table(path: PathLike, options: ReadOptions, schema: Schema | None, labe
         if _is_reviewed(frame, options):
             options = replace(options, **dict.fromkeys(WAYS_TO_LABEL), lists_are_paths=False)  # type: ignore[arg-type]
 
-        label_columns = (
-            require_label_columns(frame, options, path) if has_labels or not (schema or options.labels) else []
-        )
+        label_columns = require_label_columns(frame, options, path) if has_labels else _present_labels(frame, options)
         if options.id_column and (schema is None or options.id_column != schema.options.id_column):
             require_column(options.id_column, list(frame), path)
 
@@ -61,7 +65,8 @@ def read_table(path: PathLike, options: ReadOptions, schema: Schema | None, labe
         labels: list[Any] = table_labels(chunk, label_columns, options) if has_labels else [None] * len(frame)
         rows = table_rows(chunk, labels, schema, options, path)
         review = review_of(chunk, labels, options) if has_labels else None
-        rows = replace(rows, review=review) if labelled else replace(rows, cells=frame)
+        unknown = unknown_labels(chunk, label_columns, options) if has_labels else None
+        rows = replace(rows, review=review, unknown=unknown) if labelled else replace(rows, cells=frame)
 
         if has_labels and len(kept := chunk.having(label_columns)) < len(rows):
             unlabelled += len(rows) - len(kept)
@@ -71,6 +76,10 @@ def read_table(path: PathLike, options: ReadOptions, schema: Schema | None, labe
     if unlabelled:
         message = f"{path}: {unlabelled:,} records lack the field of labels, and are left out; [] means no labels"
         warnings.warn(message, InputWarning, stacklevel=2)
+
+
+def _present_labels(frame: pd.DataFrame, options: ReadOptions) -> list[str]:
+    return list(filter(None, (find_column(name, frame) for name in label_column_names(frame, options))))
 
 
 def decimal_of(frame: pd.DataFrame, schema: Schema) -> str | None:

@@ -5,23 +5,29 @@ import warnings
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 
 from ..._util.progress import log
 from ...data import datasets
 from ...data.cells import column_key
 from ...data.hierarchies import read_hierarchy
+from ...data.hugging_face import is_dataset, is_iterable_dataset
 from ...data.images import splits_of
 from ...data.label_map import continued_hierarchy, read_label_map
+from ...data.labels import NoLabelColumn
 from ...data.options import ReadOptions, as_list
-from ...data.rows import Rows, Schema, object_array
+from ...data.rows import Rows, Schema, concatenate, object_array
+from ...data.stream import Stream
 from ...data.targets import encode_targets, hierarchy_of, warn_of_unseen
 from ...errors import InputError, InputWarning, some
 from ...hierarchy import Hierarchy
 from ...hierarchy.counts import most_specific
 from ...hierarchy.label_text import has_meaningful_names
 from ..training_rows import TrainingRows
-from .files import read_data
+from .files import read_chunks, read_data
+from .memory import make_rows
+from .streams import chunks_of
 from .summary import summary
 
 FEW_EMPTY_ROWS = 20
@@ -33,6 +39,7 @@ def read_training_rows(
     train: str | list[str] | None = None,
     val: str | list[str] | None = None,
     test: str | list[str] | None = None,
+    predict: str | list[str] | None = None,
     dataset: str | None = None,
     hierarchy: str | None = None,
     hierarchy_options: dict[str, Any] | None = None,
@@ -42,6 +49,7 @@ def read_training_rows(
     workers: int | None = None,
     label_map: str | dict[str, str] | None = None,
     empty_labels: str | None = None,
+    stream: bool = False,
     _earlier: Schema | None = None,
     _earlier_labels: Hierarchy | None = None,
     **options: Any,
@@ -52,6 +60,7 @@ def read_training_rows(
         train: A table, an ARFF or LIBSVM file or an image folder, or a list of them.
         val: Rows for early stopping and calibration. Default: rows held out from train.
         test: Rows for the test command. Fitting never reads them.
+        predict: Rows for the predict command, when it is given a config. Default: the test rows.
         dataset: The name of a public set, such as eisen_FUN, in place of the files.
         hierarchy: A hierarchy file. Default: the one that the data declares, or the tree of its paths.
         hierarchy_options: For read_hierarchy, such as {format: edges} or {namespace: molecular_function}.
@@ -62,6 +71,7 @@ def read_training_rows(
         label_map: With init_from, a table with the columns old and new, for labels that were renamed or dropped.
         empty_labels: What a row without labels means: none, if it belongs nowhere, or unlabelled, to leave it out.
             Default: none, unless many rows are empty and the others have one path each.
+        stream: Keep the training rows on disk, and train one network end to end on a batch of them at a time.
         _earlier: That model's schema. Its columns are read unless others are named.
         _earlier_labels: That model's labels. They stay, unless a hierarchy file or the map drops them.
     """
@@ -74,7 +84,14 @@ def read_training_rows(
 
     hierarchy_options = {"separator": reading.path_separator, **(hierarchy_options or {})}
     given = None if hierarchy is None else hierarchy_from(hierarchy, hierarchy_options)
-    train_rows = _read_training(train, given, reading, _earlier)
+    on_disk = None
+    if stream or is_iterable_dataset(train):
+        if _earlier or reading.labels:
+            raise InputError("stream goes neither with init_from nor with labels in a second file")
+        on_disk = Stream(_teaching(rows, empty_labels) for rows in chunks_of(train, reading))
+        train, val = _sample_and_val(on_disk, val, val_fraction)
+
+    train_rows = _teaching(_read_training(train, given, reading, _earlier), None)
     pairs = read_label_map(label_map)
     if given is None and _earlier_labels is not None:
         labels = continued_hierarchy(_earlier_labels, train_rows, pairs)
@@ -84,14 +101,20 @@ def read_training_rows(
 
     train_rows, target = _without_unlabelled(train_rows, target, labels, empty_labels)
 
-    val_rows, val_target = read_labelled(val, train_rows.schema, labels, strict=bool(given)) if val else (None, None)
+    val_rows, val_target = (
+        read_labelled(val, train_rows.schema, labels, strict=bool(given)) if val is not None else (None, None)
+    )
     if val_rows and empty_labels == "unlabelled":
         val_rows, val_target = _without_unlabelled(val_rows, val_target, labels, empty_labels)
+    has_only_scores = train_rows.schema.kind == "scores" and not len(train_rows)
+    train = None if has_only_scores else train
     if train and (len(train_rows) < 2 - bool(_earlier) or not target.nnz):
         raise InputError("training needs at least two rows, and at least one label among them")
+    if on_disk:
+        log.info("%s rows wait on disk. Of a sample of them:", f"{on_disk.count:,}")
     if train:
         log.info("\n".join(summary(train_rows, labels, target)))
-    if train and not _earlier:
+    if train and not _earlier and train_rows.schema.kind != "scores":
         warn_of_unseen(target, labels)
 
     return TrainingRows(
@@ -106,12 +129,21 @@ def read_training_rows(
         val_fraction=val_fraction,
         batch_size=batch_size,
         workers=workers,
+        predict=predict or test,
+        stream=on_disk,
     )
 
 
 def read_labelled(
     source: Any, schema: Schema, hierarchy: Hierarchy, strict: bool
 ) -> tuple[Rows, scipy.sparse.csr_array]:
+    if isinstance(source, tuple):
+        source = make_rows(source[0], source[1], schema)
+    elif is_iterable_dataset(source):
+        source = concatenate(list(chunks_of(source, schema.options, schema)))
+    elif isinstance(source, pd.DataFrame) or is_dataset(source):
+        source = make_rows(source, schema=schema)
+
     rows = source if isinstance(source, Rows) else read_data(source, schema.options, schema)
     target, unknown = encode_targets(rows, hierarchy, strict)
     if unknown:
@@ -126,11 +158,11 @@ def reading_options(given: ReadOptions, earlier: Schema | None) -> ReadOptions:
 
 def _sources(train: Any, val: Any, test: Any, dataset: str | None) -> list[Any]:
     named: Any = datasets.locate(dataset) if dataset else (None, None, None)
-    if splits := splits_of(train):
+    if not is_iterable_dataset(train) and (splits := splits_of(train)):
         log.info("%s holds the splits %s.", train, some(splits))
         named = [splits.get(role) for role in ("train", "val", "test")]
         train = None
-    return [given or found for given, found in zip((train, val, test), named)]
+    return [found if given is None else given for given, found in zip((train, val, test), named)]
 
 
 def hierarchy_from(source: Any, options: dict[str, Any]) -> Hierarchy:
@@ -147,10 +179,32 @@ def _read_training(source: Any, hierarchy: Hierarchy | None, reading: ReadOption
         assert hierarchy is not None
         return _no_rows(hierarchy, reading)
 
-    rows = source if isinstance(source, Rows) else read_data(source, reading)
+    try:
+        rows = source if isinstance(source, Rows) else read_data(source, reading)
+    except NoLabelColumn:
+        if not (hierarchy and reading.score_columns):
+            raise
+        log.info("The rows have no column of labels, so the scores stay uncalibrated.")
+        return next(read_chunks(source, reading, labelled=False)).take([])
+
     if earlier and earlier.kind == rows.schema.kind:
         _check_same_columns(earlier, rows.schema)
     return rows
+
+
+def _sample_and_val(stream: Stream, val: Any, val_fraction: float) -> tuple[Any, Any]:
+    val = stream.hold_out(val_fraction) if val is None else val
+    if val is None:
+        raise InputError("stream could hold out none of these rows; give --data.val FILE, or leave stream out")
+    return stream.sample(), val
+
+
+def _teaching(rows: Rows, empty_labels: str | None) -> Rows:
+    """A row of weight 0 must not even reach a vocabulary."""
+    teaches = np.ones(len(rows), bool) if rows.weights is None else rows.weights > 0
+    if empty_labels == "unlabelled":
+        teaches &= [bool(labels) for labels in rows.labels]
+    return rows if teaches.all() else rows.take(np.flatnonzero(teaches))
 
 
 def _without_unlabelled(rows: Rows, target: Any, hierarchy: Hierarchy, meaning: str | None) -> tuple[Rows, Any]:

@@ -104,7 +104,7 @@ class Network(Scorer):
         with torch.no_grad():
             features = scorer.eval()._hidden(problem.features())
         target = torch.from_numpy(_label_target(problem).toarray())
-        known = scorer.head.graph.known(target) if problem.unknown_below else None
+        known = problem.known_labels()
 
         teach(self.head, scorer.head, old_label, self.rehearsal.numpy(), features, target, known)
         scorer.keep(rehearsal=with_new_rows(self.rehearsal.numpy(), features))
@@ -188,7 +188,7 @@ class Network(Scorer):
         for _ in progress("Training the network", range(recipe.epochs), unit=" epochs"):
             for rows in torch.randperm(len(problem)).split(batch_size):
                 own_target = torch.from_numpy(target[rows.numpy()].toarray()).to(device)
-                known = head.graph.known(own_target) if problem.unknown_below else None
+                known = to_device(problem.known_labels(rows.numpy()), device)
                 hidden = self._hidden(to_device(problem.features(rows.numpy()), device))
 
                 if by_label is None:

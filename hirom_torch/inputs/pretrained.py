@@ -1,0 +1,59 @@
+"""The kind of input that a pretrained model reads, and its preparation, where there are no rows to show them."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..backbones import hub
+from ..backbones.image import TIMM_SOURCES
+from ..data.rows import Schema, object_array
+from ..errors import InputError, require
+from . import KINDS
+from .base import BackboneChoice, Fitted, Preprocessor
+
+PRETRAINED_OPTIONS = ("kind", "pretrained", "image_size", "augment", "max_tokens", "pooling", "prefix", "tokenizer")
+
+
+def pretrained_input(backbone: str | nn.Module, kind: str | None = None, **options: Any) -> tuple[Schema, Any]:
+    """The schema and the `Fitted`."""
+    kind = kind or _kind_of(backbone)
+    if kind not in ("text", "sequence", "image"):
+        raise InputError(f"kind must be text, sequence or image; found {kind!r}")
+
+    usual: dict[str, Any] = {"pretrained": True, "image_size": None, "augment": True, "max_tokens": None}
+    choice = BackboneChoice(backbone, device=torch.device("meta"), is_frozen=False, **usual | options)
+    schema = Schema(kind, {} if kind == "image" else {kind: kind})
+    fitted: Fitted = KINDS[kind].fit(object_array([]), schema, choice)
+    return schema, fitted
+
+
+def input_of_module(module: nn.Module) -> tuple[Schema, Preprocessor] | None:
+    """For a Hugging Face model that was loaded by its name, with the files that say how to prepare its inputs."""
+    name = getattr(module, "name_or_path", "") if hub.is_from_transformers(module) else ""
+    files = ("tokenizer_config.json", "tokenizer.json", "preprocessor_config.json", "processor_config.json")
+    if not name or (Path(name).is_absolute() and not Path(name).is_dir()):
+        return None
+    if not any(hub.has_file(name, file) for file in files):
+        return None
+
+    schema, fitted = pretrained_input(module, "image" if module.main_input_name == "pixel_values" else "text")
+    return schema, fitted.preprocessor
+
+
+def _kind_of(name: Any) -> str:
+    library = name.replace(":", "/").rpartition("/")[0]
+    if library in ("timm", "torchvision") or name.partition(":")[0] in TIMM_SOURCES:
+        return "image"
+
+    import timm
+
+    if timm.is_model(name) and not Path(name).is_dir():
+        return "image"
+
+    with hub.setting_up(repr(name)):
+        config = require("transformers", "text").AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if hasattr(config, "vision_config") or hasattr(config, "num_channels"):
+        return "image"
+    return "sequence" if config.model_type.startswith("esm") else "text"

@@ -1,0 +1,108 @@
+"""Another classifier's scores, with a column for each label."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import logit
+from torch import Tensor
+
+from ..data import copies
+from ..data.features import conform
+from ..data.labels import matching_columns
+from ..data.options import ReadOptions, as_list
+from ..data.rows import Schema
+from ..errors import InputError, at, some
+from ..hierarchy import Hierarchy
+from .base import BackboneChoice, Fitted, Preprocessor
+from .table import TableKind
+
+SCORE_KINDS = ("softmax", "sigmoid", "logits")
+LEAST = 1e-7  # a probability of 0 would leave nothing to calibrate
+MOST_SUM = 1.05  # of a softmax that was rounded to two digits
+
+
+@dataclass(eq=False, repr=False)
+class ScoresPreprocessor(Preprocessor):
+    """Gives logits: the logarithms of a softmax, the log-odds of sigmoids, or the scores as they are."""
+
+    columns: list[str]
+    kind: str
+    decimal: str | None = None
+
+    @property
+    def width(self) -> int:
+        return len(self.columns)
+
+    def accept(self, raw: Any) -> pd.DataFrame:
+        if not isinstance(raw, pd.DataFrame):
+            array = np.atleast_2d(raw.detach().float().cpu() if isinstance(raw, Tensor) else raw)
+            if array.shape[1:] != (self.width,):
+                raise InputError(f"the scores must have shape (rows, {self.width}); found {array.shape}")
+            raw = pd.DataFrame(array, columns=self.columns)
+
+        scores = conform(raw.rename(columns=str), dict.fromkeys(self.columns, "number"), likely_decimal=self.decimal)
+        self._check(scores.to_numpy())
+        return scores
+
+    def prepare(self, inputs: pd.DataFrame) -> np.ndarray:
+        scores = inputs[self.columns].to_numpy(float)
+        self._check(scores)
+        if self.kind == "softmax":
+            scores = np.log(scores.clip(min=LEAST))
+        elif self.kind == "sigmoid":
+            scores = logit(scores.clip(LEAST, 1 - LEAST))
+        return np.ascontiguousarray(scores.clip(-1e3, 1e3), np.float32)
+
+    def signatures(self, inputs: pd.DataFrame, salt: int) -> np.ndarray:
+        """Different items can have equal scores, so a row is known again only in the same place."""
+        return copies.of_exact((b"%d" % place + row.tobytes() for place, row in enumerate(self.prepare(inputs))), salt)
+
+    def _check(self, scores: np.ndarray) -> None:
+        is_bad = np.isnan(scores) if self.kind == "logits" else ~((scores >= 0) & (scores <= 1 + 1e-4))
+        if is_bad.any():
+            row, column = np.argwhere(is_bad)[0]
+            expected = "a number" if self.kind == "logits" else "from 0 to 1, unless the scores' kind is logits"
+            raise InputError(f"the score {self.columns[column]!r} must be {expected}; found {scores[row, column]}")
+
+        if self.kind == "softmax" and (sums := scores.sum(1)).max(initial=0) > MOST_SUM:
+            raise InputError(
+                f"a row's scores add up to {sums.max():.3g}, so they are no softmax; "
+                "for a probability for each label, set the scores' kind to sigmoid"
+            )
+
+
+class ScoresKind(TableKind):
+    preprocessors = {"scores": ScoresPreprocessor}
+
+    def fit(self, inputs: pd.DataFrame, schema: Schema, choice: BackboneChoice) -> Fitted:
+        return Fitted(ScoresPreprocessor(list(schema.columns), schema.options.score_kind, schema.decimal))
+
+    def claim_table(self, frame: pd.DataFrame, options: ReadOptions, source: object) -> Any:
+        columns: list[str] = []
+        for pattern in as_list(options.score_columns):
+            if not (found := matching_columns(pattern, frame)):
+                raise InputError(f"{source} has no score column like {pattern!r}; it has {some(frame, most=10)}")
+            columns += found
+        return Schema("scores", dict.fromkeys(columns, "number"), options) if columns else None
+
+
+def labels_of_columns(columns: Sequence[str] | Mapping[str, str], hierarchy: Hierarchy) -> list[int]:
+    """A column is called as its label, perhaps after a prefix that all of them have, such as `p_`."""
+    names = [str(name) for name in (columns.values() if isinstance(columns, Mapping) else columns)]
+    prefix = os.path.commonprefix(names)
+    starts = [0, *(end for end in range(1, len(prefix) + 1) if not prefix[end - 1].isalnum())]
+    start = max(starts, key=lambda start: sum(name[start:] in hierarchy for name in names))
+
+    labels = []
+    for column, name in zip(columns, names):
+        with at(f"the score column {str(column)!r}"):
+            labels.append(hierarchy.index(name[start:]))
+
+    if len(set(labels)) < len(labels):
+        twice = next(label for place, label in enumerate(labels) if label in labels[:place])
+        raise InputError(f"two score columns stand for the label {hierarchy.names[twice]!r}")
+    return labels
