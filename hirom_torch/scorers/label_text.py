@@ -126,7 +126,7 @@ class LabelText:
 def _spread(captions: np.ndarray) -> np.ndarray:
     """Taking away their mean changes no ranking, as long as their lengths are then left alone."""
     has_text = captions.any(1, keepdims=True)
-    return CAPTION_SCALE * has_text * (captions - captions.sum(0) / max(1, int(has_text.sum())))
+    return has_text * (captions - captions.sum(0) / max(1, int(has_text.sum()))) * CAPTION_SCALE
 
 
 def _mean_direction(texts: Texts, vectorise: Callable[[list[str]], Any]) -> scipy.sparse.csr_array:

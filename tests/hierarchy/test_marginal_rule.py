@@ -128,7 +128,8 @@ def test_fit_expects_the_right_number_where_parents_go_together(rule, dogs, tmp_
     assert torch.equal(marginals, model.marginals(probs))
     assert torch.equal(hr.decode(probs, model.hierarchy, 2), model.decode(probs, 2))
 
-    diagnosis = hr.diagnose(model, hr.read_data(tmp_path / "a.csv"), examples=["1"])
+    (tmp_path / "b.csv").write_text("x,labels\n" + "0,dog\n1,\n" * 20)
+    diagnosis = hr.diagnose(model, hr.read_data(tmp_path / "b.csv"), examples=["1"])
     assert diagnosis.examples["1"].set_index("label")["marginal"]["dog"] == pytest.approx(float(marginals[0, 3]))
 
 

@@ -6,13 +6,10 @@ At size k, a label is worth E[on * 2 / (size of the truth + k)]. Both ways of co
 
 import numpy as np
 
-from ..._util.jit import inlined, kernel
+from ..._util.jit import inlined, kernel, vectorised
 from ...hierarchy import Structure
 
-# 1 / x is the integral of exp(-u x) over u. The trapezoid rule in log u gets it to 13 digits
-# for every x from 2 to 100,000.
 STEP = 0.3
-RATES = np.exp(np.arange(-42.0, 3.1, STEP))
 TIE = 1e-11
 
 
@@ -23,64 +20,121 @@ def f1_rows(
     is_conditioned = len(graph.conditioning_parent) > 0
     parent = graph.conditioning_parent if is_conditioned else graph.main_parent
     is_tree = is_conditioned or len(graph.extras) == 0  # further edges may only repeat what the paths imply
-    capped = np.zeros(probs.shape[1])
+
+    rates, widths = _quadrature(probs.shape[1])
+    table = np.empty((probs.shape[1] + 1, len(rates)))
+    worth = np.empty(probs.shape[1])
 
     for row in range(len(probs)):
         q = probs[row]
-        joint, terms, marginals = _on_tree(q, parent) if is_tree else _on_dag(q, graph, samples, seed)
-        labels, mean_size = np.flatnonzero(marginals), marginals.sum()
-        best, best_worth, best_size = np.prod(1 - q[: graph.level_start[1]]), np.zeros(0), 0
-        for size in range(1, min(most, len(labels)) + 1):
-            if 2 * mean_size / (mean_size + size) <= best:  # bounds this size and all larger ones
-                break
-            weights = 2 * STEP * terms * np.exp(-terms * size) if is_tree else 2 / (terms + size)
-            worth = np.zeros(len(labels))
-            for term in range(len(weights)):
-                for i in range(len(labels)):
-                    worth[i] += joint[term, i] * weights[term]
-            if is_conditioned:
-                worth = _cap(worth, labels, graph, capped)
-            score = np.partition(worth, len(worth) - size)[len(worth) - size :].sum()
+        joint, terms, marginals = _on_tree(q, parent, rates, table) if is_tree else _on_dag(q, graph, samples, seed)
+        mean_size = marginals.sum()
+        order = _likeliest_first(marginals, graph)
+
+        best = np.prod(1 - q[: graph.level_start[1]])
+        best_worth = np.zeros(0)
+        best_size = 0
+        largest = min(most, len(order))
+
+        # The first round tries the mean size, and its score lets the search from 1 pass over most sizes.
+        floor = -1.0
+        size = min(largest, int(mean_size) + 1)
+        while 0 < size <= largest and (
+            floor < 0 or 2 * mean_size / (mean_size + size) > best
+        ):  # which bounds larger ones
+            weights = 2 * widths * np.exp(-terms * size) if is_tree else 2 / (terms + size)
+            found = _worth_of_candidates(joint, weights, marginals, order, size, graph, worth)
+            chosen = np.partition(found, len(found) - size)[len(found) - size :]
+            score = chosen.sum()
+
+            if floor < 0:
+                floor, size = max(0.0, score - 2 * TIE), 1
+                continue
             if score > best + TIE:
-                best, best_worth, best_size = score, worth, size
-        capped[labels] = 0
-        out[row] = False
+                best, best_worth, best_size = score, found, size
+
+            # No label gains worth with the size, so each further one adds at most the least of these.
+            size += 1 + int(min(largest, max(0.0, max(best, floor) - score) / max(chosen[0], 1e-300)))
+
         # A child is never worth more than its parent, and a stable sort puts parents first among equals.
-        for i in np.argsort(-best_worth, kind="mergesort")[:best_size]:
-            out[row, labels[i]] = True
+        out[row] = False
+        for place in np.argsort(-best_worth, kind="mergesort")[:best_size]:
+            out[row, order[place]] = True
 
 
 @kernel
-def _cap(worth: np.ndarray, labels: np.ndarray, graph: Structure, capped: np.ndarray) -> np.ndarray:
-    """No label above the least of its parents. `capped` is scratch space, and zero outside `labels`."""
-    for place, label in enumerate(labels):
-        capped[label] = worth[place]
+def _quadrature(labels: int) -> tuple[np.ndarray, np.ndarray]:
+    """1 / x is the integral of exp(-rate x). These rates and widths get it to 12 digits, from 2 to twice the labels."""
+    steps = np.arange(-3.6, np.log(32 * labels) + STEP, STEP)
+    rates = np.exp(steps - np.exp(-steps)) / (2 * labels)
+    return rates, STEP * rates * (1 + np.exp(-steps))
+
+
+@kernel
+def _likeliest_first(marginals: np.ndarray, graph: Structure) -> np.ndarray:
+    """The labels that can be on. It caps each marginal at its parents', so that those come first."""
+    for label in range(len(marginals)):
         for edge in range(graph.parent_start[label], graph.parent_start[label + 1]):
-            capped[label] = min(capped[label], capped[graph.parents[edge]])
+            marginals[label] = min(marginals[label], marginals[graph.parents[edge]])
 
-    return capped[labels]
+    return np.argsort(-marginals, kind="mergesort")[: np.count_nonzero(marginals)]
+
+
+@vectorised
+def _worth_of_candidates(
+    joint: np.ndarray,
+    weights: np.ndarray,
+    marginals: np.ndarray,
+    order: np.ndarray,
+    size: int,
+    graph: Structure,
+    worth: np.ndarray,
+) -> np.ndarray:
+    """Of the first labels in `order`, until none of the rest can be among the `size` best. `worth` is scratch space."""
+    least = 2.0
+    count = 0
+    for label in order:
+        if count >= size and 2 * marginals[label] / (1 + size) < least:
+            break
+
+        own = 0.0
+        for term in range(len(weights)):
+            own += joint[label, term] * weights[term]
+        for edge in range(graph.parent_start[label], graph.parent_start[label + 1]):
+            own = min(own, worth[graph.parents[edge]])
+
+        worth[label] = own
+        least = min(least, own) if count < size else least
+        count += 1
+
+    return worth[order[:count]]
 
 
 @kernel
-def _on_tree(q: np.ndarray, parent: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _on_tree(
+    q: np.ndarray, parent: np.ndarray, rates: np.ndarray, table: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """E[on * exp(-rate * size)] for each rate. Convolving sizes is multiplying these transforms."""
     count = len(q)
-    decay = np.exp(-RATES)
-    table = np.ones((count + 1, len(RATES)))  # the last row is the root's, which parent -1 reaches
+    decay = np.exp(-rates)
+    table[:] = 1  # the last row is the root's, which parent -1 reaches
     for label in range(count - 1, -1, -1):
         own, above = table[label], table[parent[label]]
-        for term in range(len(RATES)):
-            on = q[label] * decay[term] * own[term]
-            either = on + (1 - q[label])
+        chance = np.float64(q[label])
+        for term in range(len(rates)):
+            on = chance * decay[term] * own[term]
+            either = on + (1 - chance)
             above[term] *= either
-            own[term] = on / either if either > 0 else 1.0
+            own[term] = on / max(either, 1e-300)
+
     marginals = np.ones(count + 1)
     for label in range(count):
         marginals[label] = marginals[parent[label]] * q[label]
         own, above = table[label], table[parent[label]]
-        for term in range(len(RATES)):
+        for term in range(len(rates)):
             own[term] *= above[term]
-    return _possible_columns(table, marginals[:count]), RATES.copy(), marginals[:count]
+
+    return table, rates, marginals[:count]
 
 
 @kernel
@@ -114,18 +168,7 @@ def _on_dag(q: np.ndarray, graph: Structure, samples: int, seed: int) -> tuple[n
         for place in range(size):
             table[drawn[place], term_of[size]] += 1 / samples
             marginals[drawn[place]] += 1 / samples
-    return _possible_columns(table, marginals), sizes[:terms], marginals
-
-
-@kernel
-def _possible_columns(table: np.ndarray, marginals: np.ndarray) -> np.ndarray:
-    """(term, label) for the labels that can be on."""
-    labels = np.flatnonzero(marginals)
-    joint = np.empty((table.shape[1], len(labels)))
-    for i, label in enumerate(labels):
-        for term in range(table.shape[1]):
-            joint[term, i] = table[label, term]
-    return joint
+    return table, sizes[:terms], marginals
 
 
 @inlined

@@ -5,57 +5,73 @@ import numpy as np
 from ..._util.jit import inlined, kernel
 from ...hierarchy import Structure
 
+COPIED = 8  # children are listed this many at a time, since a loop of unknown length stalls the processor
+
 
 @kernel
 def threshold_rows(probs: np.ndarray, out: np.ndarray, invalid: np.ndarray, graph: Structure, threshold: float) -> None:
-    """Visits only the children of labels that are on. Flags the rows with a value outside [0, 1]."""
+    """Visits only the children of labels that are on, a level at a time. Flags the rows with a value outside [0, 1]."""
     labels = probs.shape[1]
     tops = graph.level_start[1]
     is_tree = len(graph.parents) == labels - tops
 
     # Unsigned indices spare numba a test for negative ones on every access.
-    child_start = graph.child_start.view(np.uint32)
-    children = graph.children.view(np.uint32)
-    if not is_tree:
-        child_start, children = _main_children(graph)
+    child_start, children = _main_children(graph)
+    parents = graph.conditioning_parent if len(graph.conditioning_parent) else graph.main_parent
+    given = np.where(parents < 0, labels, parents).astype(np.uint32)
 
-    queue = np.empty(labels + 1, np.uint32)
-    product = np.zeros(labels)
-    zero = probs.dtype.type(0)
-    one = probs.dtype.type(1)
+    candidates = np.empty(labels + COPIED, np.uint32)
+    passed = np.empty(labels + 1, np.uint32)
+    product = np.ones(labels + 1)
 
     for row in range(len(probs)):
         q = probs[row]
         on = out[row]
-
-        valid = True
-        for i in range(labels):
-            valid &= (q[i] >= zero) & (q[i] <= one)
-            on[i] = False
-        if not valid:
+        if not _clear(q, on):
             invalid[row] = 1
             continue
 
-        head = tail = np.uint64(0)
+        count = np.uint64(tops)
         for top in range(tops):
-            product[top] = q[top]
-            queue[tail] = top
-            tail += np.uint64(q[top] > threshold)
+            candidates[top] = top
 
-        while head < tail:
-            label = queue[head]
-            head += np.uint64(1)
+        while count:
+            kept = np.uint64(0)
+            for place in range(count):
+                label = candidates[place]
+                product[label] = product[given[label]] * q[label]
+                passed[kept] = label
+                kept += np.uint64(product[label] > threshold)
 
-            if not is_tree and _extras_rule_out(label, q, on, product, graph, threshold):
-                continue
-            on[label] = True
+            count = np.uint64(0)
+            for place in range(kept):
+                label = passed[place]
+                if is_tree or not _extras_rule_out(label, q, on, product, graph, threshold):
+                    on[label] = True
+                    count = _append(children, child_start[label], child_start[label + np.uint64(1)], candidates, count)
 
-            for edge in range(child_start[label], child_start[label + np.uint64(1)]):
-                child = children[edge]
-                given = np.uint32(graph.conditioning_parent[child]) if len(graph.conditioning_parent) else label
-                product[child] = product[given] * q[child]
-                queue[tail] = child
-                tail += np.uint64(product[child] > threshold)
+
+@inlined
+def _clear(q: np.ndarray, on: np.ndarray) -> bool:
+    """Whether all values lie in [0, 1]."""
+    zero = q.dtype.type(0)
+    one = q.dtype.type(1)
+
+    is_valid = True
+    for label in range(len(q)):
+        is_valid &= (q[label] >= zero) & (q[label] <= one)
+        on[label] = False
+    return is_valid
+
+
+@inlined
+def _append(source: np.ndarray, first: int, last: int, target: np.ndarray, size: np.uint64) -> np.uint64:
+    count = np.uint64(last - first)
+    for place in range(np.uint64(COPIED)):
+        target[size + place] = source[first + place]
+    for place in range(np.uint64(COPIED), count):
+        target[size + place] = source[first + place]
+    return size + count
 
 
 @inlined
@@ -77,7 +93,7 @@ def _extras_rule_out(
 def _main_children(graph: Structure) -> tuple[np.ndarray, np.ndarray]:
     """Children along main edges only. Breadth-first search then decides a label after all its ancestors."""
     start = np.zeros(len(graph.child_start), np.uint32)
-    children = np.empty(len(graph.children), np.uint32)
+    children = np.zeros(len(graph.children) + COPIED, np.uint32)
     size = 0
     for label in range(len(graph.main_parent)):
         for edge in range(graph.child_start[label], graph.child_start[label + 1]):
