@@ -41,10 +41,13 @@ validation:
 nav:
   - Start: index.md
   - Jobs:
+      - own-network.md
+      - lightning.md
+      - scores.md
       - one-category.md
       - workflow.md
       - many-tags.md
-      - own-network.md
+      - images.md
       - gene-function.md
       - penalties.md
       - production.md

@@ -61,10 +61,16 @@ def measure(h, probs):
 
 def main():
     problems = {name: problem(name) for name in ("cellcycle_FUN", "cellcycle_GO")}
+    hierarchy, probs = problems["cellcycle_GO"]
+    labels = hr.read_data(files_of("cellcycle_GO").train).labels
+    problems["cellcycle_GO, as `fit` conditions it"] = hierarchy.conditioned_on(hierarchy.encode(labels)), probs
+
     for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
         print(f"{torch.cuda.get_device_name() if device == 'cuda' else 'CPU'}, {torch.get_num_threads()} threads\n")
-        tree, dag = (measure(h, probs.to(device)) for h, probs in problems.values())
-        print_table(["Operation", *problems], [[title, tree[title], dag.get(title)] for title in tree])
+        tree, *dags = (measure(h, probs.to(device)) for h, probs in problems.values())
+        print_table(
+            ["Operation", *problems], [[title, tree[title], *(dag.get(title) for dag in dags)] for title in tree]
+        )
 
 
 if __name__ == "__main__":

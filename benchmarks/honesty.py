@@ -7,7 +7,6 @@ import argparse
 import tempfile
 import time
 import warnings
-import zipfile
 from functools import cache
 from pathlib import Path
 
@@ -20,7 +19,7 @@ import hirom_torch as hr
 from hirom_torch.familiarity import UNFAMILIAR
 
 from . import simple
-from .common import RUNS, data_folder, kept, print_table
+from .common import data_folder, kept, print_table
 
 NAMES = 3_000
 ROUNDS = 3
@@ -102,17 +101,6 @@ def recordings():
     return [
         ["Frog calls, by recording", closing(hr.fit(train, group_column="RecordID")), *np.mean(found, axis=0).tolist()]
     ]
-
-
-def photos():
-    folder = RUNS / "grocery"
-    zipfile.ZipFile(data_folder() / "grocery/images.zip").extractall(folder)
-    for part in ("train", "test"):
-        table_of("grocery", part).to_csv(folder / f"{part}.csv", index=False)
-
-    model = hr.fit(folder / "train.csv")
-    scores = hr.evaluate(model, hr.read_data(folder / "test.csv"), include_seen=True)
-    return [["Grocery photos, in bursts", closing(model), scores["accuracy"], scores["baseline"]["accuracy"]]]
 
 
 def off_topic():
@@ -263,7 +251,7 @@ def small_changes():
 
 
 TABLES = [
-    (["Training rows", "The closing score", "Accuracy on new rows", "Blind"], [copies, recordings, photos]),
+    (["Training rows", "The closing score", "Accuracy on new rows", "Blind"], [copies, recordings]),
     (["", "The pipeline's best score", "Ours"], [off_topic, comments, unseen_labels]),
     (["Model", "Accuracy on new rows", "On the rows of the update"], [updates, review]),
     ([f"{NAMES:,} product names", "First label right", "Exactly right", "Confidence", "Fit, s"], [small_changes]),

@@ -43,6 +43,13 @@ CASES = {
     "codiesp": Case("codiesp", "MAP", "Ridge regression", "hierarchy.tsv.gz"),
     "enzymes": Case("enzymes", "MAP", "Nearest neighbours", "hierarchy.tsv"),
     "cafa": Case("cafa", "Fmax", "Nearest neighbours", "mfo_2013.obo.gz"),
+    "cafa_encoder": Case(
+        "cafa",
+        "Fmax",
+        "Nearest neighbours",
+        "mfo_2013.obo.gz",
+        options=("--model.backbone", "facebook/esm2_t6_8M_UR50D"),
+    ),
     "persuasion": Case("persuasion", "Average precision", "An SVM a label", "hierarchy.tsv", ending="json"),
     "clinc150": Case("clinc150", "Accuracy", "The pipeline"),
     "clinc150_encoder": Case(

@@ -16,7 +16,6 @@ from sklearn.metrics import f1_score
 
 import hirom_torch as hr
 from hirom_torch.data.targets import encode_targets
-from hirom_torch.inputs.encoding import encode_once
 
 from . import simple
 from .common import RUNS, hirom, kept, print_table
@@ -33,7 +32,6 @@ CASES = {
     "esco_names": ("esco", False, []),
     "esco_names_minilm": ("esco", False, ["--model.encoder", MINILM]),
     "german_titles": ("german_titles", True, []),
-    "caltech101": ("caltech101", True, []),
 }
 
 
@@ -65,8 +63,6 @@ def measure_ours(case):
     model = hr.load(out)
     test = hr.read_data(files.test, schema=model.schema)
     target = encode_targets(test, model.hierarchy, strict=True).closed
-    if name == "caltech101":
-        return run._asdict() | score_images(model, files, test, target)
 
     result = hr.evaluate(model, test, include_seen=True) | run._asdict()
     if name == "mwpd":
@@ -74,20 +70,6 @@ def measure_ours(case):
         result["rows_with_a_path"] = float(model.decode(probs).any(1).double().mean())
         result["level_f1"] = level_f1(model.decode(probs, rule="leaf"), torch.tensor(target.toarray()), model.hierarchy)
     return result
-
-
-def score_images(model, files, test, target):
-    """Ours, and a flat softmax on the features of the same frozen encoder."""
-    train = hr.read_data(files.train)
-    encode = partial(encode_once, model.backbone.encoder, model.preprocessor, device=torch.device("cpu"))
-    features = encode(test.inputs)
-
-    views = hr.backbones.Views(None, torch.from_numpy(features), None)
-    result = hr.evaluate(model, [(views, target)])
-
-    started = time.perf_counter()
-    scores = simple.flat_softmax(encode(train.inputs), last_labels(train, model.hierarchy), features)
-    return result | {"simple": ranking_scores(*scores, test, model.hierarchy, started)}
 
 
 def measure_simple(name, has_rows):
@@ -166,7 +148,7 @@ def main():
     for case in filter(CASES.get, cases):
         name, has_rows, _ = CASES[case]
         ours = kept(f"one_category/{case}", partial(measure_ours, case))
-        theirs = ours.get("simple") or kept(f"one_category/{name}-{has_rows}", partial(measure_simple, name, has_rows))
+        theirs = kept(f"one_category/{name}-{has_rows}", partial(measure_simple, name, has_rows))
         blind = ours["baseline"] or {}
 
         scores = [found.get(key) for key in ("accuracy", "mrr") for found in (blind, theirs, ours)]

@@ -4,7 +4,7 @@ import numpy as np
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.linear_model import RidgeCV
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -32,12 +32,6 @@ def name_similarity(names, texts):
     """The cosine of each text and each name."""
     vectorizer = words_and_characters().fit(names)
     return (vectorizer.transform(texts) @ vectorizer.transform(names).T).toarray()
-
-
-def flat_softmax(features, y, new_features):
-    """Scores and their classes."""
-    model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=300)).fit(features, y)
-    return model.decision_function(new_features), model.classes_
 
 
 def label_scores(train, target, test):

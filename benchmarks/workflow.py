@@ -1,13 +1,7 @@
-"""Accepting, auditing and serving on MWPD, beside the scikit-learn pipeline."""
+"""Accepting, auditing and starting up on MWPD, beside the scikit-learn pipeline."""
 
 import argparse
-import http.client
-import json
-import subprocess
-import sys
-import time
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -28,8 +22,6 @@ PRECISION = 0.95
 SPLITS = 200
 PLANTED = 500
 FOLDS = 5
-CLIENTS = 8
-REQUESTS = 250  # for each client, in each of three rounds
 
 
 def rows_of(part):
@@ -122,47 +114,6 @@ def audit_simple():
     return float(is_planted[np.argsort(margins)[:PLANTED]].mean())
 
 
-def client(port, bodies):
-    connection = http.client.HTTPConnection("127.0.0.1", port)
-    results = []
-    for body in bodies:
-        started = time.perf_counter()
-        connection.request("POST", "/predict", body)
-        response = connection.getresponse()
-        response.read()
-        results.append((time.perf_counter() - started, response.status != 200))
-    return results
-
-
-def load_round(server, port, records, size):
-    batches = [records[start : start + size] for start in range(0, len(records) - size, size)]
-    bodies = [json.dumps({"rows": batch, "top_k": 3}).encode() for batch in batches]
-    count = REQUESTS if size == 1 else REQUESTS // 10
-    shares = [[bodies[(own + CLIENTS * turn) % len(bodies)] for turn in range(count)] for own in range(CLIENTS)]
-
-    started = time.perf_counter()
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        seconds, failed = np.concatenate(list(pool.map(client, [port] * CLIENTS, shares))).T
-    rate = size * len(seconds) / (time.perf_counter() - started)
-
-    resident_pages = int(Path(f"/proc/{server.pid}/statm").read_text().split()[1])
-    latencies = [f"{1000 * value:.0f}" for value in np.quantile(seconds, [0.5, 0.99])]
-    return [size, f"{rate:,.0f}", *latencies, int(failed.sum()), f"{resident_pages * 4096 / 1e6:.0f}"]
-
-
-def serve():
-    records = [dict(zip(COLUMNS, row)) for row in simple.as_columns(rows_of("test").inputs)]
-    command = [sys.executable, "-m", "hirom_torch", "serve", model_folder(), "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            port = int(next(line for line in server.stderr if "Listening" in line).rpartition(":")[2])
-            table = [load_round(server, port, records, size) for size in (1, 1, 1, 50, 50, 50)]
-        finally:
-            server.terminate()
-
-    print_table(["Rows a request", "Rows a second", "Median, ms", "99th percentile, ms", "Failed", "MB"], table)
-
-
 def start():
     one_row = RUNS / "one_row.csv"
     pd.DataFrame([["oak table", "furniture", ""]], columns=COLUMNS).to_csv(one_row, index=False)
@@ -187,7 +138,7 @@ def audit():
 
 
 def main():
-    jobs = {job.__name__: job for job in (accept, audit, serve, start)}
+    jobs = {job.__name__: job for job in (accept, audit, start)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(jobs))
     warnings.simplefilter("ignore")

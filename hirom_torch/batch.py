@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
+from torch.utils.data._utils.collate import default_collate, default_collate_fn_map
 
 from ._util.checks import as_tensor, check_range, check_same_shape, check_sets
 from .errors import InputError, some
@@ -42,6 +43,13 @@ class Batch(NamedTuple):
     weights: Tensor | None = None
     fold: Tensor | None = None
     known: Tensor | None = None
+
+
+def _collate(rows: list[Batch], **_: Any) -> Batch:
+    return Batch._make(None if part[0] is None else default_collate(list(part)) for part in zip(*rows))
+
+
+default_collate_fn_map[Batch] = _collate  # the default refuses a field that is None
 
 
 class Precomputed(NamedTuple):

@@ -20,7 +20,6 @@ EXAMPLES = {
     "predict": [
         "predict model new.csv --out labelled.csv",
         "predict model new.csv --out review.xlsx --top_k 3 --keep_columns",
-        "predict --config experiment.yaml --ckpt_path last.ckpt --predictions labelled.csv",
     ],
     "diagnose": ["diagnose model held_out.csv", "diagnose model held_out.csv --precision 0.95 --save"],
     "tree": ["tree sites.csv --target presence"],

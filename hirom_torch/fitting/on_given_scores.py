@@ -22,6 +22,6 @@ def fit_on_given_scores(rows: TrainingRows, recipe: Recipe) -> HierarchicalClass
     model.provenance = Provenance(rows.seed, salt=rows.salt)
     take_settings(model, recipe, read_label_costs(recipe.label_costs, rows.hierarchy), rows.seed)
 
-    scored = calibrate_from(model, rows.val or rows.train, recipe.calibrate) if len(rows.train) else None
-    record_scores(model, rows.target, recipe, scored)
+    if len(rows.train):
+        record_scores(model, rows.target, recipe, calibrate_from(model, rows.val or rows.train, recipe.calibrate))
     return model

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..errors import InputError
 from ..hierarchy import Hierarchy
 from ..hierarchy.passes import by_label
 from .base import Head, HeldOut
@@ -39,9 +40,15 @@ class GivenSoftmax(SoftmaxHead):
     def fit_calibration(
         self, held_out: Sequence[HeldOut], label_counts: Tensor, by_member: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """A row whose label has no column shows that the classifier is too sure, but not at what temperature."""
-        bounded = [part._replace(outputs=part.outputs.clamp(min=NO_SCORE / 2)) for part in held_out]
-        return super().fit_calibration(bounded, label_counts, by_member)
+        """The temperature of least loss. A row whose label has no column is wrong at any, and is left out."""
+        parts = []
+        for outputs, target, known in held_out:
+            counts = (self._true_endings(target, known) & self.can_end).any(1)
+            parts.append(HeldOut(outputs[counts], target[counts], None if known is None else known[counts]))
+
+        if not any(len(part.target) for part in parts):
+            raise InputError("no row's label has a column among the scores")
+        return Head.fit_calibration(self, parts, label_counts, by_member)
 
 
 class GivenSigmoids(Head):

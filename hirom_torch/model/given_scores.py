@@ -57,4 +57,5 @@ def from_scores(
         Linear(len(names)), hierarchy, preprocessor=preprocessor, head=head, miss_cost=miss_cost
     )
     model.schema = Schema("scores", dict.fromkeys(names, "number"), ReadOptions(score_kind=kind))
+    model.rule = "hirom"
     return model.eval()

@@ -21,6 +21,8 @@ DEPTH = 40
 DIRECTIONS = 24  # of the targets, along which splits are judged; each takes time
 PRIOR_SHARE = 0.02  # of the votes, which goes to each node by its rate
 
+LEAF_ROWS_IF_UNKNOWN = 8  # so that a leaf is likely to hold a row that is known
+
 
 class Forest(Scorer):
     """Each tree votes for the nodes of the training rows in the row's leaf. Its setting is the fewest rows in a leaf.
@@ -45,6 +47,7 @@ class Forest(Scorer):
         assert problem.dense.table is not None
         trees = int(np.clip(MOST_ENTRIES * self.config["setting"] / max(problem.target.nnz, 1), FEWEST_TREES, TREES))
         leaf_rows = max(self.config["setting"], trees * problem.target.nnz // MOST_ENTRIES)
+        leaf_rows = leaf_rows if problem.marked_unknown is None else max(leaf_rows, LEAF_ROWS_IF_UNKNOWN)
 
         options = {"max_features": "sqrt", "max_depth": DEPTH, "random_state": problem.seed % 2**32}
         forest = ExtraTreesRegressor(trees, min_samples_leaf=leaf_rows, n_jobs=torch.get_num_threads(), **options)
@@ -111,7 +114,7 @@ class Forest(Scorer):
         )
 
     def _counts(self, problem: Problem) -> tuple[scipy.sparse.csr_array, np.ndarray]:
-        """For each leaf, its rows that have each node, and all its rows."""
+        """For each leaf, its rows that have each node, and all its rows. Known rows stand in for unknown ones."""
         assert problem.dense.table is not None
         leaves = self._leaves(problem.dense.table).numpy()
         starts = np.arange(len(leaves) + 1) * leaves.shape[1]
@@ -119,7 +122,15 @@ class Forest(Scorer):
         reached = scipy.sparse.csr_array(
             (np.ones(leaves.size, np.float32), leaves.ravel(), starts), (len(leaves), len(self.threshold))
         )
-        return reached.T.tocsr() @ problem.target.astype(np.float32), reached.sum(0)
+        by_leaf = reached.T.tocsr()
+        counts = by_leaf @ problem.target.astype(np.float32)
+        sizes = reached.sum(0)
+
+        if problem.marked_unknown is not None and problem.unknown is not None and counts.nnz:
+            cells = counts.tocoo()
+            unknown = (by_leaf @ problem.unknown.astype(np.float32))[cells.row, cells.col]
+            counts.data *= sizes[cells.row] / (sizes[cells.row] - unknown).clip(min=counts.data)
+        return counts, sizes
 
     def _keep_votes(self, counts: Any, sizes: np.ndarray, rates: np.ndarray) -> None:
         shares = (1 - PRIOR_SHARE) / len(self.roots) / sizes.clip(min=1)

@@ -260,7 +260,7 @@ def test_demo(tmp_path):
 
 
 @pytest.mark.parametrize("config", sorted(Path(__file__).parents[2].glob("configs/*.yaml")), ids=lambda path: path.stem)
-def test_every_config_runs(config, tmp_path, request):
+def test_every_config_runs(config, monkeypatch, tmp_path, request):
     text, options = config.read_text(), ["--trainer.max_steps", 2, "--trainer.max_epochs", 1]
     if "image" in config.stem:
         options += [
@@ -271,6 +271,10 @@ def test_every_config_runs(config, tmp_path, request):
             "--model.image_size",
             56,
         ]
+    elif "class_path" in text:
+        options = ["--trainer.max_epochs", 1]
+        monkeypatch.syspath_prepend(config.parents[1])
+        monkeypatch.chdir(tmp_path)
     elif "text" in config.stem or "goemotions" in config.stem:
         samples.texts().to_csv(tmp_path / "texts.csv", index=False)
         options += ["--data.train", tmp_path / "texts.csv", "--data.dataset", "null"]
@@ -279,7 +283,7 @@ def test_every_config_runs(config, tmp_path, request):
         request.getfixturevalue("real_data")
         options += ["--model.members", 1]
     hirom("fit", "--config", config, "--out", tmp_path / "model", *options)
-    assert hr.load(tmp_path / "model").miss_costs["balanced"] > 0
+    assert json.loads((tmp_path / "model/model.json").read_text())["miss_costs"]["balanced"] > 0
 
 
 def test_a_torchvision_model_on_a_flat_folder_with_a_hierarchy_file(tmp_path):

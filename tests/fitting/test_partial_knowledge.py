@@ -14,7 +14,7 @@ from .. import samples
 from ..own_code import HIERARCHY, Network, points
 from ..samples import hirom
 
-WAYS = [{"scorers": ["forest"]}, {"backbone": "linear", "epochs": 30}]
+WAYS = [{"scorers": ["forest"]}, {"scorers": ["network"], "epochs": 30}, {"backbone": "linear", "epochs": 30}]
 
 
 def test_an_unknown_cell_changes_neither_the_loss_nor_a_score(device):
@@ -65,7 +65,7 @@ def test_cells_that_nobody_checked_are_no_negatives(way):
     labels = hierarchy.names_of((x > 0) & known)
 
     model = hr.fit(x, labels, hierarchy=hierarchy, known=known, **way)
-    assert model.predict_probs([[1.5, 0]])[0, 0] > 0.7
+    assert model.predict_probs([[1.5, 1], [1.5, -1]])[:, 0].min() > 0.7
 
 
 def test_a_model_keeps_its_label_costs_for_the_commands_and_the_export(tmp_path):

@@ -25,13 +25,14 @@ def trained(loader, validation=None):
     return model.state_dict(), {name: float(value) for name, value in trainer.callback_metrics.items()}
 
 
-@pytest.mark.parametrize("third", [torch.arange(40), torch.rand(40), torch.zeros(40, dtype=torch.int64)])
-def test_a_third_item_is_no_fold(third):
-    plain = DataLoader(TensorDataset(*pets(40)), 16)
-    longer = DataLoader(TensorDataset(*pets(40), third), 16)
-    with pytest.warns(hr.InputWarning, match="ignored.*hr.Batch"):
-        found = trained(longer, longer)
-    torch.testing.assert_close(found, trained(plain, plain))
+def test_a_third_item_is_a_weight_or_is_refused():
+    weights = torch.rand(40)
+    named = DataLoader([hr.Batch(*row) for row in zip(*pets(40), weights)], 16)
+    third = DataLoader(TensorDataset(*pets(40), weights), 16)
+    torch.testing.assert_close(trained(third, third), trained(named, named))
+
+    with pytest.raises(hr.InputError, match="hr.Batch"):
+        trained(DataLoader(TensorDataset(*pets(40), torch.arange(40)), 16))
 
 
 def test_a_weight_counts_like_repeated_rows():

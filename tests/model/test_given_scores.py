@@ -26,10 +26,11 @@ def overconfident(rows, seed):
 
 
 @pytest.mark.parametrize("miss_cost", [0.5, 1, 4])
-def test_the_path_has_the_least_expected_loss_in_any_order_of_columns(miss_cost, device):
+def test_answers_have_the_least_expected_loss_in_any_order_of_columns(miss_cost, device):
     scores = np.random.default_rng(0).dirichlet(np.ones(4), 30)
     truths = HIERARCHY.encode([[name] for name in CLASSES])
-    paths = HIERARCHY.encode([[name] for name in HIERARCHY.names])
+    subsets = (itertools.combinations(HIERARCHY.names, size) for size in range(5))
+    paths = HIERARCHY.encode(list(itertools.chain(*subsets))).unique(dim=0)
     losses = [[float(hr.hmc_loss(path, truth, HIERARCHY, miss_cost)) for truth in truths] for path in paths]
     best = paths[(scores @ np.array(losses).T).argmin(1)]
 

@@ -17,7 +17,7 @@ RELEASES = Path(__file__).parents[1] / "released_models"
 MODELS = sorted(path.parent for path in RELEASES.glob("*/*/expected.json"))
 SURFACE = [item for path in RELEASES.glob("*/surface.json") for item in json.loads(path.read_text()).items()]
 PASSED_ON = {"hirom_torch.training:DataModule": "hirom_torch.inputs.reading.training_rows:read_training_rows"}
-IN_THE_CHANGELOG = {("hirom_torch.training:DataModule", "init_from")}
+IN_THE_CHANGELOG = {("hirom_torch.training:DataModule", "init_from"), ("hirom_torch:ReadOptions", "literal_labels")}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 

@@ -140,7 +140,7 @@ def test_the_plan_allows_for_the_number_of_processes(processes, batch_size, epoc
 
 
 def test_a_loader_for_cuda_pins_its_batches_and_keeps_its_workers():
-    split = Split.whole(X.numpy(), lambda x, _: x, H.close([[0]] * 9))
+    split = Split(X.numpy(), lambda x, _: x, H.close([[0]] * 9), torch.arange(9).numpy())
     loader = split.loader(4, workers=2, device=torch.device("cuda"))
     assert loader.pin_memory and loader.persistent_workers
 

@@ -91,7 +91,8 @@ def _from_references(
     named = [value for value in column_of(rows, parent) if value.casefold() not in NO_PARENT]
     are_groups = parent == "supercategory" or not share_among(named, ids + column_of(rows, title))
     parents_have_ids = not (named and are_groups and are_codes(ids) and not are_codes(named))
-    is_edges = format == "edges" or "child" in words(key) or not (is_id_field(key) and parents_have_ids)
+    has_ids = is_id_field(key) or (are_codes(ids) and share_among(named, ids) == 1)
+    is_edges = format == "edges" or "child" in words(key) or not (has_ids and parents_have_ids)
 
     between_parents = between_parents or _between_parents(named, ids) or (None if is_edges else "|")
 

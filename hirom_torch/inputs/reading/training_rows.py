@@ -39,7 +39,6 @@ def read_training_rows(
     train: str | list[str] | None = None,
     val: str | list[str] | None = None,
     test: str | list[str] | None = None,
-    predict: str | list[str] | None = None,
     dataset: str | None = None,
     hierarchy: str | None = None,
     hierarchy_options: dict[str, Any] | None = None,
@@ -50,6 +49,7 @@ def read_training_rows(
     label_map: str | dict[str, str] | None = None,
     empty_labels: str | None = None,
     stream: bool = False,
+    predict: str | list[str] | None = None,
     _earlier: Schema | None = None,
     _earlier_labels: Hierarchy | None = None,
     **options: Any,
@@ -162,7 +162,11 @@ def _sources(train: Any, val: Any, test: Any, dataset: str | None) -> list[Any]:
         log.info("%s holds the splits %s.", train, some(splits))
         named = [splits.get(role) for role in ("train", "val", "test")]
         train = None
-    return [found if given is None else given for given, found in zip((train, val, test), named)]
+    return [(found or None) if _is_unsaid(given) else given for given, found in zip((train, val, test), named)]
+
+
+def _is_unsaid(source: Any) -> bool:
+    return source is None or (isinstance(source, str | list) and not source)
 
 
 def hierarchy_from(source: Any, options: dict[str, Any]) -> Hierarchy:

@@ -145,7 +145,11 @@ class Network(Scorer):
         return self.network((slots.clamp(min=0), starts, values * (slots >= 0)), features.dense)
 
     def _train_anew(self, problem: Problem, recipe: Recipe) -> None:
-        is_softmax = (np.diff(problem.endings.indptr) <= 1).mean() >= SINGLE_PATH_SHARE
+        has_one_path = np.diff(problem.endings.indptr) <= 1
+        if problem.marked_unknown is not None and not self.nodes.hierarchy.is_exclusive:
+            has_one_path &= np.diff(problem.marked_unknown.indptr) == 0
+
+        is_softmax = has_one_path.mean() >= SINGLE_PATH_SHARE
         if problem.bags is None:
             assert problem.dense.standardized is not None
             self._use(dense_network(recipe, problem.dense.standardized, _views(problem)), bool(is_softmax))
