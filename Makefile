@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test docs gpu lowest
+.PHONY: demo test slow docs gpu lowest
 
 demo: .venv/installed
 	$(BIN)/hirom demo
@@ -10,8 +10,11 @@ test: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --device pretend tests/model/test_devices.py
+
+slow: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 docs: .venv/installed
 	$(BIN)/mkdocs build --strict

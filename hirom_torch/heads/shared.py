@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from .._util.checks import is_capturing
 from .._util.jit import kernel
 from ..batch import Batch
+from ..decoding import kernels
 from ..decoding.predictions import UNRANKED, DensePredictions, ListedPredictions, Predictions
 from ..hierarchy import Hierarchy
 from .base import Head, HeldOut
+from .compiled import compiled_outputs
 from .confidence import match_confidence
 from .nodes import Nodes, Scores
 from .softmax import check_one_path
@@ -26,7 +28,6 @@ from .terms import node_traits, term_count, terms_of
 
 HIDDEN = 16  # units for each member
 NEVER = -1e4  # a logit whose probability is 0, and with which arithmetic stays finite
-CELLS_AT_ONCE = 1 << 14  # so that their terms stay in the processor's cache
 CALIBRATED_ENDINGS = 128  # of each row
 
 
@@ -64,12 +65,15 @@ class SharedHead(Head):
         self.empty_logit = nn.Parameter(torch.tensor(NEVER))
 
     def member_outputs(self, features: Any) -> Tensor:
-        rows, _, places = features.values.shape
-        if is_capturing() or not features.values.is_cpu or rows * places <= CELLS_AT_ONCE:
-            return self._outputs(features)
+        weights = torch.cat([self.hidden_weight, self.linear_weight, self.inner_weight[None]]).float()
+        if is_capturing() or torch.is_grad_enabled() or not kernels.preferred_for(features.values):
+            outputs = self._outputs(features, weights)
+        else:
+            outputs = compiled_outputs(features, self.nodes, self.traits, weights, self.output_weight)
 
-        size = max(1, CELLS_AT_ONCE // places)
-        return torch.cat([self._outputs(features.take(slice(row, row + size))) for row in range(0, rows, size)], dim=1)
+        if features.is_listed is not None:
+            outputs = outputs.masked_fill(~features.is_listed[:, None], NEVER)
+        return outputs.transpose(0, 1)
 
     def probs(self, outputs: Tensor) -> Tensor:
         return self._conditional(self._probabilities(outputs, None)[0])
@@ -128,18 +132,14 @@ class SharedHead(Head):
         endings, rates, factor = self.ending_probabilities(outputs.masked_fill(~self._is_ending(nodes), NEVER))
         return _at_least_one(self._sum_below(rates, nodes)) * factor, endings
 
-    def _outputs(self, scores: Scores) -> Tensor:
+    def _outputs(self, scores: Scores, weights: Tensor) -> Tensor:
         terms = terms_of(scores, self.nodes, self.traits)
-        weights = torch.cat([self.hidden_weight, self.linear_weight, self.inner_weight[None]]).float()
         hidden, linear, inner = (weights @ terms).split([len(self.hidden_weight), self.members, 1], dim=1)
 
         by_member = hidden.relu().unflatten(1, (self.members, HIDDEN))
         logits = linear + (self.output_weight.float()[:, None] @ by_member)[:, :, 0]
 
-        outputs = torch.where(scores.at_nodes(self.nodes.is_ending)[:, None], logits, inner)
-        if scores.is_listed is not None:
-            outputs = outputs.masked_fill(~scores.is_listed[:, None], NEVER)
-        return outputs.transpose(0, 1)
+        return torch.where(scores.at_nodes(self.nodes.is_ending)[:, None], logits, inner)
 
     def _probabilities(self, outputs: Tensor, nodes: Tensor | None) -> tuple[Tensor, Tensor]:
         """The marginals and the endings. Endings go together, so an inner label's own scores correct their sum."""

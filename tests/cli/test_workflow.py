@@ -18,6 +18,7 @@ PAGE = Path(__file__).parents[2] / "docs/workflow.md"
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_from_the_raw_file_to_a_running_server(real_data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(real_data / "mwpd/hierarchy.tsv", tmp_path)

@@ -70,6 +70,7 @@ def test_malformed_arff(tmp_path, old, new, message):
         read(tmp_path, ARFF.replace(old, new))
 
 
+@pytest.mark.slow
 def test_every_benchmark_file_loads(real_data):
     sizes = {"eisen_FUN": 461, "eisen_GO": 3573, "cellcycle_FUN": 499, "cellcycle_GO": 4125}
     files = sorted((real_data / "clus").glob("*.arff.gz"))

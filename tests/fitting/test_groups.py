@@ -114,6 +114,7 @@ def test_mistakes_about_groups_get_one_message():
         hr.fit(rows.assign(tape=1), group_column="tape")
 
 
+@pytest.mark.slow
 def test_an_audit_finds_wrong_rows_that_have_copies():
     rows = shop.offers(300, 0)
     clear = rows.index[

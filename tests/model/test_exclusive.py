@@ -161,6 +161,7 @@ def test_a_guarantee_is_saved_with_the_rule_that_keeps_it(folder, tmp_path):
     assert scores["rule"] == "hirom" and scores["recall"] > 0.94
 
 
+@pytest.mark.slow
 def test_export(folder, tmp_path):
     model = hr.load(folder / "model")
     hr.export(model, tmp_path / "m.onnx", miss_cost=0.3)

@@ -98,7 +98,7 @@ def test_no_held_out_row_is_scored_by_what_learned_it(name, options):
     assert hr.fit(rows, hierarchy=TREE, **options).settings["validation"]["precision_at_1"] < 0.36
 
 
-@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("is_large", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_all_of_them_export_together(is_large, tmp_path, monkeypatch):
     monkeypatch.setattr("hirom_torch.fitting.selecting._is_needed", lambda *_: True)
     names = ["label_tree", "neighbours"] if is_large else [name for name in SCORERS if name != "label_tree"]
@@ -126,3 +126,16 @@ def test_a_few_new_rows_cost_it_nothing(name, model):
 
     before, after = (hr.evaluate(own, test, include_seen=True)["accuracy"] for own in (model, updated))
     assert after >= before - 0.03
+
+
+@pytest.mark.parametrize("options", [{}, {"backbone": "tree"}])
+def test_the_compiled_head_gives_the_outputs_of_the_tensor_one(options):
+    model = hr.fit(samples.texts(), **options)
+    x = model.prepare(samples.texts(40, seed=1)["text"].tolist())
+    for scores in (model.backbone(x), *([model.backbone.listed(x)] if options else [])):
+        for weight in (model.head.hidden_weight, model.head.output_weight, model.head.inner_weight):
+            weight.data.normal_()
+
+        with torch.no_grad():
+            compiled = model.head.member_outputs(scores)
+        torch.testing.assert_close(compiled, model.head.member_outputs(scores), atol=1e-3, rtol=1e-4)

@@ -50,6 +50,7 @@ def torchrun(*arguments):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_two_processes_agree_with_each_other_and_with_one(tmp_path):
     for kind, make in [("table", samples.table), ("text", samples.texts)]:
         make(101).to_csv(tmp_path / f"{kind}.csv", index=False)
@@ -105,6 +106,7 @@ def slurm_task(rank, port, *arguments):
 
 
 @pytest.mark.parametrize("start", [torchrun_node, slurm_task])
+@pytest.mark.slow
 def test_two_nodes_or_tasks_make_one_model_with_the_scores_of_one_process(start, tmp_path):
     samples.table(128).to_csv(tmp_path / "train.csv", index=False)
     samples.table(33, seed=1).to_csv(tmp_path / "val.csv", index=False)
@@ -139,7 +141,7 @@ class Kill(pl.Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-@pytest.mark.parametrize("kind", ["table", "image"])
+@pytest.mark.parametrize("kind", ["table", pytest.param("image", marks=pytest.mark.slow)])
 def test_a_killed_fit_resumes_to_the_same_model(tmp_path, kind):
     if kind == "table":
         samples.table(90).to_csv(tmp_path / "train.csv", index=False)
@@ -158,6 +160,7 @@ def test_a_killed_fit_resumes_to_the_same_model(tmp_path, kind):
     assert killed.miss_costs == pytest.approx(whole.miss_costs, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_forked_fit_returns_the_model_that_it_saved(tmp_path):
     samples.table(101).to_csv(tmp_path / "train.csv", index=False)
     script = """
