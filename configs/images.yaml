@@ -1,4 +1,4 @@
-# Your own photos under a frozen ResNet-50: add --data.train FOLDER.
+# Your own photos under the default encoder, frozen: add --data.train FOLDER.
 model:
   freeze: true
 data:
