@@ -148,6 +148,7 @@ def test_a_bare_auto_model_trains_and_exports_with_a_dictionary(bert, tmp_path):
     np.testing.assert_allclose(run_exported(tmp_path / "m.onnx", other.values())[0], model(other).detach(), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_second_fit_encodes_only_what_is_new(bert, tmp_path, monkeypatch):
     monkeypatch.setenv("HIROM_FEATURES", str(tmp_path / "features"))
     forward = TextEncoder.forward

@@ -253,6 +253,7 @@ def test_a_missing_extra_gives_the_install_command(fitted, monkeypatch):
     assert 'pip install ".[text]"' in hirom("evaluate", folder, test, fails=True).err
 
 
+@pytest.mark.slow
 def test_demo(tmp_path):
     assert "miss_cost 10" in hirom("demo", "--out", tmp_path).out and (tmp_path / "demo.png").exists()
     few, many = (hirom("evaluate", tmp_path, tmp_path / "test.csv", "--json", "--miss_cost", c).json() for c in (1, 10))
@@ -260,6 +261,7 @@ def test_demo(tmp_path):
 
 
 @pytest.mark.parametrize("config", sorted(Path(__file__).parents[2].glob("configs/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_every_config_runs(config, monkeypatch, tmp_path, request):
     text, options = config.read_text(), ["--trainer.max_steps", 2, "--trainer.max_epochs", 1]
     if "image" in config.stem:

@@ -256,6 +256,7 @@ def test_an_obsolete_term_says_what_replaces_it(tmp_path, name, old, new):
     ],
 )
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_real_files(real_data, file, labels, depth):
     h = hr.read_hierarchy(real_data / file)
     assert (len(h), h.depth) == (labels, depth) and h.titles != h.names

@@ -22,6 +22,7 @@ from .. import oracles, samples
         (hr.PerLabelClassifier(LinearSVC(), n_jobs=2), {"perlabelclassifier__miss_cost": [1e6, 2]}),
     ],
 )
+@pytest.mark.slow
 def test_pipeline_and_grid_search(estimator, grid):
     train, test = samples.texts(), samples.texts(seed=1)
     search = GridSearchCV(

@@ -32,6 +32,7 @@ def records(seed, rows=240):
 
 
 @pytest.mark.parametrize("learner", ["svm", "network", "encoder", "frozen", "fine-tuned"])
+@pytest.mark.slow
 def test_numbers_and_categories_beside_text(learner, tmp_path):
     for seed in (0, 1):
         records(seed).to_csv(tmp_path / f"{seed}.csv", index=False)

@@ -151,6 +151,7 @@ def test_every_row_gets_one_path_at_any_miss_cost(folder):
     assert max(map(len, model.predict(noisy(200, 1), miss_cost=1000, rule="hirom"))) > 1
 
 
+@pytest.mark.slow
 def test_a_guarantee_is_saved_with_the_rule_that_keeps_it(folder, tmp_path):
     hr.load(folder / "model").save(tmp_path / "m")
     arguments = [tmp_path / "m", folder / "test.csv", "--out", tmp_path / "r.html"]

@@ -190,6 +190,7 @@ def test_calibration_undoes_a_distortion_and_shares_it_with_rare_labels():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_torch_compile(device):
     model, (x, target) = (
         hr.HierarchicalClassifier(hr.MLP(6, [8]), H).to(device).eval(),

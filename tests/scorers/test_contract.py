@@ -98,7 +98,8 @@ def test_no_held_out_row_is_scored_by_what_learned_it(name, options):
     assert hr.fit(rows, hierarchy=TREE, **options).settings["validation"]["precision_at_1"] < 0.36
 
 
-@pytest.mark.parametrize("is_large", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.slow
 def test_all_of_them_export_together(is_large, tmp_path, monkeypatch):
     monkeypatch.setattr("hirom_torch.fitting.selecting._is_needed", lambda *_: True)
     names = ["label_tree", "neighbours"] if is_large else [name for name in SCORERS if name != "label_tree"]

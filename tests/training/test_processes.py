@@ -71,6 +71,7 @@ def test_two_processes_agree_with_each_other_and_with_one(tmp_path):
     assert first["score"] == pytest.approx(alone["micro_ap"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_fit_starts_its_own_processes(tmp_path):
     samples.table(101).to_csv(tmp_path / "train.csv", index=False)
     options = [
@@ -126,6 +127,7 @@ def test_two_nodes_or_tasks_make_one_model_with_the_scores_of_one_process(start,
     torch.testing.assert_close(two.state_dict(), one.state_dict(), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_sharded_prediction_comes_back_in_order(fitted, tmp_path):
     folder, test = fitted("table")
     torchrun("-m", "hirom_torch", "predict", folder, test, "--out", tmp_path / "two.npz", "--batch_size", 9)
