@@ -30,7 +30,6 @@ class TrainingRows:
 
     Attributes:
         test: Where the test rows are. A fit never reads them.
-        predict: Where the rows are that the command `predict` labels.
         stream: A `Stream` of all training rows, if they are not held in memory. `train` is then a sample of them.
         signatures: After `grouped`, of the training rows.
         groups: After `grouped`, the first row of each training row's group.
@@ -47,7 +46,6 @@ class TrainingRows:
     val_fraction: float
     batch_size: int | None
     workers: int | None
-    predict: Any = None
     stream: Stream | None = None
     seed: int = 0
     signatures: np.ndarray = field(default_factory=lambda: copies.NO_SIGNATURES)

@@ -43,8 +43,8 @@ class Lane:
     allowance: float = 0.0
 
     def learn(self, work: int, seconds: float) -> None:
-        fits = work * TURN_SECONDS / max(seconds, 1e-6)
-        self.allowance = min(fits, 4 * work) if seconds > TURN_SECONDS else max(self.allowance, min(fits, 4 * work))
+        fits = min(work * TURN_SECONDS / max(seconds, 1e-6), 4 * work)
+        self.allowance = fits if seconds > TURN_SECONDS else max(self.allowance, fits)
 
 
 class Batcher:

@@ -36,7 +36,7 @@ class Division(NamedTuple):
 
 def divide(rows: TrainingRows, members: int) -> Division:
     everything = np.arange(len(rows.train))
-    if rows.val or rows.stream:
+    if rows.val:
         return Division(everything, everything[:0], None)
 
     # Each member leaves out another tenth of the rows, so held-out rows are still learned from.

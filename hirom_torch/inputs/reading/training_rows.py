@@ -129,7 +129,6 @@ def read_training_rows(
         val_fraction=val_fraction,
         batch_size=batch_size,
         workers=workers,
-        predict=predict or test,
         stream=on_disk,
     )
 
