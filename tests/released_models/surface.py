@@ -14,7 +14,7 @@ from pathlib import Path
 
 from hirom_torch.cli import main
 
-PACKAGES = ["", ".backbones", ".decoding", ".diagnostics", ".estimators", ".hierarchy", ".training"]
+PACKAGES = ["", ".backbones", ".decoding", ".diagnostics", ".estimators", ".hierarchy", ".serving", ".training"]
 COMMANDS = [
     "demo",
     "fit",
@@ -27,6 +27,8 @@ COMMANDS = [
     "inspect",
     "export",
     "download",
+    "audit",
+    "serve",
 ]
 
 

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import hirom_torch as hr
 
@@ -24,36 +25,39 @@ def cases(scratch):
     table = samples.table(60)
     features = table.drop(columns="labels")
     records = json.loads(features[:4].to_json(orient="records"))
+    one_path = [labels.split("|")[0] for labels in table["labels"]]
     pets = [["beagle"], ["bird"], ["pet"]] * 20
     dag = hr.Hierarchy.from_edges(oracles.PETS, {"dog": "Canis"})
+
     yield "table", features, table["labels"], SMALL, records
-    yield "dag", features, pets, {"hierarchy": dag, **SMALL}, records
-    yield (
-        "linear",
-        features,
-        pets,
-        {"hierarchy": dag, "backbone": "linear", "unknown_below": True, "epochs": 10},
-        records,
-    )
+    yield "forest", features[:30], one_path[:30], {"scorers": ["forest"]}, records
+    yield "network", features, pets, {"hierarchy": dag, "scorers": ["network"], **SMALL}, records
+    yield "mlp", features, one_path, {"backbone": "mlp", **SMALL}, records
+    linear = {"hierarchy": dag, "backbone": "linear", "unknown_below": True, "epochs": 10}
+    yield "linear", features, pets, linear, records
 
     sparse = hr.read_data(samples.write_libsvm(scratch)).inputs[:60, :40]
-    yield "sparse", sparse, table["labels"], SMALL, sparse[:4].toarray().tolist()
+    yield "sparse", sparse, table["labels"], {}, sparse[:4].toarray().tolist()
 
     texts = samples.texts(60)
     words = texts["text"].tolist()
-    bert = str(samples.write_transformer(scratch / "bert"))
-    yield "ngram", words, texts["labels"], SMALL, words[:4]
-    yield "transformer", words, texts["labels"], {"backbone": bert, "freeze": False, "epochs": 10}, words[:4]
-    yield "frozen_transformer", words, texts["labels"], {"backbone": bert, "freeze": True, **SMALL}, words[:4]
-
-    one_path = [labels.split("|")[0] for labels in texts["labels"]]
-    yield "exclusive_table", features, one_path, SMALL, records
-    yield "svm", words, one_path, {}, words[:4]
-    yield "svm_encoder", words, one_path, {"encoder": bert}, words[:4]
-    yield "regression", words, one_path, {"backbone": bert, "freeze": True}, words[:4]
-    yield "names", None, None, {"hierarchy": hr.Hierarchy.from_paths(samples.PATHS)}, ["tea", "knives for sport"]
+    yield "text", words, texts["labels"], {}, words[:4]
+    yield "exclusive_text", words, one_path, {}, words[:4]
+    yield "ngram", words, texts["labels"], {"backbone": "ngram", **SMALL}, words[:4]
+    yield "text_network", words, one_path, {"scorers": ["network"], **SMALL}, words[:4]
+    yield "neighbours", words, texts["labels"], {"scorers": ["neighbours"]}, words[:4]
     yield "tree", words, pets, {"hierarchy": dag, "backbone": "tree"}, words[:4]
     yield "exclusive_tree", words, one_path, {"backbone": "tree"}, words[:4]
+
+    names = {"hierarchy": hr.Hierarchy.from_paths(samples.PATHS)}
+    yield "names", None, None, names, ["tea", "knives for sport"]
+    yield "coverage", None, None, {**names, "scorers": ["coverage"]}, ["tea", "knives for sport"]
+
+    bert = str(samples.write_transformer(scratch / "bert"))
+    yield "transformer", words, texts["labels"], {"backbone": bert, "freeze": False, "epochs": 10}, words[:4]
+    yield "text_encoder", words, one_path, {"encoder": bert, **SMALL}, words[:4]
+    for scorer in ("regression", "embedded_neighbours", "embedded_names"):
+        yield scorer, words, one_path, {"backbone": bert, "freeze": True, "scorers": [scorer]}, words[:4]
 
     offers = texts[["text"]].assign(price=table["kitchen"])
     yield "combined", offers, one_path, {"feature_columns": ["price"]}, offers[:4].to_dict("records")
@@ -63,6 +67,11 @@ def cases(scratch):
 
     images = np.random.default_rng(0).integers(0, 256, (60, 4, 4, 3), dtype=np.uint8)
     yield "image", images, pets, {**CNN, "freeze": True, **SMALL}, images[:4].tolist()
+
+    scores = pd.DataFrame(np.random.default_rng(0).dirichlet(np.ones(3), 60), columns=["p_beagle", "p_bird", "p_pet"])
+    for kind in ("softmax", "sigmoid"):
+        given = {"hierarchy": dag, "score_columns": "p_*", "score_kind": kind}
+        yield f"given_{kind}", scores, [["bird"], ["pet"]] * 30, given, scores[:4].to_dict("records")
 
 
 def as_input(name, raw):
@@ -79,6 +88,7 @@ def answers(model, raw):
         "decoded": [model.predict(raw, **options) for options in DECODINGS],
         "excess": model.excess.tolist(),
         "ranked": [[label for label, _ in row] for row in model.rank(raw, k=1)],
+        "familiarity": [record.get("familiarity", -1) for record in hr.answer(model, raw)],
     }
 
 

@@ -30,7 +30,7 @@ def test_a_released_model_gives_the_same_answers_and_survives_saving_again(folde
     for model in (hr.load(folder), hr.load(tmp_path)):
         found = answers(model, raw)
         for name, value in expected.items():
-            if name in ("probs", "marginals", "excess"):
+            if name in ("probs", "marginals", "excess", "familiarity"):
                 torch.testing.assert_close(torch.tensor(found[name]), torch.tensor(value), atol=1e-5, rtol=0)
             else:
                 assert found[name] == value, name
