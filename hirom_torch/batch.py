@@ -1,6 +1,6 @@
 """One named batch of labelled rows, and how other forms of a batch become one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +55,7 @@ default_collate_fn_map[Batch] = _collate  # the default refuses a field that is 
 class Precomputed(NamedTuple):
     """A backbone's output. Given in place of the input, it skips the backbone.
 
-    For held-out rows, `row` has their numbers, and `group` a number that near copies share.
+    For held-out rows, `row` has their numbers, and `group` a number that rows share which were held out together.
     """
 
     features: Any
@@ -182,6 +182,21 @@ def both_known(one: Tensor | None, other: Tensor | None) -> Tensor | None:
 def check_weights(weights: Any, target: Tensor) -> Tensor:
     weights = _one_per_row(weights, "weights", target).float()
     return check_range(weights, "weights", 0, torch.finfo(weights.dtype).max, "be finite and not negative")
+
+
+def as_evidence(weights: Tensor) -> Tensor:
+    """The weights of held-out rows, scaled to add up to the number of equal rows that would say as much (Kish, 1965).
+
+    No single row may outweigh all the others, since it is right or wrong by chance (Ionides, 2008).
+    """
+    weights = weights.clamp(max=weights.mean() * len(weights) ** 0.5)
+    return weights * weights.sum() / weights.square().sum().clamp(min=torch.finfo(weights.dtype).tiny)
+
+
+def evidence_of(batches: Sequence[Batch]) -> Sequence[Tensor]:
+    """`as_evidence` over all the batches, for each of them."""
+    weights = [torch.ones(own.target.shape[0]) if own.weights is None else own.weights.cpu() for own in batches]
+    return as_evidence(torch.cat(weights)).split(list(map(len, weights)))
 
 
 def _one_per_row(values: Any, name: str, target: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ READ_CHARACTERS = 500
 MOST_TEXTS = 100_000
 RANGE_MARGIN = 0.5  # of a column's range, on either side
 FAR_VALUE_WEIGHT = 10.0  # in standard deviations
+FEWEST_GROUPS = 2  # that must have a word; the pairs of words of a single text would spell it out
 NO_RUNS = (10, 10)
 
 
@@ -39,7 +40,7 @@ class Familiarity:
 
     Attributes:
         sources: For a model with scorers, the scores whose best counts.
-        words: The hashes of the training texts' words and word pairs, in rising order.
+        words: The hashes of the words and word pairs that several training texts share, in rising order.
         ranges: For each column of numbers, the lowest and highest value that is not far out.
         centres: Of the training rows' dense features.
         scaling: The mean and the weight of each signal.
@@ -59,11 +60,11 @@ class Familiarity:
         sums = self.sums(self.signals(head, features, inputs), inputs)
         return self.reference.searchsorted(sums + 1e-4, side="right") / len(self.reference)
 
-    def including(self, rows: Rows, points: Tensor | None) -> "Familiarity":
+    def including(self, rows: Rows, groups: np.ndarray, points: Tensor | None) -> "Familiarity":
         """With the words, the ranges and the centres of more training rows."""
         words = self.words
         if kind_of(rows.schema).reads_text(rows.schema):
-            words = np.union1d(words, word_hashes(texts_in(rows.inputs)[:MOST_TEXTS])[0])
+            words = np.union1d(words, shared_words(rows, groups, FEWEST_GROUPS))
 
         return replace(self.with_centres(points), words=words, ranges=_widened(self.ranges, rows))
 
@@ -115,6 +116,15 @@ def word_hashes(texts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     buckets, starts = hash_ngrams([text[:READ_CHARACTERS] for text in texts], NO_RUNS, reads_all=True)
     rows = np.repeat(np.arange(len(texts)), np.diff(starts))
     return buckets[buckets < BUCKETS], rows[buckets < BUCKETS]
+
+
+def shared_words(rows: Rows, groups: np.ndarray, fewest: int) -> np.ndarray:
+    """The hashes of those that so many groups of rows have."""
+    words, owners = word_hashes(texts_in(rows.inputs)[:MOST_TEXTS])
+    pairs = np.unique(words.astype(np.int64) * len(groups) + groups[owners])
+
+    distinct, counts = np.unique(pairs // len(groups), return_counts=True)
+    return distinct[counts >= fewest].astype(np.int32)
 
 
 def as_table(words: np.ndarray) -> np.ndarray:

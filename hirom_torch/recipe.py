@@ -55,7 +55,7 @@ class Recipe:
         brier_weight: The weight of the marginals' squared error, where their cross-entropy has 1.
         marginals: On a DAG, conditioning_parent, or the product over all ancestors.
         head: A name in hirom_torch.heads.HEADS, to train end to end under that head.
-        exclusive: Whether each row has one path. Default: if no training row has two.
+        exclusive: Whether each row has one path. Default: if at most one training row in 100 has two.
         encoder: A Hugging Face encoder to add, frozen, to the n-grams of texts.
         pooling: How a transformer's tokens become one vector: mean, cls, last or max. Default: the encoder's own.
         prefix: What a transformer reads before each text, such as query: for E5. Default: the encoder's own.

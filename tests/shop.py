@@ -12,10 +12,10 @@ VOCABULARY = np.array(made_up_words(np.random.default_rng(99), 500))
 OWN_WORDS = VOCABULARY[:100].reshape(len(LEAVES), -1)
 
 
-def offers(rows, seed, leaves=20):
+def offers(rows, seed, leaves=20, noise=0.25):
     rng = np.random.default_rng(seed)
     true = rng.choice(leaves, rows)
-    shown = np.where(rng.random(rows) < 0.75, true, rng.choice(leaves, rows))
+    shown = np.where(rng.random(rows) < 1 - noise, true, rng.choice(leaves, rows))
 
     words = [[*rng.choice(OWN_WORDS[leaf], 2, replace=False), *rng.choice(VOCABULARY[100:], 6)] for leaf in shown]
     return pd.DataFrame({"text": [" ".join(rng.permutation(own)) for own in words], "labels": np.array(LEAVES)[true]})

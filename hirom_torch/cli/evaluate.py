@@ -49,7 +49,7 @@ def run(options: Namespace) -> None:
     _print_ranking(scores, baseline)
 
     if scores["seen_rows"]:
-        print(f"\nLeft out as near copies of rows that the model saw: {scores['seen_rows']:,}")
+        print(f"\nLeft out as rows that the model saw: {scores['seen_rows']:,}")
     if scores["ignored_in_micro_ap"]:
         print(f"\nLeft out of average precision: {some(scores['ignored_in_micro_ap'])}")
     if scores["unknown_labels"]:
@@ -60,14 +60,13 @@ def run(options: Namespace) -> None:
 
 
 def _print_ranking(scores: dict[str, Any], baseline: dict[str, Any]) -> None:
-    rows = [["accuracy", scores["accuracy"], baseline.get("accuracy")]]
+    rows = [["accuracy of the first", scores["accuracy"], baseline.get("accuracy")]]
+    rows.append(["  as predicted (confidence)", scores["confidence"], None])
     blind = {level["level"]: level["accuracy"] for level in baseline.get("by_level", [])}
     rows += [
         [f"  at level {level['level']}", level["accuracy"], blind.get(level["level"])] for level in scores["by_level"]
     ]
 
-    rows.append(["precision at 1", scores["precision_at_1"], baseline.get("precision_at_1")])
-    rows.append(["  as predicted (confidence)", scores["confidence"], None])
     rows += [[title, scores[key], baseline.get(key)] for key, title in RANKING.items()]
     print()
     print_table(["The ranked labels", "model", "feature-blind baseline"], rows)

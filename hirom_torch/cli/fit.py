@@ -33,7 +33,7 @@ from ..fitting.choosing import device_of
 from ..fitting.steps import fit_own_data, fit_rows
 from ..inference.files import predict_file
 from ..inputs.reading.training_rows import read_training_rows
-from ..inputs.training_rows import TrainingRows
+from ..inputs.training_rows import FEWEST_UNSEEN, TrainingRows
 from ..model import HierarchicalClassifier, load
 from ..recipe import CHECKPOINT_SECONDS, Recipe, Run
 from ..scorers import Scorers
@@ -47,6 +47,7 @@ from .own_code import as_option, importing_from_here
 from .shared import print_table
 
 PREDICTIONS = "logs/predictions.csv"
+NOTABLE_GAP = 0.03  # of accuracy
 
 
 class Parser(LightningArgumentParser):
@@ -301,6 +302,12 @@ def _print_result(model: HierarchicalClassifier, out: Path, backbone: Any) -> No
         print("No rows were held out, so there is no validation score.")
         return
 
+    has_twins = scores.get("twin_rows", 0) >= FEWEST_UNSEEN
+    if has_twins and abs(scores["twin_precision_at_1"] - scores["precision_at_1"]) > NOTABLE_GAP:
+        print(
+            f"On {scores['twin_rows']:,} held-out rows that have a near copy in training, the accuracy is "
+            f"{scores['twin_precision_at_1']:.3f}. The next line is for rows that have none."
+        )
     print(
         f"Accuracy on {scores['rows']:,} held-out rows: {scores['precision_at_1']:.3f} "
         f"(feature-blind baseline: {scores['blind_precision_at_1']:.3f}). "

@@ -1,7 +1,7 @@
 """Finding equal and nearly equal rows by their signatures, in time that grows about linearly.
 
 A signature is `LENGTH` bytes, each of which two rows share with a probability that rises with their likeness
-(locality-sensitive hashing). A row cannot be read back from it.
+(locality-sensitive hashing). Much of a row can be read back from it, so signatures never outlive the fit.
 """
 
 import hashlib
@@ -21,32 +21,27 @@ COMMON_SHARE = 0.04  # an input that more of the rows have is a common value, an
 NO_SIGNATURES = np.zeros((0, LENGTH), np.uint8)
 
 
-def of_sets(items: np.ndarray, starts: np.ndarray, salt: int) -> np.ndarray:
+def of_sets(items: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """MinHash (Broder, 1997): the share of equal bytes estimates the share of items that two rows have in common."""
-    multipliers = np.random.default_rng(salt).integers(0, 2**32, (2, LENGTH), np.uint32) | 1
+    multipliers = np.random.default_rng(0).integers(0, 2**32, (2, LENGTH), np.uint32) | 1
     return _min_hashes(items, starts, *multipliers)
 
 
-def of_points(points: np.ndarray, radius: float, salt: int) -> np.ndarray:
+def of_points(points: np.ndarray, radius: float) -> np.ndarray:
     """Points within `radius` of each other come out as near copies (Datar et al., 2004)."""
-    rng = np.random.default_rng(salt)
+    rng = np.random.default_rng(0)
     cells = points.astype(float) @ rng.normal(size=(points.shape[1], LENGTH)) / (2 * radius) + rng.random(LENGTH)
     return (np.floor(cells) % 256).astype(np.uint8)
 
 
-def of_exact(rows: Iterable[bytes], salt: int) -> np.ndarray:
-    digests = b"".join(hashlib.blake2b(row, digest_size=LENGTH, key=salt.to_bytes(8)).digest() for row in rows)
+def of_exact(rows: Iterable[bytes]) -> np.ndarray:
+    digests = b"".join(hashlib.blake2b(row, digest_size=LENGTH).digest() for row in rows)
     return np.frombuffer(digests, np.uint8).reshape(-1, LENGTH)
 
 
 def is_common(signatures: np.ndarray) -> np.ndarray:
     _, first, counts = np.unique(_whole(signatures), return_inverse=True, return_counts=True)
     return (counts >= max(FEWEST_COMMON, COMMON_SHARE * len(signatures)))[first]
-
-
-def distinct(signatures: np.ndarray) -> np.ndarray:
-    """In an order that says nothing of the rows."""
-    return signatures[np.unique(_whole(signatures), return_index=True)[1]]
 
 
 def near_pairs(signatures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -60,13 +55,13 @@ def near_pairs(signatures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return pairs, (signatures[pairs[:, 0]] == signatures[pairs[:, 1]]).mean(1)
 
 
-def likeness_to(signatures: np.ndarray, seen: np.ndarray) -> np.ndarray:
-    """How like each row is to its nearest copy in `seen`; 0 if it has none."""
-    pairs, alike = near_pairs(np.concatenate([seen, signatures]))
-    is_across = (pairs[:, 0] < len(seen)) & (pairs[:, 1] >= len(seen))
+def has_copy_in(signatures: np.ndarray, others: np.ndarray) -> np.ndarray:
+    others = others[~is_common(others)]
+    pairs, _ = near_pairs(np.concatenate([others, signatures]))
+    is_across = (pairs[:, 0] < len(others)) & (pairs[:, 1] >= len(others))
 
-    found = np.isin(_whole(signatures), _whole(seen)).astype(float)
-    np.maximum.at(found, pairs[is_across, 1] - len(seen), alike[is_across])
+    found = np.isin(_whole(signatures), _whole(others))
+    found[pairs[is_across, 1] - len(others)] = True
     return found
 
 

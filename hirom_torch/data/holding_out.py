@@ -1,4 +1,4 @@
-"""The one way in which rows are held out. A held-out row says nothing if its twin was learned, so groups go whole."""
+"""The one way in which rows are held out. Near copies form groups, so that a fit knows which rows have a twin."""
 
 import numpy as np
 import pandas as pd
@@ -17,16 +17,32 @@ def find_groups(named: np.ndarray | None, signatures: np.ndarray) -> np.ndarray:
     Rows that share a name are one group. Pairs of near copies then join groups, the most alike first, unless that
     would make a very large one: a chain of small steps can lead anywhere.
     """
-    groups = np.arange(len(signatures))
-    if named is not None:
-        codes, _ = pd.factorize(pd.Series(named, dtype=object).replace("", None))
-        has_name = codes >= 0
-        groups[has_name] = np.flatnonzero(has_name)[np.unique(codes[has_name], return_index=True)[1]][codes[has_name]]
-
+    groups = named_groups(named, len(signatures))
     pairs, likeness = near_pairs(signatures)
     pairs = pairs[np.argsort(-likeness, kind="stable")]
     are_copies = ~is_common(signatures)[pairs].any(1)
     return _joined(groups, pairs[are_copies], _largest_group(len(groups)))
+
+
+def named_groups(named: np.ndarray | None, rows: int) -> np.ndarray:
+    """For each row, the first row that shares its name. A row without one stands alone."""
+    groups = np.arange(rows)
+    if named is not None:
+        codes, _ = pd.factorize(pd.Series(named, dtype=object).replace("", None))
+        has_name = codes >= 0
+        groups[has_name] = np.flatnonzero(has_name)[np.unique(codes[has_name], return_index=True)[1]][codes[has_name]]
+    return groups
+
+
+def half_dissolved(groups: np.ndarray, named: np.ndarray | None, weights: np.ndarray, seed: int) -> np.ndarray:
+    """Nothing tells whether new rows will have near copies in training, so held-out rows must be of both kinds.
+
+    Half of the groups fall apart, though never rows that share a name. Nor do rows of unequal weights: each may
+    count the times that their input had its label, and then the others say the opposite of what it does.
+    """
+    is_dissolved = np.random.default_rng([seed, 1]).random(len(groups)) < 0.5
+    is_dissolved[groups[weights != weights[groups]]] = False
+    return np.where(is_dissolved[groups], named_groups(named, len(groups)), groups)
 
 
 def join_bursts(groups: np.ndarray, embeddings: np.ndarray, endings: scipy.sparse.csr_array) -> np.ndarray:

@@ -1,9 +1,13 @@
-"""The objects of the library `datasets`, which are recognised without importing it."""
+"""The tables of other libraries, such as `datasets`, Polars and Arrow, which are recognised without importing them."""
 
+from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from torch.utils.data import IterableDataset
+
+from ..errors import InputError, some
 
 
 def is_dataset(thing: Any) -> bool:
@@ -15,9 +19,27 @@ def is_iterable_dataset(thing: Any) -> bool:
     return isinstance(thing, IterableDataset) or (hasattr(thing, "n_shards") and hasattr(thing, "features"))
 
 
-def as_frame_if_dataset(thing: Any) -> Any:
-    """Images stay their files' bytes or paths."""
-    return with_label_names(thing.to_pandas(), thing.features) if is_dataset(thing) else thing
+def as_frame_if_table(thing: Any, columns: Collection[str] = ()) -> Any:
+    """Images stay their files' bytes or paths. `columns` are those of a model, which tell a record from a batch."""
+    if is_dataset(thing):
+        return with_label_names(thing.to_pandas(), thing.features)
+    if hasattr(thing, "to_pandas"):
+        return thing.to_pandas()
+    if not (isinstance(thing, Mapping) and thing and all(_is_column(*item, columns) for item in thing.items())):
+        return thing
+
+    if len(lengths := set(map(len, thing.values()))) > 1:
+        raise InputError(f"the columns have {some(sorted(lengths))} rows; for a single row, give a list of one record")
+    return pd.DataFrame({name: pd.Series(list(values), dtype=object) for name, values in thing.items()})
+
+
+def _is_column(name: Any, values: Any, columns: Collection[str]) -> bool:
+    """One row's cell may be an embedding, or the pixels of an image."""
+    if not isinstance(values, list | tuple) and not getattr(values, "ndim", 0):
+        return False
+    if f"{name}[0]" in columns:
+        return not len(values) or np.ndim(next(iter(values))) > 0
+    return not (getattr(values, "dtype", None) == np.uint8 and values.ndim in (2, 3))
 
 
 def with_label_names(frame: pd.DataFrame, features: Any) -> pd.DataFrame:

@@ -11,9 +11,11 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from .copies import NO_SIGNATURES, distinct, is_common
-
 DIGITS = 16
+ROW_BYTES = 4  # enough to know a row again, and too few to spell one out
+NO_ROWS = np.zeros(0, np.int32)
+BEYOND_CHANCE = 4.0  # standard deviations
+LEAST_SURPLUS = 0.1  # of a file's rows; ordinary files repeat a few training rows
 
 
 @dataclass(frozen=True)
@@ -22,35 +24,72 @@ class Provenance:
 
     Attributes:
         fitted_on: The `fingerprint` of each whole set of rows.
-        learned: The signatures of single training rows and of their groups' names, under this `salt`.
-            Models before format 3 have none.
+        learned: The `row_digests` of the training rows under this `salt`, sorted. Models before format 4 have none.
         calibrated: The same for rows that only stopped the training or calibrated the model.
     """
 
     seed: int | None = None
     fitted_on: tuple[str, ...] = ()
     salt: int = 0
-    learned: np.ndarray = field(default_factory=lambda: NO_SIGNATURES, compare=False, repr=False)
-    calibrated: np.ndarray = field(default_factory=lambda: NO_SIGNATURES, compare=False, repr=False)
+    learned: np.ndarray = field(default_factory=lambda: NO_ROWS, compare=False, repr=False)
+    calibrated: np.ndarray = field(default_factory=lambda: NO_ROWS, compare=False, repr=False)
 
     def including(
-        self, fingerprints: Iterable[str], learned: np.ndarray | None = None, calibrated: np.ndarray | None = None
+        self, fingerprints: Iterable[str], learned: np.ndarray = NO_ROWS, calibrated: np.ndarray = NO_ROWS
     ) -> "Provenance":
-        def joined(old: np.ndarray, new: np.ndarray | None) -> np.ndarray:
-            return old if new is None else distinct(np.concatenate([old, new[~is_common(new)]]))
+        def joined(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+            return np.sort(np.concatenate([old, new[~come_again(new, old)]]))
 
         fitted_on = (*self.fitted_on, *fingerprints)
         return Provenance(
             self.seed, fitted_on, self.salt, joined(self.learned, learned), joined(self.calibrated, calibrated)
         )
 
-    def has_seen(self, rows_fingerprint: str) -> bool:
-        return any(same_rows(seen, rows_fingerprint) for seen in self.fitted_on)
+    def has_seen(self, rows_fingerprint: str, first_sets: int | None = None) -> bool:
+        """Format 1 kept the digest of the labels alone, with which a fingerprint starts."""
+        return rows_fingerprint.startswith(self.fitted_on[:first_sets])
 
 
-def same_rows(saved: str, current: str) -> bool:
-    """Format 1 kept the digest of the labels alone, with which a fingerprint starts."""
-    return current.startswith(saved)
+def contents_of(inputs: Any) -> Iterable[bytes]:
+    """Equal for rows whose inputs are."""
+    if scipy.sparse.issparse(inputs):
+        rows = inputs.sorted_indices()
+        entries = np.rec.fromarrays([rows.indices.astype("<i8"), rows.data.astype("<f4")])
+        return (row.tobytes() for row in np.split(entries, rows.indptr[1:])[:-1])
+    if isinstance(inputs, pd.DataFrame):
+        return map(np.uint64.tobytes, pd.util.hash_pandas_object(inputs, index=False).to_numpy())
+    return map(_as_bytes, inputs)
+
+
+def row_digests(contents: Iterable[bytes], salt: int) -> np.ndarray:
+    digests = (hashlib.blake2b(content, digest_size=ROW_BYTES, key=salt.to_bytes(8)).digest() for content in contents)
+    return np.frombuffer(b"".join(digests), "<i4")
+
+
+def come_again(digests: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+    """Which rows are among the `earlier` ones. Each of those accounts for one row, however often that is repeated."""
+    repeats_above = pd.Series(digests).groupby(digests).cumcount().to_numpy()
+    return repeats_above < _times_in(digests, earlier)
+
+
+def handed_back(digests: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """The rows that were seen, if there are far more of them than in new rows from the same source.
+
+    New rows repeat a seen one about as often as seen rows repeat each other (Good, 1953).
+    """
+    if np.array_equal(np.sort(digests), np.sort(seen)):
+        return np.ones(len(digests), bool)
+
+    times = _times_in(digests, seen)
+    usual = ((_times_in(seen, seen) > 1).sum() + 1) / (len(seen) + 2)
+    deviation = np.sqrt(usual * (1 - usual) * (1 / len(digests) + 2 / max(1, len(seen))))
+    is_far_more = (times > 0).mean() - usual > max(BEYOND_CHANCE * deviation, LEAST_SURPLUS)
+    return (times > 0) & is_far_more
+
+
+def _times_in(digests: np.ndarray, among: np.ndarray) -> np.ndarray:
+    among = np.sort(among)
+    return among.searchsorted(digests, side="right") - among.searchsorted(digests)
 
 
 class Digest:

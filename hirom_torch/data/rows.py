@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import Any
 
 import numpy as np
@@ -61,10 +61,11 @@ class JoinedTexts(str):
         return joined
 
 
-class Review(Enum):
+class Review(IntEnum):
     NO_SHEET = auto()
     UNCHECKED = auto()
-    CONFIRMED = auto()  # changed, checked or accepted
+    ACCEPTED = auto()  # by the model alone
+    CONFIRMED = auto()  # changed or checked by a person
 
 
 @dataclass
@@ -124,6 +125,11 @@ def take(inputs: Any, picks: np.ndarray | slice) -> Any:
     return inputs.iloc[picks] if isinstance(inputs, pd.DataFrame) else inputs[picks]
 
 
+def relative_weights(rows: Rows) -> np.ndarray:
+    """With a mean of 1."""
+    return np.ones(len(rows)) if rows.weights is None else rows.weights / rows.weights.mean()
+
+
 def object_array(items: Sequence[Any]) -> np.ndarray:
     return np.fromiter(items, dtype=object, count=len(items))
 
@@ -172,7 +178,7 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
     for name, filler in _OPTIONAL.items():
         arrays = [getattr(part, name) for part in parts]
         if any(array is not None for array in arrays):
-            kind = float if name == "weights" else object
+            kind = {"weights": float, "review": np.int8}.get(name, object)
             filled = [np.full(len(part), filler, kind) if own is None else own for part, own in zip(parts, arrays)]
             lists[name] = np.concatenate(filled)
 

@@ -1,5 +1,7 @@
 """Training rows that wait on disk, so that memory holds only a few numbers for each."""
 
+import hashlib
+import mmap
 import os
 import pickle
 import tempfile
@@ -7,6 +9,7 @@ import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from multiprocessing import reduction
 from typing import Any
 
 import numpy as np
@@ -15,7 +18,8 @@ import scipy.sparse
 
 from .._util.progress import progress
 from ..errors import InputError
-from .rows import Rows, object_array
+from .reviews import input_keys, kept_after_review
+from .rows import Review, Rows, object_array
 
 CHUNK_ROWS = 2_000
 SAMPLED_ROWS = 10_000
@@ -24,48 +28,65 @@ OPTIONAL = ("groups", "weights", "unknown")
 
 
 class Stream:
-    """Reads its chunks once, into a temporary file from which any row can be fetched.
+    """Reads its chunks once, into a file from which any row can be fetched.
+
+    The file has no name, so it cannot outlive the process.
 
     Attributes:
         numbers: Of the rows to learn from.
-        first_of_label: For each label as written, the first row that has it.
+        checksum: Of all rows, with their labels and weights.
     """
 
     def __init__(self, chunks: Iterable[Rows]) -> None:
-        handle, self.path = tempfile.mkstemp(prefix="hirom-rows-")
-        weakref.finalize(self, _remove, self.path, os.getpid())
-        self.first_of_label: dict[str, int] = {}
+        checksum = hashlib.sha256()
+        self._first_with: dict[str, int] = {}  # for each label as written, a row that has it
 
         sizes = [np.zeros(1, np.int64)]
         keys = []
-        count = 0
-        with open(handle, "wb") as file:
+        inputs = []
+        reviews = []
+        with tempfile.TemporaryFile() as file:
             for rows in progress("Reading", chunks, unit=" chunks"):
                 records = list(_records_of(rows))
                 sizes.append(np.array([file.write(pickle.dumps(record)) for record in records], np.int64))
                 keys.append(np.array([_key_of(record) for record in records], np.uint32))
+                inputs.append(input_keys(rows))
+                reviews.append(np.full(len(rows), Review.NO_SHEET, np.int8) if rows.review is None else rows.review)
 
-                for number, labels in enumerate(rows.labels, count):
-                    for label in labels or ():
-                        self.first_of_label.setdefault(label, number)
-                count += len(rows)
-                self._empty = rows.take([])
+                for key, (_, labels, _, _, *optional) in zip(inputs[-1].tolist(), records):
+                    checksum.update(repr((key, labels, optional)).encode(errors="replace"))
+                self._empty = replace(rows.take([]), review=None)
 
-        if count < 2:
-            raise InputError("training needs at least two rows, and at least one label among them")
+            if sum(map(len, keys)) < 2:
+                raise InputError("training needs at least two rows, and at least one label among them")
+            file.flush()
+            self._open(os.dup(file.fileno()))
+
+        self.checksum = checksum.hexdigest()
         self._starts = np.concatenate(sizes).cumsum()
         self._keys = np.concatenate(keys)
-        self.numbers = np.arange(count)
+
+        review = np.concatenate(reviews)
+        has_sheet = (review != Review.NO_SHEET).any()
+        self.numbers = kept_after_review(np.concatenate(inputs), review) if has_sheet else np.arange(len(review))
+        for number in self.numbers.tolist():
+            for label in self._read(number)[1] or ():
+                self._first_with.setdefault(label, number)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A process that is spawned gets the open file."""
+        return vars(self) | {"_content": None, "_handle": reduction.DupFd(self._handle)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open(state["_handle"].detach())
 
     @property
     def count(self) -> int:
         return len(self.numbers)
 
     def take(self, numbers: np.ndarray) -> Rows:
-        with open(self.path, "rb") as file:
-            records = [self._read(file, number) for number in numbers]
-
-        inputs, labels, ids, places, *optional = zip(*records)
+        inputs, labels, ids, places, *optional = zip(*map(self._read, numbers))
         like = self._empty.inputs
         is_table = isinstance(like, pd.DataFrame)
         joined = (
@@ -92,22 +113,27 @@ class Stream:
     def hold_out(self, share: float) -> Rows | None:
         """Equal rows, and those of one group, leave together. Every label keeps a row to learn from."""
         wanted = min(MOST_HELD_OUT, round(share * self.count))
-        is_held = self._keys < np.partition(self._keys, wanted)[wanted]
-        is_held &= ~np.isin(self._keys, self._keys[list(self.first_of_label.values())])
+        keys = self._keys[self.numbers]
+        is_held = (keys < np.partition(keys, wanted)[wanted]) & ~np.isin(keys, self._keys[[*self._first_with.values()]])
         if not is_held.any():
             return None
 
-        self.numbers = np.flatnonzero(~is_held)
-        return self.take(np.flatnonzero(is_held))
+        held = self.take(self.numbers[is_held])
+        self.numbers = self.numbers[~is_held]
+        return held
 
     def sample(self) -> Rows:
         """Random rows, and one of each label. Vocabularies and scales are fitted on them."""
         picks = np.random.default_rng(0).choice(self.numbers, min(self.count, SAMPLED_ROWS), replace=False)
-        return self.take(np.union1d(picks, list(self.first_of_label.values())).astype(int))
+        return self.take(np.union1d(picks, list(self._first_with.values())).astype(int))
 
-    def _read(self, file: Any, number: int) -> tuple[Any, ...]:
-        file.seek(self._starts[number])
-        return pickle.loads(file.read(self._starts[number + 1] - self._starts[number]))  # what `__init__` wrote
+    def _open(self, handle: int) -> None:
+        self._handle = handle
+        self._content = mmap.mmap(handle, 0, access=mmap.ACCESS_READ)
+        weakref.finalize(self, os.close, handle)
+
+    def _read(self, number: int) -> tuple[Any, ...]:
+        return pickle.loads(self._content[self._starts[number] : self._starts[number + 1]])  # what `__init__` wrote
 
 
 def _records_of(rows: Rows) -> Iterator[tuple[Any, ...]]:
@@ -122,9 +148,3 @@ def _records_of(rows: Rows) -> Iterator[tuple[Any, ...]]:
 def _key_of(record: tuple[Any, ...]) -> int:
     inputs, _, _, _, group, *_ = record
     return zlib.crc32(repr(group or inputs).encode(errors="replace")) * 0x9E3779B1 & 0xFFFFFFFF
-
-
-def _remove(path: str, owner: int) -> None:
-    """A forked worker leaves the file to its parent."""
-    if os.getpid() == owner:
-        os.unlink(path)

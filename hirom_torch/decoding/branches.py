@@ -31,7 +31,7 @@ class Branches:
     def of(cls, hierarchy: Hierarchy, only: Labels, exclude: Labels) -> "Branches | None":
         return cls(hierarchy, only, exclude) if only or exclude else None
 
-    def limit(self, probs: Tensor) -> Tensor:
+    def limit(self, probs: Tensor, specific: Tensor | None) -> Tensor:
         """For one path a row, the probabilities given that it ends inside. Otherwise, the others are ruled out."""
         graph = graph_of(self.hierarchy, probs.device)
         inside = self.inside.to(probs.device)
@@ -40,7 +40,8 @@ class Branches:
 
         # Where the model rules out every ending inside, all of them are equally likely.
         leaves = graph.most_specific(inside)
-        endings = graph.specific(graph.marginals(probs)) * inside + 1e-30 * leaves
+        specific = graph.specific(graph.marginals(probs)) if specific is None else specific
+        endings = specific * inside + 1e-30 * leaves
         marginals = graph.sum_below(endings / endings.sum(-1, keepdim=True))
 
         parents = torch.ones_like(marginals).index_copy(-1, graph.given_child, marginals[..., graph.given_parent])

@@ -46,6 +46,10 @@ class Predictions(ABC):
     def tensors(self) -> tuple[Tensor, ...]:
         """On the CPU, as the constructor takes them after the hierarchy."""
 
+    @abstractmethod
+    def with_tail(self, probabilities: Tensor, labels: Tensor) -> "Predictions":
+        """Those of each row's `labels` that were no candidates get these probabilities, to be ranked by."""
+
     def including(self, sets: scipy.sparse.csr_array) -> "Predictions":
         """With a place for every label of `sets`."""
         return self
@@ -97,7 +101,7 @@ class DensePredictions(Predictions):
         self, hierarchy: Hierarchy, probs: Tensor, specific: Tensor | None = None, branches: Branches | None = None
     ) -> None:
         """`probs` may be on any device, where the work is then done. By default `specific` follows from them."""
-        self.probs = branches.limit(probs) if branches else probs
+        self.probs = branches.limit(probs, specific) if branches else probs
         self.branches = branches
         self.hierarchy = hierarchy
         self._specific = None if branches and hierarchy.is_exclusive else specific
@@ -126,6 +130,11 @@ class DensePredictions(Predictions):
 
     def within(self, branches: Branches) -> "DensePredictions":
         return DensePredictions(self.hierarchy, self.probs, self._specific, branches)
+
+    def with_tail(self, probabilities: Tensor, labels: Tensor) -> "DensePredictions":
+        tail = torch.zeros_like(self.specific).scatter_(1, labels, probabilities)
+        specific = torch.where(self.specific > 0, self.specific, tail)
+        return DensePredictions(self.hierarchy, self.probs, specific.to(self.probs.device))
 
     def take(self, rows: Tensor) -> "DensePredictions":
         return DensePredictions(
@@ -183,6 +192,12 @@ class ListedPredictions(Predictions):
             np.isin(self._keys(np.arange(len(columns))[:, None], columns), self._keys(*sets.nonzero()))
         )
 
+    def with_tail(self, probabilities: Tensor, labels: Tensor) -> "ListedPredictions":
+        rows = np.arange(len(labels))[:, None]
+        is_listed = np.isin(self._keys(rows, labels.numpy()), self._keys(rows, self.columns.numpy()))
+        is_new = (labels >= 0) & torch.from_numpy(~is_listed)
+        return self._with_places(torch.where(is_new, labels, -1), torch.where(is_new, probabilities, UNRANKED))
+
     def including(self, sets: scipy.sparse.csr_array) -> "ListedPredictions":
         """Those that were not listed get probability 0."""
         rows, labels = sets.nonzero()
@@ -193,12 +208,14 @@ class ListedPredictions(Predictions):
         places = np.arange(len(rows)) - np.searchsorted(rows, rows)
         added = torch.full((sets.shape[0], int(places.max(initial=-1)) + 1), -1)
         added.numpy()[rows, places] = labels[is_new]
+        return self._with_places(added, torch.full(added.shape, UNRANKED))
 
+    def _with_places(self, added: Tensor, specific: Tensor) -> "ListedPredictions":
         return ListedPredictions(
             self.hierarchy,
             torch.cat([self.columns, added], dim=1),
             torch.cat([self.marginals, torch.zeros(added.shape)], dim=1),
-            torch.cat([self.specific, torch.full(added.shape, UNRANKED)], dim=1),
+            torch.cat([self.specific, specific], dim=1),
             self.needs_path,
         )
 

@@ -54,7 +54,7 @@ class Diagnosis:
         confusions: The labels that are most often taken for each other, with examples.
         needing_rows: The labels with few training rows that are missed most.
         familiarity: How familiar and unfamiliar rows fare, and `least_familiar` the strangest of them.
-        seen_rows: How many rows were left out, because the model saw them or near copies of them.
+        seen_rows: How many rows were left out, because the model saw them.
         pictures: For images, thumbnails with their captions, of the `confusions` and of the `least_familiar`.
     """
 
@@ -177,8 +177,7 @@ def diagnose(
         rule="hirom",
         batch_size=batch_size,
     )
-    independent = one_of_each_group(model, rows)
-    independent = np.arange(len(scored)) if independent is None else independent
+    independent = one_of_each_group(rows, len(scored))
     if precision is not None and len(independent) < needed:
         raise InputError(
             f"to guarantee a precision of {precision:g} with confidence {confidence:g} takes at least {needed:,} rows "

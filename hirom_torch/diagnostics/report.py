@@ -32,7 +32,7 @@ def decision(diagnosis: Diagnosis) -> list[str]:
         lines = [f"No row can be left to the machine at {precision} precision.", f"{remedy} {overall}"]
 
     if diagnosis.seen_rows:
-        lines.append(f"{diagnosis.seen_rows:,} more rows are left out: the model saw them, or near copies of them.")
+        lines.append(f"{diagnosis.seen_rows:,} more rows are left out: the model saw them.")
     if acceptance.safe_share:
         lines.append(
             f"{acceptance.safe_share:.0%} of rows are not accepted but get a safe label, often a broader one, which is "

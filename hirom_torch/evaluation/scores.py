@@ -49,13 +49,14 @@ def evaluate(
         costs: As in `model.decode`.
         ignore: The labels to leave out of average precision. Default: the three top Gene Ontology terms.
         batch_size: Rows to predict at a time, unless they come in batches.
-        include_seen: Whether to score the model's own training rows and their near copies too, which flatters it.
-            Otherwise they are left out, and `seen_rows` counts them.
+        include_seen: Whether to score the model's own training rows too, which flatters it. Otherwise they are left
+            out where there are far more of them than chance explains, and `seen_rows` counts them.
 
     Returns:
         Scores by name. `risk` is the HMC-loss that the model expected. It allows for `model.excess`, which
         `hr.risk` and `risk_of_marginals` do not. `accuracy`, `by_level`, `precision_at_K`, `ndcg_at_K` and `mrr` judge
-        `model.rank`, whatever the rule, and `confidence` is the mean probability of its first label.
+        `model.rank`, whatever the rule: `accuracy` is how often its first label is right, and `confidence` is that
+        label's mean probability. `exact_match` is how often the whole answer is right.
 
     >>> scores = hr.evaluate(model, hr.make_rows(new_texts, new_paths))
     >>> scores["accuracy"], round(scores["baseline"]["accuracy"], 1)
@@ -171,9 +172,10 @@ def blind_prediction(model: HierarchicalClassifier, rule: str = "hirom", **optio
 
 
 def _blind_ranking(model: HierarchicalClassifier) -> Tensor:
-    positives, eligible = model.label_counts.cpu().double()
+    """By the training rows that surely ended at each label: those that its children cannot account for."""
+    positives = model.label_counts[0].cpu().double()
     graph = graph_of(model.hierarchy, torch.device("cpu"))
-    return graph.specific(graph.marginals(positives / eligible.clamp(min=1)))
+    return positives.index_add(0, graph.edge_parent, -positives[graph.edge_child]).clamp(min=0)
 
 
 def _all_scores(sums: ScoreAccumulator, curve: metrics.PrecisionCurve, bins: Tensor, price: Prices) -> dict[str, float]:

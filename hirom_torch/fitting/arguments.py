@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from .._util.checks import plain
 from .._util.files import PathLike
 from .._util.processes import launch
-from ..data.hugging_face import as_frame_if_dataset, is_iterable_dataset
+from ..data.hugging_face import as_frame_if_table, is_iterable_dataset
 from ..data.options import ReadOptions
 from ..errors import InputError, suggest
 from ..hierarchy import Hierarchy
@@ -54,7 +54,7 @@ def read_arguments(
         raise InputError("a label map leads from an earlier model's labels: name that model with --init_from")
 
     per_row = {"groups": groups, "weights": weights, "known": known}
-    return _read(as_frame_if_dataset(train), labels, per_row, options, earlier), recipe, earlier
+    return _read(as_frame_if_table(train), labels, per_row, options, earlier), recipe, earlier
 
 
 def is_own_data(train: Any) -> bool:

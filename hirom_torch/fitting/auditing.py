@@ -77,7 +77,7 @@ def audit_rows(rows: TrainingRows, recipe: Recipe, run: Run, folds: int) -> pd.D
 
     plan = choose(rows, recipe, run, None)
     recipe = replace(recipe, exclusive=plan.recipe.exclusive)  # the same for every fold
-    grouped = rows.grouped(fit_inputs(rows, plan, None).preprocessor, rows.salt)
+    grouped = rows.grouped(fit_inputs(rows, plan, None).preprocessor)
     grouped.report_groups()
     fold_of = (hold_out(grouped.groups, rows.seed) * folds).astype(int)
 

@@ -1,6 +1,6 @@
 """What is fitted on held-out rows once training is over: the calibration, the named miss costs and the rule."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,17 +9,19 @@ from torch import Tensor
 
 from .._util.devices import evaluating, map_tensors, to_device
 from .._util.progress import progress
-from ..batch import Batch, Precomputed
+from ..batch import Batch, Precomputed, evidence_of
 from ..costs import check_miss_cost
+from ..data.provenance import NO_ROWS
 from ..data.rows import Rows
 from ..errors import InputError
 from ..evaluation.scores import scores_of
 from ..evaluation.scoring import Feed, Labelled, Scored, check_row_counts
 from ..evaluation.seen import without_seen
 from ..functional import balance
+from ..heads.shared import SharedHead
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import count_labels
-from ..inputs.training_rows import signatures_of
+from ..inputs.training_rows import digests_of
 from ..metrics.cafa import go_roots
 from ..metrics.functions import precision_curve
 from ..metrics.miss_costs import best_f1_miss_cost
@@ -30,6 +32,7 @@ from .familiar_rows import familiarity_among
 
 MOST_CELLS = 1 << 26  # past this, a random sample of the rows is used
 MEMBER_CELLS = 1 << 23
+INNER_SHIFT = 0.15
 NAMED_MISS_COSTS = ("balanced", "best_f1")
 WHOLE_PATH_MISS_COST = 1_000.0
 RECORDED = ("rows", "precision_at_1", "confidence", "micro_ap", "micro_f1", "hmc_loss", "exact_match")
@@ -46,8 +49,7 @@ def calibrate(
     Args:
         model: A trained model, which is changed in place.
         batches: Rows that it did not learn from: any iterable of `(inputs, target)` or `hr.Batch`, which is
-            read once; or what `read_data` returns, of which its training rows and their near copies are left out.
-            In the calibration itself every row counts once, whatever its weight.
+            read once; or what `read_data` returns, unless that is the training file. Rows count by their weights.
         miss_cost: The model's default from now on, such as `best_f1`, which `fit` takes. None leaves it.
 
     Returns:
@@ -83,9 +85,8 @@ def calibrate_from(model: HierarchicalClassifier, batches: Labelled, corrects: b
     scored = calibrate_on(model, held_out, corrects)
     model.familiarity = model.familiarity or familiarity_among(model, held_out)
 
-    is_rows = isinstance(batches, Rows)
-    signatures = signatures_of(batches, model.preprocessor, model.provenance.salt) if is_rows else None  # type: ignore[arg-type]
-    model.provenance = model.provenance.including([feed.fingerprint()], calibrated=signatures)
+    digests = digests_of(batches, model.provenance.salt) if isinstance(batches, Rows) else NO_ROWS
+    model.provenance = model.provenance.including([feed.fingerprint()], calibrated=digests)
     return scored
 
 
@@ -128,27 +129,44 @@ def calibrate_on(model: HierarchicalClassifier, batches: list[Batch], corrects: 
     """From `precomputed` batches. Without `corrects`, only the miss costs are found."""
     model.reset_calibration()
     with evaluating(model):
-        held_out = [_held_out(model, batch) for batch in batches]
+        held_out = [_held_out(model, batch, weights) for batch, weights in zip(batches, evidence_of(batches))]
         if corrects:
             slope, shift = model.head.fit_calibration(held_out, model.label_counts, _by_member(model, batches))
             model.slope.copy_(slope)
             model.shift.copy_(shift)
 
     del held_out
+    if corrects and isinstance(model.head, SharedHead) and not model.exclusive and model.hierarchy.depth > 1:
+        _shift_inner_labels(model, model.head, batches)
+
     scored = Scored(model, batches)
     if corrects and not model.hierarchy.has_exact_chain_rule:
         model.excess.copy_(_excess(scored))
 
     all_cells = model.training_rows * len(model.hierarchy)
     model.miss_costs.setdefault("balanced", balance(int(model.label_counts[0].sum()), all_cells))
-    model.miss_costs["best_f1"] = best_f1_miss_cost(precision_curve(scored.marginals))
+    model.miss_costs["best_f1"] = best_f1_miss_cost(precision_curve(scored.marginals, row_weights=scored.weights))
     return scored
 
 
-def record_scores(model: HierarchicalClassifier, target: Any, recipe: Recipe, scored: Scored | None) -> None:
+def split_by_twins(batches: list[Batch], has_twin: np.ndarray | None) -> tuple[list[Batch], list[Batch]]:
+    """The held-out rows that have no near copy in training, and those that have one."""
+    if has_twin is None or not has_twin.any():
+        return batches, []
+
+    alone, with_twin = (
+        [_take(batch, picks) for batch in batches if len(picks := np.flatnonzero(is_wanted[batch.inputs.row.numpy()]))]
+        for is_wanted in (~has_twin, has_twin)
+    )
+    return (alone, with_twin) if alone else (batches, [])
+
+
+def record_scores(
+    model: HierarchicalClassifier, target: Any, recipe: Recipe, scored: Scored | None, with_twin: Sequence[Batch] = ()
+) -> None:
     """The last choices of a fit, its miss cost and its rule, and its scores on the held-out rows.
 
-    `target` is that of the training rows, or of rows like them.
+    `target` is that of the training rows, or of rows like them. Rows `with_twin` get a score of their own.
     """
     if not target.shape[0]:  # as if every row had one path
         depths = model.hierarchy.depths[model.hierarchy.leaves]
@@ -163,25 +181,30 @@ def record_scores(model: HierarchicalClassifier, target: Any, recipe: Recipe, sc
     if not model.exclusive and (not has_empty_rows or (scored and _empty_answers_are_mostly_wrong(scored))):
         model.rule = "non_empty"
 
-    if scored:
-        scores = scores_of(
-            scored, {"miss_cost": model.resolve_miss_cost(None), "rule": model.rule}, go_roots(model.hierarchy)
-        )
-        blind = {f"blind_{name}": scores["baseline"][name] for name in ("precision_at_1", "micro_ap")}
-        model.settings["validation"] = {name: scores[name] for name in RECORDED} | blind
+    if not scored:
+        return
+
+    decoding = {"miss_cost": model.resolve_miss_cost(None), "rule": model.rule}
+    scores = scores_of(scored, decoding, go_roots(model.hierarchy))
+    recorded = {name: scores[name] for name in RECORDED}
+    recorded |= {f"blind_{name}": scores["baseline"][name] for name in ("precision_at_1", "micro_ap")}
+    if with_twin:
+        scores = scores_of(Scored(model, with_twin), decoding, [])
+        recorded |= {f"twin_{name}": scores[name] for name in ("rows", "precision_at_1", "confidence")}
+    model.settings["validation"] = recorded
 
 
 def _some_rows(batch: Batch, share: float, rng: np.random.Generator) -> Batch:
-    if share == 1:
-        return batch
+    return batch if share == 1 else _take(batch, np.flatnonzero(rng.random(batch.target.shape[0]) < share))
 
-    picks = np.flatnonzero(rng.random(batch.target.shape[0]) < share)
+
+def _take(batch: Batch, picks: np.ndarray) -> Batch:
     return map_tensors(lambda values: values[picks], batch)._replace(target=batch.target[picks])
 
 
-def _held_out(model: HierarchicalClassifier, batch: Batch) -> Any:
-    fold, known = to_device((model.head.checked_fold(batch.fold), batch.known), model.device)
-    held_out = model.head.held_out(batch._replace(fold=fold, known=known), model.unknown_below)
+def _held_out(model: HierarchicalClassifier, batch: Batch, weights: Tensor) -> Any:
+    fold, known, weights = to_device((model.head.checked_fold(batch.fold), batch.known, weights), model.device)
+    held_out = model.head.held_out(batch._replace(fold=fold, known=known, weights=weights), model.unknown_below)
     if not held_out.outputs.isfinite().all():
         raise InputError("training diverged: the model's output is not finite. Try a lower lr")
     return held_out
@@ -195,6 +218,24 @@ def _by_member(model: HierarchicalClassifier, batches: list[Batch]) -> Tensor | 
         if batch.fold is not None and isinstance(features, Tensor) and sum(map(torch.numel, parts)) < MEMBER_CELLS:
             parts.append(model.head.member_outputs(features))
     return torch.cat(parts, dim=1) if parts else None
+
+
+def _shift_inner_labels(model: HierarchicalClassifier, head: SharedHead, batches: list[Batch]) -> None:
+    """So that the marginals add up to the true labels. Calibrating the endings, and each parent's cap, lose some."""
+    is_inner = ~head.nodes.is_ending[:-1]
+
+    def shortfall() -> float:
+        scored = Scored(model, batches)
+        gaps = torch.cat(
+            [((target & (marginals > 0)).float() - marginals).sum(1) for marginals, target in scored.marginals]
+        )
+        return float(np.average(gaps, weights=scored.weights))
+
+    # It is nearly linear in so small a shift.
+    before = shortfall()
+    model.shift += INNER_SHIFT * is_inner
+    share = before / max(before - shortfall(), 1e-6)
+    model.shift += (float(np.clip(share, -2, 2)) - 1) * INNER_SHIFT * is_inner
 
 
 def _excess(scored: Scored) -> Tensor:

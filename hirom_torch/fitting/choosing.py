@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 import torch
 
 from .._util.devices import choose_device, device_numbers
@@ -37,6 +38,7 @@ STEP_OPTIONS = (
     "gradient_clip_val",
     "limit_train_batches",
 )
+STRAY_SHARE = 0.01  # of the rows; allowing several paths costs the others about a point
 
 # Past any of these, scoring every label for every row takes minutes, and the label tree stands in.
 MOST_CHARACTERS = 20_000_000  # their n-grams take about 100 bytes each
@@ -164,11 +166,36 @@ def with_exclusive(recipe: Recipe, rows: TrainingRows) -> Recipe:
     else:
         exclusive = _has_one_path_a_row(rows)
         if exclusive and len(rows.train):
-            log.info("No training row has two paths, so each row will get one. --model.exclusive false allows several.")
+            log.info("Each row will get one path, as in training. --model.exclusive false allows several.")
 
     if exclusive:
         _refuse_two_paths(rows)
     return replace(recipe, exclusive=exclusive)
+
+
+def without_stray_paths(rows: TrainingRows) -> TrainingRows:
+    """A few rows with a second path must not cost all the others their one path. They keep their rarest.
+
+    A label that never stands alone is no stray, since it could then never be answered.
+    """
+    targets = [target for _, target in rows.labelled_sets()] if rows.hierarchy.is_tree and not rows.stream else []
+    endings = [most_specific(target, rows.hierarchy) for target in targets]
+    if not endings or rows.unknown is not None:
+        return rows
+
+    together = scipy.sparse.vstack(endings, format="csr")
+    has_several = np.diff(together.indptr) > 1
+    times_alone = together[~has_several].sum(0)
+    if (
+        not 0 < has_several.sum() <= STRAY_SHARE * len(has_several)
+        or not times_alone[together[has_several].indices].all()
+    ):
+        return rows
+
+    log.info("Only %s rows have several paths, and each keeps its rarest.", f"{has_several.sum():,}")
+    rarest = [sorted(own, key=times_alone.__getitem__)[:1] for own in np.split(together.indices, together.indptr[1:-1])]
+    target = rows.hierarchy.close(rarest)
+    return replace(rows, target=target[: len(rows.train)], val_target=target[len(rows.train) :] if rows.val else None)
 
 
 def _check_recipe(recipe: Recipe, rows: TrainingRows, is_text: bool) -> None:

@@ -13,6 +13,7 @@ from .._util.progress import log
 from ..backbones.lora import add_lora, merge_lora
 from ..batch import Batch, as_sparse_batch
 from ..data.provenance import Provenance
+from ..data.rows import relative_weights
 from ..heads.rehearsing import copy_weights, rehearsal_of, teach, with_new_rows
 from ..hierarchy.counts import LabelCounts, count_labels
 from ..inputs import CombinedPreprocessor, Fitted, Preprocessor, TablePreprocessor
@@ -84,15 +85,15 @@ def _count_labels(rows: TrainingRows, learn: np.ndarray, plan: Plan) -> LabelCou
 def _teach_head_alone(splits: Any, warm_start: WarmStart) -> Learned:
     model = splits.model
     earlier = warm_start.model
-    if earlier.rehearsal is None:
-        raise warm_start.would_lose_its_rows()
+    assert earlier.rehearsal is not None
 
     log.info("The earlier model's rows are not among these, so only its head learns, and it keeps what it knew.")
     features, rows = _features(splits, np.arange(len(splits.rows.train)))
     target = torch.from_numpy(splits.rows.target[rows].toarray())
-    teach(
-        earlier.head, model.cpu().head, warm_start.old_label, earlier.rehearsal, features, target, model.known(target)
-    )
+    weights = torch.from_numpy(relative_weights(splits.rows.train)[rows]).float()
+    unknown = splits.rows.unknown
+    known = model.known(target, None if unknown is None else torch.from_numpy(~unknown[rows].toarray()))
+    teach(earlier.head, model.cpu().head, warm_start.old_label, earlier.rehearsal, features, target, known, weights)
 
     model.rehearsal = with_new_rows(earlier.rehearsal, features)
     return Learned(model, _precomputed(splits, splits.val, in_train=False) if splits.rows.val else [], features, rows)

@@ -8,7 +8,7 @@ import torch
 
 from ..batch import Batch
 from ..data.rows import take
-from ..familiarity import MOST_TEXTS, Familiarity, as_table, texts_in, word_hashes
+from ..familiarity import FEWEST_GROUPS, Familiarity, as_table, shared_words
 from ..inputs.training_rows import TrainingRows
 from ..model import HierarchicalClassifier
 from ..scorers import Scorers
@@ -25,7 +25,7 @@ def fit_familiarity(
     rows: TrainingRows,
 ) -> Familiarity | None:
     """No held-out row may count towards what it is compared with. So without validation rows, the centres come from
-    half the groups and the reference from the other half, and a word is known only if two groups have it."""
+    half the groups and the reference from the other half, and a known word needs one group more."""
     backbone = model.backbone
     sources = backbone.familiar_sources if isinstance(backbone, Scorers) else []
     is_angular = not isinstance(backbone, Scorers) or backbone.encoder is not None
@@ -34,9 +34,12 @@ def fit_familiarity(
     is_reference = np.unique(rows.groups, return_inverse=True)[1] % 2 == 1
     if points is not None and is_halved:
         points = points[~is_reference[point_rows]]
-    familiarity = Familiarity(sources, is_angular, {}).including(rows.train, points)
+    familiarity = Familiarity(sources, is_angular, {}).including(rows.train, rows.groups, points)
 
-    known_words = None if rows.val or not len(familiarity.words) else _words_of_two_groups(rows)
+    known_words = None
+    if len(familiarity.words) and not rows.val:
+        known_words = as_table(shared_words(rows.train, rows.groups, FEWEST_GROUPS + 1))
+
     source = rows.val or rows.train
     numbers = np.concatenate([batch.inputs.row.numpy() for batch in held_out])
     signals = np.concatenate(
@@ -74,11 +77,3 @@ def familiarity_among(model: HierarchicalClassifier, held_out: list[Batch]) -> F
 def _with_reference(familiarity: Familiarity, signals: np.ndarray, inputs: Any) -> Familiarity:
     familiarity = replace(familiarity, scaling=np.stack([signals.mean(0), 1 / signals.std(0).clip(min=0.02)]))
     return replace(familiarity, reference=np.sort(familiarity.sums(signals, inputs)))
-
-
-def _words_of_two_groups(rows: TrainingRows) -> np.ndarray:
-    words, owners = word_hashes(texts_in(rows.train.inputs)[:MOST_TEXTS])
-    pairs = np.unique(words.astype(np.int64) * len(rows.groups) + rows.groups[owners])
-
-    distinct, groups = np.unique(pairs // len(rows.groups), return_counts=True)
-    return as_table(distinct[groups > 1])

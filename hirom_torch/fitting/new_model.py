@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -22,12 +23,14 @@ class Learned(NamedTuple):
     Attributes:
         held_out: `Precomputed` batches of the validation rows, or else of training rows that it did not learn from.
         points: The dense features of some training rows, if it has any, and `point_rows` their numbers.
+        has_twin: The training rows that were held out while a near copy was learned, if any were.
     """
 
     model: HierarchicalClassifier
     held_out: list[Batch]
     points: torch.Tensor | None
     point_rows: Any = slice(None)
+    has_twin: np.ndarray | None = None
 
 
 def new_model(

@@ -11,7 +11,8 @@ import torch
 
 from .._util.progress import progress
 from ..batch import Batch, Precomputed
-from ..data.holding_out import hold_out, join_bursts
+from ..data.holding_out import half_dissolved, hold_out, join_bursts
+from ..data.rows import relative_weights
 from ..errors import InputError, some
 from ..heads.nodes import Scores
 from ..heads.shared import ExclusiveSharedHead, SharedHead
@@ -37,8 +38,7 @@ ALL_NODES = 10_000  # up to which the head sees every node of every row
 CANDIDATES = 100
 CANDIDATES_WHEN_LARGE = 20
 BATCH_CELLS = 1 << 21
-LEAST_IN_COMPANY = 0.25
-MOST_GROWTH = 3.0  # of the number of rows, by their weights
+LEAST_IN_COMPANY = 0.05
 
 
 def fit_scorers(rows: TrainingRows, plan: Plan, fitted: Fitted) -> Learned:
@@ -49,44 +49,43 @@ def fit_scorers(rows: TrainingRows, plan: Plan, fitted: Fitted) -> Learned:
     schema = rows.train.schema
     if kind_of(schema).main_kind(schema).comes_in_bursts and problem.dense.embedding is not None:
         rows = replace(rows, groups=join_bursts(rows.groups, problem.dense.embedding.numpy(), problem.endings))
-        problem = replace(problem, positions=hold_out(rows.groups, rows.seed))
     rows.report_groups()
-    problem = weighted(problem, rows)
+    units = half_dissolved(rows.groups, rows.train.groups, problem.weights, rows.seed)
+    problem = replace(problem, positions=hold_out(units, rows.seed))
 
     suitable = _suitable(problem, plan)
     trial = replace(problem, is_trial=len(suitable) > 1)
     folds = _folds(rows, problem, backbone)
+    allowed = [
+        name for name in suitable if plan.recipe.scorers or problem.keeps_whole_rows or not SCORERS[name].keeps_rows
+    ]
     by_fold = {name: SCORERS[name].cross_fit(trial, folds) for name in suitable} if folds else {}
     held_out = _out_of_fold(backbone, problem, folds, by_fold)
 
     report = None
-    if any(held_out):
+    if folds:
         model = scorer_model(rows, plan, backbone, parts, _counts(rows, plan))
-        kept, report = select_scorers(backbone, sample_endings(model, sum(held_out, [])), problem)
+        kept, report = select_scorers(backbone, sample_endings(model, sum(held_out, []), problem), problem, allowed)
         trials = [name for name in kept if by_fold[name][0].is_trial]
         if trials or kept != list(by_fold):
             by_fold = {name: by_fold[name] for name in kept}
             by_fold |= {name: SCORERS[name].cross_fit(problem, folds) for name in trials}
             held_out = _out_of_fold(backbone, problem, folds, by_fold)
 
-    backbone.use(_on_all_rows(problem, suitable, by_fold), problem.row_counts)
+    backbone.use(_on_all_rows(problem, allowed, by_fold), problem.row_counts)
     model = scorer_model(rows, plan, backbone, parts, _counts(rows, plan))
     model.settings |= {"scorers": list(backbone.scorers), "scorer_accuracy": report}
 
     fit_head(model, sum(held_out, []), problem)
     judged = held_out[0] if rows.val and held_out else sum(held_out, [])
-    return Learned(model, judged, problem.dense.standardized, problem.row_numbers)
+    return Learned(model, judged, problem.dense.standardized, problem.row_numbers, _with_twin(rows, folds))
 
 
-def weighted(problem: Problem, rows: TrainingRows) -> Problem:
-    """With each row repeated in proportion to its weight, which serves every scorer, the head and the scores."""
-    weights = rows.train.weights
-    if weights is None:
-        return problem
-
-    repeats = weights * min(1 / weights.min(), MOST_GROWTH / weights.mean())
-    counts = np.diff(np.floor(np.cumsum(repeats.clip(min=1)) + 0.5), prepend=0).astype(int)
-    return replace(problem.take(np.repeat(np.arange(len(problem)), counts)), all_rows=int(counts.sum()))
+def _with_twin(rows: TrainingRows, folds: list[Fold]) -> np.ndarray:
+    has_twin = np.zeros(len(rows.train), bool)
+    for learn, held in [] if rows.val else folds:
+        has_twin[held.row_numbers] = np.isin(rows.groups[held.row_numbers], rows.groups[learn])
+    return has_twin
 
 
 def training_problem(
@@ -103,6 +102,7 @@ def training_problem(
         prepared=prepared,
         positions=hold_out(rows.groups, rows.seed),
         row_numbers=np.arange(len(rows.train)),
+        weights=relative_weights(rows.train),
         all_rows=len(rows.train),
         parts=parts,
         as_features=backbone.features,
@@ -136,6 +136,7 @@ def validation_fold(rows: TrainingRows, problem: Problem, backbone: Scorers, mos
     prepared = _prepare(problem.parts, backbone, rows.val.take(picks).inputs, problem.device)
 
     held = replace(problem, target=backbone.nodes.target(rows.val_target[picks]), prepared=prepared)
+    held = replace(held, weights=relative_weights(rows.val)[picks])
     held = replace(held, marked_unknown=None if rows.val_unknown is None else rows.val_unknown[picks])
     return Fold(np.arange(len(problem)), replace(held, positions=np.linspace(2, 3, len(picks)), row_numbers=picks))
 
@@ -162,7 +163,13 @@ def held_out_batches(backbone: Scorers, held: Problem, is_possible: np.ndarray |
         target = held.target[rows][:, : len(held.nodes.hierarchy)]
         inputs = Precomputed(scores, torch.from_numpy(held.row_numbers[rows]), groups[rows])
         known = None if held.marked_unknown is None else torch.from_numpy(~held.marked_unknown[rows].toarray())
-        yield Batch(inputs, target, fold=groups[rows] % backbone.members, known=known)
+        yield Batch(
+            inputs,
+            target,
+            torch.from_numpy(held.weights[rows]).float(),
+            fold=groups[rows] % backbone.members,
+            known=known,
+        )
 
 
 def _parts(rows: TrainingRows, plan: Plan, fitted: Fitted) -> CombinedPreprocessor:
@@ -226,7 +233,7 @@ def _folds(rows: TrainingRows, problem: Problem, backbone: Scorers) -> list[Fold
 
     most = HELD_ROWS if backbone.config["candidates"] else min(HELD_ROWS, HELD_CELLS // len(problem.nodes))
     folds = [validation_fold(rows, problem, backbone, most)] if rows.val else []
-    if rows.val and len(rows.val) >= min(most, ENOUGH_VAL_ROWS):
+    if (rows.val and len(rows.val) >= min(most, ENOUGH_VAL_ROWS)) or _has_one_row_a_label(problem):
         return folds
 
     share = min(1, most / len(problem))
@@ -250,8 +257,7 @@ def _out_of_fold(
         backbone.use({name: scorers[number] for name, scorers in by_fold.items()}, as_of_all_rows)
 
         is_possible = _possible_nodes(problem, row_counts)
-        held = _drawn_at_random(fold.held, row_counts)
-        found.append(list(held_out_batches(backbone, held, None if is_possible.all() else is_possible)))
+        found.append(list(held_out_batches(backbone, fold.held, None if is_possible.all() else is_possible)))
     return found
 
 
@@ -268,10 +274,10 @@ def _possible_nodes(problem: Problem, row_counts: np.ndarray) -> np.ndarray:
     return is_possible
 
 
-def _drawn_at_random(held: Problem, row_counts: np.ndarray) -> Problem:
-    """If nearly all rows have a label to themselves, they were written one for each, and say nothing of new rows."""
-    has_company = (held.endings @ (row_counts > 0)) | (np.diff(held.endings.indptr) == 0)
-    return held if has_company.mean() >= LEAST_IN_COMPANY else held.take(has_company)
+def _has_one_row_a_label(problem: Problem) -> bool:
+    """Such rows were written one for each label, and a held-out one says nothing of new rows."""
+    has_company = (problem.endings @ (problem.row_counts > 1)) | (np.diff(problem.endings.indptr) == 0)
+    return bool(has_company.mean() < LEAST_IN_COMPANY)
 
 
 def _only(scores: Scores, is_possible: np.ndarray) -> Scores:

@@ -3,21 +3,22 @@
 import torch
 from torch import Tensor
 
+from .._util.progress import log
 from ..heads.terms import source_of_terms
 from ..scorers import Problem, Scorers
-from .weighing import Sample, fit_weights, prior_weights, row_losses, usable
+from .weighing import Sample, fit_weights, prior_weights, row_losses
 
 LEAST_GAIN = 0.004  # of the loss
 CHANCE_GAIN = 3.0  # what the weights of one score gain on any rows, in log-likelihood
+NOTABLE_GAIN = 0.01  # of accuracy
 
 
-def select_scorers(backbone: Scorers, sample: Sample, problem: Problem) -> tuple[list[str], dict[str, float]]:
-    """The scorers that gain something, and how often each one alone gets a row's first label right."""
-    all_rows = len(sample.group)
-    sample = usable(sample, problem)
-    kept = list(backbone.scorers)
-    if not len(sample.group):
-        return kept, {}
+def select_scorers(
+    backbone: Scorers, sample: Sample, problem: Problem, allowed: list[str]
+) -> tuple[list[str], dict[str, float]]:
+    """The `allowed` scorers that gain something, and how often each one alone gets a row's first label right."""
+    all_rows = float(sample.row_weights.sum())
+    kept = allowed
 
     judged: dict[tuple[str, ...], tuple[Tensor, Tensor]] = {}
     alone = [(name,) for name in kept]
@@ -40,7 +41,18 @@ def select_scorers(backbone: Scorers, sample: Sample, problem: Problem) -> tuple
         least = min(gains[place] for place in idle)
         kept = list(without[max(place for place in idle if gains[place] < least + chance_gain)])
 
-    return kept, {name: int(judged[name,][1]) / all_rows for name in backbone.scorers}
+    if on_request := [name for name in backbone.scorers if name not in allowed]:
+        [loss], [right] = _judge(backbone, [(*kept, *on_request)], sample, problem)
+        gain = float(right - judged[tuple(kept)][1]) / all_rows
+        if gain > NOTABLE_GAIN and whole - loss > 2 * chance_gain * len(on_request):
+            log.info(
+                "Comparing with the nearest training rows would add %.1f points of accuracy, but the model would then "
+                "hold those rows. To allow that, give --model.scorers '[%s]'.",
+                100 * gain,
+                ", ".join(kept + on_request),
+            )
+
+    return kept, {name: float(judged[name,][1]) / all_rows for name in allowed}
 
 
 def _is_needed(backbone: Scorers, name: str, problem: Problem) -> bool:
@@ -54,19 +66,19 @@ def _is_needed(backbone: Scorers, name: str, problem: Problem) -> bool:
 def _judge(
     backbone: Scorers, choices: list[tuple[str, ...]], sample: Sample, problem: Problem
 ) -> tuple[Tensor, Tensor]:
-    """For each choice of scorers, the loss of all rows and the number whose first ending is true."""
+    """For each choice of scorers, the loss of all rows and the weight of those whose first ending is true."""
     owners = [name for name, scorer in backbone.scorers.items() for _ in scorer.priors]
     sources = source_of_terms(len(owners))
     is_used = torch.stack([torch.tensor([*(owner in names for owner in owners), True])[sources] for names in choices])
 
     priors = torch.zeros(is_used.shape)
     for prior, used, names in zip(priors, is_used, choices):
-        prior[used] = prior_weights([backbone.scorers[name] for name in names], problem)
+        prior[used] = prior_weights([own for name, own in backbone.scorers.items() if name in names], problem)
 
     is_exclusive = problem.nodes.hierarchy.is_exclusive
     weights = fit_weights(sample, priors, is_used, torch.ones(len(choices), len(sample.group)), is_exclusive)
 
     logits = weights.logits(sample.terms)
     first = logits.masked_fill(sample.weights == 0, -torch.inf).argmax(2)
-    right = (sample.truth | sample.unknown).gather(1, first.T).sum(0)
+    right = (sample.truth | sample.unknown).gather(1, first.T).T.float() @ sample.row_weights
     return row_losses(logits, sample, weights.empty_logit, is_exclusive).sum(1), right

@@ -11,14 +11,15 @@ import torch
 
 from .._util.files import PathLike
 from .._util.processes import is_first_process
+from .._util.progress import log
 from ..data.provenance import Provenance
-from ..inputs.training_rows import TrainingRows, signatures_of
+from ..inputs.training_rows import TrainingRows
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
 from ..storage.claiming import claimed, remove_checkpoints
 from .arguments import is_own_data, read_arguments, read_own_data, trainer_run
-from .calibration import calibrate_on, record_scores
-from .choosing import Plan, choose, fit_inputs
+from .calibration import calibrate_on, record_scores, split_by_twins
+from .choosing import Plan, choose, fit_inputs, without_stray_paths
 from .end_to_end import train_end_to_end
 from .familiar_rows import fit_familiarity
 from .new_model import Learned
@@ -53,7 +54,7 @@ def fit(
         groups: For each row a name. Rows that share one are never split between learning and checking.
         weights: How much each row counts, in the fit and in its scores.
         known: Of shape (rows, labels), in the order of `hierarchy`. Cells where it is False teach nothing.
-        out: A folder for the model and its logs. Without it nothing is written.
+        out: A folder for the model and its logs. Without it, only the feature cache is written to.
         seed: For every random choice.
         trainer: Arguments for Lightning's Trainer. It uses one device unless these ask for more. Those that
             steer training steps, such as `callbacks`, ask for a network that is trained end to end.
@@ -81,7 +82,11 @@ def fit_rows(
     rows: TrainingRows, recipe: Recipe, run: Run, earlier: HierarchicalClassifier | None = None
 ) -> HierarchicalClassifier:
     with _seeded(rows.seed):
-        warm_start = WarmStart.of(earlier, rows)
+        if recipe.exclusive is None and recipe.head is None and (earlier is None or earlier.exclusive):
+            rows = without_stray_paths(rows)
+
+        warm_start = WarmStart(earlier, rows, recipe) if earlier else None
+        rows = warm_start.rows if warm_start else rows
         if rows.train.schema.kind == "scores":
             return _saved(fit_on_given_scores(rows, recipe), run)
         return _saved(_learn(rows, recipe, run, warm_start), run)
@@ -98,7 +103,7 @@ def _learn(rows: TrainingRows, recipe: Recipe, run: Run, warm_start: WarmStart |
     fitted = fit_inputs(rows, plan, warm_start)
 
     seen = warm_start.provenance(rows) if warm_start else Provenance(rows.seed, salt=rows.salt)
-    rows = rows.grouped(fitted.preprocessor, seen.salt).without_copies_in_val(fitted.preprocessor, seen)
+    rows = rows.grouped(fitted.preprocessor, seen if plan.is_update else None)
 
     if plan.is_end_to_end:
         learned = train_end_to_end(rows, plan, fitted, run, warm_start)
@@ -108,10 +113,11 @@ def _learn(rows: TrainingRows, recipe: Recipe, run: Run, warm_start: WarmStart |
         learned = fit_scorers(rows, plan, fitted)
 
     model = learned.model
+    if any(scorer.keeps_rows for scorer in getattr(model.backbone, "scorers", {}).values()):
+        log.info("The model holds its training rows, to compare new ones with. Share it only as you would share those.")
     _calibrate(learned, rows, plan, warm_start)
 
-    of_val = signatures_of(rows.val, fitted.preprocessor, seen.salt) if rows.val else None
-    model.provenance = seen.including(rows.fingerprints, rows.signatures_with_groups(seen.salt), of_val)
+    model.provenance = rows.seen_by(seen)
     return model.cpu().eval()
 
 
@@ -126,18 +132,20 @@ def _calibrate(learned: Learned, rows: TrainingRows, plan: Plan, warm_start: War
     """An earlier model may have learned from any training row that is held out now, so only new rows correct it."""
     model = learned.model
     earlier = warm_start if plan.is_update else None
+    alone, with_twin = split_by_twins(learned.held_out, rows.val_has_twin if rows.val else learned.has_twin)
 
     scored = None
     if earlier and not rows.val:
         earlier.copy_calibration(model)
-    elif learned.held_out:
-        scored = calibrate_on(model, learned.held_out, plan.recipe.calibrate)
-    record_scores(model, rows.target, plan.recipe, scored)
+    elif alone:
+        scored = calibrate_on(model, alone, plan.recipe.calibrate)
+    record_scores(model, rows.target, plan.recipe, scored, with_twin)
 
-    if learned.held_out:
-        model.familiarity = fit_familiarity(*learned, rows)
+    if alone:
+        model.familiarity = fit_familiarity(model, alone, learned.points, learned.point_rows, rows)
     elif earlier and (familiarity := earlier.model.familiarity):
-        model.familiarity = familiarity.including(rows.train, learned.points if len(familiarity.centres) else None)
+        points = learned.points if len(familiarity.centres) else None
+        model.familiarity = familiarity.including(rows.train, rows.groups, points)
     if earlier and not earlier.has_all_rows and earlier.model.rule == "hirom" and not model.exclusive:
         model.rule = "hirom"  # the earlier rows could be empty
 

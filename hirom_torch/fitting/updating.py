@@ -1,4 +1,4 @@
-"""Teaching an earlier model's scorers more rows. The head is shared by all labels, so it stays as it is."""
+"""Teaching an earlier model's scorers new rows. The head is shared by all labels, so it stays as it is."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,7 @@ from ..scorers import Scorers
 from ..scorers.problem import Changes
 from .choosing import Plan
 from .new_model import Learned
-from .on_fixed_features import HELD_ROWS, held_out_batches, scorer_model, training_problem, validation_fold, weighted
+from .on_fixed_features import HELD_ROWS, held_out_batches, scorer_model, training_problem, validation_fold
 from .warm_start import WarmStart
 
 
@@ -33,26 +33,20 @@ def update_scorers(rows: TrainingRows, plan: Plan, fitted: Fitted, warm_start: W
     old_node = _old_nodes(earlier.nodes, backbone.nodes, warm_start.old_label)
     old_word = _old_words(warm_start.parts.words, parts.words)
     earlier_features = warm_start.parts.bags.width if warm_start.parts.bags else 0
-    changes = Changes(
-        old_node, warm_start.old_feature, old_word, len(earlier.nodes), earlier_features, warm_start.has_all_rows
-    )
+    changes = Changes(old_node, warm_start.old_feature, old_word, len(earlier.nodes), earlier_features)
 
-    row_counts = problem.row_counts
-    if not changes.has_all_rows:
-        row_counts = (
-            problem.take(~warm_start.is_seen).row_counts + (old_node >= 0) * earlier.row_counts.numpy()[old_node]
-        )
-    problem = weighted(problem, rows)
+    earlier_counts = (old_node >= 0) * earlier.row_counts.numpy()[old_node]
+    row_counts = problem.take(~warm_start.is_seen).row_counts + earlier_counts
     backbone.use({name: scorer.updated(problem, changes) for name, scorer in earlier.scorers.items()}, row_counts)
 
     model = scorer_model(rows, plan, backbone, parts, warm_start.label_counts(plan.hierarchy))
     model.head.load_state_dict(warm_start.model.head.state_dict())
     model.settings["scorers"] = list(backbone.scorers)
 
-    # Every ending has the same calibration.
-    an_ending = int(earlier.commonest)
-    model.slope.copy_(torch.where(backbone.nodes.is_ending[:-1], warm_start.model.slope[an_ending], 1.0))
-    model.shift.copy_(torch.where(backbone.nodes.is_ending[:-1], warm_start.model.shift[an_ending], 0.0))
+    # Every ending has the same calibration, and so has every inner label.
+    an_ending, an_inner_label = int(earlier.commonest), int(earlier.nodes.is_ending[:-1].long().argmin())
+    for new, old in [(model.slope, warm_start.model.slope), (model.shift, warm_start.model.shift)]:
+        new.copy_(torch.where(backbone.nodes.is_ending[:-1], old[an_ending], old[an_inner_label]))
 
     held = validation_fold(rows, problem, backbone, HELD_ROWS).held if rows.val else None
     return Learned(model, list(held_out_batches(backbone, held)) if held else [], problem.dense.standardized)

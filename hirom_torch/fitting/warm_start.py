@@ -11,25 +11,23 @@ from torch import Tensor
 
 from .._util.progress import log
 from ..backbones import Composite, Fixed, ImageEncoder, Linear, MultiView, TextEncoder
-from ..data.copies import is_common, likeness_to
 from ..data.label_costs import LabelCosts
 from ..data.label_map import renamed_path
-from ..data.provenance import Provenance
+from ..data.provenance import Provenance, come_again
+from ..data.rows import Review
 from ..errors import InputError, at, some
 from ..heads import LinearHead
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import LabelCounts, count_labels
-from ..inputs import BackboneChoice, CombinedPreprocessor, Fitted, NgramPreprocessor
-from ..inputs.training_rows import TrainingRows
+from ..inputs import BackboneChoice, CombinedPreprocessor, Fitted, NgramPreprocessor, kind_of
+from ..inputs.training_rows import TrainingRows, digests_of
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe
 from ..scorers import Scorers
 
 INHERITED = "as in the earlier model"
-SET_BY_EARLIER = ("backbone", "encoder", "hidden", "members", "image_size", "freeze", "scorers")
-SAME_ROW = 0.95  # the likeness of two signatures
-MOST_ROWS = 0.9  # the share of the earlier model's rows from which they count as all
-GROWTH = 1.3  # with all earlier rows and so many times as many, choosing and weighing the scorers anew gains
+SET_BY_EARLIER = ("backbone", "encoder", "hidden", "members", "image_size", "freeze")
+MOST_ROWS = 0.98  # the share of the earlier model's rows from which they count as all, so that a few may be mended
 
 
 class WarmStart:
@@ -40,10 +38,11 @@ class WarmStart:
         old_feature: After `inputs`, for each new sparse feature the earlier one, or -1.
     """
 
-    def __init__(self, model: HierarchicalClassifier, rows: TrainingRows) -> None:
+    def __init__(self, model: HierarchicalClassifier, rows: TrainingRows, recipe: Recipe) -> None:
         _check_same_input(model, rows)
         self.model = model
-        self.rows = rows
+        self.rows = rows = _without_guesses_about_its_rows(rows, model.provenance)
+        self.asked_scorers = recipe.scorers or []
         self.old_label = match_labels(model.hierarchy, rows.hierarchy, rows.label_map)
         self.old_feature = np.zeros(0, int)
         self.backbone = _as_multi_view(model.backbone)
@@ -56,10 +55,6 @@ class WarmStart:
                 "The earlier acceptance thresholds no longer hold. To renew them: hirom diagnose MODEL FILE %s", goal
             )
 
-    @classmethod
-    def of(cls, model: HierarchicalClassifier | None, rows: TrainingRows) -> "WarmStart | None":
-        return None if model is None else cls(model, rows)
-
     @property
     def is_end_to_end(self) -> bool:
         return getattr(self.backbone, "network", None) is not None or not self.backbone.config["is_frozen"]
@@ -70,37 +65,48 @@ class WarmStart:
 
     @cached_property
     def is_seen(self) -> np.ndarray:
-        """Which of the rows the earlier model learned from. One that keeps no signatures is judged by their number."""
+        """Which of the rows the earlier model learned from."""
         seen = self.model.provenance
-        if not len(seen.learned) or self.model.preprocessor is None:
-            count = len(self.rows.train)
-            return np.arange(count) < self.model.training_rows * (count >= MOST_ROWS * self.model.training_rows)
+        return come_again(digests_of(self.rows.train, seen.salt), seen.learned)
 
-        signatures = self.model.preprocessor.signatures(self.rows.train.inputs, seen.salt)
-        return (likeness_to(signatures, seen.learned) >= SAME_ROW) | is_common(signatures)
-
-    @property
+    @cached_property
     def has_all_rows(self) -> bool:
-        return bool(self.is_seen.sum() >= MOST_ROWS * self.model.training_rows)
+        """Only then may anything that it learned be thrown away."""
+        learned = self.model.provenance.learned
+        earlier_counts = self.model.label_counts[0].numpy()[self.old_label] * (self.old_label >= 0)
+        counts = np.bincount(self.rows.target.indices, minlength=len(earlier_counts))
+        if not len(learned) and self.model.training_rows:  # it knows no single row again
+            return bool(self._why_it_needs_its_rows) and bool((counts >= earlier_counts).all())
+
+        has_most = self.is_seen.sum() >= MOST_ROWS * max(len(learned), self.model.training_rows)
+        return bool(has_most and (2 * counts >= earlier_counts).all())
 
     @cached_property
     def goes_on(self) -> bool:
         """Whether its weights go on learning. Otherwise the rows are fitted afresh, with its columns and encoder."""
-        if self.is_end_to_end:
-            return True
-        if isinstance(self.backbone, Scorers) and self.backbone.row_counts.any():
-            return not (self.has_all_rows and len(self.rows.train) >= GROWTH * self.model.training_rows)
+        if self._why_it_needs_its_rows and not self.has_all_rows:
+            raise InputError(
+                f"the earlier model {self._why_it_needs_its_rows}, so an update needs its "
+                f"{self.model.training_rows:,} rows too: give --data.train '[earlier.csv, new.csv]'"
+            )
+        return self.is_end_to_end or not self.has_all_rows
 
-        had_rows = self.model.training_rows and not isinstance(self.backbone, Scorers)
-        if had_rows and not self.has_all_rows:
-            raise self.would_lose_its_rows()
-        return False
+    @property
+    def _why_it_needs_its_rows(self) -> str | None:
+        if len(self.model.provenance.learned) or not self.model.training_rows:
+            return None
+        if not isinstance(self.backbone, Scorers):
+            return "is of an older format" if self.model.rehearsal is None else None
 
-    def would_lose_its_rows(self) -> InputError:
-        return InputError(
-            f"the earlier model is of an older format, and would lose what it learned from its "
-            f"{self.model.training_rows:,} rows: give those too, as --data.train '[earlier.csv, new.csv]'"
-        )
+        schema = self.rows.train.schema
+        unasked = set(self._scorers_with_rows) - set(self.asked_scorers)
+        if unasked and not kind_of(schema).main_kind(schema).keeps_whole_rows:
+            return f"holds a record of each row, which a new one does only if --model.scorers lists {some(unasked)}"
+        return None
+
+    @property
+    def _scorers_with_rows(self) -> list[str]:
+        return [name for name, scorer in getattr(self.backbone, "scorers", {}).items() if scorer.keeps_rows]
 
     def provenance(self, rows: TrainingRows) -> Provenance:
         seen = self.model.provenance
@@ -115,7 +121,9 @@ class WarmStart:
         if not self.is_end_to_end:
             has_text_side = getattr(self.backbone.encoder, "has_text_side", False)  # which is loaded by its name
             backbone = self.model.settings.get("backbone") if has_text_side else None
-            return replace(recipe, backbone=backbone, encoder=None, scorers=None, freeze=self.parts.bags is None)
+            if self._scorers_with_rows and len(self.model.provenance.learned):  # they were asked for then
+                recipe = recipe.filled(scorers=list(self.backbone.scorers))  # type: ignore[arg-type]
+            return replace(recipe, backbone=backbone, encoder=None, freeze=self.parts.bags is None)
 
         network = getattr(self.backbone, "network", None)
         config = getattr(network, "config", {})
@@ -240,6 +248,17 @@ def _check_same_input(model: HierarchicalClassifier, rows: TrainingRows) -> None
         raise InputError(f"the earlier model takes {model.schema.kind} data, and this is {rows.train.schema.kind} data")
     if not len(rows.train):
         raise InputError("going on from an earlier model takes rows: give --data.train FILE")
+
+
+def _without_guesses_about_its_rows(rows: TrainingRows, seen: Provenance) -> TrainingRows:
+    """An accepted guess must not replace the label that the earlier model learned."""
+    if rows.train.review is None:
+        return rows
+
+    is_guess = (rows.train.review == Review.ACCEPTED) & np.isin(digests_of(rows.train, seen.salt), seen.learned)
+    if is_guess.all():
+        raise InputError("the earlier model has learned all these rows, and none of them was changed or checked")
+    return rows.take(np.flatnonzero(~is_guess))
 
 
 def _as_multi_view(backbone: Any) -> MultiView:

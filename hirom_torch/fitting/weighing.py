@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..batch import Batch
+from ..batch import Batch, evidence_of
 from ..heads.nodes import Scores
 from ..heads.shared import HIDDEN, NEVER, SharedHead, log_odds
 from ..heads.terms import term_count, term_place, terms_of
@@ -38,8 +38,9 @@ class Sample(NamedTuple):
         terms: Of shape (rows, places, terms).
         weights: How many endings each place stands for.
         unknown: Places of which at least one is true, under `unknown_below`.
-        group: For each row, a number that its near copies share.
-        is_empty: The rows that have no label at all.
+        group: For each row, a number that rows share which were held out together.
+        is_empty: The rows that have no label at all, if training rows can have none.
+        row_weights: How much each row counts, by `as_evidence`.
     """
 
     terms: Tensor
@@ -48,6 +49,7 @@ class Sample(NamedTuple):
     unknown: Tensor
     group: Tensor
     is_empty: Tensor
+    row_weights: Tensor
 
     def take(self, rows: Any) -> "Sample":
         return Sample(*(part[rows] for part in self))
@@ -60,6 +62,18 @@ class Sample(NamedTuple):
     @property
     def has_truth(self) -> Tensor:
         return (self.truth | self.unknown).any(1)
+
+
+class _Piece(NamedTuple):
+    """A few held-out rows, with sets in the places of their `scores`. Places that are `marked` count for nothing."""
+
+    scores: Scores
+    truth: Tensor
+    unknown: Tensor
+    marked: Tensor
+    group: Tensor
+    is_empty: Tensor
+    row_weights: Tensor
 
 
 class Weights(NamedTuple):
@@ -88,8 +102,8 @@ def fit_head(model: HierarchicalClassifier, batches: Sequence[Batch], problem: P
 
     head.linear_weight.data.copy_(prior)
     head.empty_logit.data.fill_(0.0 if _has_empty_rows(problem) else NEVER)
-    sample = usable(sample_endings(model, batches), problem) if batches else None
-    if sample is None or not len(sample.group):
+    sample = sample_endings(model, batches, problem) if batches else None
+    if sample is None:
         if problem.bags is not None and all(scorer.needs_rows for scorer in scorers):
             head.linear_weight.data.mul_(ONE_ROW_SLOPE)
         return
@@ -128,15 +142,8 @@ def prior_weights(scorers: list[Scorer], problem: Problem) -> Tensor:
     return weights
 
 
-def usable(sample: Sample, problem: Problem) -> Sample:
-    """With one path a row, a row whose ending is no candidate teaches nothing."""
-    if not problem.nodes.hierarchy.is_exclusive:
-        return sample
-    return sample.take(sample.has_truth | (sample.is_empty & _has_empty_rows(problem)))
-
-
 @torch.no_grad()
-def sample_endings(model: HierarchicalClassifier, batches: Sequence[Batch]) -> Sample:
+def sample_endings(model: HierarchicalClassifier, batches: Sequence[Batch], problem: Problem) -> Sample:
     head = model.head
     assert isinstance(head, SharedHead)
     rows = sum(batch.target.shape[0] for batch in batches)
@@ -144,8 +151,9 @@ def sample_endings(model: HierarchicalClassifier, batches: Sequence[Batch]) -> S
     places = min(most_endings, int(np.clip(SAMPLED_CELLS // rows, *PLACES)))
 
     generator = torch.Generator().manual_seed(0)
-    parts = [_sample(head, *piece, places, generator) for piece in _pieces(head, batches, model.unknown_below)]
-    return Sample(*map(torch.cat, zip(*parts)))
+    parts = [_sample(head, piece, places, generator) for piece in _pieces(head, batches, model.unknown_below)]
+    sample = Sample(*map(torch.cat, zip(*parts)))
+    return sample._replace(is_empty=sample.is_empty & _has_empty_rows(problem))
 
 
 @torch.enable_grad()
@@ -169,7 +177,7 @@ def fit_weights(
     output = torch.zeros(heads, hidden, requires_grad=True)
     empty_logit = torch.zeros((), requires_grad=True)
     groups_of_rows = sample.groups
-    can_be_empty = not sample.has_truth.all()
+    can_be_empty = sample.is_empty.any() if is_exclusive else not sample.has_truth.all()
 
     def weights() -> Weights:
         linear = prior + (moved * is_used) @ scaling
@@ -202,18 +210,24 @@ def fit_weights(
 
 
 def row_losses(logits: Tensor, sample: Sample, empty_logit: Tensor, is_exclusive: bool) -> Tensor:
-    """The negative log-likelihood of each row's endings, for logits of shape (heads, rows, places)."""
+    """The weighted negative log-likelihood of each row's endings, for logits of shape (heads, rows, places)."""
     has_truth = sample.has_truth
     if is_exclusive:
         weighted = logits + sample.weights.log().clamp(min=NEVER)
         true = weighted.masked_fill(~(sample.truth | sample.unknown), NEVER).logsumexp(2)
-        return torch.logaddexp(weighted.logsumexp(2), empty_logit) - torch.where(has_truth, true, empty_logit)
+        # Where the true ending is no candidate, or is new, all that can be learned is that the first is wrong.
+        first = logits.masked_fill(sample.weights == 0, NEVER).argmax(2, keepdim=True)
+        but_first = weighted.scatter(2, first, NEVER).logsumexp(2)
+        true = torch.where(has_truth, true, torch.where(sample.is_empty, empty_logit, but_first))
+
+        everything = torch.logaddexp(weighted.logsumexp(2), empty_logit)
+        return (everything - true) * sample.row_weights * (true > NEVER / 2)
 
     rates = F.softplus(logits.clamp(min=-60)) * sample.weights
     true = (logits * sample.truth).sum(2) + torch.where(has_truth, 0, empty_logit)
     if sample.unknown.any():
         true = true + torch.where(sample.unknown.any(1), _log_expm1((rates * sample.unknown).sum(2)), 0)
-    return torch.logaddexp(_log_expm1(rates.sum(2)), empty_logit) - true
+    return (torch.logaddexp(_log_expm1(rates.sum(2)), empty_logit) - true) * sample.row_weights
 
 
 def _steps(sample: Sample, has_hidden: bool) -> int:
@@ -242,11 +256,8 @@ def _scaling(sample: Sample) -> Tensor:
     return scaling
 
 
-def _pieces(
-    head: SharedHead, batches: Sequence[Batch], unknown_below: bool
-) -> Iterator[tuple[Scores, Tensor, Tensor, Tensor, Tensor, Tensor]]:
-    """A few rows at a time, as `_sample` takes them. Places that are marked as not known count for nothing."""
-    for batch in batches:
+def _pieces(head: SharedHead, batches: Sequence[Batch], unknown_below: bool) -> Iterator[_Piece]:
+    for batch, row_weights in zip(batches, evidence_of(batches)):
         scores = batch.inputs.features
         target = head.nodes.target(batch.target)
         truth = scores.sets_in_places(target)
@@ -263,14 +274,8 @@ def _pieces(
         size = max(1, (1 << 16) // truth.shape[1])
         for start in range(0, len(truth), size):
             rows = slice(start, start + size)
-            yield (
-                scores.take(rows),
-                truth[rows],
-                unknown[rows],
-                batch.inputs.group[rows],
-                is_empty[rows],
-                is_marked[rows],
-            )
+            by_row = (truth, unknown, is_marked, batch.inputs.group, is_empty, row_weights)
+            yield _Piece(scores.take(rows), *(values[rows] for values in by_row))
 
 
 def _counted(scores: Scores, of_nodes: Tensor) -> Tensor:
@@ -278,17 +283,8 @@ def _counted(scores: Scores, of_nodes: Tensor) -> Tensor:
     return mask if scores.is_listed is None else mask & scores.is_listed
 
 
-def _sample(
-    head: SharedHead,
-    scores: Scores,
-    truth: Tensor,
-    unknown: Tensor,
-    group: Tensor,
-    is_empty: Tensor,
-    is_marked: Tensor,
-    places: int,
-    generator: torch.Generator,
-) -> Sample:
+def _sample(head: SharedHead, piece: _Piece, places: int, generator: torch.Generator) -> Sample:
+    scores, truth, unknown, is_marked, *of_rows = piece
     is_ending = _counted(scores, head.nodes.is_ending) & ~is_marked
     own = scores.values.masked_fill(~is_ending[:, None], -torch.inf)
     each = max(1, min(places // own.shape[1], own.shape[2]))
@@ -310,7 +306,7 @@ def _sample(
     terms = terms_of(scores, head.nodes, head.traits)
     terms = terms.gather(2, picks[:, None].expand(-1, terms.shape[1], -1)).mT
     truth, unknown = (sets.gather(1, picks) & (keys > 0) for sets in (truth, unknown))
-    return Sample(terms, weights, truth, unknown, group, is_empty)
+    return Sample(terms, weights, truth, unknown, *of_rows)
 
 
 def _fit_inner_labels(head: SharedHead, batches: Sequence[Batch], unknown_below: bool) -> None:
@@ -349,7 +345,7 @@ def _inner_cells(head: SharedHead, batches: Sequence[Batch], unknown_below: bool
     generator = torch.Generator().manual_seed(0)
 
     found = []
-    for scores, truth, unknown, group, _, is_marked in _pieces(head, batches, unknown_below):
+    for scores, truth, unknown, is_marked, group, _, row_weights in _pieces(head, batches, unknown_below):
         any_below, _ = head.from_endings(head(scores, group % head.members), scores.nodes)
         interest = (torch.maximum(any_below, truth.float()).sqrt() + 0.01) * (
             _counted(scores, is_inner) & ~unknown & ~is_marked
@@ -358,6 +354,6 @@ def _inner_cells(head: SharedHead, batches: Sequence[Batch], unknown_below: bool
 
         kept = torch.rand(chances.shape, generator=generator) < chances
         terms = terms_of(scores, head.nodes, head.traits).mT[kept]
-        found.append((terms, log_odds(any_below[kept]), truth[kept], 1 / chances[kept]))
+        found.append((terms, log_odds(any_below[kept]), truth[kept], (row_weights[:, None] / chances)[kept]))
 
     return [torch.cat(parts) for parts in zip(*found)]

@@ -28,6 +28,7 @@ class HeldOut(NamedTuple):
     outputs: Tensor
     target: Tensor
     known: Tensor | None
+    weights: Tensor
 
 
 class Head(nn.Module, ABC):
@@ -88,11 +89,12 @@ class Head(nn.Module, ABC):
         raise NotImplementedError
 
     def held_out(self, batch: Batch, unknown_below: bool) -> HeldOut:
-        """What `fit_calibration` needs of a `Precomputed` batch on the head's device, whose target is a CSR array."""
+        """What `fit_calibration` needs of a `Precomputed` batch on the head's device, with weights and a CSR target."""
         outputs = self(batch.inputs.features, batch.fold)
         dense = torch.from_numpy(batch.target.toarray()).to(outputs.device)
         self.check_target(dense)
-        return HeldOut(outputs, dense, both_known(self.graph.known(dense) if unknown_below else None, batch.known))
+        known = both_known(self.graph.known(dense) if unknown_below else None, batch.known)
+        return HeldOut(outputs, dense, known, batch.weights)  # type: ignore[arg-type]
 
     def loss(self, outputs: Tensor, target: Tensor, known: Tensor | None = None) -> Tensor:
         """The negative log-likelihood of each row's target. `outputs` may have a leading dimension of members."""
@@ -148,7 +150,7 @@ class Head(nn.Module, ABC):
 
         def total_loss(log_slope: float) -> float:
             slope = math.exp(log_slope)
-            return sum(float(self.loss(slope * outputs, target, known).sum()) for outputs, target, known in held_out)
+            return sum(float(self.loss(slope * own.outputs, own.target, own.known) @ own.weights) for own in held_out)
 
         best = minimize_scalar(total_loss, bounds=LOG_SLOPES, options={"xatol": 0.01})
         return torch.tensor(math.exp(best.x)), torch.tensor(0.0)

@@ -20,13 +20,14 @@ def match_confidence(held_out: Sequence[HeldOut], probabilities: Callable[[Tenso
     logits = torch.cat([part.outputs for part in held_out])
     target = torch.cat([part.target for part in held_out])
     known = torch.cat([torch.ones_like(part.target) if part.known is None else part.known for part in held_out])
-    rows = len(logits)
+    weights = torch.cat([part.weights for part in held_out])
+    rows = float(weights.sum())
 
     def count(slope: float, shift: float) -> float:
-        return float((probabilities(slope * logits + shift) * known).sum())
+        return float((probabilities(slope * logits + shift) * known).sum(1) @ weights)
 
     expected = count(1, 0)
-    wanted_count = expected + _beyond_chance(int(target.sum()) - expected, variance=expected)
+    wanted_count = expected + _beyond_chance(float(target.float().sum(1) @ weights) - expected, variance=expected)
     middle = float(logits[:, 0].median())
 
     def shift_for(slope: float) -> float:
@@ -35,10 +36,10 @@ def match_confidence(held_out: Sequence[HeldOut], probabilities: Callable[[Tenso
 
     def confidence(log_slope: float) -> float:
         slope = math.exp(log_slope)
-        return float(probabilities(slope * logits + shift_for(slope))[:, 0].mean())
+        return float(probabilities(slope * logits + shift_for(slope))[:, 0] @ weights) / rows
 
     sure = confidence(0)
-    right = (int((target | ~known)[:, 0].sum()) + sure) / (rows + 1)
+    right = (float((target | ~known)[:, 0].float() @ weights) + sure) / (rows + 1)
     wanted = sure + _beyond_chance(right - sure, variance=sure * (1 - sure) / rows)
 
     slope = math.exp(_solve(lambda log_slope: confidence(log_slope) - wanted, LOG_SLOPES))

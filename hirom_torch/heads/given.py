@@ -42,11 +42,11 @@ class GivenSoftmax(SoftmaxHead):
     ) -> tuple[Tensor, Tensor]:
         """The temperature of least loss. A row whose label has no column is wrong at any, and is left out."""
         parts = []
-        for outputs, target, known in held_out:
-            counts = (self._true_endings(target, known) & self.can_end).any(1)
-            parts.append(HeldOut(outputs[counts], target[counts], None if known is None else known[counts]))
+        for part in held_out:
+            has_column = (self._true_endings(part.target, part.known) & self.can_end).any(1)
+            parts.append(part._replace(weights=part.weights * has_column))
 
-        if not any(len(part.target) for part in parts):
+        if not any(part.weights.any() for part in parts):
             raise InputError("no row's label has a column among the scores")
         return Head.fit_calibration(self, parts, label_counts, by_member)
 
@@ -90,9 +90,10 @@ class GivenSigmoids(Head):
         self, held_out: Sequence[HeldOut], label_counts: Tensor, by_member: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         parts = []
-        for logits, target, known in held_out:
+        for logits, target, known, weights in held_out:
             counts = (self.place < self.width) & (torch.ones_like(target) if known is None else known)
-            parts.append((counts.nonzero()[:, 1], logits[counts], target[counts]))
+            row, label = counts.nonzero().T
+            parts.append((label, logits[counts], target[counts], weights[row]))
 
         examples = Examples(*(torch.cat(column).cpu().numpy() for column in zip(*parts)))
         slope, shift = (torch.from_numpy(found).float() for found in fit_platt(examples, self.hierarchy.depths.numpy()))

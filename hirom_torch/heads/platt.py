@@ -16,6 +16,7 @@ class Examples(NamedTuple):
     label: np.ndarray
     logit: np.ndarray
     on: np.ndarray
+    weight: np.ndarray
 
 
 def fit_platt(examples: Examples, depths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -28,7 +29,7 @@ def fit_platt(examples: Examples, depths: np.ndarray) -> tuple[np.ndarray, np.nd
 
     groups = depths.clip(max=LEVEL_GROUPS) - 1
     logits = examples.logit.astype(float)
-    level_slopes, level_shifts = _fit_levels(logits, examples.on, groups[examples.label])
+    level_slopes, level_shifts = _fit_levels(logits, examples.on, examples.weight, groups[examples.label])
 
     # A few unlucky rows must not flatten or reverse the ranking.
     is_trusted = level_slopes >= LEAST_SLOPE
@@ -36,15 +37,15 @@ def fit_platt(examples: Examples, depths: np.ndarray) -> tuple[np.ndarray, np.nd
     shift = np.where(is_trusted, level_shifts, 0)[groups]
 
     fitted = expit(slope[examples.label] * logits + shift[examples.label])
-    surplus = np.bincount(examples.label, examples.on - fitted, len(depths))
-    information = np.bincount(examples.label, fitted * (1 - fitted), len(depths))
+    surplus = np.bincount(examples.label, examples.weight * (examples.on - fitted), len(depths))
+    information = np.bincount(examples.label, examples.weight * fitted * (1 - fitted), len(depths))
 
     variance = np.clip((surplus**2 - information).sum() / max((information**2).sum(), 1e-9), 0, 0.5)
     own_shift = (surplus * variance / (1 + information * variance)).clip(-1, 1)
     return slope, shift + own_shift
 
 
-def _fit_levels(logits: np.ndarray, on: np.ndarray, group: np.ndarray) -> np.ndarray:
+def _fit_levels(logits: np.ndarray, on: np.ndarray, counts: np.ndarray, group: np.ndarray) -> np.ndarray:
     """The slopes and the shifts of the levels, under a normal prior centred on no correction."""
     from scipy.optimize import minimize
     from scipy.special import expit
@@ -57,12 +58,12 @@ def _fit_levels(logits: np.ndarray, on: np.ndarray, group: np.ndarray) -> np.nda
         return weights[group] * logits + weights[LEVEL_GROUPS + group]
 
     def by_level(values: np.ndarray) -> np.ndarray:
-        return np.bincount(group, values, LEVEL_GROUPS)
+        return np.bincount(group, counts * values, LEVEL_GROUPS)
 
     def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
         scores = corrected(weights)
         pull = precision @ (weights - centre)
-        loss = np.logaddexp(0, np.where(on, -scores, scores)).sum() + (weights - centre) @ pull / 2
+        loss = np.logaddexp(0, np.where(on, -scores, scores)) @ counts + (weights - centre) @ pull / 2
 
         errors = expit(scores) - on
         return loss, np.concatenate([by_level(errors * logits), by_level(errors)]) + pull

@@ -44,6 +44,7 @@ def teach(
     features: Tensor,
     target: Tensor,
     known: Tensor | None,
+    row_weights: Tensor,
 ) -> None:
     """`old_label` has each label's earlier column, or -1."""
     copy_weights(old, new, old_label)
@@ -62,7 +63,7 @@ def teach(
         optimizer.zero_grad()
         given = new.graph.marginals(new.probs(new(points))).clamp(1e-7, 1 - 1e-6)
         total = weights @ F.binary_cross_entropy(given, wanted, reduction="none").sum(1)
-        total = total + new.loss(new(features), target, known).sum()
+        total = total + new.loss(new(features), target, known) @ row_weights
         total = total + pull * sum((weight - before).square().sum() for weight, before in zip(parameters, start)) / 2
         total.backward()
         return total

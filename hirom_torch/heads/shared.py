@@ -110,7 +110,7 @@ class SharedHead(Head):
             logits, order = logits.sort(descending=True)
             places = places.gather(1, order)
             known = None if known is None else known.gather(1, order)
-        return HeldOut(logits, at_places(node_target), known)
+        return HeldOut(logits, at_places(node_target), known, batch.weights)  # type: ignore[arg-type]
 
     def fit_calibration(
         self, held_out: Sequence[HeldOut], label_counts: Tensor, by_member: Tensor | None

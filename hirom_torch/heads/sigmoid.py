@@ -66,24 +66,24 @@ class SigmoidHead(LinearHead):
         Rare labels lose probability when logits are averaged, and when only a part of a correction is applied.
         """
 
-        def expected(outputs: Tensor, extra: float, known: Tensor | None = None) -> float:
+        def expected(outputs: Tensor, extra: float, known: Tensor | None = None, weights: Tensor | int = 1) -> float:
             marginals = self.graph.marginals(torch.addcmul(shift + extra, outputs, slope).sigmoid())
-            return float(where_known(marginals, known).sum()) + 1  # a label more on both sides avoids 0 / 0
+            return float((where_known(marginals, known).sum(-1) * weights).sum()) + 1  # which avoids 0 / 0
 
         kept_by_averaging = expected(by_member.mean(0), 0) * self.members / expected(by_member, 0)
-        true_count = sum(int(part.target.sum()) + 1 for part in held_out)
+        true_count = sum(float(part.target.float().sum(1) @ part.weights) + 1 for part in held_out)
 
         # The logarithm of the count is nearly linear in so small a shift.
         tried = np.array([-MOST_EXTRA_SHIFT, 0, MOST_EXTRA_SHIFT])
-        counts = [sum(expected(part.outputs, extra, part.known) for part in held_out) for extra in tried]
+        counts = [sum(expected(part.outputs, extra, part.known, part.weights) for part in held_out) for extra in tried]
         return float(np.interp(np.log(true_count / kept_by_averaging), np.log(counts), tried))
 
     def _examples(self, held_out: Sequence[HeldOut]) -> Examples:
         parts = []
         count = 0
-        for logits, target, known in held_out:
+        for logits, target, known, weights in held_out:
             row, label = self.learned(target, known).nonzero().T
-            parts.append((label, logits[row, label], target[row, label]))
+            parts.append((label, logits[row, label], target[row, label], weights[row]))
             count += len(row)
             if count > MOST_EXAMPLES:
                 break
@@ -106,6 +106,6 @@ def _ensemble_share(examples: Examples, slope: np.ndarray, shift: np.ndarray, la
     calibrated = slope[examples.label] * examples.logit + shift[examples.label]
     blind = base_logits(*label_counts.cpu()).numpy()[examples.label]
 
-    loss = np.logaddexp(0, signs * calibrated).sum()
-    blind_loss = np.logaddexp(0, signs * blind).sum()
+    loss = np.logaddexp(0, signs * calibrated) @ examples.weight
+    blind_loss = np.logaddexp(0, signs * blind) @ examples.weight
     return float(np.interp(1 - loss / blind_loss, [0.1, 0.2], [0.5, 1.0]))

@@ -89,14 +89,15 @@ class SoftmaxHead(LinearHead):
         from scipy.optimize import brentq
 
         slope, shift = super().fit_calibration(held_out, label_counts, by_member)
-        logits = [self._possible(part.outputs) for part in held_out]
-        rows = sum(map(len, logits))
+        logits = torch.cat([self._possible(part.outputs) for part in held_out])
+        weights = torch.cat([part.weights for part in held_out])
+        rows = float(weights.sum())
 
         def confidence(log_slope: float) -> float:
-            return sum(float((math.exp(log_slope) * part).softmax(1).amax(1).sum()) for part in logits) / rows
+            return float((math.exp(log_slope) * logits).softmax(1).amax(1) @ weights) / rows
 
-        truths = (self._true_endings(part.target, part.known) for part in held_out)
-        right = sum(int(truth.gather(1, part.argmax(1, keepdim=True)).sum()) for part, truth in zip(logits, truths))
+        truth = torch.cat([self._true_endings(part.target, part.known) for part in held_out])
+        right = float(truth.gather(1, logits.argmax(1, keepdim=True))[:, 0].float() @ weights)
         wanted = (right + TRUSTED_ROWS * confidence(math.log(slope))) / (rows + TRUSTED_ROWS)
 
         if confidence(LOG_SLOPES[0]) < wanted < confidence(LOG_SLOPES[1]):

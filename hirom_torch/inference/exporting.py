@@ -110,6 +110,7 @@ def export(
 
 def _write_program(graph: _Graph, inputs: dict[str, Tensor], shapes: Any, path: Path) -> None:
     program = torch.export.export(graph, tuple(inputs.values()), dynamic_shapes=shapes)
+    program.example_inputs = None  # they may be a user's rows
     for module in program.graph_module.modules():
         for node in module.graph.nodes:
             node.meta.pop("stack_trace", None)  # it holds the paths of this machine's files

@@ -9,6 +9,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from .._util.jit import kernel
 from .base import Example, Preprocessor
 from .weighting import Packed
 
@@ -71,3 +72,22 @@ def stack_rows(blocks: Iterable[Packed], width: int) -> scipy.sparse.csr_array:
     start = np.concatenate(sizes).cumsum(dtype=np.int32)
     arrays = np.frombuffer(data, np.float32), np.frombuffer(indices, np.int32), start
     return scipy.sparse.csr_array(arrays, (len(start) - 1, width))
+
+
+@kernel
+def heaviest(
+    values: np.ndarray, features: np.ndarray, starts: np.ndarray, is_wanted: np.ndarray, most: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Of each row's wanted features, at most so many, as CSR arrays."""
+    kept = np.empty(min(len(values), most * (len(starts) - 1)), np.int64)
+    kept_starts = np.zeros(len(starts), np.int64)
+    for row in range(len(starts) - 1):
+        own = starts[row] + np.flatnonzero(is_wanted[features[starts[row] : starts[row + 1]]])
+        if len(own) > most:
+            own = own[np.argsort(-np.abs(values[own]))[:most]]
+
+        kept_starts[row + 1] = kept_starts[row] + len(own)
+        kept[kept_starts[row] : kept_starts[row + 1]] = own
+
+    kept = kept[: kept_starts[-1]]
+    return values[kept], features[kept], kept_starts

@@ -1,7 +1,7 @@
 """What every kind of input does, and the steps of the preprocessor that it fits."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -14,7 +14,7 @@ from .._util.progress import log
 from ..data import copies
 from ..data.frames import Chunk
 from ..data.options import ReadOptions
-from ..data.provenance import Digest
+from ..data.provenance import Digest, contents_of
 from ..data.rows import Rows, Schema, object_array
 from ..errors import InputError
 
@@ -64,9 +64,9 @@ class Preprocessor(ABC):
         """One that gives several versions of each row side by side, for an ensemble, and then perhaps the plain one."""
         return self
 
-    def signatures(self, inputs: Any, salt: int) -> np.ndarray:
+    def signatures(self, inputs: Any) -> np.ndarray:
         """By which `data.copies` finds near copies of a row. By default it finds only equal ones."""
-        return copies.of_exact((row.tobytes() for row in np.asarray(self.prepare(inputs))), salt)
+        return copies.of_exact(row.tobytes() for row in np.asarray(self.prepare(inputs)))
 
     def content_of(self, row: Any) -> bytes:
         """By which an encoder's features for it are cached."""
@@ -124,7 +124,7 @@ class InputKind(ABC):
     Attributes:
         default_backbone: Its pretrained encoder, or the network that is trained on it end to end.
         has_bags: Whether it can give sparse features, for linear models and neighbours.
-        keeps_whole_rows: Whether a model may hold its training rows, since they are no one's private words.
+        keeps_whole_rows: Whether a model holds its training rows unasked, since comparing with them is the method.
         comes_in_bursts: Whether rows whose embeddings are close are likely to show the same thing, as photos are.
         preprocessors: Those that it fits, by the names under which they are saved.
     """
@@ -171,7 +171,7 @@ class InputKind(ABC):
         return self.from_table(Chunk(frame, places), schema, ReadOptions(), "the data")
 
     def select_records(self, records: list[dict[str, Any]], schema: Schema) -> Any:
-        return self.select(pd.DataFrame(records), schema)
+        return self.select(pd.DataFrame(records, dtype=object), schema)
 
     def check(self, rows: Rows, options: ReadOptions) -> Rows:
         """Refuse or drop the rows of a file that cannot be used, before the long work."""
@@ -188,6 +188,10 @@ class InputKind(ABC):
     def digest(self, inputs: Any, schema: Schema) -> Digest:
         """By which the same inputs are recognised later."""
         return Digest().add(inputs)
+
+    def row_contents(self, inputs: Any, schema: Schema) -> Iterable[bytes]:
+        """By which each single row is recognised."""
+        return contents_of(inputs)
 
 
 def require_input(lacking: np.ndarray, place: Callable[[int], str] = "row {}".format) -> None:

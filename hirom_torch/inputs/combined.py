@@ -13,7 +13,7 @@ from ..data.features import infer_types
 from ..data.frames import Chunk
 from ..data.images import images_in, readable_rows
 from ..data.options import ReadOptions, as_list
-from ..data.provenance import Digest
+from ..data.provenance import Digest, contents_of
 from ..data.rows import IMAGES, MAIN, Rows, Schema, object_array
 from ..errors import InputError, some
 from .base import BackboneChoice, Example, Fitted, InputKind, Preprocessor, Variants
@@ -103,11 +103,11 @@ class CombinedPreprocessor(Preprocessor):
     def batch(self, prepared: Parts, training: bool = False) -> tuple[Tensor, ...]:
         return _in_a_row(part.batch(own, training) for part, own in self._beside(prepared) if part)
 
-    def signatures(self, inputs: Any, salt: int) -> np.ndarray:
+    def signatures(self, inputs: Any) -> np.ndarray:
         """The text, the image and the table give the bytes in turn."""
         bags, encoded, table, _ = self._beside(self.split(inputs))
         distinct = [bags, table] if self.bags and not self.reads_files else [bags, encoded, table]
-        found = [part.signatures(own, salt) for part, own in distinct if part]
+        found = [part.signatures(own) for part, own in distinct if part]
         return np.choose(-np.arange(1, found[0].shape[1] + 1) % len(found), found)
 
     def count_cut(self, inputs: Any) -> int:
@@ -239,6 +239,12 @@ class CombinedKind(InputKind):
 
         features = inputs.drop(columns=list(mains))
         return digest.add(features, place=("features",)) if features.shape[1] else digest
+
+    def row_contents(self, inputs: pd.DataFrame, schema: Schema) -> Iterable[bytes]:
+        mains = self._mains(schema)
+        parts = [kind.row_contents(inputs[name].to_numpy(), own) for name, (kind, own) in mains.items()]
+        features = inputs.drop(columns=list(mains))
+        return map(b"".join, zip(*parts, *[contents_of(features)] * bool(features.shape[1])))
 
     def _mains(self, schema: Schema) -> dict[str, tuple[InputKind, Schema]]:
         """By the column of the rows' frame that holds them."""

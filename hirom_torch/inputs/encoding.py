@@ -57,7 +57,7 @@ def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: t
 
 
 def _batches(lengths: np.ndarray | None, rows: int, batch_size: int, device: torch.device) -> list[np.ndarray]:
-    """Each process starts with its own share, and then finds the others' in the cache."""
+    """Each process starts with its own share, and then finds in the cache those of its machine's other processes."""
     order = np.arange(rows) if lengths is None else np.argsort(lengths, kind="stable")  # less padding
     size = batch_size * (1 if device.type == "cpu" else 8)
     batches = [order[start : start + size] for start in range(0, len(order), size)]

@@ -19,10 +19,11 @@ from ..data.datasets import cache_folder
 from .base import Preprocessor
 
 MOST_BYTES = 2 << 30  # past which the oldest features go
+KEPT_SECONDS = 30 * 24 * 3_600
 
 
 class FeatureCache:
-    """Only its owner can read it, and several processes can share it. A fit never fails for want of it.
+    """Only its owner can read it, and the processes of one machine can share it. A fit never fails for want of it.
 
     `HIROM_FEATURES` names another folder, or is `off`.
     """
@@ -36,12 +37,13 @@ class FeatureCache:
         self.encoder_key = _encoder_key(encoder, preprocessor, precision)
         self.path = Path(folder) / "vectors"
         with self._giving_up():
-            for unbounded in Path(folder).glob("[0-9a-f]" * 32 + ".sqlite"):  # of earlier releases, open to all
-                unbounded.unlink(missing_ok=True)
-
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.path.chmod(0o700)
-            self.store = diskcache.Cache(self.path, size_limit=MOST_BYTES)
+            self.store = diskcache.Cache(self.path, size_limit=MOST_BYTES, sqlite_secure_delete=True)
+            if self.store.get("kept_seconds") != KEPT_SECONDS:  # then its entries might never expire
+                self.store.clear()
+                self.store.set("kept_seconds", KEPT_SECONDS)
+            self.store.expire()
 
     def read(self, keys: Sequence[bytes]) -> dict[bytes, np.ndarray]:
         found = {}
@@ -54,7 +56,7 @@ class FeatureCache:
         if self.store is not None:
             with self._giving_up(), self.store.transact():
                 for key, vector in vectors.items():
-                    self.store.set(self.encoder_key + key, vector.tobytes())
+                    self.store.set(self.encoder_key + key, vector.tobytes(), expire=KEPT_SECONDS)
 
     def close(self) -> None:
         if self.store is not None:

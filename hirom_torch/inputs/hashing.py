@@ -43,13 +43,13 @@ def hash_ngrams(
     return _hash_texts(codes, classes, ends, *runs, reads_all)
 
 
-def text_signatures(texts: np.ndarray, salt: int, is_sequence: bool = False) -> np.ndarray:
+def text_signatures(texts: np.ndarray, is_sequence: bool = False) -> np.ndarray:
     """From their words, word pairs and runs of characters. A sequence has so few letters that it needs long runs."""
     runs = (10, 10) if is_sequence else (4, 4)
     parts = [copies.NO_SIGNATURES]
     for start in range(0, len(texts), SIGNED_AT_ONCE):
         openings = [text[:SIGNED_CHARACTERS] for text in texts[start : start + SIGNED_AT_ONCE]]
-        parts.append(copies.of_sets(*hash_ngrams(openings, runs), salt))
+        parts.append(copies.of_sets(*hash_ngrams(openings, runs)))
     return np.concatenate(parts)
 
 

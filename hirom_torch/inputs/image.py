@@ -76,7 +76,7 @@ class ImagePreprocessor(Preprocessor):
     def content_of(self, row: Any) -> bytes:
         return b"".join(map(_content_of, images.images_in(row)))
 
-    def signatures(self, inputs: np.ndarray, salt: int) -> np.ndarray:
+    def signatures(self, inputs: np.ndarray) -> np.ndarray:
         """From a small copy of the first, with its brightness and contrast evened out, and from its mean colour."""
         small = np.zeros((len(inputs), THUMBNAIL, THUMBNAIL, 3))
         for row, item in enumerate(progress("Comparing images", inputs)):
@@ -87,7 +87,7 @@ class ImagePreprocessor(Preprocessor):
         colours = small.mean((1, 2), keepdims=True)
         patterns = (small - colours).reshape(len(small), -1)
         patterns /= np.linalg.norm(patterns, axis=1, keepdims=True) + 1
-        return copies.of_points(np.hstack([patterns, colours[:, 0, 0] / 512]), COPY_DISTANCE, salt)
+        return copies.of_points(np.hstack([patterns, colours[:, 0, 0] / 512]), COPY_DISTANCE)
 
     def example(self) -> Example:
         if not self.takes_any_number:
@@ -172,6 +172,9 @@ class ImageKind(InputKind):
             else:
                 digest.add(image if isinstance(image, bytes) else np.asarray(image))
         return digest
+
+    def row_contents(self, inputs: np.ndarray, schema: Schema) -> Iterable[bytes]:
+        return (b"".join(map(_content_of, images.images_in(item))) for item in inputs)
 
 
 def _item_of(cells: Iterable[Any], folder: Path = Path()) -> Any:

@@ -115,8 +115,8 @@ class NgramPreprocessor(BagPreprocessor):
     def of_inputs(self, inputs: np.ndarray) -> Bags:
         return self.batch(inputs)
 
-    def signatures(self, inputs: np.ndarray, salt: int) -> np.ndarray:
-        return text_signatures(inputs, salt, self.of_sequences)
+    def signatures(self, inputs: np.ndarray) -> np.ndarray:
+        return text_signatures(inputs, self.of_sequences)
 
     def matrix(self, texts: Any) -> scipy.sparse.csr_array:
         """A row of length 1 for each text."""

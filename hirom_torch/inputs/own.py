@@ -112,8 +112,8 @@ class FunctionPreprocessor(Preprocessor):
             )
         return self.function(list(map(self._as_expected, self.accept(prepared))))
 
-    def signatures(self, inputs: Any, salt: int) -> Any:
-        return copies.of_exact((cell_text(row).encode(errors="replace") for row in self.accept(inputs)), salt)
+    def signatures(self, inputs: Any) -> Any:
+        return copies.of_exact(cell_text(row).encode(errors="replace") for row in self.accept(inputs))
 
     def example(self) -> Example:
         raise InputError("a function of your own prepares this model's inputs: call hr.export with an example batch")

@@ -10,7 +10,6 @@ import pandas as pd
 from scipy.special import logit
 from torch import Tensor
 
-from ..data import copies
 from ..data.features import conform
 from ..data.labels import matching_columns
 from ..data.options import ReadOptions, as_list
@@ -22,7 +21,8 @@ from .table import TableKind
 
 SCORE_KINDS = ("softmax", "sigmoid", "logits")
 LEAST = 1e-7  # a probability of 0 would leave nothing to calibrate
-MOST_SUM = 1.05  # of a softmax that was rounded to two digits
+SUM_ERROR = 0.05  # of a softmax that was rounded
+LEAST_ROUNDED_SUM = 0.5  # in whole hundredths, where many small scores become 0
 
 
 @dataclass(eq=False, repr=False)
@@ -57,10 +57,6 @@ class ScoresPreprocessor(Preprocessor):
             scores = logit(scores.clip(LEAST, 1 - LEAST))
         return np.ascontiguousarray(scores.clip(-1e3, 1e3), np.float32)
 
-    def signatures(self, inputs: pd.DataFrame, salt: int) -> np.ndarray:
-        """Different items can have equal scores, so a row is known again only in the same place."""
-        return copies.of_exact((b"%d" % place + row.tobytes() for place, row in enumerate(self.prepare(inputs))), salt)
-
     def _check(self, scores: np.ndarray) -> None:
         is_bad = np.isnan(scores) if self.kind == "logits" else ~((scores >= 0) & (scores <= 1 + 1e-4))
         if is_bad.any():
@@ -68,9 +64,12 @@ class ScoresPreprocessor(Preprocessor):
             expected = "a number" if self.kind == "logits" else "from 0 to 1, unless the scores' kind is logits"
             raise InputError(f"the score {self.columns[column]!r} must be {expected}; found {scores[row, column]}")
 
-        if self.kind == "softmax" and (sums := scores.sum(1)).max(initial=0) > MOST_SUM:
+        sums = scores.sum(1)
+        is_rounded = np.isclose(scores, scores.round(2), rtol=0).all(1)
+        least = np.where(is_rounded, max(LEAST_ROUNDED_SUM, 1 - 0.005 * self.width), 1) - SUM_ERROR
+        if self.kind == "softmax" and len(wrong := sums[(sums < least) | (sums > 1 + SUM_ERROR)]):
             raise InputError(
-                f"a row's scores add up to {sums.max():.3g}, so they are no softmax; "
+                f"a row's scores add up to {wrong[0]:.3g}, so they are no softmax; "
                 "for a probability for each label, set the scores' kind to sigmoid"
             )
 

@@ -20,6 +20,7 @@ from .tokens import for_own_module, load_transformer
 
 PROTEIN_KMERS = (3, 4)  # on validation rows without a close relative, these beat longer ones
 NUCLEOTIDE_KMERS = (8, 9)  # of four letters, shorter ones are in nearly every sequence
+NUCLEOTIDE_SHARE = 0.8  # of the letters; a gene has a few codes for ambiguity, and a protein has about 0.25
 WINDOWS = 8  # of max_tokens each; the rest of a longer sequence is not read
 _SEQUENCE = re.compile(r"[A-Za-z*.-]+")
 _SURE_SEQUENCE = re.compile(r"[A-Z*]{25,}")
@@ -39,7 +40,8 @@ class SequenceKind(InputKind):
         if choice.backbone not in ON_NGRAMS:
             return load_transformer(str(choice.backbone), choice, windows=WINDOWS)
 
-        is_nucleotide = set("".join(inputs[:100])) <= set("ACGTUN")
+        letters = re.sub(r"[*.-]", "", "".join(inputs[:: len(inputs) // 200 + 1]))
+        is_nucleotide = sum(map(letters.count, "ACGTUN")) > NUCLEOTIDE_SHARE * len(letters)
         runs = NUCLEOTIDE_KMERS if is_nucleotide else PROTEIN_KMERS
         return Fitted(
             replace(NgramPreprocessor.fit(inputs, vocabulary=choice.vocabulary, runs=runs), of_sequences=True)

@@ -56,11 +56,11 @@ class SparsePreprocessor(BagPreprocessor):
         kept.data *= self.scales[kept.indices]
         return kept
 
-    def signatures(self, inputs: scipy.sparse.csr_array, salt: int) -> np.ndarray:
+    def signatures(self, inputs: scipy.sparse.csr_array) -> np.ndarray:
         """From each feature with its value, roughly, since rows may all have the same features."""
         sizes = np.rint(4 * np.log2(np.abs(inputs.data) + 1e-30)).astype(np.int64)
         return copies.of_sets(
-            1_000_003 * inputs.indices.astype(np.int64) + 2 * sizes + (inputs.data < 0), inputs.indptr, salt
+            1_000_003 * inputs.indices.astype(np.int64) + 2 * sizes + (inputs.data < 0), inputs.indptr
         )
 
 

@@ -130,8 +130,8 @@ class TablePreprocessor(Preprocessor):
 
         return np.ascontiguousarray(np.hstack(versions + plain) - self.centre)
 
-    def signatures(self, inputs: pd.DataFrame, salt: int) -> np.ndarray:
-        return copies.of_points(self._encode(inputs), self.copy_distance, salt)
+    def signatures(self, inputs: pd.DataFrame) -> np.ndarray:
+        return copies.of_points(self._encode(inputs), self.copy_distance)
 
     def _array_as_frame(self, raw: Any) -> pd.DataFrame:
         array = raw.detach().cpu().numpy() if isinstance(raw, Tensor) else raw

@@ -56,8 +56,8 @@ class TokenPreprocessor(Preprocessor):
         encodings = (encoding for texts in batched(long_texts, 256) for encoding in self.tokenizer.encode_batch(texts))
         return sum(bool(encoding.overflowing) for encoding in encodings)
 
-    def signatures(self, inputs: np.ndarray, salt: int) -> np.ndarray:
-        return text_signatures(inputs, salt, self.of_sequences)
+    def signatures(self, inputs: np.ndarray) -> np.ndarray:
+        return text_signatures(inputs, self.of_sequences)
 
     def lengths(self, inputs: np.ndarray) -> np.ndarray:
         return np.array([len(text) for text in inputs])

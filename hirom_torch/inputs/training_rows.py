@@ -1,18 +1,18 @@
 """The rows of one fit, and which of them belong together."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 
 from .._util.progress import log
 from ..data import copies
 from ..data.holding_out import find_groups
-from ..data.provenance import Provenance, fingerprint
+from ..data.provenance import Digest, Provenance, fingerprint, row_digests
 from ..data.rows import Rows
 from ..data.stream import Stream
 from ..data.targets import encode_targets, encode_unknown
@@ -21,7 +21,6 @@ from ..hierarchy import Hierarchy
 from . import Preprocessor, kind_of
 
 FEWEST_UNSEEN = 20
-MOST_REMEMBERED = 1_000_000  # of streamed rows, to recognise them later
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,8 @@ class TrainingRows:
     Attributes:
         test: Where the test rows are. A fit never reads them.
         stream: A `Stream` of all training rows, if they are not held in memory. `train` is then a sample of them.
-        signatures: After `grouped`, of the training rows.
         groups: After `grouped`, the first row of each training row's group.
+        val_has_twin: After `grouped`, the validation rows that have a near copy among the training rows.
     """
 
     train: Rows
@@ -48,8 +47,8 @@ class TrainingRows:
     workers: int | None
     stream: Stream | None = None
     seed: int = 0
-    signatures: np.ndarray = field(default_factory=lambda: copies.NO_SIGNATURES)
     groups: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    val_has_twin: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
 
     @property
     def count(self) -> int:
@@ -82,7 +81,8 @@ class TrainingRows:
         """With only some of the training rows."""
         return replace(self, train=self.train.take(picks), target=self.target[picks])
 
-    def grouped(self, preprocessor: Preprocessor, salt: int) -> "TrainingRows":
+    def grouped(self, preprocessor: Preprocessor, earlier: Provenance | None = None) -> "TrainingRows":
+        """With its near copies found. An `earlier` model's rows are twins too."""
         named = self.train.groups
         if named is not None and len(set(named)) == 1 and len(named) > 1:
             raise InputError(
@@ -91,49 +91,39 @@ class TrainingRows:
         if not len(self.train):
             return self
 
-        signatures = preprocessor.signatures(self.train.inputs, salt)
-        return replace(self, signatures=signatures, groups=find_groups(named, signatures))
-
-    def without_copies_in_val(self, preprocessor: Preprocessor, seen: Provenance) -> "TrainingRows":
-        """A validation row says nothing if its twin is learned. If too few are left, training rows are held out."""
+        signatures = preprocessor.signatures(self.train.inputs)
+        rows = replace(self, groups=find_groups(named, signatures))
         if not self.val:
-            return self
+            return rows
 
-        learned = seen.including((), self.signatures_with_groups(seen.salt)).learned
-        likeness = likeness_of(self.val, preprocessor, seen.salt, learned)
+        of_val = preprocessor.signatures(self.val.inputs)
+        has_twin = np.isin(digests_of(self.val, earlier.salt), earlier.learned) if earlier else False
+        shares_group = np.zeros(len(self.val), bool)
+        for chunk in self.stream.chunks("Comparing rows") if self.stream else [self.train]:
+            has_twin |= copies.has_copy_in(of_val, preprocessor.signatures(chunk.inputs) if self.stream else signatures)
+            shares_group |= _shares_a_group(self.val, chunk)
+        return rows._with_val(np.flatnonzero(~shares_group), has_twin)
+
+    def _with_val(self, kept: np.ndarray, has_twin: Any) -> "TrainingRows":
+        """If too few validation rows are new to the model, training rows are held out in their place."""
+        assert self.val is not None
+        if len(kept) < len(self.val):
+            log.info("%s validation rows are left out: training has their groups.", f"{len(self.val) - len(kept):,}")
+        if (~has_twin[kept]).sum() >= min(FEWEST_UNSEEN, len(self.val)):
+            return replace(self, val=self.val.take(kept), val_target=self.val_target[kept], val_has_twin=has_twin[kept])
+
+        problem = "nearly all validation rows are near copies of training rows, or share their groups"
         if self.stream:
-            return self._without_copies_in_stream(self.val, likeness, preprocessor, seen.salt)
+            raise InputError(f"{problem}; give others with --data.val")
+        log.info("Training rows are held out, since %s.", problem)
+        return replace(self, val=None, val_target=None)
 
-        unseen = np.flatnonzero(likeness == 0)
-        if left_out := len(self.val) - len(unseen):
-            log.info("%s validation rows are left out: they are near copies of training rows.", f"{left_out:,}")
-        if left_out and len(unseen) < FEWEST_UNSEEN:
-            return replace(self, val=None, val_target=None)
-        return replace(self, val=self.val.take(unseen), val_target=self.val_target[unseen])
-
-    def _without_copies_in_stream(
-        self, val: Rows, likeness: np.ndarray, preprocessor: Preprocessor, salt: int
-    ) -> "TrainingRows":
-        """The same pass gathers the signatures by which the model will know its training rows."""
-        assert self.stream is not None
-        of_val = preprocessor.signatures(val.inputs, salt)
-        step = math.ceil(self.count / MOST_REMEMBERED)
-
-        remembered = []
-        for rows in self.stream.chunks("Comparing rows"):
-            signatures = preprocessor.signatures(rows.inputs, salt)
-            likeness += copies.likeness_to(of_val, signatures[~copies.is_common(signatures)])
-            remembered.append(signatures[::step].copy())
-
-        unseen = np.flatnonzero(likeness == 0)
-        if len(unseen) < min(FEWEST_UNSEEN, len(val)):
-            raise InputError("nearly all validation rows are near copies of training rows; give others with --data.val")
-        return replace(
-            self, val=val.take(unseen), val_target=self.val_target[unseen], signatures=np.concatenate(remembered)
-        )
-
-    def signatures_with_groups(self, salt: int) -> np.ndarray:
-        return np.concatenate([self.signatures, copies.distinct(_of_group_names(self.train, salt)[0])])
+    def seen_by(self, provenance: Provenance) -> Provenance:
+        """With these rows added."""
+        chunks = self.stream.chunks("Noting rows") if self.stream else [self.train]
+        learned = np.concatenate([digests_of(chunk, provenance.salt) for chunk in chunks])
+        calibrated = digests_of(self.val, provenance.salt) if self.val else learned[:0]
+        return provenance.including(self.fingerprints, learned, calibrated)
 
     def report_groups(self) -> None:
         sizes = np.bincount(self.groups)
@@ -144,7 +134,7 @@ class TrainingRows:
                 if self.train.groups is None
                 else "rows that share a name or are near copies"
             )
-            log.info("%s of %s, each of which is held out whole.", found, why)
+            log.info("%s of %s.", found, why)
 
     @cached_property
     def fingerprints(self) -> tuple[str, ...]:
@@ -153,27 +143,27 @@ class TrainingRows:
         return tuple(fingerprint(target, kind.digest(rows.inputs, rows.schema)) for rows, target in sets)
 
     @property
+    def identities(self) -> list[str]:
+        """The fingerprints, with all else that changes what is learned. Only the same rows may resume a fit."""
+        identities = []
+        for rows, own in zip((self.train, self.val), self.fingerprints):
+            assert rows is not None
+            extras = (rows.weights, rows.unknown, rows.groups, self.stream and self.stream.checksum)
+            identities.append(f"{own}:{Digest().add(extras).hexdigest()}")
+        return identities
+
+    @property
     def salt(self) -> int:
-        """For signatures, so that those of two models cannot be compared."""
+        """For the digests of rows, so that those of two models cannot be compared."""
         return int(self.fingerprints[0].partition(":")[2][:12], 16)
 
 
-def signatures_of(rows: Rows, preprocessor: Preprocessor | None, salt: int) -> np.ndarray | None:
-    return preprocessor.signatures(rows.inputs, salt) if preprocessor else None
+def digests_of(rows: Rows, salt: int) -> np.ndarray:
+    return row_digests(kind_of(rows.schema).row_contents(rows.inputs, rows.schema), salt)
 
 
-def likeness_of(rows: Rows, preprocessor: Preprocessor, salt: int, seen: np.ndarray) -> np.ndarray:
-    """As `copies.likeness_to`, where a row of a group that was seen counts as seen."""
-    likeness = copies.likeness_to(preprocessor.signatures(rows.inputs, salt), seen)
-    of_names, named = _of_group_names(rows, salt)
-    if len(named):
-        likeness[named] = np.maximum(likeness[named], copies.likeness_to(of_names, seen) == 1)
-    return likeness
-
-
-def _of_group_names(rows: Rows, salt: int) -> tuple[np.ndarray, np.ndarray]:
-    """Their signatures, and the rows that have one. Only a column names the same groups in every file."""
-    has_names = rows.groups is not None and rows.schema.options.group_column
-    named = np.flatnonzero(rows.groups != "") if has_names else np.zeros(0, int)
-    names = (rows.groups[row].encode(errors="replace") for row in named)  # type: ignore[index]
-    return copies.of_exact(names, salt), named
+def _shares_a_group(rows: Rows, others: Rows) -> Any:
+    """Only a column names the same groups in every file."""
+    if rows.groups is None or others.groups is None or not rows.schema.options.group_column:
+        return False
+    return pd.Index(rows.groups).isin(set(others.groups) - {""})

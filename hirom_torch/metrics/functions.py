@@ -166,14 +166,17 @@ class PrecisionCurve:
         return 2 * self.hits / (self.reached + self.positives.sum())
 
 
-def precision_curve(batches: Iterable[tuple[Tensor, Tensor]], true_scores: np.ndarray | None = None) -> PrecisionCurve:
-    """From pairs of marginals and target, which are read twice unless the true labels' scores are given."""
-    if true_scores is None:
-        true_scores = np.concatenate([marginals[target].detach().cpu().numpy() for marginals, target in batches])
+def precision_curve(batches: Iterable[tuple[Tensor, Tensor]], row_weights: np.ndarray | None = None) -> PrecisionCurve:
+    """From pairs of marginals and target, which are read twice."""
+    true_cells = [(marginals[target].detach().cpu(), target.sum(-1).cpu()) for marginals, target in batches]
+    true_scores, sizes = (torch.cat(parts).numpy() for parts in zip(*true_cells))
+    curve = PrecisionCurve(true_scores, None if row_weights is None else row_weights.repeat(sizes))
 
-    curve = PrecisionCurve(true_scores)
+    start = 0
     for marginals, _ in batches:
-        curve.count(marginals.detach().cpu().numpy())
+        weights = None if row_weights is None else torch.from_numpy(row_weights[start : start + len(marginals)])
+        curve.count(marginals.detach().cpu().numpy(), weights)
+        start += len(marginals)
     return curve
 
 

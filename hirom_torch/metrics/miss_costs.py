@@ -14,8 +14,9 @@ Batches = Iterable[tuple[Tensor, Tensor]]
 
 
 def miss_cost_for_f1(batches: Batches) -> float:
-    """The miss cost with the best micro-F1. `batches` is read twice."""
-    return best_f1_miss_cost(precision_curve(batches, _true_cells(batches)[0]))
+    """The miss cost with the best micro-F1. `batches` is read several times."""
+    _true_cells(batches)  # which checks them
+    return best_f1_miss_cost(precision_curve(batches))
 
 
 def miss_cost_for_size(batches: Batches, mean_labels: float) -> float:

@@ -81,7 +81,7 @@ class RankAccumulator:
             return float(((ranks <= k) / np.log2(ranks + 1) / ideal) @ self.weights[row] / len(sizes))
 
         return {
-            "accuracy": float(np.average((best == 1) & (sizes == 1), weights=self.weights)),
+            "accuracy": float(np.average(best == 1, weights=self.weights)),
             **{f"precision_at_{k}": float((ranks <= k) @ self.weights[row] / k / len(sizes)) for k in (1, 3, 5)},
             **{f"ndcg_at_{k}": ndcg(k) for k in (5, DEEPEST_RANK)},
             "mrr": float(np.average(1 / best, weights=self.weights)),

@@ -15,7 +15,7 @@ from .._util.devices import choose_device
 from .._util.files import PathLike
 from ..backbones.lora import add_lora, with_lora_merged
 from ..costs import PerLabel, check_miss_cost, per_label
-from ..data.hugging_face import as_frame_if_dataset
+from ..data.hugging_face import as_frame_if_table
 from ..data.provenance import Provenance
 from ..data.rows import Rows, Schema, take
 from ..decoding import decode, default_rule
@@ -205,7 +205,7 @@ class HierarchicalClassifier(ProbabilityModel):
         """From raw inputs to label names.
 
         Args:
-            raw: Texts, sequences, images, an array, a sparse matrix, a DataFrame or dictionaries, as in training.
+            raw: Texts, sequences, images, an array, a sparse matrix, a table or dictionaries, as in training.
             most_specific: Whether to leave out the ancestors of other answers.
             only: Branches to answer from.
             exclude: Branches never to answer from.
@@ -235,7 +235,7 @@ class HierarchicalClassifier(ProbabilityModel):
         """Order labels by the probability that each is one of a row's most specific.
 
         Args:
-            raw: Texts, sequences, images, an array, a sparse matrix, a DataFrame or dictionaries, as in training.
+            raw: Texts, sequences, images, an array, a sparse matrix, a table or dictionaries, as in training.
             k: How many labels a row.
             only: Branches to answer from.
             exclude: Branches never to answer from.
@@ -259,7 +259,7 @@ class HierarchicalClassifier(ProbabilityModel):
         """From raw inputs to conditional probabilities. A request that memory cannot hold is refused.
 
         Args:
-            raw: Texts, sequences, images, an array, a sparse matrix, a DataFrame or dictionaries, as in training.
+            raw: Texts, sequences, images, an array, a sparse matrix, a table or dictionaries, as in training.
 
         Returns:
             `probs` of shape (rows, labels), on the model's device.
@@ -297,11 +297,11 @@ class HierarchicalClassifier(ProbabilityModel):
 
     def accept(self, raw: Any) -> Any:
         """Check what `predict` is given, and give it the form that readers return."""
-        raw = as_frame_if_dataset(raw)
         if is_prepared(raw):
             return Prepared.of(raw, self.slope.dtype)
 
         self._find_preparation()
+        raw = as_frame_if_table(raw, self.schema.columns if self.schema else ())
         if self.schema and _is_records(raw):
             raw = kind_of(self.schema).select_records([raw] if isinstance(raw, dict) else raw, self.schema)
         elif self.schema and isinstance(raw, pd.DataFrame):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from ..backbones import Linear
 from ..data.options import ReadOptions
@@ -15,7 +16,7 @@ from .classifier import HierarchicalClassifier
 
 def from_scores(
     hierarchy: Hierarchy,
-    columns: Sequence[str] | Mapping[str, str],
+    columns: Sequence[str] | Mapping[Any, str],
     kind: str = "softmax",
     *,
     exclusive: bool | None = None,
@@ -28,7 +29,8 @@ def from_scores(
     Args:
         hierarchy: The labels.
         columns: The label of each of the classifier's outputs, in their order, such as its `classes_`. They may share
-            a prefix, such as `p_`. Or a dictionary from each column's name to its label.
+            a prefix, such as `p_`. Or a dictionary to each label from its column's name, or from its output's
+            number, as a model's `id2label` is.
         kind: `softmax` for probabilities that add up to 1, `sigmoid` for a probability for each label, or `logits`.
         exclusive: For `logits`, whether they go under a softmax. Default: true.
         miss_cost: What `decode` uses unless told otherwise.
@@ -44,6 +46,9 @@ def from_scores(
         raise InputError(f"the scores' kind must be {', '.join(SCORE_KINDS)}; found {kind!r}")
     if isinstance(columns, str) or not len(columns):
         raise InputError("columns must name the label of each score")
+
+    if isinstance(columns, Mapping) and all(str(key).isdecimal() for key in columns):
+        columns = {key: columns[key] for key in sorted(columns, key=int)}
 
     is_softmax = kind == "softmax" or (kind == "logits" and exclusive is not False)
     if not is_softmax and not hierarchy.conditioning:

@@ -87,6 +87,8 @@ class Predictor:
                 with full_precision(model.device):
                     found = head.predictions(features, fold, model.slope, model.shift)
 
+            if head.lists_labels and head.ranks_by_itself and not isinstance(x, Precomputed):
+                found = self._past_candidates(found, x)
             found = found.within(self.branches) if self.branches else found
             if familiarity:
                 found.familiarity = familiarity(head, features, inputs)
@@ -120,6 +122,21 @@ class Predictor:
         with evaluating(model):
             batches = [model(to_device(x, model.device)) for _, x in self.input_batches(inputs)]
         return torch.cat([model.slope.new_zeros(0, len(model.hierarchy)), *batches])
+
+    def _past_candidates(self, found: Predictions, x: Any) -> Predictions:
+        """More labels may be asked for than a row has candidates, or those of a branch in which it has none."""
+        backbone: Any = self.model.backbone
+        if self.branches:
+            return found.with_tail(*to_device(backbone.likeliest(x, len(found.hierarchy)), torch.device("cpu")))
+
+        is_candidate = (found.specific > 0) & found.in_places(found.hierarchy.leaves)
+        if int(is_candidate.sum(1).min()) >= self.k:
+            return found
+
+        # Below every candidate, so that the ranking starts the same for any k.
+        probabilities, labels = to_device(backbone.likeliest(x, min(self.k, len(found.hierarchy))), torch.device("cpu"))
+        least = found.specific.masked_fill(~is_candidate, 1).amin(1, keepdim=True)
+        return found.with_tail(probabilities * least, labels)
 
     def _goes_by_threshold(self) -> bool:
         hierarchy = self.model.hierarchy

@@ -5,6 +5,7 @@ A new scorer is a subclass of `Scorer`, and a line in `SCORERS`.
 
 from .backbone import Scorers
 from .base import Prior, Scorer
+from .centroids import Centroids
 from .coverage import Coverage
 from .forest import Forest
 from .label_tree import LabelTree
@@ -22,6 +23,7 @@ __all__ = ["SCORERS", "Features", "Prior", "Problem", "Scorer", "Scorers"]
 SCORERS: dict[str, type[Scorer]] = {
     "linear": Linear,
     "label_tree": LabelTree,
+    "centroids": Centroids,
     "regression": Regression,
     "forest": Forest,
     "network": Network,

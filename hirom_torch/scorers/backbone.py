@@ -95,6 +95,10 @@ class Scorers(MultiView):
     def listed(self, x: Any) -> Scores:
         return self.of_candidates(self.features(self.views(x)))
 
+    def likeliest(self, x: Any, k: int) -> tuple[Tensor, Tensor]:
+        """By the first scorer alone, whether they are candidates or not."""
+        return next(iter(self.scorers.values())).likeliest(self.features(self.views(x)), k)
+
     def of_all_nodes(self, features: Features) -> Scores:
         with full_precision(features.dense.device):
             scores = [scorer(features).float() for scorer in self.scorers.values()]

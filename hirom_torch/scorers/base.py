@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..backbones import Fixed
+from ..batch import as_evidence
 from ..heads.nodes import Nodes
 from ..heads.shared import log_odds
 from .problem import Changes, Features, Fold, Problem
@@ -47,6 +48,7 @@ class Scorer(Fixed, ABC):
         priors: One for each score that it gives.
         settings: Values for the fit to choose among: the usual one, and then runs of others that lead away from it.
         needs_rows: False for a scorer that can do with the labels' names alone.
+        keeps_rows: Whether it holds a record of each training row. A model then has it only on request.
         lists_cells: Whether it has `cells`.
         familiar_source: Which of its scores, if any, is low for every label in a row unlike those of training.
         reads_words: Whether it needs `Features.words`, which take time to find.
@@ -55,6 +57,7 @@ class Scorer(Fixed, ABC):
     priors: ClassVar[Sequence[Prior]] = [Prior(5.0)]
     settings: ClassVar[Sequence[Any]] = [None]
     needs_rows: ClassVar[bool] = True
+    keeps_rows: ClassVar[bool] = False
     lists_cells: ClassVar[bool] = False
     familiar_source: ClassVar[int | None] = None
     reads_words: ClassVar[bool] = False
@@ -81,6 +84,11 @@ class Scorer(Fixed, ABC):
     def cells(self, features: Features) -> Cells:
         """What `forward` gives, on a CPU and without visiting every node."""
         raise NotImplementedError
+
+    def likeliest(self, features: Features, k: int) -> tuple[Tensor, Tensor]:
+        """Rough probabilities of each row's `k` best labels, and those labels. They rank what is no candidate."""
+        scores = self(features)[:, 0].index_select(1, self.nodes.ending)
+        return (LOG_ODDS_RANGE * (scores - 1)).sigmoid().topk(k)
 
     @classmethod
     def cross_fit(cls, problem: Problem, folds: Sequence[Fold]) -> list[Self]:
@@ -132,9 +140,12 @@ class Scorer(Fixed, ABC):
         is_ending = self.nodes.is_ending[:-1]
         scores = self(held.features(rows))[:, 0, is_ending]
         truth = torch.from_numpy(held.target[rows].toarray())[:, is_ending]
+        weighted_truth = truth * as_evidence(torch.from_numpy(held.weights[rows]).float())[:, None]
 
-        true_scores = scores[truth].sum()
-        sizes = truth.sum(1).float()
+        true_scores = (scores * weighted_truth).sum()
+        sizes = weighted_truth.sum(1)
+        if held.marked_unknown is not None:
+            scores[torch.from_numpy(self.nodes.of_labels(held.marked_unknown[rows]).toarray())[:, is_ending]] = -1
         return min(float((slope * scores).logsumexp(1) @ sizes - slope * true_scores) for slope in SLOPES)
 
 

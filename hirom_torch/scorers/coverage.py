@@ -50,9 +50,6 @@ class Coverage(Scorer):
         self._learn(problem, 0, 0)
 
     def updated(self, problem: Problem, changes: Changes) -> Self:
-        if changes.has_all_rows:
-            return self.fitted(problem)
-
         labels = changes.nodes[: len(problem.nodes.hierarchy)]
         word_counts = self.word_counts.numpy()[:, changes.words] * (changes.words >= 0)
         scorer = type(self)(problem.nodes)
@@ -127,6 +124,8 @@ class Coverage(Scorer):
         for number, batch in enumerate(batches):
             truth = endings[number * size : (number + 1) * size]
             matches = self._shares(batch, truth.shape[0])[:, 1].square().numpy()
+            if studied.marked_unknown is not None:
+                matches[studied.marked_unknown[number * size : (number + 1) * size].toarray()] = 0
             match_counts += [matches.sum(0), truth.multiply(matches).sum(0)]
         self.keep(match_counts=match_counts)
 

@@ -51,10 +51,10 @@ class Forest(Scorer):
 
         options = {"max_features": "sqrt", "max_depth": DEPTH, "random_state": problem.seed % 2**32}
         forest = ExtraTreesRegressor(trees, min_samples_leaf=leaf_rows, n_jobs=torch.get_num_threads(), **options)
-        forest.fit(problem.dense.table.numpy(), _directions(problem.target, problem.seed))
+        forest.fit(problem.dense.table.numpy(), _directions(problem.target, problem.seed), problem.weights)
 
         self._keep_splits([tree.tree_ for tree in forest.estimators_])
-        self._keep_votes(*self._counts(problem), problem.row_counts / len(problem))
+        self._keep_votes(*self._counts(problem), problem.weights @ problem.target / problem.weights.sum())
 
     def forward(self, features: Features) -> Tensor:
         assert features.table is not None
@@ -114,13 +114,14 @@ class Forest(Scorer):
         )
 
     def _counts(self, problem: Problem) -> tuple[scipy.sparse.csr_array, np.ndarray]:
-        """For each leaf, its rows that have each node, and all its rows. Known rows stand in for unknown ones."""
+        """For each leaf, the weight of its rows that have each node, and of all. Known rows stand in for others."""
         assert problem.dense.table is not None
         leaves = self._leaves(problem.dense.table).numpy()
         starts = np.arange(len(leaves) + 1) * leaves.shape[1]
 
         reached = scipy.sparse.csr_array(
-            (np.ones(leaves.size, np.float32), leaves.ravel(), starts), (len(leaves), len(self.threshold))
+            (problem.weights.astype(np.float32).repeat(leaves.shape[1]), leaves.ravel(), starts),
+            (len(leaves), len(self.threshold)),
         )
         by_leaf = reached.T.tocsr()
         counts = by_leaf @ problem.target.astype(np.float32)
@@ -133,7 +134,7 @@ class Forest(Scorer):
         return counts, sizes
 
     def _keep_votes(self, counts: Any, sizes: np.ndarray, rates: np.ndarray) -> None:
-        shares = (1 - PRIOR_SHARE) / len(self.roots) / sizes.clip(min=1)
+        shares = (1 - PRIOR_SHARE) / len(self.roots) / sizes.clip(min=1e-12)
         self.votes = SparseWeights(counts.multiply(shares[:, None]), PRIOR_SHARE * rates)
         self.keep(leaf_rows=sizes.astype(np.float32))
 

@@ -85,7 +85,7 @@ class Linear(Scorer):
         scorer.usual_row = SparseWeights(usual_row)
         blocks = [
             scorer._solve(problem, kept, start, PASSES_OF_UPDATE),
-            scorer._solve(problem, fresh, _from_names(problem, fresh), PASSES, not changes.has_all_rows),
+            scorer._solve(problem, fresh, _from_names(problem, fresh), PASSES, with_usual=True),
         ]
 
         place = np.append(np.argsort(np.argsort(~is_kept, kind="stable")), len(asked))
@@ -94,6 +94,7 @@ class Linear(Scorer):
 
     def _solve(self, problem: Problem, nodes: np.ndarray, start: Svms, passes: int, with_usual: bool = False) -> Svms:
         x = _matrix(problem)
+        costs = self.config["setting"] * np.append(problem.row_weights, [1.0] * USUAL_COPIES * with_usual)
         if with_usual:
             x = scipy.sparse.vstack([x, *[self.usual_row.matrix().T] * USUAL_COPIES], format="csr")
 
@@ -103,7 +104,7 @@ class Linear(Scorer):
         for sets in (target, unknown):
             if sets is not None:
                 sets.resize((x.shape[0], len(nodes)))
-        return fit_svms(x, target, self.config["setting"] * problem.row_weight, start, passes, unknown)
+        return fit_svms(x, target, costs, start, passes, unknown)
 
     def _store(self, problem: Problem, blocks: list[Svms], column_of_node: np.ndarray) -> None:
         """A last column of zeros serves the nodes that have no SVM."""
@@ -130,7 +131,7 @@ class _ByGram(Linear):
             signs[problem.unknown[:, asked].toarray()] = 0
 
         gram, start_scores = (weights.product(as_bags(bags)) for weights in (self.rows, self.weights))
-        duals = duals_by_gram(gram, torch.from_numpy(signs), start_scores, self.config["setting"] * problem.row_weight)
+        duals = duals_by_gram(gram, torch.from_numpy(signs), start_scores, self.config["setting"] * problem.row_weights)
         self.keep(duals=duals, column_of_node=column_of_node)
 
     def forward(self, features: Features) -> Tensor:

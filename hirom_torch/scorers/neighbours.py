@@ -9,22 +9,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._util.jit import kernel
 from ..backbones import SparseWeights
 from ..heads.nodes import Nodes
-from ..inputs.bags import as_bags
+from ..inputs.bags import as_bags, heaviest
 from .base import Cells, Prior, Scorer
 from .problem import Changes, Features, Problem
 
 VOTERS = 10
+VOTERS_ON_UNKNOWN = 50
+ROWS_AT_ONCE = 500
 FADING = 0.05  # of a similarity: a row this near the first that has no vote fades out, so that ties decide nothing
 ALL_TIED = 1e-5  # as where a text has many copies, and then none fades
 SAME_ROW = 0.9
 MOST_ROWS = 200_000
 MOST_ENTRIES = 8_000_000
 KEPT_FEATURES = 96  # of a row; a sequence keeps all its k-mers
-SLOTS = 1 << 17
-LONGEST_LIST = 300  # a slot that more rows have says little, and would take most of the time
+LONGEST_LIST = 300  # a feature that more rows have says little, and would take most of the time
 
 
 class _Neighbours(Scorer):
@@ -32,6 +32,7 @@ class _Neighbours(Scorer):
     nearest row that has the node."""
 
     priors = [Prior(1, 0.5), Prior(2)]
+    keeps_rows = True
     lists_cells = True
     familiar_source = 1
 
@@ -69,27 +70,51 @@ class _Neighbours(Scorer):
         similarities, outside = similarities[:, :-1], similarities[:, -1:]
 
         lead = similarities[:, :1] - outside
-        faded = (similarities - outside) / (torch.minimum(FADING * similarities, lead) + 1e-9)
+        faded = (similarities - outside) / torch.minimum(FADING * similarities, lead).clamp(min=1e-9)
         similarities = similarities * torch.where(lead < ALL_TIED, 1, faded.clamp(max=1))
 
-        weights = similarities**3
+        count = similarities.shape[1]
+        weights = similarities**3 * self.row_weights[voters[:, :count]]
         weights = weights / weights.sum(1, keepdim=True).clamp(min=1e-12)
 
-        count = similarities.shape[1]
         voters = voters[:, :count].flatten()
         each_alone = torch.arange(voters.shape[0], device=voters.device)
         found = self.targets.entries((voters, each_alone, weights.flatten()))
         voter, nodes, votes = (torch.cat(parts) for parts in zip(*found))
         return [voter // count, nodes, votes, similarities.flatten().index_select(0, voter)]
 
-    def _merged_targets(self, problem: Problem, changes: Changes, kept: np.ndarray) -> SparseWeights:
-        earlier = (self.targets.matrix()[kept] @ changes.node_map() @ problem.nodes.lineages) > 0
-        return SparseWeights(scipy.sparse.vstack([earlier, problem.target]))
+    def _keep_targets(self, problem: Problem) -> None:
+        target = problem.target
+        if problem.marked_unknown is not None:
+            guesses = [
+                self._guess_unknown(problem, slice(row, row + ROWS_AT_ONCE))
+                for row in range(0, len(problem), ROWS_AT_ONCE)
+            ]
+            target = target + scipy.sparse.vstack(guesses)
+
+        self.targets = SparseWeights(target)
+        self.keep(row_weights=problem.weights.astype(np.float32))
+
+    def _guess_unknown(self, problem: Problem, rows: slice) -> scipy.sparse.csr_array:
+        """A cell that nobody checked is on if it is in most of the nearest rows in which somebody did."""
+        similarities, voters = self.nearest(problem.features(rows), min(VOTERS_ON_UNKNOWN, len(problem)))
+        starts = np.arange(len(voters) + 1) * voters.shape[1]
+        arrays = (similarities.clamp(min=0).flatten().numpy() ** 3, voters.flatten().numpy(), starts)
+        votes = scipy.sparse.csr_array(arrays, (len(voters), len(problem)))
+
+        unknown = problem.nodes.of_labels(problem.marked_unknown)
+        lead = (2 * votes @ problem.target + votes @ unknown).multiply(1 / votes.sum(1).clip(min=1e-12)[:, None])
+        return (lead.tocsr() > 1.001).multiply(unknown[rows])
+
+    def _keep_earlier_targets(self, earlier: Self, changes: Changes, kept: np.ndarray) -> None:
+        """Before its own."""
+        closed = (earlier.targets.matrix()[kept] @ changes.node_map() @ self.nodes.lineages) > 0
+        self.targets = SparseWeights(scipy.sparse.vstack([closed, self.targets.matrix()]))
+        self.keep(row_weights=torch.cat([earlier.row_weights[kept], self.row_weights]))
 
 
 class Neighbours(_Neighbours):
-    """By the cosine of their bags. Of a text it keeps only the heaviest n-grams, in no order, and each as one of
-    `SLOTS` that many share, so that the text cannot be read back."""
+    """By the cosine of their bags. Much of a text can be read back from the n-grams that it keeps."""
 
     def __init__(self, nodes: Nodes, **config: object) -> None:
         super().__init__(nodes, **config)
@@ -100,29 +125,19 @@ class Neighbours(_Neighbours):
         return problem.bags is not None and len(problem) <= MOST_ROWS
 
     def fit(self, problem: Problem) -> None:
-        self.keep(slots=_slots(problem))
-        self.memory = SparseWeights(self._remembered(problem).T)
-        self.targets = SparseWeights(problem.target)
+        self.memory = SparseWeights(_remembered(problem).T)
+        self._keep_targets(problem)
 
     def nearest(self, features: Features, k: int) -> tuple[Tensor, Tensor]:
         assert features.bags is not None
-        indices, starts, values = features.bags
-        return self.memory.largest((self.slots[indices].long(), starts, values), k)
+        return self.memory.largest(features.bags, k)
 
     def updated(self, problem: Problem, changes: Changes) -> Self:
         """A row that comes again replaces its earlier self, and so its earlier labels."""
-        scorer = type(self)(problem.nodes, **self.config)
-        earlier = self.memory.matrix().T.tocsr()
+        scorer = self.fitted(problem)
+        rows = scorer.memory.matrix().T.tocsr()
+        earlier = (changes.feature_map() @ self.memory.matrix()).T.tocsr()
 
-        slots = _slots(problem)
-        is_known = changes.features >= 0
-        if problem.keeps_whole_rows:
-            slots[~is_known] = earlier.shape[1] + np.arange((~is_known).sum())
-        slots[is_known] = self.slots.numpy()[changes.features[is_known]]
-        scorer.keep(slots=slots)
-
-        rows = scorer._remembered(problem)
-        earlier.resize((earlier.shape[0], rows.shape[1]))
         similarities, nearest = SparseWeights(earlier.T).largest(as_bags(rows), 1)
         lengths = torch.from_numpy(np.sqrt(earlier.power(2).sum(1)))[nearest[:, 0]]
         is_same = similarities[:, 0] > SAME_ROW * lengths * torch.from_numpy(np.sqrt(rows.power(2).sum(1)))
@@ -130,23 +145,8 @@ class Neighbours(_Neighbours):
         kept = np.setdiff1d(np.arange(earlier.shape[0]), nearest[is_same, 0].numpy())
         kept = kept[max(0, len(kept) + len(problem) - MOST_ROWS) :]
         scorer.memory = SparseWeights(scipy.sparse.vstack([earlier[kept], rows]).T)
-        scorer.targets = self._merged_targets(problem, changes, kept)
+        scorer._keep_earlier_targets(self, changes, kept)
         return scorer
-
-    def _remembered(self, problem: Problem) -> scipy.sparse.csr_array:
-        bags = problem.bags
-        assert bags is not None
-        most = MOST_ENTRIES // len(problem) if problem.keeps_whole_rows else KEPT_FEATURES
-        slots = self.slots.numpy()
-        width = max(SLOTS, int(slots.max()) + 1)
-
-        is_rare = np.bincount(bags.indices, minlength=bags.shape[1]) <= max(LONGEST_LIST, len(problem) // 200)
-        values, features, starts = _heaviest(
-            bags.data, bags.indices, bags.indptr, is_rare, min(most, MOST_ENTRIES // len(problem))
-        )
-        rows = scipy.sparse.csr_array((values, slots[features], starts), (len(problem), width))
-        rows.sum_duplicates()
-        return rows
 
 
 class EmbeddedNeighbours(_Neighbours):
@@ -160,7 +160,7 @@ class EmbeddedNeighbours(_Neighbours):
     def fit(self, problem: Problem) -> None:
         assert problem.dense.embedding is not None
         self.keep(signs=problem.dense.embedding.T > 0)
-        self.targets = SparseWeights(problem.target)
+        self._keep_targets(problem)
 
     def nearest(self, features: Features, k: int) -> tuple[Tensor, Tensor]:
         assert features.embedding is not None
@@ -174,30 +174,14 @@ class EmbeddedNeighbours(_Neighbours):
         kept = np.flatnonzero([row.tobytes() not in again for row in self.signs.T.numpy()])
 
         scorer.keep(signs=torch.cat([self.signs[:, kept], scorer.signs], dim=1))
-        scorer.targets = self._merged_targets(problem, changes, kept)
+        scorer._keep_earlier_targets(self, changes, kept)
         return scorer
 
 
-def _slots(problem: Problem) -> np.ndarray:
-    assert problem.bags is not None
-    features = np.arange(problem.bags.shape[1], dtype=np.int32)
-    return features if problem.keeps_whole_rows else np.random.default_rng(0).permutation(features) % SLOTS
+def _remembered(problem: Problem) -> scipy.sparse.csr_array:
+    bags = problem.bags
+    assert bags is not None
+    most = min(MOST_ENTRIES // len(problem), bags.shape[1] if problem.keeps_whole_rows else KEPT_FEATURES)
 
-
-@kernel
-def _heaviest(
-    values: np.ndarray, features: np.ndarray, starts: np.ndarray, is_wanted: np.ndarray, most: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Of each row's wanted features, at most so many, as CSR arrays."""
-    kept = np.empty(min(len(values), most * (len(starts) - 1)), np.int64)
-    kept_starts = np.zeros(len(starts), np.int64)
-    for row in range(len(starts) - 1):
-        own = starts[row] + np.flatnonzero(is_wanted[features[starts[row] : starts[row + 1]]])
-        if len(own) > most:
-            own = own[np.argsort(-np.abs(values[own]))[:most]]
-
-        kept_starts[row + 1] = kept_starts[row] + len(own)
-        kept[kept_starts[row] : kept_starts[row + 1]] = own
-
-    kept = kept[: kept_starts[-1]]
-    return values[kept], features[kept], kept_starts
+    is_rare = np.bincount(bags.indices, minlength=bags.shape[1]) <= max(LONGEST_LIST, len(problem) // 200)
+    return scipy.sparse.csr_array(heaviest(bags.data, bags.indices, bags.indptr, is_rare, most), bags.shape)

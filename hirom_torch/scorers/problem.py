@@ -48,10 +48,11 @@ class Problem:
 
     Attributes:
         target: The true nodes of each row.
-        positions: From `hold_out`: for each row a number from 0 to 1, which near copies share.
+        positions: From `hold_out`: for each row a number from 0 to 1, which rows share that are held out together.
+        weights: How much each row counts, with a mean of 1 over the whole fit.
         all_rows: How many rows the whole fit has, of which these may be a part.
         is_large: Whether rows and labels are too many to score every pair of them.
-        keeps_whole_rows: Whether a model may hold its training rows, as it may sequences.
+        keeps_whole_rows: Whether a model holds its training rows unasked, as it does sequences.
         is_trial: Whether a slow scorer may learn only enough to show if it is worth its time.
         marked_unknown: The labels of each row that are marked as not known, if any are.
         unknown_below: Whether a row that stops at an inner label says nothing of the nodes below it.
@@ -62,6 +63,7 @@ class Problem:
     prepared: Parts
     positions: np.ndarray
     row_numbers: np.ndarray
+    weights: np.ndarray
     all_rows: int
     parts: CombinedPreprocessor
     as_features: Callable[[Views], Features]
@@ -80,7 +82,7 @@ class Problem:
         return self.target.shape[0]
 
     def take(self, rows: Any) -> "Problem":
-        by_row = ("target", "prepared", "positions", "row_numbers", "marked_unknown")
+        by_row = ("target", "prepared", "positions", "row_numbers", "weights", "marked_unknown")
         return replace(self, **{name: own[rows] for name in by_row if (own := getattr(self, name)) is not None})
 
     def fold(self, is_held: np.ndarray) -> "Fold":
@@ -99,12 +101,14 @@ class Problem:
         bags = held.bags.copy()
         bags.data *= ((in_all - in_held >= fewest_rows) | in_names)[bags.indices]
         bags.eliminate_zeros()
-        return Fold(learn, replace(held, prepared=replace(held.prepared, bags=unit_rows(bags))))
+
+        lengths = scipy.sparse.diags_array(np.sqrt(held.bags.power(2).sum(1)))  # under 1 for a row without known words
+        return Fold(learn, replace(held, prepared=replace(held.prepared, bags=lengths @ unit_rows(bags))))
 
     @property
-    def row_weight(self) -> float:
+    def row_weights(self) -> np.ndarray:
         """At which a fold's rows pull against a penalty as all rows do, so that its scores have the final scale."""
-        return self.all_rows / max(1, len(self))
+        return self.weights * self.all_rows / self.weights.sum()
 
     def features(self, rows: Any = slice(None)) -> Features:
         return self.as_features(as_views(self.parts, self.prepared[rows]))
@@ -153,17 +157,13 @@ class Fold(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """From an earlier model to today's: for each node, sparse feature and word its earlier number, or -1.
-
-    `has_all_rows` says whether the rows include those that the earlier model learned from.
-    """
+    """From an earlier model to today's: for each node, sparse feature and word its earlier number, or -1."""
 
     nodes: np.ndarray
     features: np.ndarray
     words: np.ndarray
     earlier_nodes: int
     earlier_features: int
-    has_all_rows: bool
 
     def node_map(self) -> scipy.sparse.csr_array:
         """Of shape (earlier nodes, nodes)."""

@@ -1,6 +1,6 @@
 """Softmax regression on an encoder's embedding, which learns only what the labels' names get wrong."""
 
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..heads.shared import NEVER
 from ..hierarchy.passes import graph_of
 from .base import LOG_ODDS_RANGE, Prior, Scorer
 from .problem import Changes, Features, Problem
@@ -41,7 +42,7 @@ class Regression(Scorer):
     def forward(self, features: Features) -> Tensor:
         """An inner label gets no score: the head adds up its endings."""
         logits = features.dense.float() @ self.weights.float()
-        log_probs = logits.masked_fill(~self.can_end, -1e4).log_softmax(1)
+        log_probs = logits.masked_fill(~self.can_end, NEVER).log_softmax(1)
 
         scores = (1 + log_probs / LOG_ODDS_RANGE).clamp(min=0).index_select(1, self.nodes.label[:-1])
         return (scores * self.nodes.is_ending[:-1])[:, None]
@@ -66,7 +67,8 @@ class Regression(Scorer):
         endings = problem.target[:, problem.nodes.ending.numpy()]
         if not problem.unknown_below:
             can_end |= torch.from_numpy(endings.sum(0) > 0)
-        endings = endings[:, can_end.numpy()].astype(np.float32)
+        endings = endings[:, can_end.numpy()].multiply(problem.row_weights[:, None]).tocsr().astype(np.float32)
+        unknown = None if problem.marked_unknown is None else problem.marked_unknown[:, can_end.numpy()]
 
         own = torch.zeros(start.shape, requires_grad=True)
         shared = torch.zeros(len(start), len(names), requires_grad=True)
@@ -78,9 +80,9 @@ class Regression(Scorer):
         def loss() -> Tensor:
             optimizer.zero_grad()
             used = weights()[:, can_end]
-            penalty = (own.square().sum() + shared.square().sum()) / (2 * self.config["setting"] * problem.row_weight)
+            penalty = (own.square().sum() + shared.square().sum()) / (2 * self.config["setting"])
 
-            data_loss, gradient = _cross_entropy(problem.dense.dense, endings, used.detach())
+            data_loss, gradient = _cross_entropy(problem.dense.dense, endings, unknown, used.detach())
             (penalty + (used * gradient).sum()).backward()
             return penalty.detach() + data_loss
 
@@ -100,8 +102,8 @@ def _from_names(problem: Problem) -> Tensor:
     return F.pad(NAME_WEIGHT * names, (0, 0, 0, problem.dense.dense.shape[1] - len(names)))
 
 
-def _cross_entropy(x: Tensor, endings: scipy.sparse.csr_array, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The sum over rows and its gradient, without holding all the logits."""
+def _cross_entropy(x: Tensor, endings: scipy.sparse.csr_array, unknown: Any, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The sum over rows and its gradient, without holding all the logits. `endings` holds the rows' weights."""
     total = torch.zeros(())
     gradient = torch.zeros_like(weights)
     size = max(1, CHUNK_CELLS // weights.shape[1])
@@ -109,13 +111,15 @@ def _cross_entropy(x: Tensor, endings: scipy.sparse.csr_array, weights: Tensor) 
     for start in range(0, len(x), size):
         features = x[start : start + size]
         own = endings[start : start + size]
-        true_cells = tuple(torch.from_numpy(places).long() for places in own.nonzero())
+        truth = torch.from_numpy(own.toarray())
 
-        log_probs = (features @ weights).log_softmax(1)
-        total -= log_probs[true_cells].sum()
+        logits = features @ weights
+        if unknown is not None:
+            logits[torch.from_numpy(unknown[start : start + size].toarray())] = NEVER
+        log_probs = logits.log_softmax(1)
+        total -= (log_probs * truth).sum()
 
-        errors = log_probs.exp_().mul_(torch.from_numpy(own.sum(1))[:, None])
-        errors[true_cells] -= 1
+        errors = log_probs.exp_().mul_(truth.sum(1, keepdim=True)).sub_(truth)
         gradient.addmm_(features.T, errors)
 
     return total, gradient

@@ -30,12 +30,12 @@ class Svms(NamedTuple):
 def fit_svms(
     x: scipy.sparse.csr_array,
     target: scipy.sparse.csc_array,
-    cost: float,
+    costs: np.ndarray,
     start: Svms,
     passes: int = PASSES,
     unknown: scipy.sparse.csc_array | None = None,
 ) -> Svms:
-    """One against the rest for each column of `target`. Weights are drawn to `start`, and not to zero."""
+    """One against the rest for each column of `target`, with a C for each row. Weights are drawn to `start`."""
     if not target.shape[1]:
         return Svms(scipy.sparse.csr_array((x.shape[1], 0), dtype=np.float32), np.zeros(0, np.float32))
 
@@ -56,7 +56,7 @@ def fit_svms(
         entries = start_weights[:, columns].tocoo()
         weights[renumbered[entries.row], entries.col] = entries.data
 
-        solve_duals(*rows, signs, weights, bias, cost, passes)
+        solve_duals(*rows, signs, weights, bias, costs, passes)
         return scipy.sparse.csr_array(_large_weights(weights), weights.shape), bias
 
     size = min(BLOCK, -(-target.shape[1] // torch.get_num_threads()))
@@ -70,12 +70,14 @@ def fit_svms(
     return Svms(weights, np.concatenate([bias for _, bias in fitted]))
 
 
-def duals_by_gram(gram: torch.Tensor, signs: torch.Tensor, start_scores: torch.Tensor, cost: float) -> torch.Tensor:
+def duals_by_gram(
+    gram: torch.Tensor, signs: torch.Tensor, start_scores: torch.Tensor, costs: np.ndarray
+) -> torch.Tensor:
     """The same SVMs from the rows' inner products, by accelerated projected gradient steps.
 
     Returns each row's signed share in each column's weights. With few rows and many features this is far quicker.
     """
-    curvature = gram + BIAS_FEATURE + 0.5 / cost * torch.eye(len(gram))
+    curvature = gram + BIAS_FEATURE + torch.diag(0.5 / torch.from_numpy(costs).float())
     step = 1 / curvature.abs().sum(1, keepdim=True)
     wanted = 1 + signs - start_scores
 
@@ -105,7 +107,7 @@ def solve_duals(
     signs: np.ndarray,
     weights: np.ndarray,
     bias: np.ndarray,
-    cost: float,
+    costs: np.ndarray,
     passes: int,
 ) -> None:
     """A row's sign in a column is 1, -1, or 0 where it teaches nothing.
@@ -116,8 +118,8 @@ def solve_duals(
     duals = np.zeros((count, width), np.float32)
     scores = np.zeros(width, np.float32)
     steps = np.zeros(width, np.float32)
-    ridge = 0.5 / cost
-    active = np.arange(count)
+    visits = np.maximum(costs * count / costs.sum() + 0.5, 1).astype(np.int64)  # heavy rows settle slowly
+    active = np.repeat(np.arange(count), visits)
     np.random.seed(0)  # noqa: NPY002
 
     for done in range(passes):
@@ -125,6 +127,7 @@ def solve_duals(
         for row in active:
             own = slice(begins[row], ends[row])
             scores[:] = bias
+            ridge = 0.5 / costs[row]
             curvature = ridge + BIAS_FEATURE
             for feature, value in zip(features[own], values[own]):
                 curvature += value * value
@@ -138,7 +141,7 @@ def solve_duals(
                 change = max(-gradient / curvature, -duals[row, column])
                 steps[column] = sign * change
                 largest = max(largest, abs(change))
-            if largest < SMALLEST_STEP * min(cost, 1.0):
+            if largest < SMALLEST_STEP * min(costs[row], 1.0):
                 continue
 
             for column in range(width):

@@ -95,7 +95,7 @@ class Batcher:
         started = time.perf_counter()
         try:
             self._answer(lane, parts)
-        except InputError:
+        except Exception:
             self._answer_one_by_one(lane, parts, until=started + 2 * TURN_SECONDS)
         else:
             lane.learn(work, time.perf_counter() - started)
@@ -120,6 +120,8 @@ class Batcher:
                     self._answer(lane, [part])
             except InputError as error:
                 _fail(part.job, BadField(("rows", part.row), str(error)))
+            except Exception as error:
+                _fail(part.job, error)
             if time.perf_counter() > until:
                 return
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 Description = dict[str, Any]
 
@@ -44,6 +44,30 @@ def _from_version_2(saved: Description, tensors: dict[str, Tensor]) -> Descripti
     return saved | {"backbone": {"type": "composite", "config": {}, "parts": parts, "scores": []}}
 
 
+def _from_version_3(saved: Description, tensors: dict[str, Tensor]) -> Description:
+    """It held a signature of each row. Its neighbours had no weights, and looked a feature up by its slot."""
+    for name in ("provenance.learned", "provenance.calibrated"):
+        tensors.pop(name, None)
+
+    for scorer in saved["backbone"].get("scorers", {}).keys() & {"neighbours", "embedded_neighbours"}:
+        own = f"backbone.scorers.{scorer}."
+        tensors[f"{own}row_weights"] = torch.ones(len(tensors[f"{own}targets.starts"]) - 1)
+        if (slots := tensors.pop(f"{own}slots", None)) is not None:
+            _take_rows(tensors, f"{own}memory.", slots)
+    return saved
+
+
+def _take_rows(tensors: dict[str, Tensor], matrix: str, rows: Tensor) -> None:
+    starts = tensors[f"{matrix}starts"]
+    sizes = starts.diff()[rows.long()]
+    new_starts = torch.nn.functional.pad(sizes.cumsum(0), (1, 0))
+
+    entries = torch.arange(int(new_starts[-1])) + (starts[rows.long()] - new_starts[:-1]).repeat_interleave(sizes)
+    tensors[f"{matrix}starts"] = new_starts.int()
+    for name in ("entry_columns", "entry_weights"):
+        tensors[matrix + name] = tensors[matrix + name][entries]
+
+
 def _rename(tensors: dict[str, Tensor], old_start: str, new_start: str) -> None:
     for name in [name for name in tensors if name.startswith(old_start)]:
         tensors[new_start + name.removeprefix(old_start)] = tensors.pop(name)
@@ -53,6 +77,7 @@ def _rename(tensors: dict[str, Tensor], old_start: str, new_start: str) -> None:
 STEPS: dict[int, Callable[[Description, dict[str, Tensor]], Description]] = {
     1: _from_version_1,
     2: _from_version_2,
+    3: _from_version_3,
 }
 
 

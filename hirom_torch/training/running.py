@@ -14,7 +14,6 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from .. import storage
 from .._util.devices import device_numbers
 from .._util.progress import log
-from ..data.provenance import same_rows
 from ..errors import InputError
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
@@ -45,13 +44,6 @@ class FitTask(Task):
         if self.out and not self.trainer.global_step and (self.out / storage.MANIFEST).exists():
             raise InputError(f"the trainer made no step, so the model in {self.out} is left as it was")
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint.get("hirom", {})
-        for part, own in self.rows_identity.items():
-            if part in saved and same_rows(saved[part], own):
-                saved[part] = own
-        super().on_load_checkpoint(checkpoint)
-
     def _identity(self) -> dict[str, Any]:
         return super()._identity() | self.rows_identity | {"seeds": self.seed}
 
@@ -70,7 +62,7 @@ def train(model: HierarchicalClassifier, splits: Splits, recipe: Recipe, asked_f
 
     steps_per_epoch = math.ceil(splits.training_rows / (splits.batch_size * processes))
     data = DataModule(_splits=splits)
-    run_trainer(model, data, recipe, asked_for, run, splits.device, steps_per_epoch, splits.rows.fingerprints)
+    run_trainer(model, data, recipe, asked_for, run, splits.device, steps_per_epoch, splits.rows.identities)
 
 
 def run_trainer(

@@ -84,7 +84,7 @@ class Splits:
         rows = self.rows
         needs_groups = not (len(rows.groups) or rows.val)
         return divide(
-            rows.grouped(self.preprocessor, self.model.provenance.salt) if needs_groups else rows,
+            rows.grouped(self.preprocessor) if needs_groups else rows,
             self.model.head.members,
         )
 

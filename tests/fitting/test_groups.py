@@ -42,7 +42,9 @@ def test_seen_rows_count_in_no_score_and_no_guarantee(on_copies):
     assert (mixed["rows"], mixed["seen_rows"]) == (200, 100)
     assert mixed["accuracy"] == hr.evaluate(model, hr.make_rows(new))["accuracy"]
 
-    for rows in (seen[1:], shop.edited(seen, 3)):
+    assert hr.evaluate(model, hr.make_rows(shop.edited(seen, 3)))["rows"] == 600
+
+    for rows in (seen[1:], with_copies(seen)):
         rows.to_csv(folder / "again.csv", index=False)
         for command in (["diagnose", "--precision", 0.95, "--out", folder / "r.html"], ["evaluate"]):
             assert (
@@ -101,7 +103,7 @@ def test_named_groups_are_held_out_whole_and_are_no_feature():
     assert shop.closing_score(by_column) == shop.closing_score(by_list) < 0.5 < 0.8 < shop.closing_score(ungrouped)
 
     same_tapes = recordings(50, 1).assign(tape=lambda own: own["tape"].where(own.index >= 80, 3))
-    assert hr.evaluate(by_column, hr.make_rows(same_tapes, schema=by_column.schema))["seen_rows"] == 80
+    assert hr.evaluate(by_column, hr.make_rows(same_tapes, schema=by_column.schema))["rows"] == 400
     assert len(by_column.predict(rows.drop(columns="tape"))) == len(rows)
 
 

@@ -55,7 +55,7 @@ def test_one_row_or_option_changes_the_score_by_little(change, unchanged):
 
     assert before["exact_match"] > 0.7
     assert after["precision_at_1"] == pytest.approx(before["precision_at_1"], abs=0.01)
-    assert after["exact_match"] == pytest.approx(before["exact_match"], abs=0.03)
+    assert after["exact_match"] == pytest.approx(before["exact_match"], abs=0.01 if change is second_label else 0.03)
     assert after["confidence"] == pytest.approx(before["confidence"], abs=0.04)
     assert change is no_label or all(model.predict([*TEST["text"], "", "nothing that it knows"]))
 

@@ -11,6 +11,7 @@ from PIL import Image
 
 import hirom_torch as hr
 from examples import exported_input
+from hirom_torch.fitting import on_fixed_features
 
 from .. import oracles, samples
 from ..samples import hirom
@@ -78,6 +79,19 @@ def test_the_specification_covers_records_with_several_columns(tmp_path):
 
     found = probs_without_us(tmp_path / "m.onnx", table.head(5).to_dict("records"))
     np.testing.assert_allclose(found, model.predict_probs(table.head(5)), atol=1e-4)
+
+
+@pytest.mark.parametrize("scorers", [["linear", "neighbours", "names", "coverage"], ["label_tree", "centroids"]])
+def test_odd_texts_get_the_same_answers(scorers, tmp_path, monkeypatch):
+    monkeypatch.setattr(on_fixed_features, "select_scorers", lambda *_: (scorers, {}))
+    model = hr.fit(samples.texts(80), scorers=scorers)
+    hr.export(model, tmp_path / "m.onnx")
+
+    for texts in [["tv"], [""], ["tv", "", "?!", "綠茶", "oolong " * 500, "oolong"]]:
+        x = model.prepare(texts)
+        probs, _, labels = run_exported(tmp_path / "m.onnx", x)
+        np.testing.assert_allclose(model.marginals(torch.tensor(probs)), model.marginals(model(x)).detach(), atol=1e-4)
+        assert model.hierarchy.names_of(labels, most_specific=True) == model.predict(texts)
 
 
 def test_a_dag_with_your_own_backbone(tmp_path):

@@ -4,6 +4,8 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import polars
+import pyarrow
 import pytest
 
 import hirom_torch as hr
@@ -123,3 +125,23 @@ def test_text_columns_are_kept_apart():
     model = pickle.loads(pickle.dumps(hr.fit(frame[:150], text_columns=["name", "shelf", "description"])))
     assert model.predict(frame[150:]) == frame[["labels"]][150:].to_numpy().tolist()
     assert len(model.predict(["one text for all columns"])[0]) == 1
+
+
+def test_columns_of_any_library_get_an_answer_for_each_row():
+    rows = samples.texts(60).assign(brand=["acme", "bolt"] * 30)
+    model = hr.fit(pyarrow.Table.from_pandas(rows), feature_columns="brand")
+    new = rows[["text", "brand"]][:5]
+
+    as_arrays = {name: column.to_numpy() for name, column in new.items()}
+    for table in (new.to_dict("list"), as_arrays, pyarrow.Table.from_pandas(new), polars.from_pandas(new)):
+        assert model.predict(table) == model.predict(new) and len(hr.answer(model, table)) == 5
+
+    assert model.predict({"text": ["oolong", "tea"], "brand": "acme"}) == [["Tea"]]
+    with pytest.raises(hr.InputError, match="columns have 1, 2 rows"):
+        model.predict({"text": ["oolong", "tea"], "brand": ["acme"]})
+
+
+def test_one_rows_embedding_is_no_column():
+    vectors = np.random.default_rng(0).normal(size=(40, 3))
+    model = hr.fit({"vector": vectors, "labels": ["a", "b"] * 20}, scorers=["forest"])
+    assert len(model.predict({"vector": vectors[0].tolist()})) == 1 and len(model.predict({"vector": vectors[:3]})) == 3

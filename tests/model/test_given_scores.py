@@ -95,3 +95,17 @@ def test_bad_scores_name_their_cause():
 def _order():
     usual = ["animal", "animal > cat", "animal > dog", "plant", "plant > fern", "plant > oak"]
     return [usual.index(name) for name in HIERARCHY.names]
+
+
+def test_scores_that_add_up_to_little_are_no_softmax():
+    model = hr.from_scores(HIERARCHY, CLASSES)
+    assert model.predict([[0.33, 0.33, 0.33, 0]])
+    with pytest.raises(hr.InputError, match="add up to 0.022.*sigmoid"):
+        model.predict([[0.02, 0.001, 0.001, 0]])
+
+
+@pytest.mark.parametrize("key", [str, int])
+def test_the_keys_of_id2label_name_the_outputs(key):
+    names = [f"class {letter}" for letter in "abcdefghijkl"]
+    id2label = {key(number): names[number] for number in sorted(range(12), key=str)}
+    assert hr.from_scores(hr.Hierarchy(names), id2label).predict(np.eye(12)) == [[name] for name in names]

@@ -205,3 +205,23 @@ def test_altered_nodes_never_reach_the_kernel(name, tree, tmp_path):
     storage.write(tmp_path, description, tensors)
     with pytest.raises(hr.InputError, match="do not fit together"):
         hr.load(tmp_path)
+
+
+@pytest.mark.parametrize("scorers", [["label_tree"], ["linear"]])
+def test_a_ranking_goes_on_past_the_candidates(scorers, monkeypatch):
+    monkeypatch.setattr("hirom_torch.fitting.on_fixed_features.ALL_NODES", 10)
+    monkeypatch.setattr("hirom_torch.fitting.on_fixed_features.CANDIDATES", 10)
+    rng = np.random.default_rng(0)
+    words = np.array(samples.made_up_words(rng, 150))
+    labels = np.array([f"{number // 10:02} > {number:03}" for number in range(150)])
+    picks = np.arange(150).repeat(8)
+    model = hr.fit([f"{words[own]} {rng.integers(10**6)}" for own in picks], labels[picks], scorers=scorers)
+
+    for long, short in zip(model.rank(words[:20], 100), model.rank(words[:20], 3)):
+        probabilities = [probability for _, probability in long]
+        assert len(dict(long)) == 100 and long[:3] == short and probabilities == sorted(probabilities, reverse=True)
+
+    # The branch's own word is so faint that its label is no candidate.
+    texts = [" ".join([*words[:60], words[own][:5]]) for own in range(140, 150)]
+    ranked = model.rank(texts, 10, only="14")
+    assert all(len(row) == 10 for row in ranked) and np.mean([row[0][0] for row in ranked] == labels[140:]) >= 0.6

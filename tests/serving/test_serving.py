@@ -19,6 +19,7 @@ import hirom_torch as hr
 from hirom_torch.serving import app, batching, make_app
 from hirom_torch.serving.requests import BadField, Reader
 
+from .. import samples
 from ..samples import hirom
 
 
@@ -197,3 +198,21 @@ def test_a_client_that_leaves_is_forgotten_and_sigterm_ends_the_server(client, f
 
     client.server.send_signal(signal.SIGTERM)
     assert client.server.wait(60) == 143 and "Traceback" not in client.server.stderr.read()
+
+
+@pytest.mark.parametrize("bad_text", ["\ud83d", "breaks the model"])
+def test_no_request_can_fail_another(bad_text, monkeypatch):
+    rows = samples.texts(40).assign(price=range(40), shop=["north", "south"] * 20)
+    reader = Reader(hr.fit(rows, feature_columns=["price", "shop"]))
+    inputs = reader.inputs
+    monkeypatch.setattr(reader, "inputs", lambda rows: 1 / 0 if "breaks" in repr(rows) else inputs(rows))
+
+    batcher = batching.Batcher(reader)
+    bodies = [{"rows": [{"text": text, "price": 1, "shop": text}]} for text in [*["oolong"] * 9, bad_text]]
+    jobs = [batching.Job(reader.read(json.dumps(body).encode()), 1) for body in bodies]
+    batcher._lane(jobs[0].request.options).allowance = 1e9
+    monkeypatch.setattr(batching, "TURN_SECONDS", 60)
+    batcher._take_turn(jobs)
+
+    assert [json.loads(job.reply.result(0))["rows"][0]["labels"] for job in jobs[:9]] == [["Tea"]] * 9
+    assert (jobs[9].reply.exception(0) is None) == (bad_text == "\ud83d")

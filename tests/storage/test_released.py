@@ -62,6 +62,7 @@ def test_every_released_flag_is_still_there(command):
 
 
 def test_a_released_model_still_recognises_its_training_rows():
-    model = hr.load(RELEASES / "f1b67ae/table")
-    with pytest.raises(hr.InputError, match="saw these"):
-        hr.diagnose(model, hr.make_rows(samples.table(60)), miss_rate=0.2)
+    for release in ("f1b67ae", "0547e6e", "007e403"):
+        for judge in (hr.diagnose, hr.evaluate):
+            with pytest.raises(hr.InputError, match="saw 60 of these 60"):
+                judge(hr.load(RELEASES / release / "table"), hr.make_rows(samples.table(60)))

@@ -13,12 +13,12 @@ from ...data.arff import read_arff
 from ...data.frames import format_of
 from ...data.libsvm import read_libsvm
 from ...data.options import ReadOptions
+from ...data.reviews import with_reviews_applied
 from ...data.rows import Rows, Schema, concatenate
 from ...errors import InputError
 from .. import kind_of
 from ..base import require_input
 from .joining import with_label_file, with_one_row_an_id
-from .reviewed import with_reviews_applied
 from .tables import read_table
 
 Paths = PathLike | Sequence[PathLike]

@@ -14,6 +14,7 @@ from ...data.cells import cell_text, column_key, find_column
 from ...data.frames import Chunk, read_frames
 from ...data.labels import label_column_names, require_label_columns, table_labels
 from ...data.options import WAYS_TO_LABEL, ReadOptions, as_list
+from ...data.reviews import input_keys
 from ...data.rows import Rows
 from ...errors import InputError, InputWarning, some
 
@@ -101,12 +102,6 @@ def _with_header_as_row(chunk: Chunk) -> Chunk:
     return Chunk(pd.concat([header, chunk.frame]), [chunk.places[0].rpartition(" ")[0] + " 1", *chunk.places])
 
 
-def input_keys(rows: Rows) -> list[object]:
-    """Equal for rows whose inputs are."""
-    is_table = isinstance(rows.inputs, pd.DataFrame)
-    return pd.util.hash_pandas_object(rows.inputs, index=False).tolist() if is_table else rows.inputs.tolist()
-
-
 def with_one_row_an_id(rows: Rows) -> Rows:
     """Rows that share their id and their inputs are one row, if the file gives such rows different labels."""
     if (
@@ -117,7 +112,7 @@ def with_one_row_an_id(rows: Rows) -> Rows:
         return rows
 
     is_table = isinstance(rows.inputs, pd.DataFrame)
-    inputs = input_keys(rows)
+    inputs = input_keys(rows).tolist()
     keys = inputs if rows.is_numbered else list(zip(rows.ids, inputs))
     times = Counter(keys)
 

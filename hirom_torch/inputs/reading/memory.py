@@ -9,15 +9,16 @@ import pandas as pd
 
 from ...data.cells import find_column
 from ...data.frames import Chunk
-from ...data.hugging_face import as_frame_if_dataset
+from ...data.hugging_face import as_frame_if_table
 from ...data.label_cells import parse_labels
 from ...data.labels import label_column_names, label_lists, require_label_columns, table_labels, unknown_labels
 from ...data.options import ReadOptions
+from ...data.reviews import with_reviews_applied
 from ...data.rows import Rows, Schema, row_numbers
 from ...errors import InputError
 from .. import KINDS, kind_of
 from ..base import require_input
-from .reviewed import review_of, with_reviews_applied
+from .reviewed import review_of
 from .tables import decimal_of, infer_schema, table_rows
 
 SOURCE = "the data"
@@ -42,7 +43,7 @@ def make_rows(
     30
     """
     options = schema.options if schema else options or ReadOptions()
-    inputs = as_frame_if_dataset(inputs)
+    inputs = as_frame_if_table(inputs)
     count = inputs.shape[0] if hasattr(inputs, "shape") else len(inputs)
     places = [f"row {row}" for row in range(count)]
     if isinstance(inputs, pd.DataFrame):

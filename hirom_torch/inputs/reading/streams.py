@@ -14,7 +14,6 @@ from ...data.stream import CHUNK_ROWS
 from ...errors import InputError
 from .files import read_chunks
 from .memory import make_rows
-from .reviewed import with_reviews_applied
 
 
 def chunks_of(source: Any, options: ReadOptions, schema: Schema | None = None) -> Iterator[Rows]:
@@ -22,7 +21,7 @@ def chunks_of(source: Any, options: ReadOptions, schema: Schema | None = None) -
         return iter([source])
     if is_iterable_dataset(source):
         return _chunks_of_records(source, options, schema)
-    return map(with_reviews_applied, read_chunks(source, options))
+    return read_chunks(source, options)
 
 
 def _chunks_of_records(source: Any, options: ReadOptions, schema: Schema | None) -> Iterator[Rows]:

@@ -12,7 +12,7 @@ from ..._util.progress import log
 from ...data import datasets
 from ...data.cells import column_key
 from ...data.hierarchies import read_hierarchy
-from ...data.hugging_face import is_dataset, is_iterable_dataset
+from ...data.hugging_face import as_frame_if_table, is_iterable_dataset
 from ...data.images import splits_of
 from ...data.label_map import continued_hierarchy, read_label_map
 from ...data.labels import NoLabelColumn
@@ -140,8 +140,8 @@ def read_labelled(
         source = make_rows(source[0], source[1], schema)
     elif is_iterable_dataset(source):
         source = concatenate(list(chunks_of(source, schema.options, schema)))
-    elif isinstance(source, pd.DataFrame) or is_dataset(source):
-        source = make_rows(source, schema=schema)
+    elif isinstance(table := as_frame_if_table(source), pd.DataFrame):
+        source = make_rows(table, schema=schema)
 
     rows = source if isinstance(source, Rows) else read_data(source, schema.options, schema)
     target, unknown = encode_targets(rows, hierarchy, strict)

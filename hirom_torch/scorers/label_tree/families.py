@@ -19,7 +19,8 @@ def fit_families(
     node_target: scipy.sparse.csr_array,
     child_start: np.ndarray,
     smallest_weight: float,
-    row_weight: float = 1.0,
+    row_weights: np.ndarray,
+    node_unknown: scipy.sparse.csr_array,
     unknown_below: bool = False,
     start: Svms | None = None,
 ) -> Svms:
@@ -28,6 +29,7 @@ def fit_families(
     Weights are drawn to `start`, and not to zero.
     """
     rows_of = node_target.tocsc()
+    unknown_rows_of = node_unknown.tocsc()
     smallest = smallest_weight * (x.shape[0] / x.nnz) ** 0.5
     bias = np.zeros(node_target.shape[1], np.float32) if start is None else start.bias.copy()
     start_weights = None if start is None else start.weights.tocsc()
@@ -38,6 +40,8 @@ def fit_families(
         if unknown_below and parent >= 0:  # only the rows that go on below the parent
             rows = np.unique(rows_of.indices[slice(*rows_of.indptr[child_start[parent + 1 : parent + 3]])])
         signs = _signs(rows.astype(np.int64), rows_of.indptr[first : last + 1], rows_of.indices)
+        if unknown_rows_of.nnz:
+            signs[unknown_rows_of[:, first:last][rows].toarray()] = 0
 
         if 2 * len(rows) > x.shape[0]:  # not worth a copy
             used = np.arange(x.shape[1], dtype=np.int32)
@@ -57,7 +61,7 @@ def fit_families(
         earlier = 0 if start_weights is None else start_weights[:, first:last].tocsr()[used].toarray()
         weights += earlier
 
-        solve_duals(begins, ends, features, values, signs, weights, bias[first:last], COST * row_weight, PASSES)
+        solve_duals(begins, ends, features, values, signs, weights, bias[first:last], COST * row_weights[rows], PASSES)
         weights -= earlier
         return _large_entries(weights, used, first, smallest)
 

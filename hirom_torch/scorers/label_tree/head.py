@@ -178,23 +178,23 @@ class TreeHead(Head):
         return self.probs(outputs).logit(eps=1e-7)
 
     @torch.enable_grad()
-    def fit_weights(self, parts: Sequence[tuple[Families, np.ndarray]]) -> None:
-        """The most probable weights for held-out families and their nodes' scores, under a normal prior."""
+    def fit_weights(self, parts: Sequence[tuple[Families, np.ndarray, Tensor]]) -> None:
+        """The most probable weights for held-out families, with each node's score and weight, under a normal prior."""
         self.weight.data.zero_()[..., 0] = torch.tensor(START)
         prior = self.weight.detach().clone()
         optimizer = torch.optim.LBFGS([self.weight], max_iter=ITERATIONS, line_search_fn="strong_wolfe")
 
         # The logits are linear in the weights, so each weight's effect is computed once.
-        effects = [self._effects(torch.from_numpy(scores), torch.from_numpy(part.nodes)) for part, scores in parts]
-        rows = sum(int((part.parent < 0).sum()) for part, _ in parts)
+        effects = [self._effects(torch.from_numpy(scores), torch.from_numpy(part.nodes)) for part, scores, _ in parts]
+        rows = sum(int((part.parent < 0).sum()) for part, *_ in parts)
 
         def loss() -> Tensor:
             optimizer.zero_grad()
             total = (self.weight - prior).square().sum() / (2 * PRIOR_STD**2)
-            for (families, _), (effect, level) in zip(parts, effects):
+            for (families, _, counts), (effect, level) in zip(parts, effects):
                 logits = (effect @ self.weight.flatten(1).T).gather(1, level[:, None])[:, 0]
                 total = total + F.binary_cross_entropy_with_logits(
-                    logits, torch.from_numpy(families.on).float(), reduction="sum"
+                    logits, torch.from_numpy(families.on).float(), counts, reduction="sum"
                 )
 
             (total / rows).backward()

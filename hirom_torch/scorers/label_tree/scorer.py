@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._util.progress import log
+from ...batch import as_evidence
 from ...heads.nodes import Nodes
 from ...inputs.bags import as_bags
 from ..base import LOG_ODDS_RANGE, Cells, Prior, Scorer, as_score
@@ -83,7 +84,7 @@ class LabelTree(Scorer):
         return scorer
 
     def forward(self, features: Features) -> Tensor:
-        marginals = self.head.graph.marginals(self.head.probs(self.head(self.scores(features.bags))))
+        marginals = self._marginals(features)
         specific = self.head.graph.specific(marginals)
 
         stops = specific.index_select(1, self.nodes.label[marginals.shape[1] : -1])
@@ -91,9 +92,7 @@ class LabelTree(Scorer):
         return (as_score(probabilities) * (probabilities > self._least(specific)))[:, None]
 
     def cells(self, features: Features) -> Cells:
-        no_calibration = (torch.ones(()).expand(self.head.width), torch.zeros(()).expand(self.head.width))
-        found = self.head.listed(self.scores, features.bags, *no_calibration, 1.0, self.config["listed"] + 1)
-
+        found = self._descend(features, self.config["listed"] + 1)
         labels = found.columns
         endings = self.nodes.ending[labels]
         nodes = torch.cat([labels, endings], dim=1)
@@ -102,6 +101,21 @@ class LabelTree(Scorer):
         scores = as_score(probabilities) * (probabilities > self._least(found.specific))
         rows, places = scores.nonzero().T
         return Cells(rows, nodes[rows, places], scores[rows, places, None])
+
+    def likeliest(self, features: Features, k: int) -> tuple[Tensor, Tensor]:
+        if k == len(self.nodes.hierarchy) or not self.scores.can_use_kernel():
+            return self.head.graph.specific(self._marginals(features)).topk(k)
+
+        found = self._descend(features, k)
+        probabilities, places = found.specific.topk(min(k, found.specific.shape[1]))
+        return probabilities, found.columns.gather(1, places)
+
+    def _marginals(self, features: Features) -> Tensor:
+        return self.head.graph.marginals(self.head.probs(self.head(self.scores(features.bags))))
+
+    def _descend(self, features: Features, k: int) -> Any:
+        no_calibration = (torch.ones(()).expand(self.head.width), torch.zeros(()).expand(self.head.width))
+        return self.head.listed(self.scores, features.bags, *no_calibration, 1.0, k)
 
     def _solved_anew(self, problem: Problem) -> Self:
         """With the same groups and weights."""
@@ -128,22 +142,41 @@ class LabelTree(Scorer):
         self.head.set_traits(node_target[: len(problem)])
 
         smallest = SMALLEST_WEIGHT_OF_KMERS if problem.keeps_whole_rows else SMALLEST_WEIGHT
+        row_weights = np.pad(
+            problem.row_weights, (0, x.shape[0] - len(problem)), constant_values=problem.all_rows / len(problem)
+        )
+        unknown = self._unknown_nodes(problem)
+        unknown.resize(node_target.shape)
+
         svms = fit_families(
-            x, node_target, self.head.child_start, smallest, problem.row_weight, problem.unknown_below, start
+            x, node_target, self.head.child_start, smallest, row_weights, unknown, problem.unknown_below, start
         )
         self.scores = TreeScores(*svms)
 
+    def _unknown_nodes(self, problem: Problem) -> scipy.sparse.csr_array:
+        """A group is not known if one of its members is not, unless another is on."""
+        if problem.marked_unknown is None:
+            return scipy.sparse.csr_array((len(problem), self.head.width), dtype=bool)
+
+        true = self.head.node_target(problem.target[:, : len(self.nodes.hierarchy)])
+        return self.head.node_target(problem.marked_unknown) > true
+
     def _weigh(self, held: Problem) -> None:
+        evidence = as_evidence(torch.from_numpy(held.weights).float())
         parts: list[Any] = []
         for start in range(0, len(held), WEIGHED_ROWS):
-            if sum(len(families.nodes) for families, _ in parts) > MOST_WEIGHED_CELLS:
+            if sum(len(families.nodes) for families, *_ in parts) > MOST_WEIGHED_CELLS:
                 break
 
             rows = held.take(slice(start, start + WEIGHED_ROWS))
             families = self.head.families(rows.target[:, : len(self.nodes.hierarchy)])
             where = (families.row, families.nodes[families.starts[:-1]], families.starts)
             bags = self.scores.checked_arrays(*as_bags(rows.bags))
-            parts.append((families, score_families(*bags, self.scores.as_arrays(), *where)))
+            scores = score_families(*bags, self.scores.as_arrays(), *where)
+
+            row = np.repeat(families.row, np.diff(families.starts))
+            is_known = ~self._unknown_nodes(rows)[row, families.nodes]
+            parts.append((families, scores, evidence[start + row] * torch.from_numpy(is_known)))
 
         self.head.fit_weights(parts)
 

@@ -17,7 +17,7 @@ from ...backbones.optimizing import parameter_groups, warm_up_and_decay
 from ...heads import SigmoidHead, SoftmaxHead
 from ...heads.nodes import Nodes
 from ...heads.objective import Objective
-from ...heads.rehearsing import copy_weights, rehearsal_of, teach, with_new_rows
+from ...heads.rehearsing import rehearsal_of, teach, with_new_rows
 from ...hierarchy.counts import count_labels
 from ...inputs.bags import commonest
 from ...recipe import Recipe
@@ -30,10 +30,6 @@ SAMPLED_ROWS = 3_000
 TRIAL_STEPS = 250
 SPARSE_FEATURES = 40_000
 FEATURES_PER_ROW = 4
-
-# On bags a network takes longer than all other scorers together, and gains only where it has many rows.
-FEWEST_ROWS_OF_BAGS = 10_000
-ROWS_PER_LABEL = 100
 
 SAMPLED_LABELS = 1_500  # with more, a step computes only the logits that the loss looks at
 SINGLE_PATH_SHARE = 0.9  # of the rows, from which a softmax learns faster than sigmoids
@@ -51,11 +47,9 @@ class Network(Scorer):
 
     @classmethod
     def suits(cls, problem: Problem) -> bool:
-        if problem.bags is None or problem.recipe.network_options():
-            return True
-
-        needed = max(FEWEST_ROWS_OF_BAGS, ROWS_PER_LABEL * len(np.unique(problem.endings.indices)))
-        return not problem.is_large and problem.endings.nnz >= needed
+        """On bags it takes longer than all other scorers together, and gains under a point."""
+        recipe = problem.recipe
+        return problem.bags is None or bool(recipe.network_options()) or "network" in (recipe.scorers or ())
 
     @classmethod
     def cross_fit(cls, problem: Problem, folds: Sequence[Fold]) -> list[Self]:
@@ -83,7 +77,7 @@ class Network(Scorer):
         self._train_anew(problem, _filled(problem))
 
     def updated(self, problem: Problem, changes: Changes) -> Self:
-        """With all earlier rows the whole network goes on learning for a while. With only new ones, its head does."""
+        """Only its head learns."""
         scorer = type(self)(problem.nodes, reach=0.0)
         scorer._use(copy.deepcopy(self.network), self.config["is_softmax"])
         if problem.bags is not None:
@@ -94,19 +88,22 @@ class Network(Scorer):
         old_label = changes.nodes[: len(problem.nodes.hierarchy)]
         counts = count_labels(_label_target(problem), scorer.head.hierarchy, problem.unknown_below)
         scorer.head.start(counts.positives, counts.eligible)
-        if changes.has_all_rows:
-            recipe = _filled(problem)
-            epochs = problem.recipe.epochs or max(1, round(presets.EPOCHS_OF_UPDATE * (recipe.epochs or 1)))
-            copy_weights(self.head, scorer.head, old_label)
-            scorer._train(problem, replace(recipe, epochs=epochs), counts.positives)
-            return scorer
 
         with torch.no_grad():
             features = scorer.eval()._hidden(problem.features())
         target = torch.from_numpy(_label_target(problem).toarray())
         known = problem.known_labels()
 
-        teach(self.head, scorer.head, old_label, self.rehearsal.numpy(), features, target, known)
+        teach(
+            self.head,
+            scorer.head,
+            old_label,
+            self.rehearsal.numpy(),
+            features,
+            target,
+            known,
+            torch.from_numpy(problem.weights).float(),
+        )
         scorer.keep(rehearsal=with_new_rows(self.rehearsal.numpy(), features))
         return scorer
 
@@ -188,6 +185,7 @@ class Network(Scorer):
         batch_size = _batch_size(problem)
         schedule = warm_up_and_decay(optimizer, recipe.epochs * math.ceil(len(problem) / batch_size))
         folds = self._member_without(torch.from_numpy(problem.positions))
+        row_weights = torch.from_numpy(problem.weights).float()
 
         for _ in progress("Training the network", range(recipe.epochs), unit=" epochs"):
             for rows in torch.randperm(len(problem)).split(batch_size):
@@ -201,7 +199,7 @@ class Network(Scorer):
                     losses = objective.sampled(head, hidden, by_label, own_target, known)
 
                 optimizer.zero_grad()
-                head.mean_loss(losses, fold=folds[rows].to(device)).backward()
+                head.mean_loss(losses * row_weights[rows].to(device), fold=folds[rows].to(device)).backward()
                 optimizer.step()
                 schedule.step()
 
