@@ -23,7 +23,7 @@ def as_frame_if_table(thing: Any, columns: Collection[str] = ()) -> Any:
     """Images stay their files' bytes or paths. `columns` are those of a model, which tell a record from a batch."""
     if is_dataset(thing):
         return with_label_names(thing.to_pandas(), thing.features)
-    if hasattr(thing, "to_pandas"):
+    if hasattr(thing, "to_pandas") and not is_iterable_dataset(thing):
         return thing.to_pandas()
     if not (isinstance(thing, Mapping) and thing and all(_is_column(*item, columns) for item in thing.items())):
         return thing

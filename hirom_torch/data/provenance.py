@@ -14,6 +14,7 @@ from torch import Tensor
 DIGITS = 16
 ROW_BYTES = 4  # enough to know a row again, and too few to spell one out
 NO_ROWS = np.zeros(0, np.int32)
+FEW_VALUES = 25  # with no more distinct inputs, new rows can be the same ones by design
 BEYOND_CHANCE = 4.0  # standard deviations
 LEAST_SURPLUS = 0.1  # of a file's rows; ordinary files repeat a few training rows
 
@@ -37,9 +38,6 @@ class Provenance:
     def including(
         self, fingerprints: Iterable[str], learned: np.ndarray = NO_ROWS, calibrated: np.ndarray = NO_ROWS
     ) -> "Provenance":
-        def joined(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-            return np.sort(np.concatenate([old, new[~come_again(new, old)]]))
-
         fitted_on = (*self.fitted_on, *fingerprints)
         return Provenance(
             self.seed, fitted_on, self.salt, joined(self.learned, learned), joined(self.calibrated, calibrated)
@@ -72,12 +70,16 @@ def come_again(digests: np.ndarray, earlier: np.ndarray) -> np.ndarray:
     return repeats_above < _times_in(digests, earlier)
 
 
+def joined(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    return np.sort(np.concatenate([old, new[~come_again(new, old)]]))
+
+
 def handed_back(digests: np.ndarray, seen: np.ndarray) -> np.ndarray:
     """The rows that were seen, if there are far more of them than in new rows from the same source.
 
     New rows repeat a seen one about as often as seen rows repeat each other (Good, 1953).
     """
-    if np.array_equal(np.sort(digests), np.sort(seen)):
+    if np.array_equal(np.sort(digests), np.sort(seen)) and len(np.unique(seen)) > FEW_VALUES:
         return np.ones(len(digests), bool)
 
     times = _times_in(digests, seen)

@@ -4,7 +4,7 @@ import numpy as np
 
 from .._util.progress import log
 from ..data.holding_out import named_groups
-from ..data.provenance import fingerprint, handed_back
+from ..data.provenance import fingerprint, handed_back, joined
 from ..data.rows import Rows
 from ..data.targets import encode_targets
 from ..errors import InputError
@@ -57,4 +57,5 @@ def _are_seen(model: HierarchicalClassifier, rows: Rows, counts_calibration: boo
         return np.full(len(rows), provenance.has_seen(whole, None if counts_calibration else 1))
 
     digests = digests_of(rows, provenance.salt)
-    return handed_back(digests, provenance.learned) | (handed_back(digests, provenance.calibrated) & counts_calibration)
+    all_seen = joined(provenance.learned, provenance.calibrated) if counts_calibration else provenance.learned
+    return handed_back(digests, provenance.learned) | handed_back(digests, all_seen)

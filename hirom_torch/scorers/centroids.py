@@ -34,7 +34,8 @@ class Centroids(Scorer):
 
     @classmethod
     def suits(cls, problem: Problem) -> bool:
-        return problem.bags is not None and problem.is_large and not problem.keeps_whole_rows
+        is_usual = problem.is_large and not problem.keeps_whole_rows
+        return problem.bags is not None and (is_usual or "centroids" in (problem.recipe.scorers or ()))
 
     def fit(self, problem: Problem) -> None:
         self._keep(_profiles(problem), problem.row_counts)

@@ -57,4 +57,4 @@ def test_fit_ends_with_the_next_command_and_its_score_beside_the_baseline(option
     ours, blind = scores["precision_at_1"], scores["baseline"]["precision_at_1"]
     assert score.startswith(f"Accuracy on 30 held-out rows: {ours:.3f} (feature-blind baseline: {blind:.3f}).")
     assert next_command.startswith(f"Next: hirom predict '{out}'")
-    assert bool(re.search(r"linear +[01]\.\d+ .*neighbours .*together", printed, re.DOTALL)) == (not options)
+    assert bool(re.search(r"linear +[01]\.\d+ .*names .*together", printed, re.DOTALL)) == (not options)

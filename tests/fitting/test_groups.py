@@ -1,5 +1,7 @@
 """Near copies and named groups flatter no score."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -22,15 +24,15 @@ def with_copies(rows):
 def on_copies(tmp_path_factory):
     folder = tmp_path_factory.mktemp("copies")
     with_copies(shop.offers(600, 0)).to_csv(folder / "train.csv", index=False)
-    said = hirom("fit", "--data.train", folder / "train.csv", "--out", folder / "model").err
-    return folder, said
+    return folder, hirom("fit", "--data.train", folder / "train.csv", "--out", folder / "model")
 
 
 def test_the_closing_score_holds_on_new_rows(on_copies):
-    folder, said = on_copies
+    folder, (_, printed, said) = on_copies
     model = hr.load(folder / "model")
     assert "groups of equal or nearly equal rows" in said
-    assert shop.closing_score(model) == pytest.approx(shop.first_is_right(model, shop.offers(2_000, 1)), abs=0.04)
+    assert re.search(r"near copy in training, the accuracy is (1\.0|0\.9)", printed)
+    assert -0.08 < shop.closing_score(model) - shop.first_is_right(model, shop.offers(2_000, 1)) < 0.03
 
 
 def test_seen_rows_count_in_no_score_and_no_guarantee(on_copies):

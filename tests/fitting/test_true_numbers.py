@@ -157,6 +157,7 @@ def test_unknown_cells_teach_nothing(way, tmp_path):
     def rows(count, seed):
         rng = np.random.default_rng(seed)
         is_on = rng.random((count, 4)) < 0.4
+        is_on[:, 3] |= ~is_on[:, 1:].any(1)
         texts = [" ".join([*np.array(samples.WORDS[:4])[own], "new", *samples.made_up_words(rng, 1)]) for own in is_on]
         return texts, is_on
 

@@ -115,7 +115,7 @@ def folder(tmp_path_factory):
 
     options = ["--model.epochs", 8, "--model.members", 3, "--model.hidden", "[16]"]
     result = hirom("fit", "--data.train", folder / "train.csv", "--out", folder / "model", *options)
-    assert "No training row has two paths" in result.err
+    assert "Each row will get one path" in result.err
     return folder
 
 

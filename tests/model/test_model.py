@@ -183,7 +183,9 @@ def test_calibration_undoes_a_distortion_and_shares_it_with_rare_labels():
     rng = np.random.default_rng(0)
     label, truth = np.append(rng.integers(0, 20, 40_000), 20), rng.normal(-1, 2, 40_001)
     offsets = np.append(rng.normal(0, 0.4, 20), [0, 0])
-    cells = Examples(label, 2 * (truth + 1 - offsets[label]), rng.random(len(label)) < expit(truth))
+    cells = Examples(
+        label, 2 * (truth + 1 - offsets[label]), rng.random(len(label)) < expit(truth), np.ones(len(label))
+    )
     slope, shift = fit_platt(cells, np.ones(22, int))
     np.testing.assert_allclose(slope, 0.5, atol=0.03)
     np.testing.assert_allclose(shift, offsets - 1, atol=0.25)

@@ -13,6 +13,7 @@ from hirom_torch.inputs import SparsePreprocessor
 from hirom_torch.model import Predictor
 from hirom_torch.scorers.label_tree import ExclusiveTreeHead, TreeHead, TreeScores, nodes
 
+from .. import samples
 from ..samples import hirom
 
 FEATURES = 12

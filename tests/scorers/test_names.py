@@ -141,7 +141,7 @@ def test_svms_rank_like_scikit_learns():
     svms = fit_svms(
         scipy.sparse.csr_array(x),
         scipy.sparse.csc_array(target),
-        0.3,
+        np.full(600, 0.3),
         Svms(scipy.sparse.csr_array((10, 3)), np.zeros(3)),
         passes=30,
     )

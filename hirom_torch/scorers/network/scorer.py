@@ -65,7 +65,7 @@ class Network(Scorer):
             return super().cross_fit(problem, folds)
 
         # Where each member's share of the positions ends.
-        reach = max((np.nextafter(fold.held.positions.max(), 2) for fold in left_out), default=0.0)
+        reach = max((fold.held.positions.max() + 1e-9 for fold in left_out), default=0.0)
         scorer = cls(problem.nodes, reach=float(reach))
         scorer._train_anew(problem, recipe)
         scorer.learned_rows = len(problem)
