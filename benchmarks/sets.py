@@ -58,7 +58,7 @@ class Files(NamedTuple):
 def files_of(name):
     if name in OTHERS:
         train, *others = (file and str(data_folder() / name / file) for file in OTHERS[name])
-        return Files([train], *others)
+        return Files([train], *others[:2], _as_table(others[2]) if name == "hwv" else others[2])
     if name == "caltech101":
         if not (RUNS / name).exists():
             zipfile.ZipFile(data_folder() / name / "images.zip").extractall(RUNS / f"{name}.partial")
@@ -66,6 +66,15 @@ def files_of(name):
         return Files([str(RUNS / name / "train")], None, str(RUNS / name / "test"))
     train, _, (test,) = locate(name)
     return Files(list(map(str, train)), None, str(test))
+
+
+def _as_table(path):
+    """A parent and its children on each line, saved as a table that needs no option."""
+    RUNS.mkdir(parents=True, exist_ok=True)
+    hierarchy = hr.read_hierarchy(path, "children")
+    edges = [(parent, name) for name in hierarchy.names for parent in hierarchy.parents(name) or [""]]
+    pd.DataFrame(edges, columns=["parent", "child"]).to_csv(RUNS / "families.csv", index=False)
+    return str(RUNS / "families.csv")
 
 
 def one_category_set(name):

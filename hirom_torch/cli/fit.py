@@ -6,7 +6,7 @@ import pickle
 import shlex
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import lightning.pytorch as pl
 import torch
@@ -26,7 +26,7 @@ from .._util.processes import is_first_process
 from .._util.progress import log
 from ..data.targets import encode_targets
 from ..data.writers import check_output, write_records
-from ..errors import InputError, usage_error
+from ..errors import InputError
 from ..evaluation.seen import without_seen
 from ..fitting.arguments import read_arguments
 from ..fitting.choosing import device_of
@@ -44,15 +44,15 @@ from ..training.running import make_trainer
 from ..training.splits import Splits
 from ..training.trainer import given_options, placement, quiet_lightning
 from .own_code import as_option, importing_from_here
+from .parser import PlainParser
 from .shared import print_table
 
 PREDICTIONS = "logs/predictions.csv"
 NOTABLE_GAP = 0.03  # of accuracy
 
 
-class Parser(LightningArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise usage_error(message, self._option_string_actions)
+class Parser(PlainParser, LightningArgumentParser):  # type: ignore[misc]
+    """Lightning's options, with our errors."""
 
 
 class TrainingCLI(LightningCLI):

@@ -12,7 +12,7 @@ import numpy as np
 from .. import storage
 from .._util.files import extension
 from .._util.progress import log
-from ..data.hierarchies import HoldsData
+from ..data.hierarchies import Advised, HoldsData
 from ..data.hierarchies.headers import parent_field
 from ..data.images import splits_of
 from ..data.labels import NoLabelColumn
@@ -22,7 +22,7 @@ from ..data.targets import encode_targets, hierarchy_of
 from ..errors import InputError, some
 from ..hierarchy import Hierarchy
 from ..inputs.reading.files import read_data
-from ..inputs.reading.summary import columns_by_use, example_path
+from ..inputs.reading.summary import columns_by_use, example_paths, labels_by_level
 from ..inputs.reading.training_rows import hierarchy_from
 from .shared import read_options
 
@@ -107,6 +107,9 @@ def _read(source: Path, options: Namespace) -> Rows | Hierarchy:
             return _as_hierarchy(source, options)
         except HoldsData:
             return _with_likely_labels(source, options, data_error)
+        except InputError as error:
+            is_hierarchy = isinstance(error, Advised) and not isinstance(data_error, NoLabelColumn)
+            raise (error if is_hierarchy else InputError(f"as data, {data_error}. As a hierarchy, {error}")) from None
 
     if (
         parent_field((*rows.schema.columns, *rows.schema.left_out))
@@ -143,9 +146,9 @@ def _shape(hierarchy: Hierarchy) -> dict[str, Any]:
         "depth": hierarchy.depth,
         "leaves": int(hierarchy.leaves.sum()),
         "with_several_parents": int((np.diff(hierarchy.structure.parent_start) > 1).sum()),
-        "labels_per_level": np.diff(hierarchy.structure.level_start).tolist(),
+        "labels_per_level": labels_by_level(hierarchy),
         "top_labels": list(hierarchy.titles[: hierarchy.structure.level_start[1]]),
-        "example": example_path(hierarchy),
+        **dict(zip(("example", "another_example"), example_paths(hierarchy))),
         "with_display_names": sum(name != title for name, title in zip(hierarchy.names, hierarchy.titles)),
         "with_synonyms": sum(map(bool, hierarchy.synonyms)),
         "with_descriptions": sum(map(bool, hierarchy.descriptions)),

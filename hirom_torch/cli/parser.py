@@ -28,7 +28,18 @@ SAVED_AS = {
 USUAL_READING = ("id_column", "labels", "encoding", "sheet")
 
 
-class _Parser(argparse.ArgumentParser):
+class PlainParser(argparse.ArgumentParser):
+    """Its errors are one message, and two dashes may be an option's value."""
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise usage_error(message, self._option_string_actions)
+
+    def _get_values(self, action: argparse.Action, texts: list[str]) -> Any:
+        is_dashes = action.option_strings and texts == ["--"]
+        return self._get_value(action, "--") if is_dashes else super()._get_values(action, texts)
+
+
+class _Parser(PlainParser):
     """With `is_short`, its help leaves out the options that few users need."""
 
     def __init__(self, is_short: bool, prog: str, **options: Any) -> None:
@@ -46,9 +57,6 @@ class _Parser(argparse.ArgumentParser):
         if left_over:
             self.error(f"unrecognized arguments: {' '.join(left_over)}")
         return parsed, []
-
-    def error(self, message: str) -> NoReturn:
-        raise usage_error(message, self._option_string_actions)
 
 
 def build_parser(has_short_help: bool = False) -> argparse.ArgumentParser:

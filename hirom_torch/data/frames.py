@@ -17,7 +17,17 @@ from .._util.files import PathLike, extension, opening_text, text_lines, whole_t
 from ..errors import InputError, InputWarning
 from . import line_formats
 from .cells import cell_text
-from .grids import HEAD, NO_QUOTES, Record, choose_delimiter, delimited_records, find_header, first_records, is_blank
+from .grids import (
+    HEAD,
+    Expected,
+    Record,
+    among,
+    choose_delimiter,
+    delimited_records,
+    find_header,
+    first_records,
+    is_blank,
+)
 from .label_studio import as_record, is_label_studio_task
 from .numbers import AFTER_SEMICOLONS, is_total
 from .options import ReadOptions
@@ -82,13 +92,19 @@ def format_of(path: PathLike, options: ReadOptions) -> str | None:
     return found
 
 
-def read_frames(path: PathLike, options: ReadOptions, expected: Collection[str]) -> Iterator[Chunk]:
-    """`expected` holds column names by which to recognise the header."""
+def read_frames(
+    path: PathLike, options: ReadOptions, names: Collection[str], every_row: bool = False
+) -> Iterator[Chunk]:
+    """`names` are columns by which to recognise the header. With `every_row`, none is taken for a header or a total."""
     form = format_of(path, options)
+    expected = among(names)
     if form == "csv":
-        chunks = _delimited(path, options, expected)
-    elif form == "xlsx":
-        chunks = _grid(sheet_records(path, options.sheet, expected), path, expected, "row")
+        delimiter = choose_delimiter(path, options, expected)
+        chunks = _grid(delimited_records(path, delimiter, options), path, expected, "line", every_row)
+        return (chunk._replace(likely_decimal=AFTER_SEMICOLONS if delimiter == ";" else None) for chunk in chunks)
+
+    if form == "xlsx":
+        chunks = _grid(sheet_records(path, options.sheet, expected), path, expected, "row", every_row)
     elif form == "parquet":
         chunks = (chunk for file in _parquet_files(path) for chunk in _parquet(file))
     elif form in ("json", "jsonl"):
@@ -97,8 +113,7 @@ def read_frames(path: PathLike, options: ReadOptions, expected: Collection[str])
         chunks = _objects(line_formats.READERS[form](path, options.encoding))
     else:
         raise InputError(f"{path} is not a table")
-
-    return chunks if form == "csv" else map(_within_limit, chunks)
+    return map(_within_limit, chunks)
 
 
 def _within_limit(chunk: Chunk) -> Chunk:
@@ -108,29 +123,7 @@ def _within_limit(chunk: Chunk) -> Chunk:
     return chunk
 
 
-def _delimited(path: PathLike, options: ReadOptions, expected: Collection[str]) -> Iterator[Chunk]:
-    delimiter = choose_delimiter(path, options, expected)
-    records = delimited_records(path, delimiter, options)
-    if delimiter == "\t" and options.quotes:
-        records = _without_swallowed_rows(records, path)
-    for chunk in _grid(records, path, expected, "line"):
-        yield chunk._replace(likely_decimal=AFTER_SEMICOLONS if delimiter == ";" else None)
-
-
-def _without_swallowed_rows(records: Iterator[Record], path: PathLike) -> Iterator[Record]:
-    """Many programs write tabs and never quote, and then two stray quotation marks join the rows between them."""
-    for line, cells in records:
-        whole = "\t".join(cells)
-        if (
-            len(cells) > 1
-            and "\n" in whole
-            and all(part.count("\t") == len(cells) - 1 for part in whole.split("\n") if part)
-        ):
-            raise InputError(f"{path}, line {line}: a quotation mark joins several whole rows into one; {NO_QUOTES}")
-        yield line, cells
-
-
-def _grid(records: Iterator[Record], path: PathLike, expected: Collection[str], unit: str) -> Iterator[Chunk]:
+def _grid(records: Iterator[Record], path: PathLike, expected: Expected, unit: str, every_row: bool) -> Iterator[Chunk]:
     ahead, records = itertools.tee(records)
     head = first_records(ahead)
     del ahead  # or it would hold every record
@@ -144,8 +137,7 @@ def _grid(records: Iterator[Record], path: PathLike, expected: Collection[str], 
     names = [header[place] for place in named]
     if len(set(names)) < len(names):
         raise InputError(f"{path} has two columns called {Counter(names).most_common(1)[0][0]!r}")
-    if any(cell_text(cell) for _, cells in head[start:] for cell, name in zip(cells, header) if not name):
-        warnings.warn(f"{path}: a column without a header is left out", InputWarning, stacklevel=2)
+    unnamed = [place for place, name in enumerate(header) if place and not name]  # the first may number the rows
 
     def named_cells(line: int, cells: Sequence[Any]) -> Sequence[Any]:
         if len(cells) == len(header) == len(named):
@@ -154,11 +146,16 @@ def _grid(records: Iterator[Record], path: PathLike, expected: Collection[str], 
             raise InputError(
                 f"{path}, {unit} {line}: expected {len(header)} cells as in the header; found {len(cells)}"
             )
+        if stray := next((place for place in unnamed if place < len(cells) and cell_text(cells[place])), None):
+            raise InputError(
+                f"{path}, {unit} {line}: column {stray + 1} has a value and no header; name it, or delete it"
+            )
         return [cells[place] if place < len(cells) else None for place in named]
 
     # Files that were joined end to end repeat their header.
-    body = (record for record in records if record[0] > header_line and record[1] != header_cells)
-    for batch in batched(_without_total(_with_steps(body, len(header)), path), chunk_rows(len(header))):
+    body = (record for record in records if record[0] > header_line and (every_row or record[1] != header_cells))
+    rows = _with_steps(body, len(header))
+    for batch in batched(rows if every_row else _without_total(rows, path), chunk_rows(len(header))):
         frame = pd.DataFrame([named_cells(line, cells) for line, cells, _ in batch], columns=names, dtype=object)
         yield Chunk(frame, [f"{path}, {unit} {line}" for line, *_ in batch], steps=[step for *_, step in batch])
 

@@ -3,7 +3,7 @@
 import csv
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from .._util import limits
@@ -15,7 +15,10 @@ from .options import ReadOptions
 Record = tuple[int, Sequence[Any]]
 """A line number, and the cells that start on that line."""
 
-DELIMITERS = (",", "\t", ";", "|")
+Expected = Callable[[str], bool]
+"""Whether a header is one that the reader is looking for."""
+
+DELIMITERS = ("\t", ";", ",", "|")
 HEAD = 40  # the header is looked for among this many records
 NO_QUOTES = "if quotation marks are ordinary characters in this file, set quotes to false"
 
@@ -34,6 +37,10 @@ def delimited_records(path: PathLike, delimiter: str, options: ReadOptions, stri
     line = 1
     try:
         for cells in reader:
+            if reader.line_num > line and delimiter == "\t" and _are_whole_rows(cells):
+                raise InputError(
+                    f"{path}, line {line}: a quotation mark joins several whole rows into one; {NO_QUOTES}"
+                )
             yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
@@ -46,24 +53,28 @@ def delimited_records(path: PathLike, delimiter: str, options: ReadOptions, stri
         ) from None
 
 
-def choose_delimiter(path: PathLike, options: ReadOptions, expected: Collection[str]) -> str:
-    """The delimiter under which the header shows the expected columns and the rows have its width."""
+def choose_delimiter(path: PathLike, options: ReadOptions, expected: Expected) -> str:
+    """The delimiter under which the header shows the expected columns and the rows have its width.
 
-    def merit(delimiter: str) -> tuple[int, bool, float, int]:
+    Where no header shows any, the one that divides the most lines.
+    """
+
+    def merit(delimiter: str) -> tuple[float, ...]:
         head = [cells for _, cells in first_records(delimited_records(path, delimiter, options, strict=False))]
         if not head:
             raise InputError(f"{path} is empty")
         body = head[find_header(head, expected) :]
         width = len(body[0])
         matches = matches_of(body[0], expected)
-        return (matches, width > 1 or matches > 0, sum(len(cells) == width for cells in body) / len(body), width)
+        if not matches:
+            return 0, sum(len(cells) > 1 for cells in head) / len(head)
+        return matches, sum(len(cells) == width for cells in body) / len(body), width
 
     return options.delimiter or max(DELIMITERS, key=merit)
 
 
-def find_header(head: Sequence[Sequence[Any]], expected: Collection[str]) -> int:
+def find_header(head: Sequence[Sequence[Any]], expected: Expected) -> int:
     """Which of the first records is the header. Those above it are titles."""
-    expected = set(expected)
     filled = [sum(bool(cell_text(cell)) for cell in cells) for cells in head]
     usual = Counter(filled[::-1]).most_common(1)[0][0]
     matches = [matches_of(cells, expected) for cells in head]
@@ -82,5 +93,16 @@ def is_blank(cells: Sequence[Any]) -> bool:
     return not any(map(cell_text, cells))
 
 
-def matches_of(cells: Sequence[Any], expected: Collection[str]) -> int:
-    return len({column_key(cell) for cell in cells if cell is not None} & set(map(column_key, expected)))
+def matches_of(cells: Sequence[Any], expected: Expected) -> int:
+    return len({column_key(text) for text in map(cell_text, cells) if text and expected(text)})
+
+
+def among(names: Iterable[str]) -> Expected:
+    keys = set(map(column_key, names))
+    return lambda header: column_key(header) in keys
+
+
+def _are_whole_rows(cells: Sequence[str]) -> bool:
+    """Many programs write tabs and never quote, and then two stray quotation marks join the rows between them."""
+    lines = filter(None, "\t".join(cells).split("\n"))
+    return len(cells) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)

@@ -28,6 +28,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(["test", "testing"], "test"),
 }
 THUMBNAIL_SIZE = 128
+NEARLY_WHITE = 230
 USUAL_SPANS = (1, 255, 1_023, 4_095, 16_383, 65_535)
 UNSUPPORTED = {".heic", ".heif"}  # listed all the same, so that they are reported and not passed over
 
@@ -95,8 +96,8 @@ def deep_range_of(sources: Iterable[Any]) -> list[float] | None:
     ends: list[float] = []
     for source in sources:
         with _opened(source) if isinstance(source, str | os.PathLike | bytes) else nullcontext(source) as image:
-            if _is_deep(image):
-                pixels = np.nan_to_num(np.asarray(image))
+            if _is_deep(image) or (_has_deep_colour(image) and image is not source):
+                pixels = np.nan_to_num(np.asarray(image) if _is_deep(image) else _deep_pixels(source, image)[..., :3])
                 ends += [float(pixels.min()), float(pixels.max())]
 
     if not ends:
@@ -106,12 +107,14 @@ def deep_range_of(sources: Iterable[Any]) -> list[float] | None:
 
 
 def load_image(source: Any, size: int, deep_range: Sequence[float] | None = None) -> Image.Image:
-    """A path, a file's bytes, a PIL image or a (height, width[, channels]) array as upright RGB, on white.
+    """A path, a file's bytes, a PIL image or a (height, width[, channels]) array as upright RGB.
 
     `deep_range` has the values of black and white in images of more than 8 bits. Default: those of their type.
     """
     if isinstance(source, str | os.PathLike | bytes):
         with _opened(source) as image:
+            if _has_deep_colour(image):
+                return _on_background(Image.fromarray(_in_8_bits(_deep_pixels(source, image), deep_range, 65_535)))
             image.draft(None, (2 * size, 2 * size))  # a JPEG decodes much faster at a fraction of its size
             return _as_rgb(image, deep_range)
     if isinstance(source, Image.Image):
@@ -142,15 +145,41 @@ def _is_deep(image: Any) -> bool:
     return isinstance(image, Image.Image) and image.mode.startswith(("I", "F"))
 
 
+def _has_deep_colour(image: Any) -> bool:
+    tiles = getattr(image, "tile", None)
+    return getattr(image, "format", None) == "PNG" and bool(tiles) and tiles[0].args in ("RGB;16B", "RGBA;16B")  # type: ignore[index]
+
+
+def _deep_pixels(source: Any, image: Any) -> np.ndarray:
+    """Pillow keeps only the high byte of a colour, so a second reading in the other byte order gets the low one."""
+    with _opened(source) as again:
+        again.tile = [tile._replace(args=tile.args.replace("16B", "16L")) for tile in again.tile]  # type: ignore[attr-defined]
+        return 256 * np.asarray(image, np.float32) + np.asarray(again)
+
+
+def _in_8_bits(pixels: np.ndarray, deep_range: Sequence[float] | None, usual_white: float) -> np.ndarray:
+    black, white = deep_range or (0, usual_white)
+    return ((np.nan_to_num(pixels) - black) * 255 / (white - black)).clip(0, 255).astype(np.uint8)
+
+
 def _as_rgb(image: Image.Image, deep_range: Sequence[float] | None) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if _is_deep(image):  # converting these directly would clip them
-        black, white = deep_range or (0, 1 if image.mode == "F" else 65_535)
-        levels = (np.nan_to_num(np.asarray(image, np.float32)) - black) * 255 / (white - black)
-        image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+        usual_white = 1 if image.mode == "F" else 65_535
+        image = Image.fromarray(_in_8_bits(np.asarray(image, np.float32), deep_range, usual_white))
+    return _on_background(image)
+
+
+def _on_background(image: Image.Image) -> Image.Image:
+    """On white, unless nothing would then show."""
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+
+    image = image.convert("RGBA")
+    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    if np.asarray(on_white).min() < NEARLY_WHITE or not image.getchannel("A").getbbox():
+        return on_white
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image).convert("RGB")
 
 
 @contextmanager
@@ -181,15 +210,24 @@ def _walk(folder: Path, above: set[Path], is_strict: bool) -> Iterator[Path]:
         if entry.is_dir():
             found += 1
             yield from _walk(entry, above | {folder.resolve()}, is_strict)
-        elif entry.suffix.lower() in EXTENSIONS | UNSUPPORTED:
+        elif entry.suffix.lower() in EXTENSIONS | UNSUPPORTED or _is_image_by_content(entry):
             found += 1
             yield entry
 
     if above and entries and not found:
-        problem = f"{folder} has no image of a known extension, only {some(entry.name for entry in entries)}"
+        problem = f"{folder} has no image of a known format, only {some(entry.name for entry in entries)}"
         if is_strict:
             raise InputError(f"{problem}; convert them, or set skip_unreadable to leave that label out")
         warnings.warn(f"{problem}, and is left out", InputWarning, stacklevel=2)
+
+
+def _is_image_by_content(file: Path) -> bool:
+    """Downloads often have no extension, or a part of their address for one."""
+    try:
+        with _opened(file):
+            return True
+    except InputError:
+        return False
 
 
 def _is_hidden(name: str) -> bool:

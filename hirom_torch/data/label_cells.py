@@ -1,6 +1,7 @@
 """From one cell to the labels that it holds, and back."""
 
 import ast
+import itertools
 import json
 import re
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..hierarchy import PATH_SEPARATOR, join_path, split_path
+from ..hierarchy.lookup import visible
 from .cells import bare_uri, cell_text, unescaped
 from .options import ReadOptions
 
@@ -20,14 +22,19 @@ _LIST = re.compile(
     r"""\[(\s*|\s*['"\[{].*|[-\d.\s]+|[^\[\]]*,[^\[\]]*)\]|\((\s*|\s*['"].*|[\d\s]+,[\d\s,]*)\)|\{[^{}]*\}|\{\s*['"].*\}""",
     re.DOTALL,
 )
+_EMPTY_RANK = re.compile("[a-z]__")  # as QIIME ends a lineage
 _URIS = re.compile(r"(<\w+:[^\s<>]+>[\s,]*)+")
 
 
 def parse_labels(cell: Any, options: ReadOptions, place: str) -> list[str]:
     if isinstance(cell, str):
         cell = _items(unescaped(cell.strip()), options, place)
+    elif isinstance(cell, dict) and all(mark in (0, 1, None) for mark in cell.values()):  # as spaCy's `cats`
+        cell = [label for label, mark in cell.items() if mark]
     if isinstance(cell, dict) or (isinstance(cell, list) and any(isinstance(item, dict) for item in cell)):
-        raise InputError(f"{place}: labels must be text or a list of texts; found an object")
+        raise InputError(
+            f"{place}: labels must be text or a list of texts, or a 0 or 1 for each label; found an object"
+        )
 
     items = cell if isinstance(cell, list | tuple | np.ndarray) else [cell]
     labels = [_label(item, options.path_separator) for item in items]
@@ -85,5 +92,9 @@ def _label(item: Any, path_separator: str) -> str:
     if isinstance(item, list | tuple | np.ndarray):
         return join_path(map(cell_text, item))
 
-    text = bare_uri(cell_text(item))
-    return text if path_separator == PATH_SEPARATOR else join_path(split_path(text, path_separator))
+    text = bare_uri(visible(cell_text(item)))
+    if path_separator == PATH_SEPARATOR:
+        return text
+    return join_path(
+        itertools.takewhile(lambda part: not _EMPTY_RANK.fullmatch(part), split_path(text, path_separator))
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from .._util.files import PathLike
-from ..errors import at
+from ..errors import InputError, at
 from ..hierarchy import Hierarchy, join_path, split_path
 from .cells import cell_text, require_column
 from .frames import read_frames
@@ -26,6 +26,8 @@ def read_label_map(source: PathLike | Mapping[str, str | None] | None) -> list[t
         )
         pairs += [pair for pair in zip(old, new) if pair[0]]
 
+    if source and not pairs:
+        raise InputError(f"{source} has no rows below old and new")
     return pairs
 
 

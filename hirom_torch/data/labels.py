@@ -21,8 +21,20 @@ from .sanity import check_not_indicators
 
 YES = {"1", "1.0", "true", "yes", "y", "x"}
 UNKNOWN = "?"
+PRODIGY_ANSWERS = {"accept", "reject", "ignore"}
 NO = {"0", "0.0", "false", "no", "n", ""}
-LABEL_WORDS = ("label", "categor", "class", "topic", "subject", "intent", "type", "tag")  # the likeliest first
+LABEL_WORDS = (
+    "label",
+    "categor",
+    "class",
+    "topic",
+    "subject",
+    "intent",
+    "type",
+    "tag",
+    "cats",
+    "taxon",
+)  # the likeliest first
 
 
 class NoLabelColumn(InputError):
@@ -86,7 +98,6 @@ def refuse_further_labels(others: pd.DataFrame, label_columns: list[str], source
 def table_labels(chunk: Chunk, columns: list[str], options: ReadOptions) -> list[list[str]]:
     if not options.label_separator or options.path_separator in ("", options.label_separator):
         raise InputError("label_separator and path_separator must differ, and neither can be empty")
-    _check_answers(chunk)
 
     rows = zip(*(chunk.frame[column].tolist() for column in columns))
     if options.label_columns:
@@ -98,6 +109,7 @@ def table_labels(chunk: Chunk, columns: list[str], options: ReadOptions) -> list
         [label for cell in cells for label in parse_labels(cell, options, place)]
         for cells, place in zip(rows, chunk.places)
     ]
+    _check_answers(chunk, labels)
     if labels and not options.literal_labels:
         check_not_indicators(labels, chunk.places[0])
     return labels
@@ -135,13 +147,15 @@ def label_lists(labels: Iterable[Any], options: ReadOptions | None = None) -> li
     return found
 
 
-def _check_answers(chunk: Chunk) -> None:
+def _check_answers(chunk: Chunk, labels: list[list[str]]) -> None:
     """Prodigy writes the labels that an annotator turned down like the others, with `"answer": "reject"`."""
-    if "answer" in chunk.frame:
-        answers = list(map(cell_text, chunk.frame["answer"].tolist()))
-        if {"accept"} != set(answers) <= {"accept", "reject", "ignore"}:
-            place = next(place for place, answer in zip(chunk.places, answers) if answer != "accept")
-            raise InputError(f"{place}: its answer is not accept, so its labels are not true; leave out such records")
+    answers = list(map(cell_text, chunk.frame["answer"].tolist())) if "answer" in chunk.frame else []
+    for place, answer, own in zip(chunk.places, answers if set(answers) <= PRODIGY_ANSWERS else (), labels):
+        if answer == "ignore" or (answer == "reject" and own):
+            raise InputError(
+                f"{place}: its answer is {answer}, so its labels are not true. Keep the rejected records, which teach "
+                "what a label is not, and make their labels an empty list; leave out only the ignored ones"
+            )
 
 
 def _marked(cells: tuple[Any, ...], columns: list[str], options: ReadOptions, place: str) -> list[str]:

@@ -33,8 +33,9 @@ class ReadOptions:
         label_columns: One 0/1 column for each label, in place of label_column. tag_* stands for all that start so.
         labels: A second file with the rows' labels, joined by id: a table or a GAF file.
         lists_are_paths: Read a list of labels as the levels of one path, from the top down.
-        literal_labels: Take labels as written, also where they look like several, or like paths, or like missing.
-            False says that NA or None at the end of a path is a missing value.
+        literal_labels: Take labels as written, also where they look like several, or like paths, or like missing,
+            or differ only in letter case. False says that such spellings are one label, and that NA or None at the
+            end of a path is a missing value.
         unlisted_rows: What a row means that the file of labels lacks: none, if it belongs nowhere, or unlabelled,
             to leave it out. Default: unlabelled, if they are few.
         weight_column: How much each row counts in the fit and in its scores. It is never a feature.

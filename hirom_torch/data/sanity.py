@@ -1,20 +1,18 @@
 """Signs that labels were misread, looked for once, whichever reader gave them."""
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from .._util import limits
-from ..errors import InputError, InputWarning
+from ..errors import InputError
 from ..hierarchy import split_path
 
 BETWEEN_LABELS = (",", ";", "#", "|", "@", "+", "\n", "\t", "/", " ")
-BETWEEN_LEVELS = ("->", "=>", "::", "→", "»", "›", "＞", "&gt;", "\\", "/", "__", ":", " - ", ".")
-ONLY_NEAR_PATHS = (".", ":", " - ", "__")  # too common within names to refuse them for it
+BETWEEN_LEVELS = ("->", "=>", "::", "--", "→", "»", "›", "＞", "&gt;", "\\", ";", "/", "__", ":", " - ", ".")
+ONLY_NEAR_PATHS = (".", ":", " - ", "__", ";", "--")  # too common within names for one label to show them
 SURELY_LEVELS = ("->", "=>")  # which hold the usual separator, and would be cut there
 BETWEEN_PATHS = (",", ";", "\n")
-_BETWEEN_CELLS = [re.compile(mark) for mark in (r",(?! )|, \d+$", ";", r"\|", "\t")]
 _INDICATOR = re.compile(r"(?i)-?[01](\.0*)?|0\.\d+|true|false")
 _SCORED = re.compile(r".+[>:=(]\s*0\.\d+\)?")
 
@@ -38,70 +36,59 @@ def check_depth(paths: Iterable[Sequence[str]]) -> None:
     limits.check("the depth of a path", max(map(len, paths), default=0), limits.PATH_DEPTH)
 
 
-def check_one_column(paths: Sequence[str]) -> None:
-    """Refuse a list of paths in which every line goes on with further cells."""
-    if len(paths) > 2 and any(all(map(mark.search, paths)) for mark in _BETWEEN_CELLS):
-        raise InputError(
-            f"lines such as {paths[-1][:80]!r} seem to have several columns; give them a header that calls "
-            "the column of paths path, or set format to paths if the names are right"
-        )
-
-
-def check_flat_labels(labels: Collection[str], path_option: str, literal_option: str, label_option: str = "") -> None:
-    """Refuse labels that still hold a separator, where the other labels show that it is one."""
+def path_separator_in(labels: Collection[str], is_wary: bool = False) -> tuple[str, str] | None:
+    """A mark at which the labels fall into a tree, and a label that has it. With `is_wary`, most must have it."""
     known = set(labels)
-    for mark in BETWEEN_LABELS if label_option else ():
+    for mark in SURELY_LEVELS if any(" > " in label for label in known) else BETWEEN_LEVELS:
+        above = {label: label.rpartition(mark)[0].strip() for label in known if mark in label and "://" not in label}
+        below_known = sorted(label for label, parent in above.items() if parent in known or mark in SURELY_LEVELS)
+        are_most = 2 * len(above) >= len(known)
+
+        shares_parents = are_most and (mark != ".") < len(set(above.values())) < len(above)
+        has_parents = 2 * len(below_known) >= max(len(above), 4 if mark in ONLY_NEAR_PATHS else 1)
+        if (shares_parents or (has_parents and (are_most or not is_wary))) and not _are_several(above, mark):
+            return mark, min(below_known or above)
+    return None
+
+
+def _are_several(labels: Iterable[str], mark: str) -> bool:
+    """Whether a part that follows the mark also comes first, as no level of a path does."""
+    parts = [split_path(label, mark) or [""] for label in labels]
+    firsts = {own[0] for own in parts}
+    return mark == ";" and any(part in firsts for own in parts for part in own[1:])
+
+
+def _label_separator_in(labels: Collection[str]) -> tuple[str, str] | None:
+    """A mark at which labels fall into others that also stand alone, or that many labels share."""
+    known = set(labels)
+    for mark in BETWEEN_LABELS:
         holders = [label for label in known if mark in label]
         joined = sorted(label for label in holders if known.issuperset(map(str.strip, label.split(mark))))
         is_common = 2 * len(joined) >= len(holders) if mark != " " else 3 * len(joined) >= max(2 * len(holders), 9)
         if joined and is_common:
-            raise InputError(
-                f"the label {joined[0]!r} seems to be several, since they also stand alone; "
-                f"set {label_option} to {mark!r}, or {literal_option} if it is one"
-            )
+            return mark, joined[0]
 
-    has_paths = any(" > " in label for label in known)
-    for mark in SURELY_LEVELS if has_paths else BETWEEN_LEVELS:
-        above = {label: label.rpartition(mark)[0].strip() for label in known if mark in label and "://" not in label}
-        below_known = sorted(label for label, parent in above.items() if parent in known or mark in SURELY_LEVELS)
-        if below_known and 2 * len(below_known) >= len(above) and mark not in ONLY_NEAR_PATHS:
-            raise InputError(
-                f"the label {below_known[0]!r} seems to be a path; "
-                f"set {path_option} to {mark!r}, or {literal_option} if it is one name"
-            )
-
-        shares_parents = len(above) >= 0.5 * len(known) and 1 < len(set(above.values())) < len(above)
-        if not (shares_parents or 2 * len(below_known) >= max(len(above), 4)):
-            continue
-
-        advice = f"set {path_option} to {mark!r}"
-        if mark != "." or not all(re.search(r"\d", label) for label in above):
-            raise InputError(f"labels such as {min(above)!r} seem to be paths; {advice}, or {literal_option}")
-
-        message = f"codes such as {min(above)!r} are read as flat labels; to learn from their levels too, {advice}"
-        warnings.warn(message, InputWarning, stacklevel=2)
-        return
+        parts = Counter(part.strip() for label in holders if ">" not in label for part in label.split(mark))
+        are_shared = len(parts) > 2 and parts.total() >= max(2 * len(parts), len(known))
+        if are_shared and (mark == "," or _are_several(holders, mark)):
+            return mark, min(holders)
+    return None
 
 
 def check_data_labels(counts: Counter[str]) -> None:
     """For labels that make their own hierarchy."""
-    check_flat_labels(counts, "path_separator", "literal_labels to true", "label_separator")
+    if found := _label_separator_in(counts):
+        advice = f"set label_separator to {found[0]!r}, or literal_labels to true if it is one"
+        raise InputError(f"the label {found[1]!r} seems to be several; {advice}")
+    if found := path_separator_in(counts):
+        advice = f"set path_separator to {found[0]!r}, or literal_labels to true if it is one name"
+        raise InputError(f"the label {found[1]!r} seems to be a path; {advice}")
+
     _check_several_paths(counts)
     if listed := [label for label in counts if label[:1] == "[" and label[-1:] == "]" and label[1:-1] in counts]:
         raise InputError(
             f"the label {listed[0]!r} seems to be a list; quote what is in it, or set literal_labels to true"
         )
-
-    for mark in ",;":
-        parts = Counter(
-            part.strip() for label in counts if mark in label and ">" not in label for part in label.split(mark)
-        )
-        if len(parts) > 2 and parts.total() >= max(2 * len(parts), len(counts)):
-            example = next(label for label in counts if mark in label)
-            raise InputError(
-                f"the label {example!r} seems to be several; set label_separator to {mark!r}, "
-                "or literal_labels to true if it is one"
-            )
 
     for advice, pattern in _DOUBTFUL.items():
         matching = list(filter(pattern.fullmatch, counts))
@@ -150,15 +137,16 @@ def check_not_indicators(rows: Sequence[Sequence[str]], source: object) -> None:
         )
 
 
-def warn_of_levels(rows: Sequence[Sequence[str]]) -> None:
-    """Lists in which each label always follows the same one are probably paths, as HiClass takes them."""
+def check_not_levels(rows: Sequence[Sequence[str]]) -> None:
+    """Lists in which each label keeps to its place are probably paths, as HiClass takes them."""
     sample = rows[:10_000]
-    steps = {(above, below) for labels in sample for above, below in zip(["", *labels], labels)}
-    tops = {below for above, below in steps if not above}
-    lower = {below for above, below in steps if above}
+    tops = {labels[0] for labels in sample if labels}
+    lower = {label for labels in sample for label in labels[1:]}
 
     are_long = 2 * sum(len(labels) > 1 for labels in sample) > len(sample)
-    if are_long and len(tops) > 1 and len(steps) <= 1.2 * len(tops | lower) and len(tops & lower) <= len(tops) / 5:
+    if are_long and len(tops) > 1 and len(tops & lower) <= len(tops) / 5:
         example = next(labels for labels in sample if len(labels) > 1)
-        message = f"{list(example)} is read as several labels; if it is one path, set lists_are_paths to true"
-        warnings.warn(message, InputWarning, stacklevel=2)
+        raise InputError(
+            f"{list(example)} could be the levels of one path, since labels keep to their places; "
+            "set lists_are_paths to true if it is, or literal_labels to true if they are several labels"
+        )

@@ -6,7 +6,7 @@ openpyxl streams the cells with their number formats. It cannot then tell the me
 import re
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
@@ -14,7 +14,7 @@ from .._util import limits
 from .._util.files import PathLike
 from ..errors import InputError, some
 from .cells import Shown
-from .grids import Record, first_records, is_blank, matches_of
+from .grids import Expected, Record, first_records, is_blank, matches_of
 
 _DIGITS = re.compile(r"(0+)(?:\.(0+))?")
 
@@ -22,7 +22,7 @@ Merged = list[tuple[tuple[int, int], tuple[int, int]]]
 """The first and the last cell of each range, as (row, column) from 0. The lowest range comes first."""
 
 
-def sheet_records(path: PathLike, sheet: str | None, expected: Collection[str]) -> Iterator[Record]:
+def sheet_records(path: PathLike, sheet: str | None, expected: Expected) -> Iterator[Record]:
     """Of the named sheet, or else of the visible one that shows the most `expected` columns."""
     import openpyxl
     from python_calamine import CalamineError
@@ -42,7 +42,7 @@ def sheet_records(path: PathLike, sheet: str | None, expected: Collection[str]) 
             raise InputError(f"{path} is not a readable .xlsx workbook: {error}") from None
 
 
-def _likely_sheet(book: Any, path: PathLike, expected: Collection[str]) -> Any:
+def _likely_sheet(book: Any, path: PathLike, expected: Expected) -> Any:
     def merit(worksheet: Any) -> int:
         head = first_records(_records(worksheet, [], set()))
         return max((matches_of(cells, expected) for _, cells in head), default=-1)

@@ -13,12 +13,15 @@ from ..errors import InputError, InputWarning, at, some
 from ..hierarchy import PATH_SEPARATOR, Hierarchy, join_path, split_path
 from ..hierarchy.lookup import fold
 from .cells import MISSING
+from .options import as_list
 from .rows import Rows
-from .sanity import check_data_labels, check_depth, check_not_printed, warn_of_levels
+from .sanity import check_data_labels, check_depth, check_not_levels, check_not_printed
 
 MISSING_VALUES = "missing values (literal_labels would keep them)"
 ELSEWHERE = "belonging to another namespace"
 UNKNOWN = "unknown"
+FEW_SLIPS = 4  # rows in another letter case
+SLIP_SHARE = 0.2
 FEW_GAPS = 2
 FEW_GAPS_SHARE = 0.02
 
@@ -38,10 +41,11 @@ def hierarchy_of(rows: Rows) -> Hierarchy:
     check_depth(map(split_path, counts))
 
     # A folder's name is one label, whatever it holds.
-    if not rows.schema.options.literal_labels and (rows.schema.columns or rows.schema.kind != "image"):
+    options = rows.schema.options
+    if not options.literal_labels and (rows.schema.columns or rows.schema.kind != "image"):
         check_not_printed(counts)
 
-        if rows.schema.options.literal_labels is None:
+        if options.literal_labels is None:
             _refuse_doubtful_gaps(counts, len(rows))
 
         given = counts
@@ -51,9 +55,10 @@ def hierarchy_of(rows: Rows) -> Hierarchy:
         del counts[""]
 
         check_data_labels(counts)
-        if not any(PATH_SEPARATOR in label for label in counts):
-            warn_of_levels(lists)
-    return _tree_of(counts)
+        has_own_columns = options.label_columns or len(as_list(options.label_column)) > 1
+        if not (has_own_columns or any(PATH_SEPARATOR in label for label in counts)):
+            check_not_levels(lists)
+    return _tree_of(counts, options.literal_labels)
 
 
 def _refuse_doubtful_gaps(counts: Counter[str], rows: int) -> None:
@@ -66,10 +71,12 @@ def _refuse_doubtful_gaps(counts: Counter[str], rows: int) -> None:
         )
 
 
-def _tree_of(counts: Counter[str]) -> Hierarchy:
-    """Spellings that differ only in case or spacing are one label."""
+def _tree_of(counts: Counter[str], is_literal: bool | None) -> Hierarchy:
+    """Spellings that differ only in case or spacing are one label, unless labels are literal."""
     if not counts:
         raise InputError("no row has a label")
+    if is_literal:
+        return Hierarchy.from_paths(sorted(map(split_path, counts)))
 
     folded = {label: [fold(prefix) for prefix in _prefixes(label)] for label in counts}
     spellings: dict[str, dict[str, int]] = {}
@@ -77,6 +84,14 @@ def _tree_of(counts: Counter[str]) -> Hierarchy:
         for prefix, part in zip(folded[label], split_path(label)):
             own = spellings.setdefault(prefix, {})
             own[part] = own.get(part, 0) + count
+
+    for found in spellings.values() if is_literal is None else ():
+        common = [part for part, count in found.items() if count > max(FEW_SLIPS, SLIP_SHARE * sum(found.values()))]
+        if len({" ".join(part.split()) for part in common}) > 1:
+            raise InputError(
+                f"{common[0]!r} and {common[1]!r} differ only in letter case, and both are common; "
+                "set literal_labels to true if they are two labels, and to false if they are one"
+            )
 
     if mixed := [" / ".join(found) for found in spellings.values() if len(found) > 1]:
         warnings.warn(f"spellings taken for one label each: {some(mixed)}", InputWarning, stacklevel=2)
@@ -146,13 +161,18 @@ def _columns_of(label: str, declared: Hierarchy | None, hierarchy: Hierarchy, st
 
 def _without_missing(label: str) -> str:
     """`NA` at the end of a path is a gap. Further up it is a name, such as North America's."""
-    if label.rpartition(PATH_SEPARATOR)[2].strip().lower() not in MISSING:
+    if not _is_gap(label.rpartition(PATH_SEPARATOR)[2].strip()):
         return label
 
     parts = split_path(label)
-    while parts and parts[-1].lower() in MISSING:
+    while parts and _is_gap(parts[-1]):
         parts.pop()
     return join_path(parts)
+
+
+def _is_gap(part: str) -> bool:
+    """`None` is how Python prints one. In other spellings it is a class, as beside mild and severe."""
+    return part.lower() in MISSING and (part == "None" or part.lower() != "none")
 
 
 def warn_of_unseen(target: scipy.sparse.csr_array, hierarchy: Hierarchy) -> None:

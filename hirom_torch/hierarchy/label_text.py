@@ -3,7 +3,7 @@
 import re
 
 from .core import Hierarchy
-from .lookup import split_path
+from .lookup import join_path, split_path
 
 # Three letters that touch no digit, or two of a script that is written without spaces.
 _WORD = re.compile(r"(?<![^\W_])[^\W\d_]{3,}(?![^\W_])|[\u2e80-\ud7af]{2}")
@@ -23,3 +23,14 @@ def has_meaningful_names(hierarchy: Hierarchy) -> bool:
     texts = zip(label_names(hierarchy), hierarchy.descriptions)
     described = sum(any(map(_WORD.search, [*names, description])) for names, description in texts)
     return 2 * described > len(hierarchy)
+
+
+def whole_path(hierarchy: Hierarchy, label: int) -> str:
+    """For people: the display names from the top down to the label."""
+    parts: list[str] = []
+    while label >= 0:
+        title = hierarchy.titles[label]
+        parts.append(split_path(title)[-1] if title == hierarchy.names[label] and split_path(title) else title)
+        label = int(hierarchy.structure.main_parent[label])
+
+    return join_path(parts[::-1] if len(parts) < 12 else [*parts[:-6:-1], "...", *parts[4::-1]])

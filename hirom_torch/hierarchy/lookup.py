@@ -12,6 +12,7 @@ PATH_SEPARATOR = ">"
 # The mark is no separator where it starts a level such as `>65`, or closes an address such as `<http://x/1>`.
 _MAY_BE_NO_SEPARATOR = re.compile(r"(^\s*|>\s+)>=?\d|://")
 _LEVEL = re.compile(r"(?:(?:^\s*|(?<=>)\s+)>(?==?\d))?(?:<\w+://[^\s<>]*>|[^>])+")
+_INVISIBLE = re.compile("[\u00ad\u061c\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
 
 
 def split_path(path: str, separator: str = PATH_SEPARATOR) -> list[str]:
@@ -24,9 +25,14 @@ def join_path(parts: Iterable[str]) -> str:
     return f" {PATH_SEPARATOR} ".join(parts)
 
 
+def visible(text: str) -> str:
+    """Without marks of direction and other characters that neither show nor join letters."""
+    return text if text.isascii() else _INVISIBLE.sub("", text).strip()
+
+
 def fold(text: str) -> str:
     """One spelling for texts that differ only in letter case, spacing or Unicode composition."""
-    parts = split_path(unicodedata.normalize("NFC", text).casefold())
+    parts = split_path(unicodedata.normalize("NFC", visible(text)).casefold())
     return join_path(" ".join(part.split()) for part in parts)
 
 
@@ -65,9 +71,17 @@ class Lookup:
         name = self.aliases.get(text, text)
         if name in self.columns:
             return {self.columns[name]}
-        folded = fold(text)
+        folded = self._folded(text)
         found = next((table[folded] for table in self._spellings if folded in table), set())
         return {label for label in found if self.titles.get(self.names[label]) == text} or found
+
+    def _folded(self, text: str) -> str:
+        """A spreadsheet may write the id 11 as 11.0."""
+        return fold(text[:-2] if text.endswith(".0") and text[:-2].isdecimal() and self._has_whole_ids else text)
+
+    @cached_property
+    def _has_whole_ids(self) -> bool:
+        return not any("." in name.removesuffix(".0") for name in [*self.names, *self.aliases] if name[:1].isdecimal())
 
     @cached_property
     def _spellings(self) -> list[dict[str, set[int]]]:
@@ -75,7 +89,7 @@ class Lookup:
         ends: dict[str, set[int]] = {}
         titled = ((title, name) for name, title in self.titles.items())
         for text, name in [*zip(self.names, self.names), *self.aliases.items(), *titled]:
-            folded = fold(text)
+            folded = self._folded(text)
             whole.setdefault(folded, set()).add(self.columns[name])
             if PATH_SEPARATOR in folded:
                 ends.setdefault(split_path(folded)[-1], set()).add(self.columns[name])

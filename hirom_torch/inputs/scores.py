@@ -11,6 +11,7 @@ from scipy.special import logit
 from torch import Tensor
 
 from ..data.features import conform
+from ..data.frames import Chunk
 from ..data.labels import matching_columns
 from ..data.options import ReadOptions, as_list
 from ..data.rows import Schema
@@ -79,6 +80,12 @@ class ScoresKind(TableKind):
 
     def fit(self, inputs: pd.DataFrame, schema: Schema, choice: BackboneChoice) -> Fitted:
         return Fitted(ScoresPreprocessor(list(schema.columns), schema.options.score_kind, schema.decimal))
+
+    def from_table(self, chunk: Chunk, schema: Schema, options: ReadOptions, source: Any) -> pd.DataFrame:
+        scores = super().from_table(chunk, schema, options, source)
+        for row, column in np.argwhere(scores.isna().to_numpy())[:1]:
+            raise InputError(f"{chunk.places[row]}: the score {scores.columns[column]!r} is empty")
+        return scores
 
     def claim_table(self, frame: pd.DataFrame, options: ReadOptions, source: object) -> Any:
         columns: list[str] = []

@@ -96,7 +96,7 @@ class Scorers(MultiView):
         return self.of_candidates(self.features(self.views(x)))
 
     def likeliest(self, x: Any, k: int) -> tuple[Tensor, Tensor]:
-        """By the first scorer alone, whether they are candidates or not. Inner labels at which no row ended come last."""
+        """By the first scorer alone, also beyond the candidates. Inner labels at which no row ended come last."""
         probabilities, labels = next(iter(self.scorers.values())).likeliest(self.features(self.views(x)), k)
         endings = self.nodes.ending[labels]
         return probabilities * ((endings == labels) | (self.row_counts[endings] > 0)), labels

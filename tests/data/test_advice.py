@@ -12,6 +12,7 @@ import hirom_torch as hr
 from hirom_torch.data.targets import encode_targets, hierarchy_of
 
 from ..samples import hirom, made_up_words
+from .layouts import advice_in
 
 pytestmark = pytest.mark.filterwarnings("error::hirom_torch.InputWarning")
 
@@ -42,7 +43,7 @@ def labels_in(path, **options):
         ("UAT.json", 7, 6),
         ("nace21.csv", 1_047, 1_025),
         ("EDAM.csv", 29, 34),
-        ("nodes.dmp", 600, 599),
+        ("atc.csv.gz", 6_996, 6_982),
     ],
 )
 def test_published_hierarchies(real_data, file, labels, edges):
@@ -61,10 +62,70 @@ def test_a_banner_is_refused_and_the_rest_is_read(real_data, tmp_path):
     assert (len(h), len(h.edges), h.parents("1.10.-.-")) == (300, 294, ["1.-.-.-"])
 
 
-def test_a_table_without_parents_names_its_columns(real_data):
-    with pytest.raises(hr.InputError, match="set format to flat.*'Related Weaknesses'.*parent_column"):
-        hr.read_hierarchy(real_data / "formats/cwe_1000.csv")
-    assert hr.read_hierarchy(real_data / "formats/cwe_1000.csv", "flat").titles[0].startswith("Incomplete Comparison")
+def test_drug_classes_have_their_five_levels(real_data):
+    h = hr.read_hierarchy(real_data / "formats/atc.csv.gz")
+    by_length = np.unique([len(name) for name in h.names], return_counts=True)[1]
+
+    assert np.diff(h.structure.level_start).tolist() == by_length.tolist() == [14, 94, 271, 939, 5_678]
+    assert all(child.startswith(parent) for parent, child in h.edges)
+
+
+@pytest.mark.parametrize(
+    "file, options, labels, depth",
+    [
+        ("formats/nodes.dmp", {"id_column": 1, "parent_column": 3}, 600, 5),
+        ("formats/ebird.csv", {"level_columns": ["order", "familyComName", "sciName"]}, 413, 3),
+        ("formats/cpv.csv", {"format": "flat"}, 799, 1),
+        ("formats/cpv_en.json", {"id_column": "cpv"}, 324, 6),
+        ("formats/cwe_1000.csv", {"format": "flat"}, 42, 1),
+        ("formats/rcv1.taxonomy", {"format": "children"}, 103, 4),
+        ("hierarchies/wos.taxonomy", {"format": "children"}, 141, 2),
+        ("hierarchies/imagenet_isa.txt", {"format": "edges"}, 1_372, 16),
+        ("hwv/hwv.taxonomy", {"format": "children"}, 1_186, 6),
+    ],
+)
+def test_published_hierarchies_that_need_an_option(real_data, file, options, labels, depth):
+    with pytest.raises(hr.InputError) as refusal:
+        hr.read_hierarchy(real_data / file)
+    assert advice_in(refusal.value)[0] == options
+
+    h = hr.read_hierarchy(real_data / file, **options)
+    assert (len(h), h.depth) == (labels, depth) and not any(h.synonyms)
+
+
+def test_two_levels_whose_ids_are_counted_alike(tmp_path):
+    rows = [f"item {chr(97 + number)},{number},group {'xyz'[number % 3]},{number % 3}" for number in range(12)]
+    with pytest.raises(hr.InputError) as refusal:
+        hr.read_hierarchy(written(tmp_path, "\n".join(["item,item_id,group,group_id", *rows])))
+
+    h = hr.read_hierarchy(tmp_path / "a.csv", **advice_in(refusal.value)[0])
+    assert (len(h), h.depth, h.parents("item e")) == (15, 2, ["group y"])
+
+
+def test_lines_of_an_id_and_its_names(tmp_path):
+    h = hr.read_hierarchy(written(tmp_path, "k0147 green tea, sencha\nk0212 rice\nk0983 salt, sea salt, sel", "a.txt"))
+    assert (h.names, h.titles[0]) == (("k0147", "k0212", "k0983"), "green tea, sencha")
+
+
+def test_cross_references_are_no_children(tmp_path):
+    def record(name, *children):
+        return {"name": name, "see": [{"name": "Home", "text": "Things for indoors."}], "parts": list(children)}
+
+    content = [record("Home", record("Knives", record("Bread")), record("Pans"))]
+    assert edges_by_title(hr.read_hierarchy(written(tmp_path, json.dumps(content), "a.json"))) == SHOP
+
+
+def test_ids_that_a_spreadsheet_wrote_as_floats_match(tmp_path):
+    h = hr.read_hierarchy(written(tmp_path, "id,name,parent\n1.0,Home,\n11.0,Knives,1.0"))
+    whole = hr.read_hierarchy(written(tmp_path, "id,name,parent\n1,Home,\n11,Knives,1"))
+    assert h.index("11") == h.index("11.0") == whole.index("11.0") == 1
+
+
+def test_retired_and_repeated_records_are_counted(tmp_path, caplog):
+    text = "id,name,parent,status\n1,Home,,\n2,Knives,1,\n2,Knives,1,\n5,Old,1,Retired"
+    with caplog.at_level("INFO", "hirom_torch"):
+        hr.read_hierarchy(written(tmp_path, text))
+    assert "2 labels; 1 more records repeat one, and 1 are retired" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -86,54 +147,58 @@ def test_prose_is_text_without_options(real_data):
 
 
 @pytest.mark.parametrize(
-    "text, message, options",
+    "text, options",
     [
+        ("Ober,Unter\nHome,Knives\nHome,Pans\nKnives,Bread", {"parent_column": "Ober", "id_column": "Unter"}),
+        ("Home Knives\nHome Pans\nKnives Bread", {"format": "edges"}),
+        ("Home -> Knives\nHome -> Pans\nKnives -> Bread", {"format": "edges"}),
+        ("Knives,Home\nPans,Home\nBread,Knives", {"format": "child_first"}),
+        ("Root\tHome\nHome\tKnives\tPans\nKnives\tBread", {"format": "children"}),
+        ("Home\nHome/Knives\nHome/Pans\nHome/Knives/Bread", {"separator": "/"}),
         (
-            "Ober,Unter\nHome,Knives\nHome,Pans\nKnives,Bread",
-            "could be a header",
-            {"parent_column": "Ober", "id_column": "Unter"},
-        ),
-        ("Home Knives\nHome Pans\nKnives Bread", None, {}),
-        ("id,name,group\n1,Knives,Home\n2,Pans,Home\n3,Bread,Knives\n4,Home,", None, {}),
-        (
-            "Abteilung,Gang,Regal\nHome,Knives,Bread\nHome,Pans,",
-            "'Abteilung', 'Gang', 'Regal'.*level_columns",
-            {"level_columns": ["Abteilung", "Gang", "Regal"]},
+            "id,name,group\n1,Knives,Home\n2,Pans,Home\n3,Bread,Knives\n4,Home,",
+            {"id_column": "name", "parent_column": "group"},
         ),
         (
-            "Knives,k,h\nPans,p,h\nBread,b,k\nHome,h,",
-            "found 3 cells",
-            {"id_column": 2, "parent_column": 3, "name_column": 1},
+            "ID;Name;Obergruppe\n1;Home;\n2;Knives;1\n3;Bread;2\n4;Pans;1",
+            {"id_column": "ID", "parent_column": "Obergruppe"},
         ),
-        ("Code,Description_EN\n1,Home\n11,Knives\n12,Pans\n111,Bread", None, {}),
-        ("A. Home\nA.1 Knives\nA.1.1 Bread\nA.2 Pans", None, {}),
-        ("05-XX Home\n05Axx Knives\n05A10 Bread\n05-01 Pans", None, {}),
         (
-            "id,name,parent,status\n1,Home,,\n2,Knives,1,\n3,Bread,2|5,\n4,Pans,1,\n5,Old,1,Retired",
-            None,
-            {},
+            "id,label,subTypeOf\nx/h,Home,\nx/k,Knives,x/h\nx/b,Bread,x/k\nx/p,Pans,x/h",
+            {"id_column": "id", "parent_column": "subTypeOf"},
         ),
+        ("Abteilung,Gang,Regal\nHome,Knives,Bread\nHome,Pans,", {"level_columns": ["Abteilung", "Gang", "Regal"]}),
+        ("Pfad,Anzahl\nHome > Knives > Bread,3\nHome > Pans,3", {"level_columns": ["Pfad"]}),
+        (
+            "1\tHome\t0\n2\tKnives\t1\n3\tBread\t2\n4\tPans\t1",
+            {"id_column": 1, "parent_column": 3, "name_column": 2},
+        ),
+        ("Code,Description_EN\n1,Home\n11,Knives\n12,Pans\n111,Bread", {}),
+        (",code,name\n0,1,Home\n1,11,Knives\n2,12,Pans\n3,111,Bread", {}),
+        ("A. Home\nA.1 Knives\nA.1.1 Bread\nA.2 Pans", {}),
+        ("05-XX Home\n05Axx Knives\n05A10 Bread\n05-01 Pans", {}),
+        ("id,name,parent,status\n1,Home,,\n2,Knives,1,\n3,Bread,2|5,\n4,Pans,1,\n5,Old,1,Retired", {}),
     ],
 )
-def test_a_hierarchy_is_read_rightly_or_after_following_the_advice(tmp_path, text, message, options):
+def test_a_hierarchy_is_read_rightly_or_after_following_the_advice(tmp_path, text, options):
     path = written(tmp_path, text, "a.txt")
-    if message:
-        with pytest.raises(hr.InputError, match=message):
+    if options:
+        with pytest.raises(hr.InputError) as refusal:
             hr.read_hierarchy(path)
+        assert options in advice_in(refusal.value)
     assert edges_by_title(hr.read_hierarchy(path, **options)) == SHOP
 
 
 @pytest.mark.parametrize(
-    "text, message, format, labels",
+    "text, format, labels",
     [
-        ("Green Tea\nGreen Beans\nRed Wine", "edge or one name", "flat", 3),
-        ("Tea,Green\nHome,Knives\nHome,Pans\nKnives,Bread", "could be a header", "edges", 6),
-        ("id,name,group\n1,Knives,Home\n2,Pans,Home", "'group' may", "flat", 2),
-        ("".join(f"Home > {name} > Other\n" for name in "abcde"), "no leaf has a sibling", "paths", 11),
+        ("Green Tea\nGreen Beans\nRed Wine", "flat", 3),
+        ("Tea,Green\nHome,Knives\nHome,Pans\nKnives,Bread", "edges", 6),
+        ("id,name,group\n1,Knives,Home\n2,Pans,Home", "flat", 2),
     ],
 )
-def test_the_format_settles_a_doubt(tmp_path, text, message, format, labels):
-    with pytest.raises(hr.InputError, match=message):
+def test_the_format_settles_a_doubt(tmp_path, text, format, labels):
+    with pytest.raises(hr.InputError, match=f"format: {format}. gives {labels} labels"):
         hr.read_hierarchy(written(tmp_path, text, "a.txt"))
     assert len(hr.read_hierarchy(tmp_path / "a.txt", format)) == labels
 
@@ -151,7 +216,7 @@ def test_several_parents_in_a_cell(tmp_path):
 
 def test_numbers_beside_names_are_no_labels(tmp_path):
     assert hr.read_hierarchy(written(tmp_path, '{"cat": 0, "dog": 1}', "a.json")).names == ("cat", "dog")
-    with pytest.raises(hr.InputError, match=r"put it in a list, as \[11\]"):
+    with pytest.raises(hr.InputError, match="'11' could be a label below 'Windows'.*format: yaml"):
         hr.read_hierarchy(written(tmp_path, "Windows: 11\nLinux: [Debian]", "a.yaml"))
 
 

@@ -128,7 +128,7 @@ def test_a_column_a_level_as_y():
     y = np.array([["Home", "Knives"], ["Home", "Pans"], ["Tea", "Green"], ["Tea", ""]])
     expected = [["Home > Knives"], ["Home > Pans"], ["Tea > Green"], ["Tea"]]
     assert labels_of(y, lists_are_paths=True) == labels_of(pd.DataFrame(y), lists_are_paths=True) == expected
-    with pytest.warns(hr.InputWarning, match="lists_are_paths"):
+    with pytest.raises(hr.InputError, match="lists_are_paths.*literal_labels"):
         labels_of(y)
 
 
@@ -208,7 +208,7 @@ def test_fasta_with_labels_in_a_second_file(tmp_path, name, text):
 @pytest.mark.parametrize(
     "name, text, options, message",
     [
-        ("a.jsonl", '{"text": "x", "label": "a", "answer": "reject"}', {}, "not accept"),
+        ("a.jsonl", '{"text": "x", "label": "a", "answer": "reject"}', {}, "Keep the rejected records"),
         ("a.tsv", 'text\tlabels\n"big\ta\nsmall\tb\n12"\tc\nx\td', {}, "line 2: a quotation mark joins"),
         ("a.csv", "n;labels\n1.200;a\n2.500;b", {}, "could be 1.2 or 1200"),
         ("a.csv", "text,labels\nx,a", {"encoding": "ansi"}, "no text encoding 'ansi'.*cp1252"),

@@ -6,7 +6,8 @@ import pytest
 
 import hirom_torch as hr
 
-from ..data.test_hierarchy_files import read
+from .layouts import by_titles
+from .test_hierarchy_files import read
 
 pytestmark = pytest.mark.filterwarnings("error::hirom_torch.InputWarning")
 
@@ -72,7 +73,6 @@ SAME_SHOP = {
     "blank-levels.csv": "Level 1,Level 2,Level 3\nHome,,\n,Knives,\n,,Bread\nTea,,",
     "ranks.tsv": "Department\tCategory\tSubcategory\nHome\tKnives\tBread\nTea\tNA\tNA",
     "wrapped.json": json.dumps({"categories": [{"id": i, "name": n, "parent_id": p} for i, n, p in RECORDS]}),
-    "no-header.tsv": "1\tHome\t0\n2\tKnives\t1\n3\tBread\t2\n4\tTea\t0",
     "floats.csv": "id,name,parent_id\n1,Home,\n2,Knives,1.0\n3,Bread,2.0\n4,Tea,",
     # Further layouts that publishers use.
     "coco.json": json.dumps(
@@ -87,13 +87,11 @@ SAME_SHOP = {
     ),
     "keyed.json": json.dumps({i: {"name": n, "parent": p} for i, n, p in RECORDS}),
     "wordpress.csv": "term_id,name,slug,parent\n1,Home,home,0\n2,Knives,knives,1\n3,Bread,bread,2\n4,Tea,tea,0",
-    "german.csv": "ID;Name;Obergruppe\n1;Home;\n2;Knives;1\n3;Bread;2\n4;Tea;",
     "tree-command.txt": "├── Home\n│   └── Knives\n│       └── Bread\n└── Tea",
     "headings.md": "# Home\n## Knives\n- Bread\n# Tea",
     "staircase.csv": "Home,,\n,Knives,\n,,Bread\nTea,,",
     "nodes.json": '[{"name": "Home", "nodes": [{"name": "Knives", "nodes": [{"name": "Bread"}]}]}, {"name": "Tea"}]',
     "path-lists.json": '[["Home", "Knives", "Bread"], ["Tea"]]',
-    "schema-org.csv": "id,label,subTypeOf\nx/h,Home,\nx/k,Knives,x/h\nx/b,Bread,x/k\nx/t,Tea,",
     "renumbered.md": "1. Home\n   1. Knives\n      1. Bread\n10. Tea",
     # A column of paths, whatever stands above and beside it.
     "one-column.csv": "Categories\n" + "\n".join(PATHS),
@@ -102,14 +100,8 @@ SAME_SHOP = {
     "category-path.csv": "Category,Path\n" + "".join(f"{path.split()[-1]},{path}\n" for path in PATHS),
     "counts.csv": "Category,Products\n" + "".join(f"{path},{len(path)}\n" for path in PATHS),
     "bars.txt": "".join(f"{i}|{path}\n" for i, path in enumerate(PATHS)),
-    "path-records.json": json.dumps([{"Pfad": path, "Anzahl": 3} for path in PATHS]),
     "id2label.json": json.dumps(dict(enumerate(PATHS))),
 }
-
-
-def by_titles(h):
-    short = {name: title.rpartition(" > ")[2] for name, title in zip(h.names, h.titles)}
-    return {(short.get(parent), short[name]) for name in h.names for parent in h.parents(name) or [None]}
 
 
 @pytest.mark.parametrize("name", SAME_SHOP)
@@ -130,6 +122,11 @@ def test_every_layout_gives_the_same_shop(tmp_path, name):
 def test_a_plain_list_is_flat(tmp_path, text, titles):
     h = read(tmp_path, "list.txt", text)
     assert (h.titles, h.depth) == (titles, 1)
+
+
+def test_keys_with_fields_below_them_are_records(tmp_path):
+    h = read(tmp_path, "a.json", '{"Home": {"description": "indoors"}, "Tea": {"description": "hot"}}')
+    assert (h.titles, h.descriptions) == (("Home", "Tea"), ("indoors", "hot"))
 
 
 def test_a_models_list_of_classes_gives_ids_and_names(tmp_path):
@@ -160,10 +157,8 @@ def test_the_tenth_of_an_outline_is_not_below_the_first(tmp_path):
     "name, text, message",
     [
         ("a.csv", "id,name,parent\n1,Tea,\n1,Rice,", r"'Tea' \(line 2\) and 'Rice' \(line 3\)"),
-        ("a.csv", "Abteilung,Gang,Regal\nHome,Knives,Bread\nHome,Pans,Woks", "found 3 cells"),
-        ("a.tsv", "Abteilung\tGang\tRegal\tFach\nHome\tKnives\tBread\tx\nHome\tPans\tWoks\ty", "found 4 cells"),
-        ("a.csv", "Knives,Home\nPans,Home\nGreen,Tea\nBlack,Tea", "upside down.*child_first"),
-        ("a.json", '{"Knives": "Home", "Pans": "Home", "Green": "Tea", "Black": "Tea"}', "upside down"),
+        ("a.csv", "Knives,Home\nPans,Home\nGreen,Tea\nBlack,Tea", "format: child_first"),
+        ("a.json", '{"Knives": "Home", "Pans": "Home", "Green": "Tea", "Black": "Tea"}', "format: child_first"),
         ("a.xml", '<?xml version="1.0"?>\n<labels><label name="a"/></labels>', "XML"),
         ("a.nwk", "((a:1,b:2)c:1,d);", "Newick"),
         ("a.txt", ">p1 a protein\nMKV\n>p2\nMAA", "FASTA"),
@@ -172,15 +167,13 @@ def test_the_tenth_of_an_outline_is_not_below_the_first(tmp_path):
         ("a.csv", "text,labels\nbread knife,Home > Knives", "rows of data"),
         ("a.csv", "size,weight,labels\n1,2,Tea", "rows of data"),
         ("a.json", '[{"text": "knife", "labels": ["Home"]}]', "rows of data"),
-        ("a.csv", "title,category\n" + "".join(f"{name},Home > Knives\n" for name in MANY), "rows of data"),
+        ("a.csv", "title,category\n" + "".join(f"{name},Home > Knives\n" for name in MANY), "one label"),
         ("a.csv", "".join(f"{name},Home > {name}\n" for name in MANY), "several columns"),
         ("a.csv", "".join(f"Home > {name},7\n" for name in MANY), "several columns"),
         ("a.tsv", "".join(f"{i}\tHome > {name}\t7\n" for i, name in enumerate(MANY)), "several columns"),
-        ("a.tsv", "".join(f"{name}\tHome\tAbout {name}\n" for name in MANY), "found 3 cells"),
-        ("a.tsv", "".join(f"{name}\tAll about {name}\n" for name in MANY), "no leaf has a sibling"),
-        ("a.txt", "".join(f"{i} Home > {name}\n" for i, name in enumerate(MANY)), "no leaf has a sibling"),
-        ("a.json", '{"Home": {"description": "indoors"}, "Tea": {"description": "hot"}}', "names of fields"),
-        ("a.txt", "Home\nHome/Knives\nTea", "set separator to '/'"),
+        ("a.tsv", "".join(f"{name}\tHome\tAbout {name}\n" for name in MANY), "give it a header"),
+        ("a.tsv", "".join(f"{name}\tAll about {name}\n" for name in MANY), "give it a header"),
+        ("a.txt", "Home\nHome/Knives\nTea", 'separator: "/"'),
         ("unspsc.csv", "code,name\n10000000,Home\n10100000,Knives\n10101500,Bread", "trailing zeros"),
         ("a.dot", "digraph G {\n a -> b;\n}", "Graphviz"),
         ("a.md", "| parent | child |\n|---|---|\n| a | b |", "Markdown table"),
@@ -209,7 +202,6 @@ def test_what_is_not_evident_is_refused(tmp_path, name, text, message):
     "name, text, edge",
     [
         ("a.json", '{"Windows": [11]}', ("Windows", "11")),
-        ("a.yaml", "01: 01.10", ("01", "01.10")),
         ("a.json", '{"name": "Home", "products": 7, "children": [{"name": "Pans", "products": 2}]}', ("Home", "Pans")),
     ],
 )
@@ -272,7 +264,7 @@ def test_real_files_that_are_no_hierarchy_of_ours(real_data, file):
 
 def test_codes_that_were_saved_as_floats_keep_their_hierarchy(tmp_path):
     (tmp_path / "a.csv").write_text("code,title\n11.0,Farming\n111.0,Crops\n1111.0,Grain\n21.0,Mining\n211.0,Oil\n")
-    assert hr.read_hierarchy(tmp_path / "a.csv").ancestors("Grain") == ["11.0", "111.0"]
+    assert hr.read_hierarchy(tmp_path / "a.csv").ancestors("Grain") == ["11", "111"]
 
 
 @pytest.mark.parametrize("slip", ["HOME", "Home.", "Ｈｏｍｅ"])

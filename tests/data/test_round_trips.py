@@ -1,78 +1,33 @@
 """A random hierarchy and data set, written in every format by other code than ours, read back the same."""
 
-import csv
-import json
 import random
 
 import pandas as pd
 import pytest
-import yaml
 
 import hirom_torch as hr
 from hirom_torch.data.targets import encode_targets
 
-from ..data.test_hierarchy_evidence import by_titles
+from .layouts import STEMS, advice_in, by_titles, layouts, random_tree
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-STEMS = ["Tea", "Men's wear", "Pots & pans", "Café", "緑茶", "Salt, coarse", "X-ray", "no"]
 
 
-def random_tree(seed):
-    """The path to each label, parents first. The first three form a chain."""
-    rng = random.Random(seed)
-    names = [f"{rng.choice(STEMS)} {letter}" for letter in "abcdefghijklmnopqrstuvwxyz"[: rng.randint(5, 26)]]
-    paths = [(names[0],), tuple(names[:2]), tuple(names[:3])]
-    for name in names[3:]:
-        paths.append((*rng.choice([(), *paths]), name))
-    return sorted(paths)
-
-
-def as_rows(path, rows, delimiter=","):
-    with open(path, "w", newline="", encoding="utf-8") as stream:
-        csv.writer(stream, delimiter=delimiter).writerows(rows)
-
-
-def nested(paths, above=()):
-    return {path[-1]: nested(paths, path) for path in paths if path[:-1] == above}
-
-
-def write_hierarchies(paths, folder):
-    code = {path: ".".join(f"{paths.index(path[:depth]) + 100}" for depth in range(1, len(path) + 1)) for path in paths}
-    records = [{"id": code[path], "name": path[-1], "parentId": code.get(path[:-1])} for path in paths]
-    edges = [(path[-2] if path[1:] else "", path[-1]) for path in paths]
-    depth = max(map(len, paths))
-
-    as_rows(folder / "edges.tsv", edges, "\t")
-    as_rows(folder / "edges.csv", [("Child", "Parent"), *(edge[::-1] for edge in edges)])
-    as_rows(folder / "codes.csv", [("Code", "Title"), *((code[path], path[-1]) for path in paths)], ";")
-    as_rows(folder / "levels.csv", [[f"L{level + 1}" for level in range(depth)], *paths])
-    pd.DataFrame(records).to_excel(folder / "table.xlsx", index=False)
-
-    texts = {
-        "paths.txt": "\n".join(" > ".join(path) for path in paths),
-        "outline.md": "\n".join(f"{'  ' * len(path[1:])}- {path[-1]}" for path in paths),
-        "mesh.txt": "\n".join(f"{path[-1]};A{code[path]}" for path in paths),
-        "records.json": json.dumps({"version": 1, "categories": records}),
-        "nested.json": json.dumps(nested(paths)),
-        "nested.yaml": yaml.safe_dump(nested(paths)),
-        "terms.obo": "".join(f"[Term]\nid: {r['id']}\nname: {r['name']}\nis_a: {r['parentId']}\n" for r in records),
-        "skos.ttl": "@prefix s: <http://www.w3.org/2004/02/skos/core#> .\n"
-        + "".join(
-            f'<x:{r["id"]}> a s:Concept; s:prefLabel "{r["name"]}"; s:broader <x:{r["parentId"]}> .\n' for r in records
-        ),
-    }
-    for name, text in texts.items():
-        (folder / name).write_text(text, "utf-8")
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_hierarchies(seed, tmp_path):
+@pytest.mark.parametrize("seed", range(25))
+def test_a_hierarchy_comes_back_at_once_or_by_following_the_advice(seed, tmp_path):
     paths = random_tree(seed)
-    write_hierarchies(paths, tmp_path)
-    for file in tmp_path.iterdir():
-        assert by_titles(hr.read_hierarchy(file)) == {(path[-2] if path[1:] else None, path[-1]) for path in paths}, (
-            file.name
-        )
+    expected = {(path[-2] if path[1:] else None, path[-1]) for path in paths}
+    stated, unstated = layouts(paths, random.Random(seed))
+
+    for name, text in (stated | unstated).items():
+        (tmp_path / name).write_text(text, "utf-8")
+        try:
+            readings = [hr.read_hierarchy(tmp_path / name)]
+        except hr.InputError as refusal:
+            assert name in unstated, f"{refusal}\n{text}"
+            readings = [hr.read_hierarchy(tmp_path / name, **options) for options in advice_in(refusal)]
+
+        assert expected in map(by_titles, readings), f"{name}\n{text}"
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -1,27 +1,28 @@
-"""Hierarchy files. A file is read only on evidence of what it is, and the result must pass `shape`."""
+"""Hierarchy files. One that does not state its structure is refused, with options that have been tried."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..._util.files import PathLike, extension, opening_text
+from ..._util.progress import log
 from ...errors import InputError
 from ...hierarchy import PATH_SEPARATOR, Hierarchy
 from ..arff import read_arff_hierarchy
-from ..options import ReadOptions
-from .columns import Columns
-from .document import Document
-from .header_line import advice_for_table
-from .lines import LAYOUTS, read_lines
+from .advice import with_advice
+from .document import FAMILIES, Advised, Document, HoldsData, Reading, Unsettled
+from .headers import DIRECTED_PAIRS, pick
+from .lines import read_lines
 from .nested import read_nested
 from .obo import read_obo
 from .shape import check_hierarchy
 from .skos import read_skos
-from .tables import HoldsData
+from .tables import header_of
 
-__all__ = ["FORMATS", "HoldsData", "read_hierarchy"]
+__all__ = ["FORMATS", "Advised", "HoldsData", "read_hierarchy"]
 
-FORMATS = (*LAYOUTS, "json", "yaml", "obo", "arff", "skos")
+SYNTAXES = ("json", "yaml", "obo", "arff", "skos")
+FORMATS = ("table", "paths", "codes", "outline", "flat", *FAMILIES, *SYNTAXES)
 BY_EXTENSION = {
     ".json": "json",
     **dict.fromkeys([".yaml", ".yml"], "yaml"),
@@ -73,7 +74,7 @@ def read_hierarchy(
     Args:
         path: The file.
         format: table, paths, codes, flat, edges, child_first, children, outline, json, yaml, obo, arff or skos,
-            if the file does not show which it is.
+            if the file does not show which it is. Without a header, edges, child_first and children must be named.
         subtree: Keep only this label and those below it.
         namespace: For OBO and OBO-graph JSON, keep only this namespace.
         path_names: For outlines and nested JSON and YAML, name labels by their paths, so that a repeated name is
@@ -86,7 +87,7 @@ def read_hierarchy(
             their numbers, from 1.
         parent_column: The column of parents.
         name_column: The column of display names.
-        level_columns: One column for each level, from the top down, in place of parent_column.
+        level_columns: One column for each level, from the top down, in place of parent_column. A sole one holds paths.
         parent_separator: What stands between several parents in a cell.
 
     Returns:
@@ -101,51 +102,50 @@ def read_hierarchy(
     if not Path(path).is_file():
         raise InputError(f"{path} {'is not a file' if Path(path).exists() else 'does not exist'}")
 
-    columns = Columns(id_column, parent_column, name_column, level_columns or (), parent_separator)
-    options = ReadOptions(path_separator=separator, encoding=encoding, sheet=sheet)
-    document = Document(path, options, format, path_names, columns)
-
+    columns = (id_column, parent_column, name_column, level_columns or (), parent_separator)
+    document = Document(path, encoding, sheet, format, path_names, separator, *columns)
     try:
-        syntax = format or _syntax_of(path, encoding)
+        syntax = format if format in SYNTAXES else _syntax_of(path, encoding, is_named=format is not None)
         if namespace and syntax not in ("obo", "json"):
             raise InputError("it is not an OBO file, and only those have namespaces")
 
-        if syntax == "obo":
-            hierarchy = read_obo(path, namespace, encoding)
-        elif syntax == "skos":
-            hierarchy = read_skos(path, language, encoding)
-        elif syntax == "arff":
-            hierarchy = read_arff_hierarchy(path, encoding)
-        elif syntax in ("json", "yaml"):
-            hierarchy = read_nested(document, syntax, namespace)
-        else:
-            hierarchy = _of_lines(document)
+        try:
+            hierarchy, repeated = _read(document, syntax, namespace, language)
+        except Unsettled as error:
+            raise with_advice(error, document, syntax, lambda trial: _read(trial, syntax).hierarchy) from None
 
-        if format is None and syntax in ("json", "yaml"):
-            check_hierarchy(hierarchy)
+        if repeated or hierarchy.obsolete:
+            counts = f"{len(hierarchy):,} labels; {repeated:,} more records repeat one, and {len(hierarchy.obsolete):,}"
+            log.info("%s has %s are retired.", Path(path).name, counts)
         return hierarchy if subtree is None else _below(hierarchy, subtree)
     except InputError as error:
-        raise type(error)(str(error) if str(path) in str(error) else f"{path}: {error}") from None
+        error.args = (str(error) if str(path) in str(error) else f"{path}: {error}",)
+        raise error from None
 
 
-def _of_lines(document: Document) -> Hierarchy:
-    try:
-        hierarchy = read_lines(document)
-        if not (document.format or document.columns.given):
-            check_hierarchy(hierarchy)
-        return hierarchy
-    except InputError as error:
-        if isinstance(error, HoldsData) or "above the limit" in str(error) or str(document.path) in str(error):
-            raise
-        raise InputError(f"{error}{advice_for_table(document)}") from None
+def _read(document: Document, syntax: str | None, namespace: str | None = None, language: str | None = None) -> Reading:
+    if syntax == "obo":
+        return Reading(read_obo(document.path, namespace, document.encoding))
+    if syntax == "skos":
+        return Reading(read_skos(document.path, language, document.encoding))
+    if syntax == "arff":
+        return Reading(read_arff_hierarchy(document.path, document.encoding))
+
+    reading = read_nested(document, syntax, namespace) if syntax else read_lines(document)
+    header = [] if syntax or not document.head else (header_of(document) or (0, []))[1]
+    has_only_sides = pick([first for first, _ in DIRECTED_PAIRS], header) or (
+        document.format in FAMILIES and not header
+    )
+    check_hierarchy(reading.hierarchy, document, not (has_only_sides or (document.is_trial and document.parent_column)))
+    return reading
 
 
-def _syntax_of(path: PathLike, encoding: str) -> str | None:
-    """None for a file of lines or cells."""
+def _syntax_of(path: PathLike, encoding: str, is_named: bool) -> str | None:
+    """None for a file of lines or cells, which it is if the user has named such a format."""
     if extension(path) in (*BY_EXTENSION, ".xlsx"):
         return BY_EXTENSION.get(extension(path))
 
-    opening = opening_text(path, encoding)
+    opening = "" if is_named else opening_text(path, encoding)
     for what, signature in DATA_SIGNATURES.items():
         if re.search(signature, opening):
             raise HoldsData(f"it holds {what}, and no hierarchy")

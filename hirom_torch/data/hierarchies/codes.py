@@ -1,16 +1,19 @@
-"""Lists of codes with their names, whose hierarchy is in the codes' prefixes: NAICS, ISCO, HS, ICD, MeSH."""
+"""Codes whose hierarchy is in their prefixes: NAICS, ISCO, HS, ATC, EC, MeSH."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
-from ...errors import InputError, some
+from ...errors import some
+from .document import Unsettled
 
 MOSTLY = 0.8
-_CODE = re.compile(r"\S*\d\S*|<?[a-z]+://\S+")
-CODED_LINE = re.compile(r"(\d+(?:\. ?(?:\d+|-))+|[^\s,;]*\d[^\s,;]*|[A-Z]{1,3}\.?)\s+(.+)")
+NEARLY_ALL = 0.95
+_CODE = re.compile(r"\S*\d\S*|[a-z]+://\S+")
 _RANGE = re.compile(r"([A-Z]?)(\d{2,3})-\1(\d{2,3})")
-_ANY = re.compile(r"(\.-)+$|(?<=\d)-?[Xx]{2,}$|(?<=\d[A-Z])x{2,}$|\.+$")  # as in 1.2.-.-, 05-XX and 05Axx
 _PART = re.compile(r"(.+)\.([1-9]\d{1,8})")
+_FILLING = re.compile(r"(\.-)+$|\.+$")  # as in 1.2.-.-
+_PLACEHOLDERS = re.compile(r"(?<=\d)-?[Xx]{2,}$|(?<=\d[A-Z])x{2,}$")  # as in 05-XX and 05Axx
 
 
 def are_codes(cells: Sequence[str]) -> bool:
@@ -19,37 +22,57 @@ def are_codes(cells: Sequence[str]) -> bool:
     return sum(cell in coded or cell.rstrip(".") in above_codes for cell in cells) >= MOSTLY * len(cells) > 0
 
 
-def parents_by_prefix(codes: Sequence[str], is_certain: bool) -> dict[str, str]:
-    """Each code's longest prefix that is a code too. Unless `is_certain`, empty where that could be chance."""
-    if codes and all(re.fullmatch(r"\d+\.0", code) for code in codes):  # as pandas saves a column that has gaps
-        whole = parents_by_prefix([code.removesuffix(".0") for code in codes], is_certain)
-        return {f"{code}.0": f"{parent}.0" for code, parent in whole.items()}
+def parents_by_prefix(codes: Sequence[str], is_asked_for: bool = False) -> dict[str, str]:
+    """Each code's longest prefix that is a code too. Empty for ids that do not nest, and a refusal where in doubt."""
+    stems = {code: _FILLING.sub("", code[:200]) for code in codes}
+    without_placeholders = {code: _PLACEHOLDERS.sub("", stem) for code, stem in stems.items()}
+    are_placeholders = len(set(without_placeholders.values())) == len(set(stems.values()))  # in ATC, A10XX is a code
 
-    known = _numbers_in_ranges(codes) | {_ANY.sub("", code): code for code in codes if len(code) < 200}
+    stems = without_placeholders if are_placeholders else stems
+    known = _numbers_in_ranges(codes) | {stem: code for code, stem in stems.items()}
     counts_in_parts = _counts_in_parts(known)
 
     parents = {}
-    for code in codes:
-        stem = _ANY.sub("", code[:200])
-        ends = [
+    for code, stem in stems.items():
+        ends = (
             end for end in range(len(stem) - 1, 0, -1) if not (counts_in_parts and stem[end - 1 : end + 1].isdigit())
-        ]
-        parent = next((known[stem[:end]] for end in ends if known.get(stem[:end], code) != code), None)
-        if parent:
+        )
+        if parent := next((known[stem[:end]] for end in ends if known.get(stem[:end], code) != code), None):
             parents[code] = parent
 
-    if is_certain:
-        return parents
-    if not _is_convincing(codes, parents):
-        _refuse_padded(codes)
-        return {}
+    return parents if is_asked_for or _do_nest(stems, parents) else {}
 
-    if lone := [code for code in codes if not _CODE.fullmatch(code) and code not in parents.values()]:
-        raise InputError(
-            f"no code starts with {some(lone)}, so the codes do not say what is below them; "
-            "add a column parent, or set format to codes if nothing is"
+
+def _do_nest(stems: dict[str, str], parents: dict[str, str]) -> bool:
+    """Nearly every longer code has a parent, and not by the chance that serial numbers have."""
+    lengths = [len(stem) for code, stem in stems.items() if _CODE.fullmatch(code) and not _RANGE.fullmatch(code)]
+    longer = len(lengths) - lengths.count(min(lengths, default=0))
+    if _are_serial_numbers(list(stems), parents):
+        return False
+
+    if len(parents) <= longer / 2 or not parents:
+        _refuse_padded(list(stems))
+        return False
+
+    is_parent = set(parents.values())
+    lone = [code for code in stems if not _CODE.fullmatch(code) and code not in is_parent and code not in parents]
+    if lone or len(parents) < NEARLY_ALL * longer:
+        tops = lone or sorted(stems.keys() - parents.keys(), key=lambda code: (-len(code), code))
+        raise Unsettled(
+            f"most codes start with another, but {some(tops, most=3)} would stand alone", "add a column parent"
         )
-    return parents
+    return True
+
+
+def _are_serial_numbers(codes: Sequence[str], parents: dict[str, str]) -> bool:
+    """They fill their range; or numbers of one length have prefixes of several."""
+    if not all(code.isdecimal() and len(code) < 19 and (code == "0" or code[0] != "0") for code in codes):
+        return False
+
+    steps = Counter((len(code), len(parents.get(code, ""))) for code in codes)
+    usual = {length: count for (length, _), count in reversed(steps.most_common())}
+    numbers = list(map(int, codes))
+    return 2 * len(numbers) >= max(numbers) - min(numbers) or sum(usual.values()) < MOSTLY * len(codes)
 
 
 def _numbers_in_ranges(codes: Sequence[str]) -> dict[str, str]:
@@ -78,17 +101,6 @@ def _counts_in_parts(known: dict[str, str]) -> bool:
     return bool(long_parts) and all(f"{part[1]}.{int(part[2]) - 1}" in known for part in long_parts)
 
 
-def _is_convincing(codes: Sequence[str], parents: dict[str, str]) -> bool:
-    """Nearly every longer code has a parent, and the codes do not merely count the lines."""
-    lengths = [len(_ANY.sub("", code)) for code in codes if _CODE.fullmatch(code) and not _RANGE.fullmatch(code)]
-    longer = len(lengths) - lengths.count(min(lengths, default=0))
-    if not parents or len(parents) < MOSTLY * longer:
-        return False
-
-    numbers = [int(code) for code in codes if code.isdecimal() and len(code) < 10]
-    return len(numbers) < len(codes) or 2 * len(numbers) < max(numbers) - min(numbers)
-
-
 def _refuse_padded(codes: Sequence[str]) -> None:
     """UNSPSC fills up two digits a level with zeros, and CPV and Dewey one. The codes alone do not say which."""
     stems = {code.partition("-")[0].rstrip("0") for code in codes}
@@ -96,7 +108,7 @@ def _refuse_padded(codes: Sequence[str]) -> None:
     is_padded = len(set(map(len, codes))) == 1 and all(code[:1].isdecimal() for code in codes)
 
     if is_padded and any("00" in code[1:] for code in codes) and sum(has_stem_above) >= len(codes) / 2:
-        raise InputError(
+        raise Unsettled(
             f"the codes ({some(codes, most=3)}) seem to show their levels by trailing zeros; "
-            "add a parent column, or cut off the zeros, or set format to flat"
+            "for those levels, add a column parent or cut off the zeros"
         )

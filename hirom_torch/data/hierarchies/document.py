@@ -1,83 +1,150 @@
-"""A hierarchy file as lines, and as cells under each delimiter."""
+"""A hierarchy file as lines and as cells, with all that the user said about it."""
 
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
+from ..._util import limits
 from ..._util.files import PathLike, extension, text_lines
-from ..cells import cell_text
-from ..grids import delimited_records
+from ...errors import InputError
+from ...hierarchy import PATH_SEPARATOR, Hierarchy, split_path
+from ..cells import bare_uri, cell_text
+from ..grids import HEAD, Expected, among, choose_delimiter, delimited_records
 from ..options import ReadOptions
 from ..sheets import sheet_records
-from .columns import Columns
-from .headers import SHEET_HEADERS
+from .headers import is_known
 
 COMMENT = re.compile(r"\s*(#(\s|#|$)|```|sep=.$)")
+FAMILIES = ("edges", "child_first", "children")
 
-Lines = list[tuple[int, list[str]]]
-"""Line numbers with their cells."""
+Line = tuple[int, list[str]]
+"""A line's number, with its cells."""
 
 
-@dataclass
+class Reading(NamedTuple):
+    """`repeated` counts the records that name a label which another record has named."""
+
+    hierarchy: Hierarchy
+    repeated: int = 0
+
+
+class HoldsData(InputError):
+    """The file that was given as a hierarchy holds rows of data."""
+
+    def __init__(self, message: str = "it holds rows of data, and no hierarchy; their labels give one") -> None:
+        super().__init__(message)
+
+
+class Unsettled(InputError):
+    """An option may mend it. `remedy` is for when none does, and `separator` is one that the labels seem to hold."""
+
+    def __init__(self, message: str, remedy: str = "", separator: str | None = None) -> None:
+        super().__init__(message)
+        self.remedy = remedy
+        self.separator = separator
+
+
+class Advised(InputError):
+    """Its message names options with which the file was read."""
+
+
+@dataclass(frozen=True)
 class Document:
-    """With all that the user said about it. `format` is a layout, and `most` a number of lines."""
+    """The fields are the arguments of `read_hierarchy`. `is_trial` holds a reading to every check."""
 
     path: PathLike
-    options: ReadOptions
-    format: str | None
-    path_names: bool
-    columns: Columns
-    most: int | None = None
-    _cells: dict[str, Lines] = field(default_factory=dict, init=False)
+    encoding: str = "utf-8-sig"
+    sheet: str | None = None
+    format: str | None = None
+    path_names: bool = False
+    separator: str = PATH_SEPARATOR
+    id_column: str | int | None = None
+    parent_column: str | int | None = None
+    name_column: str | int | None = None
+    level_columns: Sequence[str | int] = ()
+    parent_separator: str | None = None
+    is_trial: bool = False
 
     @property
-    def separator(self) -> str:
-        return self.options.path_separator
-
-    def start(self, lines: int) -> "Document":
-        """For a first look."""
-        return self if self.most == lines else replace(self, most=lines)
+    def named_columns(self) -> list[str | int]:
+        given = (self.id_column, self.parent_column, self.name_column, *self.level_columns)
+        return [column for column in given if column is not None]
 
     @cached_property
-    def lines(self) -> list[str]:
+    def delimiter(self) -> str:
+        return "\t" if self._is_sheet else choose_delimiter(self.path, self._options, self.is_expected)
+
+    @cached_property
+    def head(self) -> list[Line]:
+        return self._divided(list(itertools.islice(self._cells(self.delimiter), HEAD)))
+
+    @cached_property
+    def cells(self) -> list[Line]:
+        """Of all lines but comments, without the empty cells at their ends."""
+        return self._divided(list(self._cells(self.delimiter, is_strict=self.delimiter != "\t")))
+
+    @cached_property
+    def texts(self) -> list[tuple[int, str]]:
+        """Whole lines, without quotation marks around them and a spreadsheet's empty columns after them."""
+        texts = ((number, "\t".join(cells).rstrip(",; ")) for number, cells in self._cells("\t"))
+        return [(number, text) for number, text in texts if text]
+
+    def lines(self) -> Iterator[tuple[int, str]]:
         """With their indentation, and with the comments."""
-        return list(itertools.islice(self.stream_lines(), self.most))
+        if self._is_sheet:
+            return iter(self.texts)
+        lines = enumerate(text_lines(self.path, self.encoding), start=1)
+        return ((number, unicodedata.normalize("NFC", line.rstrip())) for number, line in lines if line.strip())
+
+    def is_expected(self, header: str) -> bool:
+        return self._is_named(header) or (is_known(header) and self.separator not in header)
+
+    def check_size(self) -> None:
+        """Count the labels of a long file before anything is built. No column has more values than there are labels."""
+        if next(itertools.islice(self.lines(), limits.LABELS, None), None):
+            for place in range(min(3, len(self.head[-1][1]))):
+                limits.check_label_count(
+                    "".join(line.split(self.delimiter)[place : place + 1]) for _, line in self.lines()
+                )
 
     @cached_property
-    def texts(self) -> list[str]:
-        """The lines without comments, quotation marks around them, and space at their ends."""
-        return ["\t".join(cells) for _, cells in self.cells("\t")]
+    def _is_named(self) -> Expected:
+        return among(name for name in self.named_columns if isinstance(name, str))
 
-    def cells(self, delimiter: str) -> Lines:
-        """Without comments, and without empty cells at the end of a line."""
-        if delimiter not in self._cells:
-            self._cells[delimiter] = list(itertools.islice(self.stream_cells(delimiter), self.most))
-        return self._cells[delimiter]
+    @property
+    def _is_sheet(self) -> bool:
+        return extension(self.path) == ".xlsx"
 
-    def width(self, delimiter: str, place: int) -> int:
-        """The number of cells, empty or not, on the line that has this place among `cells`."""
-        wanted, _ = self.cells(delimiter)[place]
-        return next(len(raw) for line, raw in self._records(delimiter) if line == wanted)
+    @property
+    def _options(self) -> ReadOptions:
+        return ReadOptions(encoding=self.encoding)
 
-    def stream_lines(self) -> Iterator[str]:
-        if extension(self.path) == ".xlsx":
-            return ("\t".join(cells) for _, cells in self.stream_cells("\t"))
-        lines = text_lines(self.path, self.options.encoding)
-        return (unicodedata.normalize("NFC", line.rstrip()) for line in lines if not line.isspace())
+    def _cells(self, delimiter: str, is_strict: bool = False) -> Iterator[Line]:
+        if self._is_sheet:
+            records = sheet_records(self.path, self.sheet, self.is_expected)
+        else:
+            records = delimited_records(self.path, delimiter, self._options, is_strict)
 
-    def stream_cells(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-        for line, raw in self._records(delimiter):
-            cells = [unicodedata.normalize("NFC", cell_text(cell)) for cell in raw]
+        for number, raw in records:
+            cells = [bare_uri(unicodedata.normalize("NFC", cell_text(cell))) for cell in raw]
             while cells and not cells[-1]:
                 cells.pop()
-            if cells and not COMMENT.match(cells[0]):
-                yield line, cells
+            if cells and not (COMMENT.match(cells[0]) and (cells[0] != "#" or len(cells) == 1)):  # `#` heads a column
+                yield number, cells
 
-    def _records(self, delimiter: str) -> Iterator[tuple[int, Any]]:
-        if extension(self.path) == ".xlsx":
-            return sheet_records(self.path, self.options.sheet, SHEET_HEADERS)
-        return delimited_records(self.path, delimiter, self.options, strict=False)
+    def _divided(self, lines: list[Line]) -> list[Line]:
+        """A parent and its children may also stand apart by arrows, or else by spaces."""
+        if self.format not in FAMILIES:
+            return lines
+
+        texts = [(number, self.delimiter.join(cells)) for number, cells in lines]
+        if self.delimiter != "\t" or all(len(cells) == 1 for _, cells in lines):
+            if 2 * sum("->" in text for _, text in texts) > len(lines):
+                return [(number, split_path(text, "->") or [""]) for number, text in texts]
+            if all(len(cells) == 1 for _, cells in lines):
+                return [(number, text.split()) for number, text in texts]
+        return lines

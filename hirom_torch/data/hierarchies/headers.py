@@ -1,8 +1,9 @@
 """What the names of a table's columns, or of a record's fields, say about them."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 ID_KEYS = (
     "child",
@@ -30,23 +31,37 @@ RETIRED_KEYS = ("obsolete", "is obsolete", "deprecated", "is deprecated", "retir
 LIVE_KEYS = ("active", "is active")
 STATUS_KEYS = ("status", "state", "term status", "concept status")
 SUCCESSOR_KEYS = ("replaced by", "use instead", "superseded by")
-SHEET_HEADERS = ("parent", "parent id", "parent code", "code", *PATH_KEYS)
+STATE_KEYS = RETIRED_KEYS + LIVE_KEYS + STATUS_KEYS + SUCCESSOR_KEYS
+INPUT_KEYS = ("text", "image", "sequence")
+TAG_KEYS = ("categories", "tags", "product category", "product type")
 
 PARENT_WORDS = {"parent", "parents", "parentid", "broader", "superclass", "supercategory", "hypernym", "pid"}
-RELATION_WORDS = {"related", "see", "equivalent", "synonyms", "examples", "references", "mappings", "ancestors"}
+RELATION_WORDS = {
+    *("related", "see", "equivalent", "synonyms", "examples", "references", "mappings", "ancestors"),
+    *("attributes", "images", "links", "tags", "translations"),
+}
 ID_WORDS = {"id", "ids", "code", "codes", "uri", "key", "tax"}
+NAME_WORDS = {"name", "title", "label", "description"}
 PLAIN_WORDS = {
     *ID_WORDS,
     *("name", "label", "category", "class", "node", "term", "concept", "title", "item", "group", "path"),
 }
 DIRECTED_PAIRS = (("source", "target"), ("from", "to"), ("src", "dst"))
 RANKS = (
-    "category|department|class|family|segment|group|division|section|sector|industry|aisle|domain|area|topic|type"
-    "|kingdom|phylum|order|genus|species|commodity|brick"
+    "category|department|class|family|segment|group|division|section|sector|industry|industrygroup|aisle|domain|area"
+    "|topic|type|kingdom|phylum|order|genus|species|commodity|brick"
 )
 _LEVEL = re.compile(
-    rf"((main|top|primary|secondary|product)|(sub)*)({RANKS})(name)?|({RANKS}|cat)?(level|tier|lvl|l)?\d+"
+    rf"(main|top|primary|secondary|product|(sub)*)({RANKS})|({RANKS}|cat)?(level|tier|lvl|l|cat)\d+|({RANKS})\d+"
 )
+_ROLES = ABOVE_PATHS + ID_KEYS + MEANING_KEYS + CHILD_KEYS + INPUT_KEYS + sum(DIRECTED_PAIRS, ())
+
+
+class Level(NamedTuple):
+    """The columns of one level's names and, if it has both, of its ids."""
+
+    names: str
+    ids: str | None = None
 
 
 def words(name: str) -> list[str]:
@@ -57,6 +72,11 @@ def words(name: str) -> list[str]:
 def pick(keys: Sequence[str], fields: Iterable[str]) -> str | None:
     """The field that goes by the earliest of `keys`."""
     return _pick(tuple(keys), tuple(fields))
+
+
+def value_of(keys: Sequence[str], record: Mapping[str, Any]) -> Any:
+    field = pick(keys, record)
+    return None if field is None else record[field]
 
 
 @lru_cache(maxsize=1024)  # the records of one file have the same fields
@@ -84,8 +104,64 @@ def is_id_field(field: str) -> bool:
     return bool(ID_WORDS.intersection(words(field))) or field.casefold().endswith("code")
 
 
-def level_fields(fields: Sequence[str]) -> list[str]:
+def is_known(header: str) -> bool:
+    """Whether it says what its column holds."""
+    if len(header) > 60 or re.search(r"[\t,;|]|^# ", header):
+        return False
+    is_name = words(header)[-1:] in (["name"], ["title"]) or re.fullmatch(r"(?i)(name|title|label)[ _-]\w\w", header)
+    has_role = is_name or is_id_field(header) or PARENT_WORDS.intersection(words(header))
+    return bool(has_role or pick(_ROLES, [header]) or _LEVEL.fullmatch(subject_of(header)))
+
+
+def subject_of(field: str) -> str:
+    """`group`, `Group ID` and `group_name` have the same."""
+    return "".join(word for word in words(field) if word not in ID_WORDS | NAME_WORDS)
+
+
+def key_field(fields: Sequence[str], parent: str | None) -> str | None:
+    """The column that identifies a label. Without parents, codes come before other ids, since they may nest."""
+    others = [field for field in fields if field != parent and not PARENT_WORDS.intersection(words(field))]
+    ids = [field for field in others if is_id_field(field)]
+    like_parent = [field for field in others if set(words(field)) == set(words(parent or "")) - PARENT_WORDS]
+    endings = ("id", "code", "notation") if parent else ("code", "notation", "id")
+
+    candidates = [
+        *filter(is_id_field, like_parent),
+        *(field for field in others if not parent and field.casefold().endswith(("code", "notation"))),
+        pick(ID_KEYS + tuple(second for _, second in DIRECTED_PAIRS), others),
+        *(field for field in others if "child" in words(field)),
+        *(field for ending in endings for field in ids if field.casefold().endswith(ending)),
+        pick(NAME_KEYS, others),
+        *like_parent,
+        *ids,
+        *others * (parent is not None and len(others) == 1),
+    ]
+    return next(filter(None, candidates), None)
+
+
+def name_field(fields: Sequence[str], key: str) -> str | None:
+    """The column of display names, among those that have no other role. A description stands in for them."""
+    others = [field for field in fields if not PARENT_WORDS.intersection(words(field)) and not is_id_field(field)]
+    beside_key = [field for field in others if subject_of(key) and subject_of(field) == subject_of(key)]
+    by_word = [field for word in ("name", "title", "label") for field in others if word in words(field)]
+    described = [field for field in others if "description" in words(field)] if is_id_field(key) else []
+
+    usual = pick(NAME_KEYS, others)
+    candidates = [usual if usual in by_word else None, *beside_key, *by_word, usual, *described]
+    return next((field for field in candidates if field and not pick(SYNONYM_KEYS, [field])), None)
+
+
+def level_fields(fields: Sequence[str]) -> list[Level]:
     """Such as `Level 1`, `L2` or `Subcategory`, if there are several. Those with a number come first."""
-    found = [field for field in fields if _LEVEL.fullmatch("".join(words(field))) and not field.isdecimal()]
-    numbered = [field for field in found if field[-1].isdecimal()]
-    return numbered if len(numbered) > 1 else found if len(found) > 1 else []
+    subjects = [subject for subject in dict.fromkeys(map(subject_of, fields)) if _LEVEL.fullmatch(subject)]
+    numbered = sorted((own for own in subjects if own[-1].isdecimal()), key=lambda own: int(re.sub(r"\D", "", own)))
+    found = numbered if len(numbered) > 1 else subjects if len(subjects) > 1 else []
+    return [level_of([field for field in fields if subject_of(field) == subject]) for subject in found]
+
+
+def level_of(fields: Sequence[str]) -> Level:
+    """From the columns about one level. Beside a column of names, a bare header stands for ids."""
+    plain = [field for field in fields if not is_id_field(field)]
+    names = min(plain, key=lambda field: not {"name", "title", "label"}.intersection(words(field)), default=fields[0])
+    ids = [field for field in fields if field != names and "description" not in words(field)]
+    return Level(names, next(iter(ids), None))

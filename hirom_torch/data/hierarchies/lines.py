@@ -1,321 +1,227 @@
-"""Hierarchies written a line at a time. Each layout is read only if the file shows the evidence that it needs."""
+"""Hierarchies written a line at a time. Paths, nesting codes and indentation state their structure. A parent with its
+children does not, so it needs its format named."""
 
-import itertools
 import re
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from ..._util import limits
 from ...errors import InputError
 from ...hierarchy import Hierarchy, join_path, split_path
-from ..cells import bare_uri
-from ..sanity import check_depth, check_flat_labels, check_one_column
-from .codes import CODED_LINE, are_codes, parents_by_prefix
-from .document import COMMENT, Document, Lines
-from .header_line import read_table, read_table_without_header
-from .records import Entry, Meaning, from_entries, from_nesting
+from .codes import are_codes, parents_by_prefix
+from .document import COMMENT, FAMILIES, Document, Line, Reading, Unsettled
+from .records import Entry, Nested, from_entries, from_nesting, from_paths
+from .tables import GIVE_HEADER, from_rows, header_of, rows_below
 
-FIRST_LOOK = 1_000
-_NUMBERED = re.compile(r"(\S*\d\S*) - (.+)|(\d+)\s*[\t,;|]\s*\"?(.+?)\"?|(\S+)\s+: (.+)|(\S*\d\S*)\t(.+)")
-_BULLET = re.compile(r"[-*+•–—]+|\d{1,3}[.)]")
-_INDENT = re.compile(rf"(#+ )|[\s,;│├└─|`]*(({_BULLET.pattern})\s+)?")
+_CODE = r"\d+(?:\. ?(?:\d+|-))+|[^\s,;|]*\d[^\s,;|]*|[A-Z]{1,3}\.?|[a-z]+://[^\s,;|]+"
+_CODE_FIRST = re.compile(rf'({_CODE})(?:\s+[-:–]\s+|\s*[\t,;|]\s*|\s+)"?(.+?)"?')
+_CODE_LAST = re.compile(rf'"?(.+?)"?\s*[\t,;|]\s*({_CODE})')
+_BETWEEN_CELLS = [re.compile(mark) for mark in (r",(?! )|, \d+$", ";", r"\|", "\t", "->")]
+_BULLET = re.compile(r"([-*+•–—]+|\d{1,3}[.)])\s+")
+_INDENT = re.compile(rf"(#+ )|[\s,;│├└─|`]*({_BULLET.pattern})?")
 
-
-class Layout(NamedTuple):
-    """`read` gives None without the evidence that it `needs`, unless the user named the layout."""
-
-    needs: str
-    read: Callable[[Document], Hierarchy | None]
+Texts = Sequence[tuple[int, str]]
 
 
-def read_lines(document: Document) -> Hierarchy:
-    format = document.format
-    _check_size(document.start(FIRST_LOOK))
-    if not document.texts and len(document.lines) < 2:
+def read_lines(document: Document) -> Reading:
+    if not document.head and len(list(document.lines())) < 2:
         raise InputError("it is empty")
+    document.check_size()
 
-    # A header says more than any guess, so it also counts when another layout is named.
-    for name in ["table", format] if format else LAYOUTS:
-        if (hierarchy := LAYOUTS[name].read(document)) is not None:
-            return hierarchy
+    columns = document.named_columns
+    if columns and all(isinstance(column, int) for column in columns):
+        return from_rows(rows_below(None, document), document)
 
-    needs = "; ".join(f"{name} needs {layout.needs}" for name, layout in LAYOUTS.items() if format in (None, name))
-    raise InputError(f"nothing shows how to read it ({needs}). Give it a header, or set its format")
-
-
-def _check_size(start: Document) -> None:
-    """Count the labels of a long file before anything is built."""
-    if next(itertools.islice(start.stream_lines(), limits.LABELS, None), None) is None:
-        return
-
-    delimiter = _delimiter(start)
-    if (
-        delimiter in (None, "->")
-        or _has_paths(start)
-        or any(len(cells) > 2 for _, cells in start.cells(delimiter or ""))
-    ):
-        limits.check_label_count(line.rpartition("->")[2] for line in start.stream_lines())
-    else:
-        limits.check_label_count(cell for line in start.stream_lines() for cell in line.split(delimiter))
-
-
-def _delimiter(document: Document) -> str | None:
-    texts = document.texts
-    if texts and all("->" in text and "\t" not in text for text in texts):
-        return "->"
-    if any("\t" in text.strip() for text in texts):
-        return "\t"
-    return next((mark for mark in ";, " if 2 * sum(mark in text for text in texts) > len(texts)), None)
-
-
-def _split(document: Document) -> Lines:
-    delimiter = _delimiter(document) or "\t"
-    if delimiter == "->":
-        return [(line, split_path(cells[0], "->") or [""]) for line, cells in document.cells("\t")]
-    return [(line, list(map(bare_uri, cells))) for line, cells in document.cells(delimiter)]
-
-
-def _has_paths(document: Document) -> bool:
-    """A tab between two names makes an edge, even where the names are paths."""
-    texts = document.texts
-    has_edges = _delimiter(document) == "->" or any("\t" in text and not _NUMBERED.fullmatch(text) for text in texts)
-    return not has_edges and any(len(split_path(text, document.separator)) > 1 for text in texts)
-
-
-def _paths(document: Document) -> Hierarchy | None:
-    if document.format != "paths" and not _has_paths(document):
-        return None
-
-    texts = [text.rstrip(",; ") for text in document.texts]  # a spreadsheet's empty columns
-    numbered = list(itertools.dropwhile(lambda match: match is None, map(_NUMBERED.fullmatch, texts)))
-    titles = texts[: len(texts) - len(numbered)]
-    has_ids = len(numbered) > len(titles) and all(numbered) and not any(document.separator in title for title in titles)
-
-    pairs = [tuple(filter(None, match.groups())) for match in numbered if match] if has_ids else []
-    if len({code for code, _ in pairs}) < len(set(pairs)):  # what repeats is a parent, and no id
-        return None if "\t" in texts[-1] else Hierarchy.from_paths(texts, document.separator)
-
-    texts = [text for _, text in pairs] or texts
-    if document.format != "paths" and document.separator not in ",;|":
-        check_one_column([text for text in texts if document.separator in text])
-
-    paths = [split_path(text, document.separator) for text in texts]
-    check_depth(paths)
-    return Hierarchy.from_paths(paths, aliases={code: join_path(parts) for (code, _), parts in zip(pairs, paths)})
-
-
-def _codes(document: Document) -> Hierarchy | None:
-    """A code and a name on each line. Where the codes show no hierarchy, the labels are flat."""
-    is_named = document.format == "codes"
-    if document.format != "flat":
-        _refuse_lines_without_code(document)
-
-    for pairs, may_be_flat in _code_columns(document):
-        codes = [code for _, code, _ in pairs]
-        names = [name for _, _, name in pairs]
-        if not are_codes(codes) or (are_codes(names) and not is_named) or set(codes) & set(names):
-            continue
-        if len(set(codes)) < len(codes) * 0.9 and not is_named:
-            continue
-
-        parents = {} if document.format == "flat" else parents_by_prefix(codes, is_named)
-        if parents or may_be_flat:
-            entries = [Entry(f"line {line}", code, name, [parents.get(code, "")]) for line, code, name in pairs]
-            return from_entries(entries, all_declared=False)
-
-    return None
-
-
-def _refuse_lines_without_code(document: Document) -> None:
-    """Where most lines make a tree of codes, any other reading would be wrong."""
-    matches = [CODED_LINE.fullmatch(text.strip()) for text in document.texts]
-    codes = [match[1].replace(" ", "") for match in matches if match]
-    if len(codes) < len(matches) <= 2 * len(codes) and len(set(codes)) == len(codes):
-        line, cells = document.cells("\t")[matches.index(None)]
-        if parents_by_prefix(codes, is_certain=False):
-            raise InputError(
-                f"line {line}: {' '.join(cells)[:40]!r} has no code, as most lines do; "
-                "delete such lines, or start them with '# '"
-            )
-
-
-def _code_columns(document: Document) -> list[tuple[list[tuple[int, str, str]], bool]]:
-    """Each way to cut the lines into a code and a name, and whether that way says enough without prefixes."""
-    numbers = [line for line, _ in document.cells("\t")]
-    ways = []
-    if _delimiter(document) in ("\t", ";", ","):
-        lines = _split(document)
-        if all(len(cells) == 2 or (len(cells) == 3 and "://" in cells[0]) for _, cells in lines):
-            ways.append(([(line, cells[0], cells[1]) for line, cells in lines], True))
-            ways.append(([(line, cells[1], cells[0]) for line, cells in lines], False))
-
-    for pattern, may_be_flat in [
-        (r"(\S+)\s+[-:–]\s+(.+)", True),
-        (CODED_LINE.pattern, False),
-        (r"([^\s,;]+) +(.+)", False),
-    ]:
-        matches = [re.fullmatch(pattern, text.strip()) for text in document.texts]
-        if all(matches):
-            ways.append(([(line, m[1].replace(" ", ""), m[2]) for line, m in zip(numbers, matches) if m], may_be_flat))
-
-    return ways
-
-
-def _edges(document: Document) -> Hierarchy | None:
-    delimiter = _delimiter(document)
-    lines = _split(document)
-    if document.format == "child_first":
-        return _from_families([(line, cells[::-1]) for line, cells in lines], is_edges=True)
-    if document.format == "edges":
-        return _from_families(lines, is_edges=True)
-
-    pairs = [cells for _, cells in lines if len(cells) > 1 and cells[0]]
-    is_list = delimiter == " " and any(_BULLET.fullmatch(cells[0]) for cells in pairs)
-    if delimiter is None or not pairs or is_list or (delimiter == "\t" and _is_children(lines)):
-        return None
-
-    parents = [cells[0] for cells in pairs]
-    has_chain = not set(parents).isdisjoint(cells[1] for cells in pairs)
-    has_siblings = len(set(parents)) < len(parents)
-    if delimiter == " " and not (has_chain and all(len(cells) <= 2 for _, cells in lines)):
-        is_sentence = all(cells[0][:1].isupper() and cells[1].islower() for cells in pairs)
-        if is_sentence or not has_siblings or any(len(cells) != 2 for _, cells in lines):
-            return None
-        raise InputError(f"{' '.join(pairs[0])!r} could be an edge or one name; set format to edges or to flat")
-    if delimiter == "," and not (has_chain or has_siblings) and any(len(cells) == 1 for _, cells in lines):
-        return None
-
-    if has_chain or has_siblings:
-        _refuse_header(lines)
-    elif any(line[:1].isspace() for line in document.lines[1:]):
-        return None
-
-    return _from_families(lines, is_edges=True)
-
-
-def _refuse_header(lines: Lines) -> None:
-    (_, first), *others = lines
-    if len(others) > 2 and len(first) == 2 and not any(set(first) & set(cells) for _, cells in others):
-        raise InputError(
-            f"{first[0]!r} and {first[1]!r} stand nowhere else, and could be a header; "
-            "if they are a parent and its child, set format to edges"
+    header = header_of(document) if document.head else None
+    if header and (columns or sum(map(bool, header[1])) > 1):
+        return from_rows(rows_below(header, document), document)
+    if columns or document.format == "table":
+        raise Unsettled(
+            f"no header has the columns {columns}" if columns else "it has no header that is known", GIVE_HEADER
         )
 
+    start = header[0] if header else 0
+    if document.format in FAMILIES:
+        return _families([line for line in document.cells if line[0] > start], document.format)
 
-def _is_children(lines: Lines) -> bool:
-    """In a table of levels, or of edges with a note, parents repeat. In one of ids, only the first column has codes."""
-    parents = [cells[0] for _, cells in lines]
-    seconds = [cells[1] for _, cells in lines if len(cells) > 1]
-    is_table_of_ids = are_codes(parents) and not are_codes(seconds)
-    is_ragged = len({len(cells) for _, cells in lines}) > 2 or any(len(cells) > 10 for _, cells in lines)
+    texts = [text for text in document.texts if text[0] > start]
+    if broken := next((number for number, text in texts if "\n" in text), None):
+        raise Unsettled(f"line {broken}: a quotation mark joins it with the next lines", "close it, or double it")
 
-    repeats = len(parents) - len(set(parents))
-    is_wide = any(len(cells) > 2 for _, cells in lines)
-    is_table = is_table_of_ids or (not is_ragged and _has_shared_column(lines))
-    return is_wide and not is_table and (not repeats or (is_ragged and 10 * repeats < len(parents)))
-
-
-def _has_shared_column(lines: Lines) -> bool:
-    """A column of parents or levels repeats its cells, where few children have two parents."""
-    columns = [list(filter(None, column)) for column in itertools.zip_longest(*(cells for _, cells in lines))]
-    return any(len(column) > 4 and 3 * len(set(column)) <= 2 * len(column) for column in columns[1:])
+    reading = _paths(texts, document) or _codes(texts, document) or _outline(document, start) or _flat(texts, document)
+    _refuse_title(texts, reading.hierarchy, document)
+    return reading
 
 
-def _children(document: Document) -> Hierarchy | None:
-    lines = _split(document)
-    if document.format == "children" or (_delimiter(document) == "\t" and _is_children(lines)):
-        return _from_families(lines, is_edges=False)
+def _paths(texts: Texts, document: Document) -> Reading | None:
+    separator = document.separator
+    nested = [
+        text
+        for _, text in texts
+        if "->" not in text.replace(separator * 2, "") and len(split_path(text, separator)) > 1
+    ]
+    if document.format != "paths" and (document.format or len(nested) * 20 <= len(texts) or not nested):
+        return None
+
+    # A title may stand above lines that all have ids.
+    matches = [_CODE_FIRST.fullmatch(text) for _, text in texts]
+    numbered = matches[bool(matches) and not matches[0] and separator not in texts[0][1] :]
+    pairs = [(match[1], match[2]) for match in numbered if match and not match[2].startswith(separator)]
+    has_ids = len(pairs) == len(numbered) > 1 and len(dict(pairs)) == len(set(pairs))
+
+    paths = [path for _, path in pairs] if has_ids else [text for _, text in texts]
+    nested = [path for path in paths if separator in path]
+    marks = [mark for mark in _BETWEEN_CELLS if len(nested) > 1 and not mark.search(separator) and not document.format]
+    if any("\t" in path.strip() for path in paths) or any(all(map(mark.search, nested)) for mark in marks):
+        raise Unsettled(
+            f"lines such as {paths[-1][:80]!r} have several columns, and no header that is known", GIVE_HEADER
+        )
+
+    split = [split_path(path, separator) for path in paths]
+    return from_paths(split, {code: join_path(parts) for (code, _), parts in zip(pairs, split)} if has_ids else None)
+
+
+def _codes(texts: Texts, document: Document) -> Reading | None:
+    """A code on each line, before or after its name. Codes that do not nest are the ids of a flat list."""
+    if document.format not in (None, "codes", "flat") or not texts:
+        return None
+
+    lines = [text.strip() for _, text in texts]
+    code_first = [(m[1].replace(" ", ""), m[2]) if (m := _CODE_FIRST.fullmatch(line)) else None for line in lines]
+    code_last = [(m[2], m[1]) if (m := _CODE_LAST.fullmatch(line)) else None for line in lines]
+    alone = [(line, "") if re.fullmatch(_CODE, line) else None for line in lines]
+
+    for way in (alone, code_first, code_last):
+        codes, names = zip(*filter(None, way)) if any(way) else ((), ())
+        further = {
+            cell for name in names for cell in name.split("\t")[1:]
+        }  # Annif's subjects have their notation there
+        has_columns = further and not (further.isdisjoint(codes) and all("://" in code for code in codes))
+        is_doubtful = len(set(codes)) < 0.9 * len(codes) or are_codes(names) or not set(codes).isdisjoint(names)
+        if not are_codes(codes) or has_columns or (is_doubtful and document.format != "codes"):
+            continue
+
+        if None in way:
+            _refuse_uncoded(texts[way.index(None)], codes, document)
+            continue
+
+        parents = {} if document.format == "flat" else parents_by_prefix(codes, document.format == "codes")
+        is_numbered_list = all(re.fullmatch(r"\d+[.)]", code) for code in codes)
+        if not (parents or (way is code_first and not is_numbered_list)):
+            continue
+
+        wide = sum(len(cells) > 2 and cells[0] in codes for _, cells in document.head)
+        if document.delimiter != "\t" and wide > (len(document.head) / 2 if parents else 0):
+            return None  # a table without a header
+
+        named = zip(texts, codes, (name.partition("\t")[0] for name in names))
+        entries = [Entry(f"line {number}", code, name, [parents.get(code, "")]) for (number, _), code, name in named]
+        return from_entries(entries, all_declared=False)
+
+    if document.format == "codes":
+        raise Unsettled("its lines are not each a code and a name")
     return None
 
 
-def _from_families(lines: Lines, is_edges: bool) -> Hierarchy:
-    """Each line is a parent and then its children, of which an edge list has one."""
-    if not lines:
-        raise InputError("it is empty")
-
-    line, first = lines[0]
-    others = {cell for _, cells in lines[1:] for cell in cells}
-    if len(first) == 1 and first[0] not in others and any(len(cells) > 1 for _, cells in lines):
-        raise InputError(f"line {line}: {first[0]!r} could be a title or a label; start a title with '# '")
-
-    edges: list[tuple[str | None, str]] = []
-    for line, (parent, *children) in lines:
-        if is_edges and len(children) > 1:
-            raise InputError(
-                f"line {line}: expected a parent and a child; found {len(children) + 1} cells. If the file is not an "
-                "edge list, give it a header such as id,name,parent or Level 1,Level 2, or set its format"
-            )
-        edges += [(parent if parent not in ("", child) else None, child) for child in children if child] or [
-            (None, parent)
-        ]
-
-    return Hierarchy.from_edges(edges)
+def _refuse_uncoded(line: tuple[int, str], codes: Sequence[str], document: Document) -> None:
+    """Where some lines make a tree of codes, any other reading would be wrong."""
+    nested = parents_by_prefix(codes, is_asked_for=True)
+    if len(nested) >= max(2, len(codes) / 2) and 10 * len(codes) > len(document.texts) and document.format != "flat":
+        problem = f"line {line[0]}: {line[1][:40]!r} has no code, as other lines do"
+        raise Unsettled(problem, "delete such lines, or start them with '# '")
 
 
-def _outline(document: Document) -> Hierarchy | None:
+def _outline(document: Document, start: int) -> Reading | None:
     """Indented by spaces, tabs, dashes or Markdown's headings."""
-    items = _indented(document.lines)
-    indents = {indent for indent, _ in items}
-    is_list = len(indents) > 1 or all(line.lstrip()[:2] in ("- ", "* ") for line in document.texts)
-    if not items or not (is_list or document.format == "outline"):
+    lines = [line for number, line in document.lines() if number > start]
+    items = _indented(lines)
+    has_bullets = all(_BULLET.match(line.strip()) for line in lines if line[0] != "#")
+    is_list = has_bullets or len({indent for indent, _ in items}) > 1
+    if not items or not (document.format == "outline" or (is_list and not document.format)):
         return None
+
+    marks = {"\t", *(mark for line in lines if (mark := line[0]) in ",;|")}
+    if crowded := next((name for _, name in items if name[0] != '"' and marks.intersection(name)), None):
+        raise Unsettled(
+            f"lines such as {crowded[:80]!r} have several columns, and no header that is known", GIVE_HEADER
+        )
 
     found = []
     above: list[tuple[int, str]] = []
     for indent, name in items:
         while above and above[-1][0] >= indent:
             above.pop()
-        above.append((indent, name))
+        above.append((indent, name.strip('"')))
         limits.check("the depth of an outline", len(above), limits.PATH_DEPTH)
-        found.append((tuple(name for _, name in above), "", Meaning()))
+        found.append(Nested(tuple(name for _, name in above)))
 
     return from_nesting(found, document.path_names)
 
 
 def _indented(lines: Sequence[str]) -> list[tuple[int, str]]:
-    headings = [line for line in lines if re.match(r"#+ ", line)]
-    is_markdown = (
-        all(line in headings or line.lstrip()[:2] in ("- ", "* ") for line in lines)
-        if len(headings) < 10_000
-        else False
-    )
-    uses_headings = len(headings) > 1 and is_markdown
+    headings = sum(bool(re.match(r"#+ ", line)) for line in lines)
+    uses_headings = headings > 1 and all(re.match(r"#+ |\s*[-*] ", line) for line in lines)
 
     items = []
     for line in lines:
         start = _INDENT.match(line)
         assert start is not None
-        name = line[start.end() :].rstrip(",;:\t ").strip('"')
+        name = line[start.end() :].rstrip(",;:\t ")
         if name and (uses_headings or not COMMENT.match(line)):
-            items.append((len(start[1]) - 100 if start[1] else _width(start), name))
+            # An item's number counts as one dash, so that 10 is not below 9.
+            width = len(re.sub(r"\d+[.)]", "-", start[0]).expandtabs(4))
+            items.append((len(start[1]) - 100 if start[1] else width, name))
 
     return items
 
 
-def _width(indent: re.Match[str]) -> int:
-    """An item's number counts as one dash, so that 10 is not below 9."""
-    return len(re.sub(r"\d+[.)]", "-", indent[0]).expandtabs(4))
+def _flat(texts: Texts, document: Document) -> Reading:
+    names = [text for _, text in texts]
+    has_cells = any(2 * sum(map(bool, map(mark.search, names))) > len(names) for mark in _BETWEEN_CELLS)
+    if any("\t" in name for name in names) or (document.format != "flat" and (has_cells or _may_be_edges(names))):
+        raise Unsettled("no header says what its columns hold", GIVE_HEADER)
+    return Reading(Hierarchy(names), len(names) - len(set(names)))
 
 
-def _flat(document: Document) -> Hierarchy | None:
-    if document.format == "flat":
-        return _codes(document) or Hierarchy(document.texts)
-    if not document.texts or _delimiter(document) in ("\t", ";") or all("|" in text for text in document.texts):
-        return None
+def _may_be_edges(names: Sequence[str]) -> bool:
+    """Two words, or two parts around a comma, of which the first comes again as a name's would not."""
+    for mark in (",", None):
+        pairs = [parts for name in names if len(parts := [part.strip() for part in name.split(mark)]) > 1]
+        firsts = {pair[0] for pair in pairs}
+        has_chain = any(pair[1] in firsts for pair in pairs) and 5 * sum(
+            len(pair) == 2 or bool(mark) for pair in pairs
+        ) > 4 * len(names)
+        are_phrases = all(pair[0][:1].isupper() and pair[1].islower() for pair in pairs)
+        are_all_pairs = len(pairs) == len(names) and all(len(pair) == 2 or mark for pair in pairs)
+        if has_chain or (are_all_pairs and len(firsts) < len(pairs) and not are_phrases):
+            return True
+    return False
 
-    check_flat_labels(document.texts, path_option="separator", literal_option="format to flat")
-    return Hierarchy.from_edges((None, bare_uri(text)) for text in document.texts)
+
+def _refuse_title(texts: Texts, hierarchy: Hierarchy, document: Document) -> None:
+    """A first line that only a blank line parts from the others, and that has nothing below it."""
+    numbers = [number for number, _ in texts]
+    is_apart = len(texts) > 3 and numbers[1] > numbers[0] + 1 and numbers[-1] - numbers[1] == len(texts) - 2
+    if is_apart and not document.format and texts[0][1] in hierarchy.names and not hierarchy.children(texts[0][1]):
+        raise InputError(f"line {numbers[0]}: {texts[0][1]!r} could be a title or a label; start a title with '# '")
 
 
-# From the strongest evidence to the weakest.
-LAYOUTS = {
-    "table": Layout("a header that names its columns", read_table),
-    "paths": Layout("the separator between levels", _paths),
-    "bare_table": Layout("ids, and a column with the id of each row's parent", read_table_without_header),
-    "codes": Layout("a code and a name on each line", _codes),
-    "edges": Layout("a parent and a child on each line", _edges),
-    "children": Layout("a line for each parent, with tabs before its children", _children),
-    "outline": Layout("indentation", _outline),
-    "flat": Layout("one name a line", _flat),
-    "child_first": Layout("to be named", lambda document: _edges(document) if document.format else None),
-}
+def _families(lines: Sequence[Line], format: str) -> Reading:
+    """Each line is a parent and then its children, of which an edge list has one."""
+    if not lines:
+        raise InputError("it is empty")
+
+    number, first = lines[0]
+    others = {cell for _, cells in lines[1:] for cell in cells}
+    if len(first) == 1 and first[0] not in others and lines[1:] and all(len(cells) > 1 for _, cells in lines[1:]):
+        raise InputError(f"line {number}: {first[0]!r} could be a title or a label; start a title with '# '")
+
+    edges: list[tuple[str | None, str]] = []
+    for number, cells in lines:
+        if format != "children" and len(cells) > 2:
+            raise Unsettled(f"line {number}: expected a parent and a child; found {len(cells)} cells", GIVE_HEADER)
+
+        parent, *children = cells[::-1] if format == "child_first" else cells
+        own = [(parent if parent not in ("", child) else None, child) for child in children if child]
+        edges += own or [(None, parent)]
+
+    return Reading(Hierarchy.from_edges(edges), len(edges) - len(set(edges)))

@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
@@ -11,37 +10,32 @@ from ..._util import limits
 from ..._util.files import whole_text
 from ...errors import InputError
 from ...hierarchy import Hierarchy, split_path
+from ..cells import find_column
 from ..label_studio import is_label_studio_task
-from ..sanity import check_depth, check_flat_labels
+from . import headers
 from .codes import are_codes
-from .document import Document
-from .headers import (
-    CHILD_KEYS,
-    ID_KEYS,
-    PARENT_WORDS,
-    PATH_KEYS,
-    RELATION_WORDS,
-    RETIRED_KEYS,
-    level_fields,
-    parent_field,
-    pick,
-    words,
-)
+from .document import Document, HoldsData, Reading, Unsettled
+from .headers import CHILD_KEYS, ID_KEYS, NAME_KEYS, parent_field, pick, words
 from .ontology import from_terms, obograph_terms
-from .records import Meaning, from_nesting, identity, is_retired, meaning_of
-from .tables import INPUT_KEYS, ROWS_OF_DATA, HoldsData, are_paths, from_rows
+from .records import Nested, from_nesting, from_paths, is_retired, meaning_of, successors_of
+from .tables import Row, from_rows, text_in
 
 NOTHING = (None, "", "~", "null", "Null", "NULL")
-WRAPPER_KEYS = ("categories", "taxonomy", "labels", "classes", "data", "items", "tree", "results", "nodes", "verticals")
+WRAPPER_KEYS = (
+    "id2label",
+    "categories",
+    "taxonomy",
+    "labels",
+    "classes",
+    "data",
+    "items",
+    "tree",
+    "results",
+    "nodes",
+    "verticals",
+)
 VALUES_PER_CHARACTER = 100  # YAML's aliases repeat a branch; more than this, and they multiply
-_NUMBER = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")
-
-
-class _Label(NamedTuple):
-    path: tuple[str, ...]
-    title: str
-    meaning: Meaning
-    number: str = ""  # that is its whole value, as in {"cat": 0}
+FIELD_KEYS = ID_KEYS + NAME_KEYS + CHILD_KEYS + headers.MEANING_KEYS
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -51,24 +45,36 @@ class _TextLoader(yaml.BaseLoader):
         return _mapping(self.construct_pairs(node, deep=True))
 
 
-def read_nested(document: Document, format: str, namespace: str | None) -> Hierarchy:
-    text = whole_text(document.path, document.options.encoding)
+def read_nested(document: Document, syntax: str, namespace: str | None) -> Reading:
     try:
-        if format == "json":
-            content = json.loads(text, parse_int=str, parse_float=str, object_pairs_hook=_mapping)
-        else:
-            content = yaml.load(text, _TextLoader)
-            limits.check("the number of values", _size(content, {}), VALUES_PER_CHARACTER * len(text) + 1)
-
+        content = _parsed(document, syntax)
         if isinstance(content, dict) and "graphs" in content:
-            return from_terms(obograph_terms(content), namespace)
+            return Reading(from_terms(obograph_terms(content), namespace))
         if namespace:
             raise InputError("it is not an OBO-graph file, and only those have namespaces")
-        return _interpret(_unwrapped(content), document)
-    except (json.JSONDecodeError, yaml.YAMLError) as error:
-        raise InputError(f"not valid {format.upper()}: {' '.join(str(error).split())}") from None
+        return _interpret(_unwrapped(content, document), document)
     except RecursionError:
-        raise InputError("it is nested too deeply; give it as an edge list") from None
+        raise InputError("it is nested too deeply; give it as a table with the columns parent and child") from None
+
+
+def records_in(document: Document, syntax: str) -> list[Row]:
+    """Its topmost records, if it has any."""
+    content = _unwrapped(_parsed(document, syntax), document)
+    records = content if isinstance(content, list) else [content]
+    return _as_rows(records) if _are_records(records, document) else []
+
+
+def _parsed(document: Document, syntax: str) -> Any:
+    text = whole_text(document.path, document.encoding)
+    try:
+        if syntax == "json":
+            return json.loads(text, parse_int=str, parse_float=str, object_pairs_hook=_mapping)
+        content = yaml.load(text, _TextLoader)
+    except (json.JSONDecodeError, yaml.YAMLError) as error:
+        raise InputError(f"not valid {syntax.upper()}: {' '.join(str(error).split())}") from None
+
+    limits.check("the number of values", _size(content, {}), VALUES_PER_CHARACTER * len(text) + 1)
+    return content
 
 
 def _mapping(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
@@ -92,161 +98,218 @@ def _size(content: Any, sizes: dict[int, int]) -> int:
     return sizes[id(content)]
 
 
-def _unwrapped(content: Any) -> Any:
-    """The records of `{"version": 2, "categories": [...]}`, or those of an object whose keys are their ids."""
-    if not isinstance(content, dict) or identity(content)[0] and _children(content):
+def _unwrapped(content: Any, document: Document) -> Any:
+    """The labels within keys such as `{"version": 2, "categories": [...]}`, which are no labels themselves."""
+    if not isinstance(content, dict):
         return content
-    if pick(CHILD_KEYS, content) and all(pick(CHILD_KEYS + RETIRED_KEYS, [key]) for key in content):
-        return _children(content)
     if "nodes" in content and ("links" in content or "edges" in content):
         raise InputError(
             "it is a graph of nodes and links, which does not say whether a link leads to the child or to the parent; "
             "save the links as a table with the columns parent and child"
         )
+    if _identity(content, document)[0] and "id2label" not in content:
+        is_label = _children(content, document, False) and not pick(["version"], content)
+        if is_label or not any(isinstance(value, list | dict) for value in content.values()):
+            return content
+    if records := _keyed_records(content):
+        return records
 
-    if named := _names_by_id(content):
-        return named
-
-    values = list(content.values())
-    if values and all(
-        isinstance(value, dict) and (parent_field(tuple(value)) or identity(value)[0]) for value in values
-    ):
-        is_keyed_by_id = any(parent_field(tuple(value)) or _are_ids(_children(value), content) for value in values)
-        if is_keyed_by_id:
-            return [{"id": key, **value} for key, value in content.items()]
-
-    lists = {key: value for key, value in content.items() if isinstance(value, list) and value}
-    records = [value for value in lists.values() if all(isinstance(item, dict) and identity(item)[0] for item in value)]
-    referring = [value for value in records if _are_rows(value, needs_reference=True)]
-    if len(referring) == 1:
-        return referring[0]
-
-    wrapper = pick(WRAPPER_KEYS, content)
-    has_one_part = sum(isinstance(value, list | dict) for value in values) == 1
-    if wrapper and has_one_part and (records or len(content) > 1 or wrapper.casefold() == "data"):
-        return _unwrapped(content[wrapper])
+    parts = [key for key, value in content.items() if isinstance(value, list | dict)]
+    holders = [key for key in parts if _holds_records(content[key], document)]
+    known = pick(WRAPPER_KEYS + CHILD_KEYS, [key for key in holders or parts if key.islower()])
+    if len(holders) == 1 or (known and (holders or len(parts) == 1 or known == "id2label")):
+        return _unwrapped(content[known or holders[0]], document)
     return content
 
 
-def _names_by_id(content: dict[str, Any]) -> list[dict[str, str]]:
-    """The records of `{"0": "tench"}` or `{"0": ["n01440764", "tench"]}`, as models list their classes."""
-    pairs = [[key, value] if isinstance(value, str) else value for key, value in content.items()]
-    are_pairs = all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in pairs)
-    if len(pairs) < 2 or not are_pairs or not are_codes(list(content)):
+def _holds_records(node: Any, document: Document) -> bool:
+    if isinstance(node, list):
+        return _are_records(node, document)
+    return isinstance(node, dict) and (
+        bool(_keyed_records(node)) or any(_holds_records(value, document) for value in node.values())
+    )
+
+
+def _are_records(items: list[Any], document: Document) -> bool:
+    """Records have a name, or fields in common. In plain nesting, each object has labels of its own for keys."""
+    objects = [item for item in items if isinstance(item, dict)]
+    has_fields = any(_identity(own, document)[0] or own.keys() & {"text", "children"} for own in objects)
+    return has_fields or (len(objects) > 1 and bool(objects[0].keys() & objects[1]))
+
+
+def _keyed_records(content: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those of an object whose keys are their ids or names; or of a model's `{"0": "tench"}`."""
+    values = list(content.values())
+    if len(values) > 1 and all(map(str.isdecimal, content)):
+        pairs = [[key, value] if isinstance(value, str) else value for key, value in content.items()]
+        are_pairs = all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in pairs)
+        if are_pairs and are_codes([code for code, _ in pairs]) and not are_codes([name for _, name in pairs]):
+            return [{"id": code, "name": name} for code, name in pairs]
+
+    def is_record(value: dict[str, Any]) -> bool:
+        fields = [
+            field for field, own in value.items() if own not in NOTHING and (field.islower() or isinstance(own, str))
+        ]
+        own_fields = [
+            field for field in fields if isinstance(value[field], str) or not pick(ID_KEYS + NAME_KEYS, [field])
+        ]
+        return bool(pick(FIELD_KEYS, own_fields) or parent_field(tuple(value)))
+
+    if not (any(values) and all(isinstance(value, dict) and (is_record(value) or not value) for value in values)):
         return []
-
-    ids, names = zip(*pairs)
-    if not are_codes(ids) or are_codes(names) or 2 * len(set(names)) <= len(names):
-        return []
-    return [{"id": code, "name": name} for code, name in pairs]
+    return [{_role_of_key(own): key} | own for key, own in content.items()]
 
 
-def _interpret(content: Any, document: Document) -> Hierarchy:
-    separator = document.separator
+def _role_of_key(record: dict[str, Any]) -> str:
+    return "name" if not pick(NAME_KEYS, record) else "key" if pick(ID_KEYS, record) else "id"
+
+
+def _interpret(content: Any, document: Document) -> Reading:
     if not isinstance(content, dict | list):
         raise InputError("expected an object or a list of labels")
 
-    if isinstance(content, list) and content:
-        if all(isinstance(item, str) for item in content):
-            limits.check_label_count(content)
-            check_depth(split_path(item, separator) for item in content)
-            check_flat_labels(content, path_option="separator", literal_option="the labels as keys of an object")
-            return Hierarchy.from_paths(content, separator)
+    has_pairs = document.format in ("edges", "child_first")
+    if has_pairs and isinstance(content, dict) and all(isinstance(own, str | None) for own in content.values()):
+        content = [[key, "" if value in NOTHING else value] for key, value in content.items()]
 
-        if all(isinstance(item, list) and all(isinstance(part, str) for part in item) for item in content):
-            limits.check_label_count(name for edge in content for name in edge)
-            check_depth(content)
-            return Hierarchy.from_edges(content) if set(map(len, content)) == {2} else Hierarchy.from_paths(content)
+    if isinstance(content, list) and all(isinstance(item, str) for item in content):
+        limits.check_label_count(content)
+        return from_paths([split_path(item, document.separator) for item in content])
 
-        are_records = all(isinstance(item, dict) for item in content)
-        if are_records and (
-            document.columns.given or _are_rows(content, needs_reference=False) or _have_paths(content, separator)
-        ):
-            rows = [(f"record {number}", row) for number, row in enumerate(content, start=1)]
-            return from_rows(rows, None, separator, document.columns)
-
-    path_names = document.path_names
-    limits.check_label_count(label.path if path_names else label.path[-1] for label in _walk(content, ()))
-    labels = list(_walk(content, ()))
-    _check_numbers(labels)
-    return from_nesting([(label.path, label.title, label.meaning) for label in labels], path_names)
-
-
-def _check_numbers(labels: list[_Label]) -> None:
-    """A whole number for every leaf is an id or a count. Any other number could be a label, or a setting."""
-    inner = {label.path[:-1] for label in labels}
-    numbered = [label for label in labels if label.number]
-    if numbered and not all(label.number.isdecimal() for label in labels if label.path not in inner):
-        name, number = numbered[0].path[-1], numbered[0].number
-        raise InputError(
-            f"{number} could be a label below {name[:60]!r}, or an id, a count or a setting; "
-            f"if it is a label, put it in a list, as [{number}], and otherwise leave it out"
+    if isinstance(content, list) and all(isinstance(own, list) and set(map(type, own)) == {str} for own in content):
+        limits.check_label_count(name for edge in content for name in edge)
+        if set(map(len, content)) != {2} or document.format == "paths":
+            return from_paths(content)
+        edges = [edge[:: -1 if document.format == "child_first" else 1] for edge in content]
+        return Reading(
+            Hierarchy.from_edges(
+                (parent, child) if parent and child else (None, parent or child) for parent, child in edges
+            )
         )
 
+    if isinstance(content, list) and _is_table(content, document):
+        return from_rows(_as_rows(content), document)
+    return _from_nested(content, document)
 
-def _are_rows(records: list[dict[str, Any]], needs_reference: bool) -> bool:
-    """Whether each record is one label, and none holds others within it."""
-    fields = tuple({field: None for record in records for field in record})
-    has_labelled_inputs = pick(["labels", "label"], fields) and pick(INPUT_KEYS, fields)
-    if (has_labelled_inputs and not parent_field(fields)) or is_label_studio_task(records[0]):
-        raise HoldsData(ROWS_OF_DATA)
-    if any(isinstance(child, dict) for record in records for child in _children(record)):
+
+def _as_rows(records: list[Any]) -> list[Row]:
+    return [(f"record {number}", row) for number, row in enumerate(records, start=1) if isinstance(row, dict)]
+
+
+def _is_table(records: list[Any], document: Document) -> bool:
+    """Whether each record is one label, and holds no others within it."""
+    if not (all(isinstance(record, dict) for record in records) and _are_records(records, document)):
         return False
+    if is_label_studio_task(records[0]):
+        raise HoldsData
 
-    names_children = any(_children(record) and pick(ID_KEYS, record) for record in records)
-    if parent_field(fields) or names_children:
+    if parent_field(tuple({field: None for record in records for field in record})) and not any(
+        pick(["children"], own) for own in records
+    ):
         return True
 
-    are_labels = all(identity(record)[0] and not _children(record) for record in records)
-    is_table = all(pick(PATH_KEYS, record) or level_fields(list(record)) for record in records)
-    return not needs_reference and (are_labels or is_table)
+    uses_usual_name = any(pick(CHILD_KEYS, record) for record in records)
+    children = [child for record in records for child in _children(record, document, uses_usual_name)]
+    names = {name for record in records for name in _identity(record, document)}
+    return all(isinstance(child, str) and child in names for child in children)
 
 
-def _have_paths(records: list[dict[str, Any]], separator: str) -> bool:
-    """Whether they are flat records in which one field holds paths, whatever its name."""
-    fields = records[0].keys()
-    are_alike = all(record.keys() == fields for record in records)
-    are_flat = not any(isinstance(value, list | dict) for record in records for value in record.values())
+def _from_nested(content: Any, document: Document) -> Reading:
+    walk = _Walk(document)
+    walk.visit(content, (), False)
+    limits.check_label_count(label.path if document.path_names else label.path[-1] for label in walk.labels)
 
-    columns = ([str(record[field]) for record in records] for field in fields)
-    return are_alike and are_flat and any(are_paths(column, separator) for column in columns)
+    # A key's one value may be its child, its parent, its description or its number.
+    leaves = len({label.path for label in walk.labels} - {label.path[:-1] for label in walk.labels})
+    numbers = [label for label in walk.values if re.fullmatch(r"-?[\d.]+", label.path[-1])]
+    are_counts = len(numbers) == leaves and all(
+        own.path[-1].isdecimal() and not are_codes(own.path[-2:-1]) for own in numbers
+    )
+    if are_counts:
+        dropped = set(numbers)
+        walk.labels = [label for label in walk.labels if label not in dropped]
+    elif (numbers or 2 * len(walk.values) > leaves) and document.format not in ("json", "yaml"):
+        *_, key, value = (numbers or walk.values)[0].path
+        problem = f"{value[:60]!r} could be a label below {key[:60]!r}, or its parent, its id or a text about it"
+        raise Unsettled(problem, f"if it is a label below, put it in a list, as [{value[:60]}]")
+
+    hierarchy, repeated = from_nesting(walk.labels, document.path_names)
+    hierarchy.obsolete = walk.retired
+    return Reading(hierarchy, repeated + walk.repeated)
 
 
-def _are_ids(children: list[Any], records: dict[str, Any]) -> bool:
-    return bool(children) and all(isinstance(child, str) and child in records for child in children)
+class _Walk:
+    """Gathers every label. What lies below a retired record, or one that repeats its parent's id, moves up.
+
+    Attributes:
+        values: The labels that are a key's whole value.
+    """
+
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self.labels: list[Nested] = []
+        self.values: list[Nested] = []
+        self.retired: dict[str, list[str]] = {}
+        self.repeated = 0
+
+    def visit(self, node: Any, above: tuple[str, ...], uses_usual_name: bool, is_below_key: bool = False) -> None:
+        if isinstance(node, str) and node not in NOTHING:
+            self.labels.append(Nested((*above, node.strip())))
+        elif isinstance(node, list):
+            objects = [item for item in node if isinstance(item, dict)]
+            if _are_records(objects, self.document) and not all(_identity(own, self.document)[0] for own in objects):
+                raise Unsettled("no field says which of its records is which label", "give each a field id or name")
+            for item in node:
+                self.visit(
+                    item, above, uses_usual_name or any(pick(CHILD_KEYS, own) for own in objects[:50]), is_below_key
+                )
+        elif isinstance(node, dict) and _identity(node, self.document)[0]:
+            self._visit_record(node, above, uses_usual_name, is_below_key)
+        elif isinstance(node, dict) and (records := _keyed_records(node)):
+            self.visit(records, above, uses_usual_name, is_below_key)
+        elif isinstance(node, dict):
+            for key, below in node.items():
+                self.labels.append(Nested((*above, key.strip())))
+                self.visit(below, (*above, key.strip()), uses_usual_name, is_below_key=True)
+                self.values += self.labels[-1:] if isinstance(below, str) and below not in NOTHING else []
+
+    def _visit_record(
+        self, record: dict[str, Any], above: tuple[str, ...], uses_usual_name: bool, is_below_key: bool
+    ) -> None:
+        if is_below_key and self.document.format not in ("json", "yaml"):
+            raise Unsettled(f"{above[-1][:60]!r} holds records, and could be a label or only a wrapper")
+
+        name, title = _identity(record, self.document)
+        path = above
+        if is_retired(record):
+            self.retired[name] = successors_of(record)
+        elif title and above[-1:] == (name,):
+            self.repeated += 1
+        else:
+            path = (*above, name)
+            self.labels.append(Nested(path, title, meaning_of(record)))
+
+        uses_usual_name = uses_usual_name or bool(pick(CHILD_KEYS, record))
+        self.visit(_children(record, self.document, uses_usual_name), path, uses_usual_name)
 
 
-def _children(record: dict[str, Any], has_usual_name: bool = False) -> list[Any]:
-    """Under a usual name; or, unless its parent used one, under any other if they are named records themselves."""
-    field = pick(CHILD_KEYS, record)
-    if field is None and not has_usual_name:
-        lists = (name for name, value in record.items() if isinstance(value, list) and value and _is_named(value[0]))
-        field = next((name for name in lists if (PARENT_WORDS | RELATION_WORDS).isdisjoint(words(name))), None)
+def _identity(record: dict[str, Any], document: Document) -> tuple[str, str]:
+    """A record's name and display name; empty if its keys are themselves labels."""
+    code, title = (
+        text_in(record, pick(usual, record) if named is None else find_column(str(named), record))
+        for named, usual in [(document.id_column, ID_KEYS), (document.name_column, NAME_KEYS)]
+    )
+    return (code, title) if code else (title if title not in NOTHING else "", "")
 
-    value = record.get(field or "")
+
+def _children(record: dict[str, Any], document: Document, uses_usual_name: bool) -> list[Any]:
+    """Under a usual name; or, in a file that uses none, under any field that holds records and names no relation."""
+    fields = list(filter(None, [pick(CHILD_KEYS, record)]))
+    if not fields and not uses_usual_name:
+        lists = (name for name, value in record.items() if isinstance(value, list) and _are_records(value, document))
+        fields = [name for name in lists if (headers.PARENT_WORDS | headers.RELATION_WORDS).isdisjoint(words(name))]
+    if len(fields) > 1:
+        raise InputError(f"{fields[0]!r} and {fields[1]!r} could each hold a record's children; call those children")
+
+    value = record[fields[0]] if fields else None
     return value if isinstance(value, list) else [] if value in NOTHING else [value]
-
-
-def _is_named(node: Any) -> bool:
-    return isinstance(node, dict) and bool(identity(node)[0])
-
-
-def _walk(node: Any, above: tuple[str, ...], has_usual_name: bool = False) -> Iterator[_Label]:
-    """Every label at or below `node`. What lies below a retired record moves up."""
-    if isinstance(node, list):
-        for item in node:
-            yield from _walk(item, above, has_usual_name)
-    elif _is_named(node):
-        name, title = identity(node)
-        path = above if is_retired(node) else (*above, name)
-        if path != above:
-            yield _Label(path, title, meaning_of(node))
-        yield from _walk(_children(node, has_usual_name), path, has_usual_name or bool(pick(CHILD_KEYS, node)))
-    elif isinstance(node, dict):
-        for key, below in node.items():
-            path = (*above, key.strip())
-            is_number = isinstance(below, str) and bool(_NUMBER.fullmatch(below)) and not are_codes([key])
-            yield _Label(path, "", Meaning(), below if is_number else "")
-            yield from _walk(None if is_number else below, path)
-    elif isinstance(node, str) and node not in NOTHING:
-        yield _Label((*above, node.strip()), "", Meaning())

@@ -4,19 +4,19 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...errors import InputError, suggest
+from ...errors import InputError, some, suggest
 from ...hierarchy import Hierarchy, join_path
 from ..cells import MISSING
+from ..sanity import check_depth
+from .document import Reading, Unsettled
 from .headers import (
     DESCRIPTION_KEYS,
-    ID_KEYS,
     LIVE_KEYS,
-    NAME_KEYS,
     RETIRED_KEYS,
     STATUS_KEYS,
     SUCCESSOR_KEYS,
     SYNONYM_KEYS,
-    pick,
+    value_of,
 )
 
 OWL_ROOTS = {"owl:thing", "owl#thing", "http://www.w3.org/2002/07/owl#thing"}
@@ -36,35 +36,37 @@ class Entry(NamedTuple):
     parents: Sequence[str] = ()
     children: Sequence[str] = ()
     meaning: Meaning = Meaning()
+    other_ids: Sequence[str] = ()
 
 
-def identity(record: Mapping[str, Any]) -> tuple[str, str]:
-    """A record's name and display name; empty if its keys are themselves labels."""
-    values = [record.get(pick(keys, record) or "") for keys in (ID_KEYS, NAME_KEYS)]
-    code, title = (value.strip() if isinstance(value, str) else "" for value in values)
-    return code or title, title
+class Nested(NamedTuple):
+    """A label with all that stands above it."""
+
+    path: tuple[str, ...]
+    title: str = ""
+    meaning: Meaning = Meaning()
 
 
 def is_retired(record: Mapping[str, Any]) -> bool:
     def value(keys: Sequence[str]) -> str:
-        return str(record.get(pick(keys, record) or "", "")).casefold()
+        return str(value_of(keys, record)).casefold()
 
     is_marked = value(RETIRED_KEYS) in ("true", "yes", "y", "x", "1") or value(LIVE_KEYS) in ("false", "no", "n", "0")
     return is_marked or value(STATUS_KEYS) in RETIRED
 
 
 def successors_of(record: Mapping[str, Any]) -> list[str]:
-    found = record.get(pick(SUCCESSOR_KEYS, record) or "") or []
+    found = value_of(SUCCESSOR_KEYS, record) or []
     return found.split("|") if isinstance(found, str) else [name for name in found if isinstance(name, str)]
 
 
 def meaning_of(record: Mapping[str, Any]) -> Meaning:
     """Synonyms stand in a list, or in one text with bars or line breaks between them."""
-    listed = record.get(pick(SYNONYM_KEYS, record) or "")
+    listed = value_of(SYNONYM_KEYS, record)
     items = re.split(r"[|\n]", listed) if isinstance(listed, str) else listed if isinstance(listed, list) else []
     synonyms = [item.strip() for item in items if isinstance(item, str) and item.strip().casefold() not in MISSING]
 
-    text = record.get(pick(DESCRIPTION_KEYS, record) or "")
+    text = value_of(DESCRIPTION_KEYS, record)
     is_described = isinstance(text, str) and text.strip().casefold() not in MISSING
     return Meaning(synonyms, str(text).strip() if is_described else "")
 
@@ -87,52 +89,77 @@ def with_meanings(hierarchy: Hierarchy, meanings: Iterable[tuple[str, Meaning]])
     )
 
 
-def from_entries(entries: Sequence[Entry], all_declared: bool) -> Hierarchy:
-    """With `all_declared`, every label has an entry of its own, so any other id is a slip."""
-    names = {entry.name for entry in entries}
+def from_entries(entries: Sequence[Entry], all_declared: bool) -> Reading:
+    """A reference names an entry by any of its ids, or by its name. With `all_declared`, any other is a slip."""
     titles = _titles(entries)
-    by_title = {title: name for name, title in titles.items()}
-    nobody = NO_PARENT if all_declared else MISSING | OWL_ROOTS
+    names = {entry.name for entry in entries}
+    nobody = NO_PARENT if all_declared or titles else MISSING | OWL_ROOTS
+
+    owners: dict[str, set[str]] = {}
+    for entry in entries:
+        for spelling in filter(None, (entry.title, *entry.other_ids)):
+            owners.setdefault(spelling, set()).add(entry.name)
 
     def resolve(other: str, entry: Entry) -> str | None:
         whole_number = re.sub(r"^(-?\d+)\.0$", r"\1", other)  # as pandas saves a column of ids that has gaps
-        for spelling in (other, by_title.get(other), whole_number):
-            if spelling in names:
-                return spelling
-
+        if other in names or whole_number in names:
+            return other if other in names else whole_number
         if whole_number.casefold() in nobody:
             return None
-        if all_declared and other.casefold() != "root":
-            raise InputError(f"{entry.place}: no label has the id {other!r}{suggest(other, names)}")
-        return other
+
+        found = owners.get(other, set()) - {entry.name} or owners.get(other, set())
+        if len(found) > 1:
+            raise InputError(f"{entry.place}: {other!r} could be any of {some(sorted(found))}; give its id")
+        if all_declared and not found and other.casefold() != "root":
+            raise Unsettled(f"{entry.place}: no label has the id {other[:80]!r}{suggest(other, names)}")
+        return next(iter(found), other)
 
     edges: list[tuple[str | None, str]] = []
     for entry in entries:
         if not entry.name:
-            raise InputError(f"{entry.place}: the label has no name")
+            raise Unsettled(f"{entry.place}: the label has no name")
 
-        parents = {resolve(parent, entry): None for parent in entry.parents}
-        edges += [(parent, entry.name) for parent in parents if parent not in (None, entry.name)] or [
-            (None, entry.name)
-        ]
+        parents = [parent for other in entry.parents if (parent := resolve(other, entry)) not in (None, entry.name)]
+        edges += [(parent, entry.name) for parent in parents] or [(None, entry.name)]
         edges += [(entry.name, child) for other in entry.children if (child := resolve(other, entry))]
 
-    return with_meanings(Hierarchy.from_edges(edges, titles), ((entry.name, entry.meaning) for entry in entries))
+    meanings = ((entry.name, entry.meaning) for entry in entries)
+    return Reading(with_meanings(Hierarchy.from_edges(edges, titles), meanings), len(entries) - len(names))
 
 
-def from_nesting(found: Sequence[tuple[tuple[str, ...], str, Meaning]], path_names: bool) -> Hierarchy:
-    """From the path to each label, with the label's display name and meaning."""
+def from_paths(paths: Sequence[Sequence[str]], aliases: Mapping[str, str] | None = None) -> Reading:
+    check_depth(paths)
+    return Reading(Hierarchy.from_paths(paths, aliases=aliases), len(paths) - len(set(map(tuple, paths))))
+
+
+def from_nesting(found: Sequence[Nested], path_names: bool) -> Reading:
+    """A name that stands in several places is one label with several parents, if nothing contradicts that."""
     if path_names:
-        hierarchy = Hierarchy.from_paths([path for path, _, _ in found])
-        return with_meanings(hierarchy, ((join_path(path), meaning) for path, _, meaning in found))
+        shown = {path: title for path, title, _ in found if title}
+        paths = [[shown.get(path[:end], path[end - 1]) for end in range(1, len(path) + 1)] for path, _, _ in found]
+        hierarchy, repeated = from_paths(
+            paths, {own.path[-1]: join_path(path) for own, path in zip(found, paths) if own.title}
+        )
+        return Reading(with_meanings(hierarchy, zip(map(join_path, paths), (own.meaning for own in found))), repeated)
 
+    children: dict[tuple[str, ...], set[str]] = {}
     for path, _, _ in found:
         if path[-1] in path[:-1]:
-            raise InputError(f"{join_path(path)} is a cycle; if these are different labels, set path_names")
+            raise Unsettled(f"{join_path(path[path.index(path[-1]) :])[:200]} would be a cycle")
+        children.setdefault(path[:-1], set()).add(path[-1])
 
-    edges = [(path[-2] if len(path) > 1 else None, path[-1]) for path, _, _ in found]
-    titles = _titles([Entry(join_path(path), path[-1], title) for path, title, _ in found if title])
-    return with_meanings(Hierarchy.from_edges(edges, titles), ((path[-1], meaning) for path, _, meaning in found))
+    first: dict[tuple[str, ...], tuple[str, ...]] = {}
+    for path, below in children.items():
+        other = first.setdefault(path[-1:], path)
+        if children[other] != below:
+            raise Unsettled(f"{join_path(other)!r} and {join_path(path)!r} would be one label, but have other children")
+
+    entries = [Entry(join_path(path), path[-1], title, meaning=meaning) for path, title, meaning in found]
+    hierarchy = Hierarchy.from_edges(
+        [(path[-2] if path[1:] else None, path[-1]) for path, _, _ in found], _titles(entries)
+    )
+    meanings = ((entry.name, entry.meaning) for entry in entries)
+    return Reading(with_meanings(hierarchy, meanings), len(entries) - len({entry.name for entry in entries}))
 
 
 def _titles(entries: Sequence[Entry]) -> dict[str, str]:
@@ -140,7 +167,7 @@ def _titles(entries: Sequence[Entry]) -> dict[str, str]:
     for entry in entries:
         if entry.title and first.setdefault(entry.name, entry).title.casefold() != entry.title.casefold():
             other = first[entry.name]
-            raise InputError(
+            raise Unsettled(
                 f"the id {entry.name!r} has two names: "
                 f"{other.title!r} ({other.place}) and {entry.title!r} ({entry.place})"
             )

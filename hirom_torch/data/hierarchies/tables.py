@@ -1,65 +1,129 @@
-"""Hierarchies in the rows of a table, and in records with named fields."""
+"""Hierarchies in the rows of a table, and in records with named fields. Headers and options give the columns their
+roles. Values can only refuse a reading."""
 
+import itertools
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ...errors import InputError
-from ...hierarchy import Hierarchy, join_path, split_path
-from ..cells import MISSING, bare_uri
-from ..sanity import check_depth
+from ...errors import InputError, some
+from ...hierarchy import join_path, split_path
+from ..cells import MISSING, bare_uri, find_column, require_column
+from ..grids import find_header, matches_of
+from . import headers
 from .codes import are_codes, parents_by_prefix
-from .columns import Columns, Row, column_of, key_field, name_field, parent_by_values, said, share_among, text_in
-from .headers import CHILD_KEYS, ID_KEYS, MEANING_KEYS, PATH_KEYS, is_id_field, level_fields, parent_field, pick, words
-from .records import NO_PARENT, Entry, from_entries, identity, is_retired, meaning_of, successors_of, with_meanings
+from .document import FAMILIES, Document, HoldsData, Line, Reading, Unsettled
+from .headers import Level, is_id_field, level_fields, parent_field, pick, subject_of, words
+from .records import Entry, from_entries, from_paths, is_retired, meaning_of, successors_of, with_meanings
 
-INPUT_KEYS = ("text", "image", "sequence")
+MOST_TITLES = 3  # lines above a header that are as wide as it
+FEWEST_FIELDS_OF_ITEMS = 8
 NESTED_SHARE = 0.25  # a column of paths has the separator in so many cells; one of names has it only by chance
-ROWS_OF_DATA = "it holds rows of data, and no hierarchy; without a hierarchy file, their labels give one"
+GIVE_HEADER = "give it a header such as id,name,parent or Level 1,Level 2"
+
+Row = tuple[str, dict[str, Any]]
+"""Where a record stands, and its fields."""
 
 
-class HoldsData(InputError):
-    """The file that was given as a hierarchy holds rows of data."""
+def header_of(document: Document) -> Line | None:
+    """The line that says what the columns hold. Only titles may stand above it."""
+    head = document.head
+    place = find_header([cells for _, cells in head], document.is_expected)
+    number, cells = head[place]
+    fields = tuple(filter(None, cells))
+    if document.named_columns:
+        return head[place] if all(find_column(str(name), fields) for name in document.named_columns) else None
+
+    stands_out = matches_of(fields, document.is_expected) == len(fields) > 1 or number > head[place - 1][0] + 1
+    stands_out = stands_out or pick(headers.PATH_KEYS, fields) is not None
+    are_titles = all(sum(map(bool, above)) < len(fields) for _, above in head[:place])
+    if not (are_titles or (stands_out and place <= MOST_TITLES)) or any(document.separator in cell for cell in fields):
+        return None
+
+    if len(fields) == 1:
+        return head[place] if pick(headers.ABOVE_PATHS + headers.ID_KEYS, fields) else None
+    if document.format in FAMILIES or parent_field(fields):
+        return head[place] if parent_field(fields) else None
+
+    has_role = headers.key_field(fields, None) or level_fields(fields) or pick(headers.ABOVE_PATHS, fields)
+    return head[place] if has_role and (len(fields) < 4 or document.format or _is_even(head[place:])) else None
 
 
-def from_rows(all_rows: Sequence[Row], format: str | None, separator: str, columns: Columns) -> Hierarchy:
-    """By a column of parents or children, of paths, of levels, or of codes; and failing those, flat."""
+def rows_below(header: Line | None, document: Document) -> list[Row]:
+    """Without a header, the columns are numbered. Those whose header is empty are passed over."""
+    start, names = header or (0, [str(place + 1) for place in range(max(len(cells) for _, cells in document.cells))])
+    body = [(number, cells) for number, cells in document.cells if number > start and cells != names]
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise InputError(f"it has two columns called {twice[0]!r}")
+
+    # A stray comma moves every later cell. After tabs, a last column may simply lack its header.
+    wide = [(number, cells) for number, cells in body if len(cells) > len(names)]
+    if wide and document.delimiter != "\t":
+        raise Unsettled(f"line {wide[0][0]}: expected {len(names)} cells as in the header; found {len(wide[0][1])}")
+
+    def named(cells: list[str]) -> dict[str, str]:
+        return {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name}
+
+    return [(f"line {number}", named(cells)) for number, cells in body]
+
+
+def from_rows(all_rows: Sequence[Row], document: Document) -> Reading:
+    """By a column of parents, of paths, of levels, of children or of codes; and failing those, flat."""
+    fields = fields_of(all_rows)
     rows = [(place, row) for place, row in all_rows if not is_retired(row)]
     if not rows:
         raise InputError("it has a header and no labels")
+    if _are_items(fields) and not (document.format or document.named_columns):
+        raise HoldsData
 
-    fields = tuple(dict.fromkeys(field for _, row in rows for field in row if field))
-    key, parent, title = (said(column, fields) for column in columns[:3])
-    if columns.levels:
-        return _from_levels(rows, fields, [str(said(level, fields)) for level in columns.levels], key, title)
+    key, parent, title, *levels = (
+        None if name is None else require_column(str(name), fields, "it")
+        for name in (document.id_column, document.parent_column, document.name_column, *document.level_columns)
+    )
+    parent = None if levels or document.format in ("paths", "flat") else parent or parent_field(fields)
+    if levels:
+        return _from_levels(rows, [_with_its_ids(str(name), fields) for name in levels], key, title, document)
+    if not parent and (path := pick(headers.PATH_KEYS, fields)) and path != key:
+        return _from_levels(rows, [Level(path)], key, title, document)
+    if not (parent or key or document.format in ("codes", "flat")) and (found := level_fields(fields)):
+        return _from_levels(rows, found, key, title, document)
 
-    levels = level_fields(fields)
-    parent = parent or parent_field(fields) or (None if levels else parent_by_values(rows, fields, key))
-    has_references = parent or pick(CHILD_KEYS, fields)
-    path = pick(PATH_KEYS, fields)
-    if not (path or levels or has_references) and format in (None, "table", "paths"):
-        path = _path_by_values(rows, fields, separator)
+    key = key or headers.key_field([field for field in fields if field != title], parent) or title
+    key = key or pick(headers.ABOVE_PATHS, fields)
+    if key is None:
+        raise Unsettled("no header says which column identifies a label", GIVE_HEADER)
 
-    if path and (parent is None or format == "paths"):
-        paths = [split_path(text, separator) for text in column_of(rows, path)]
-        return _from_paths(rows, paths, key or pick(ID_KEYS, [field for field in fields if field != path]))
-    if levels and (parent is None or format == "paths"):
-        return _from_levels(rows, fields, levels, key, title)
-
-    key = key or key_field(rows, fields, parent)
     others = [field for field in fields if field not in (key, parent)]
-    title = title or name_field(rows, others, column_of(rows, key))
+    title = title or headers.name_field(others, key) or _only_other(rows, others)
     live = set(column_of(rows, key))
     retired = {text_in(row, key): successors_of(row) for _, row in all_rows if text_in(row, key) not in live}
 
-    if has_references:
-        hierarchy = _from_references(rows, key, title, parent, format, columns.parent_separator, retired)
+    if parent or (pick(headers.CHILD_KEYS, others) and document.format != "flat"):
+        reading = _from_references(rows, key, title, parent, retired, document)
+    elif document.format != "flat" and are_paths(column_of(rows, title or key), document.separator):
+        reading = _from_levels(rows, [Level(title or key)], key if title else None, None, document)
     else:
-        unused = [field for field in others if field != title and not pick(MEANING_KEYS, [field])]
-        hierarchy = _from_codes(rows, key, title, format, unused)
+        reading = _from_codes(rows, key, title, [field for field in others if field != title], document)
 
-    hierarchy.obsolete = retired
-    return hierarchy
+    reading.hierarchy.obsolete = retired
+    return reading
+
+
+def fields_of(rows: Sequence[Row]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(field for _, row in rows for field in row if field))
+
+
+def text_in(row: dict[str, Any], field: str | None) -> str:
+    value = row.get(field) if field else None
+    return bare_uri(value.strip()) if isinstance(value, str) else ""
+
+
+def column_of(rows: Sequence[Row], field: str | None) -> list[str]:
+    """A spreadsheet may have written every id as `11.0`."""
+    cells = [text_in(row, field) for _, row in rows]
+    are_floats = all(re.fullmatch(r"(-?\d+\.0)?", cell) for cell in cells)
+    return [cell.removesuffix(".0") for cell in cells] if are_floats else cells
 
 
 def are_paths(cells: Sequence[str], separator: str) -> bool:
@@ -67,79 +131,94 @@ def are_paths(cells: Sequence[str], separator: str) -> bool:
     return nested >= NESTED_SHARE * len(cells)
 
 
-def _path_by_values(rows: Sequence[Row], fields: Sequence[str], separator: str) -> str | None:
-    """A column of paths, whatever its name. In a hierarchy they do not repeat."""
-    candidates = [field for field in fields if not pick(MEANING_KEYS + INPUT_KEYS, [field])]
-    path = next((field for field in candidates if are_paths(column_of(rows, field), separator)), None)
+def are_names(cells: Sequence[str]) -> bool:
+    """Whether most rows have words of their own."""
+    worded = {cell for cell in cells if any(map(str.isalpha, cell))}
+    return 4 * len(worded) > 3 * len(cells) and not are_codes(list(worded))
 
-    if path and len(fields) > 1 and (pick(INPUT_KEYS, fields) or 2 * len(set(column_of(rows, path))) <= len(rows)):
-        raise HoldsData(ROWS_OF_DATA)
-    return path
+
+def _is_even(lines: Sequence[Line]) -> bool:
+    """A parent with its children may hold a word such as `Industry`, but later lines are then often longer."""
+    return all(len(cells) <= len(lines[0][1]) + 1 for _, cells in lines)
+
+
+def _are_items(fields: tuple[str, ...]) -> bool:
+    """A shop's export also has a parent, for the variants of a product."""
+    if len(fields) >= FEWEST_FIELDS_OF_ITEMS and pick(headers.TAG_KEYS, fields):
+        return True
+
+    has_features = not all(map(headers.is_known, fields)) and "labels" in map(str.casefold, fields)
+    has_inputs = pick(headers.INPUT_KEYS, fields) and pick(("labels", "label", *headers.TAG_KEYS), fields)
+    return bool(has_features or has_inputs) and not parent_field(fields)
+
+
+def _only_other(rows: Sequence[Row], others: Sequence[str]) -> str | None:
+    """Beside ids and parents, one further column can only be the names."""
+    is_free = len(others) == 1 and not headers.is_known(others[0])
+    return others[0] if is_free and are_names(column_of(rows, others[0])) else None
+
+
+def _with_its_ids(names: str, fields: Sequence[str]) -> Level:
+    ids = (
+        field for field in fields if field != names and is_id_field(field) and subject_of(field) == subject_of(names)
+    )
+    return Level(names, next(ids, None) if subject_of(names) else None)
 
 
 def _from_references(
-    rows: Sequence[Row],
-    key: str,
-    title: str | None,
-    parent: str | None,
-    format: str | None,
-    between_parents: str | None,
-    retired: dict[str, list[str]],
-) -> Hierarchy:
+    rows: Sequence[Row], key: str, title: str | None, parent: str | None, retired: dict[str, Any], document: Document
+) -> Reading:
     # A list of edges, or of names with their groups, need not give a parent a row of its own.
-    ids = column_of(rows, key)
-    named = [value for value in column_of(rows, parent) if value.casefold() not in NO_PARENT]
-    are_groups = parent == "supercategory" or not share_among(named, ids + column_of(rows, title))
-    parents_have_ids = not (named and are_groups and are_codes(ids) and not are_codes(named))
-    has_ids = is_id_field(key) or (are_codes(ids) and share_among(named, ids) == 1)
-    is_edges = format == "edges" or "child" in words(key) or not (has_ids and parents_have_ids)
+    names_parents = {"name", "label", "title", "supercategory"}.intersection(words(parent or ""))
+    has_ids = (is_id_field(key) or (key.isdecimal() and title)) and "child" not in words(key)
+    all_declared = bool(has_ids and not names_parents and document.format != "edges")
 
-    between_parents = between_parents or _between_parents(named, ids) or (None if is_edges else "|")
+    ids = column_of(rows, key)
+    known = {*ids, *column_of(rows, title)}
+    other_ids = [field for field in fields_of(rows) if is_id_field(field) and field not in (key, parent)]
+    other_ids = [field for field in other_ids if not headers.PARENT_WORDS.intersection(words(field))]
 
     entries = []
     for (place, row), label in zip(rows, ids):
-        parents = _references(place, row.get(parent or ""), key, between_parents)
-        if is_edges and not label and parents:
-            label = parents.pop()
+        cells = (row.get(field) if field else None for field in (parent, pick(headers.CHILD_KEYS, row.keys() - {key})))
+        parents, children = (
+            [own for own in _references(place, cell, key, known, document) if own not in retired] for cell in cells
+        )
+        label = parents.pop() if parents and not label and not all_declared else label
+        spellings = [text_in(row, field) for field in other_ids]
+        entries.append(Entry(place, label, text_in(row, title), parents, children, meaning_of(row), spellings))
 
-        children = _references(place, row.get(pick(CHILD_KEYS, row) or ""), key, "|")
-        parents, children = ([other for other in own if other not in retired] for own in (parents, children))
-        entries.append(Entry(place, label, text_in(row, title), parents, children, meaning_of(row)))
-
-    return from_entries(entries, all_declared=not is_edges)
-
-
-def _between_parents(cells: Sequence[str], ids: Sequence[str]) -> str | None:
-    """The mark at which cells that name no row fall into the ids of several."""
-    known = set(ids)
-    unknown = set(cells) - known
-    for mark in "|;, ":
-        if any(len(parts := split_path(cell, mark)) > 1 and known.issuperset(parts) for cell in unknown):
-            return mark
-    return None
+    return from_entries(entries, all_declared)
 
 
-def _references(place: str, cell: Any, key: str, between: str | None) -> list[str]:
-    if isinstance(cell, str) and between:
-        cell = split_path(cell, between)
+def _references(place: str, cell: Any, key: str, known: set[str], document: Document) -> list[str]:
+    """A cell that names no row may fall into several that do."""
+    if isinstance(cell, str) and cell not in known:
+        splits = (split_path(cell, mark) for mark in ";, ")
+        usual = next((parts for parts in splits if parts and known.issuperset(parts)), None) or split_path(cell, "|")
+        cell = split_path(cell, document.parent_separator) if document.parent_separator else usual
 
     listed = cell if isinstance(cell, list) else [cell] if cell else []
-    listed = [text_in(other, key) or identity(other)[0] if isinstance(other, dict) else other for other in listed]
+    listed = [
+        text_in(own, key) or text_in(own, headers.key_field(list(own), None)) if isinstance(own, dict) else own
+        for own in listed
+    ]
     if not all(isinstance(other, str) for other in listed):
         raise InputError(f"{place}: its parents and children must be ids")
     return [bare_uri(other.strip()) for other in listed]
 
 
-def _from_codes(rows: Sequence[Row], key: str, title: str | None, format: str | None, unused: list[str]) -> Hierarchy:
+def _from_codes(rows: Sequence[Row], key: str, title: str | None, unused: list[str], document: Document) -> Reading:
     codes = column_of(rows, key)
-    parents = {} if format == "flat" or not are_codes(codes) else parents_by_prefix(codes, format == "codes")
-    if not parents and format != "flat":
+    is_flat = document.format == "flat" or not (are_codes(codes) or document.format == "codes")
+    parents = {} if is_flat else parents_by_prefix(codes, document.format == "codes")
+
+    if not parents and document.format != "flat":
         for field in unused:
-            if _may_hold_parents(column_of(rows, field), set(codes)):
-                raise InputError(
-                    f"no column is known to hold parents, though {field!r} may; if the labels are a flat list, "
-                    "set format to flat"
-                )
+            if _may_hold_parents(rows, field, {*codes, *column_of(rows, title)} - {""}):
+                raise Unsettled(f"no header names a column of parents or levels, though {field!r} may be one")
+    if not (title or is_id_field(key)):
+        _refuse_lost(rows, codes, [key])
 
     entries = [
         Entry(place, code, text_in(row, title), [parents.get(code, "")], meaning=meaning_of(row))
@@ -148,53 +227,101 @@ def _from_codes(rows: Sequence[Row], key: str, title: str | None, format: str | 
     return from_entries(entries, all_declared=False)
 
 
-def _may_hold_parents(cells: Sequence[str], ids: set[str]) -> bool:
-    """Whether the column puts the rows into groups, or mentions other rows."""
-    filled = list(filter(None, cells))
-    mentions = sum(not ids.isdisjoint(re.findall(r"[\w.-]+", cell)) for cell in filled)
-    return len(set(filled)) <= 0.75 * len(filled) > 0 or 2 * mentions > len(cells)
+def _may_hold_parents(rows: Sequence[Row], field: str, ids: set[str]) -> bool:
+    """Any column may, unless its header gives it another role and it neither groups the rows nor mentions others."""
+    filled = [row[field] for _, row in rows if row.get(field)]
+    if not filled or pick(headers.MEANING_KEYS + headers.STATE_KEYS, [field]):
+        return False
+
+    cells = set(column_of(rows, field)) - {""}
+    is_repeated = len(cells) <= 0.75 * len(filled)
+    mentions = sum(text_in(row, field) in ids and text_in(row, field) not in _beside(row, field) for _, row in rows)
+    return not headers.is_known(field) or is_repeated or 2 * mentions >= len(filled)
+
+
+def _beside(row: dict[str, Any], field: str) -> list[Any]:
+    return [value for other, value in row.items() if other != field]
 
 
 def _from_levels(
-    rows: Sequence[Row], fields: Sequence[str], levels: Sequence[str], key: str | None, title: str | None
-) -> Hierarchy:
+    rows: Sequence[Row], levels: Sequence[Level], key: str | None, title: str | None, document: Document
+) -> Reading:
     """Where each row brings one more code, labels go by their codes. Otherwise they go by their paths."""
-    paths = _filled_down(rows, levels)
-    others = [field for field in fields if field not in levels]
-    codes = [path[-1] if path else "" for path in paths]
+    fields = fields_of(rows)
+    used = [field for level in levels for field in level if field]
+    others = [field for field in fields if field not in used]
+    paths = _filled_down(rows, [level.names for level in levels], document.separator)
+    if not document.level_columns or document.is_trial:
+        _refuse_lost(rows, list(map(tuple, paths)), used)
+    if not document.level_columns and len(levels) > 1:
+        _refuse_further_level(rows, fields[: fields.index(levels[-1].names)], used)
 
-    is_one_a_row = len(set(codes)) == len(codes) and {part for path in paths for part in path} == set(codes)
-    title = title or (name_field(rows, others, codes) if is_one_a_row and are_codes(codes) else None)
-    if title and is_one_a_row:
+    tops, lasts = {path[0] for path in paths}, [path[-1] for path in paths]
+    if (
+        len(levels) > 1
+        and len(tops) > max(2, len(set(lasts)))
+        and len({tuple(path[:2]) for path in paths}) == len(tops)
+    ):
+        raise Unsettled(f"{levels[0].names!r} has more values than the levels below it")
+
+    has_codes = are_codes(lasts)
+    title = title or (headers.name_field(others, "code") or _only_other(rows, others) if has_codes else None)
+    if title and len(set(lasts)) == len(lasts) and {part for path in paths for part in path} == set(lasts):
         entries = [
             Entry(place, path[-1], text_in(row, title), path[-2:-1], meaning=meaning_of(row))
             for (place, row), path in zip(rows, paths)
         ]
         return from_entries(entries, all_declared=True)
 
-    hierarchy = _from_paths(rows, paths, key or pick(ID_KEYS, others))
-    title = title or (name_field(rows, others, codes) if are_codes(codes) else None)
-    return hierarchy.replace(titles=dict(zip(map(join_path, paths), column_of(rows, title)))) if title else hierarchy
+    # Where two levels count their ids alike, an id means the deepest label that has it.
+    upper_ids = [(depth + 1, level.ids) for depth, level in enumerate(levels[:-1])]
+    id_columns = [*upper_ids, (None, levels[-1].ids), (None, key or pick(headers.ID_KEYS, others))]
+    aliases = {
+        code: join_path(path[:end])
+        for end, ids in id_columns
+        for code, path in zip(column_of(rows, ids), paths)
+        if code
+    }
+
+    hierarchy, repeated = from_paths(paths, aliases)
+    names = list(map(join_path, paths))
+    hierarchy = with_meanings(hierarchy, zip(names, (meaning_of(row) for _, row in rows)))
+    return Reading(hierarchy.replace(titles=dict(zip(names, column_of(rows, title)))) if title else hierarchy, repeated)
 
 
-def _from_paths(rows: Sequence[Row], paths: list[list[str]], key: str | None) -> Hierarchy:
-    check_depth(paths)
-    aliases = {code: join_path(parts) for code, parts in zip(column_of(rows, key), paths) if code}
-    meanings = ((join_path(parts), meaning_of(row)) for (_, row), parts in zip(rows, paths))
-    return with_meanings(Hierarchy.from_paths(paths, aliases=aliases), meanings)
+def _refuse_lost(rows: Sequence[Row], labels: Sequence[Any], used: Sequence[str]) -> None:
+    """Rows that differ must not become one label."""
+    first: dict[Any, Row] = {}
+    for (place, row), label in zip(rows, labels):
+        other_place, other = first.setdefault(label, (place, row))
+        if other != row:
+            raise Unsettled(
+                f"{other_place} and {place} differ, but {some(used)} would make them one label",
+                "if that is right, name those columns in level_columns",
+            )
 
 
-def _filled_down(rows: Sequence[Row], levels: Sequence[str]) -> list[list[str]]:
-    """Levels that are blank at the start of a row are those of the row above."""
+def _refuse_further_level(rows: Sequence[Row], before_last: Sequence[str], used: list[str]) -> None:
+    """A column of another name above the last level may be a level too."""
+    for field in before_last:
+        cells = column_of(rows, field)
+        if field not in used and 1 < len(set(cells)) < len(cells) and any(map(str.isalpha, "".join(cells))):
+            raise Unsettled(f"no header says whether {field!r} is a level, as {some(used)} are")
+
+
+def _filled_down(rows: Sequence[Row], levels: Sequence[str], separator: str) -> list[list[str]]:
+    """Levels that are blank at the start of a row are those of the row above. A sole column holds whole paths."""
     paths: list[list[str]] = [[]]
-    for place, row in rows:
-        cells = [text_in(row, level) for level in levels]
-        while cells[1:] and cells[-1].casefold() in MISSING:
+    for (place, _), cells in zip(rows, map(list, zip(*(column_of(rows, level) for level in levels)))):
+        while cells[1:] and cells[-1].casefold() in MISSING - {"none"}:
             cells.pop()
 
-        blank = next((depth for depth, cell in enumerate(cells) if cell), 0)
-        if blank > len(paths[-1]):
-            raise InputError(f"{place}: {levels[blank - 1]!r} is empty, here and in the row above")
-        paths.append([*paths[-1][:blank], *filter(None, cells)])
+        blank = next((depth for depth, cell in enumerate(cells) if cell), len(cells))
+        if blank > min(len(paths[-1]), len(cells) - 1):
+            raise Unsettled(f"{place}: {levels[blank - 1]!r} is empty, and so are the levels that could stand for it")
+        own = split_path(cells[0], separator) if len(levels) == 1 else filter(None, cells)
+        paths.append([*paths[-1][:blank], *own])
+        if not paths[-1]:
+            raise InputError(f"{place}: the label has no name")
 
     return paths[1:]

@@ -7,10 +7,11 @@ import scipy.sparse
 
 from ...data.rows import Rows, Schema
 from ...errors import some
-from ...hierarchy import Hierarchy, join_path, split_path
-from ...hierarchy.label_text import has_meaningful_names
+from ...hierarchy import Hierarchy
+from ...hierarchy.label_text import has_meaningful_names, whole_path
 
 SHOWN = 6
+SHOWN_LEVELS = 20
 
 
 def summary(rows: Rows, hierarchy: Hierarchy, target: scipy.sparse.csr_array) -> list[str]:
@@ -23,7 +24,11 @@ def summary(rows: Rows, hierarchy: Hierarchy, target: scipy.sparse.csr_array) ->
         "flat" if hierarchy.depth == 1 else f"in a {'tree' if hierarchy.is_tree else 'DAG'} of depth {hierarchy.depth}"
     )
     names = "" if has_meaningful_names(hierarchy) else " They are codes, and have no names."
-    return [*lines, f"Labels: {len(hierarchy):,}, {kind}.{names} For example: {example_path(hierarchy, target)}"]
+    sizes = labels_by_level(hierarchy)
+    by_level = f" By level: {', '.join(f'{size:,}' for size in sizes[:SHOWN_LEVELS])}." if sizes[1:] else ""
+
+    lines.append(f"Labels: {len(hierarchy):,}, {kind}.{by_level}{names}")
+    return lines + [f"For example: {path}" for path in example_paths(hierarchy)]
 
 
 def columns_by_use(schema: Schema) -> dict[str, list[str]]:
@@ -40,16 +45,11 @@ def columns_by_use(schema: Schema) -> dict[str, list[str]]:
     return given | {use: list(names) for use, names in uses.items()}
 
 
-def example_path(hierarchy: Hierarchy, target: scipy.sparse.csr_array | None = None) -> str:
-    """From the top to the deepest label of the first row that has one, or else of the hierarchy."""
-    label = len(hierarchy) - 1
-    if target is not None and target.nnz:
-        label = int(target[[int(np.flatnonzero(np.diff(target.indptr))[0])]].indices.max())
+def labels_by_level(hierarchy: Hierarchy) -> list[int]:
+    return np.diff(hierarchy.structure.level_start).tolist()
 
-    parts: list[str] = []
-    while label >= 0:
-        title = hierarchy.titles[label]
-        parts.append(split_path(title)[-1] if title == hierarchy.names[label] and split_path(title) else title)
-        label = int(hierarchy.structure.main_parent[label])
 
-    return join_path(parts[::-1] if len(parts) < 12 else [*parts[:-6:-1], "...", *parts[4::-1]])
+def example_paths(hierarchy: Hierarchy) -> list[str]:
+    """To the first leaf and to the last, which is among the deepest."""
+    first_leaf = int(hierarchy.leaves.int().argmax())
+    return [whole_path(hierarchy, label) for label in dict.fromkeys([len(hierarchy) - 1, first_leaf])]

@@ -42,7 +42,7 @@ def read_table(path: PathLike, options: ReadOptions, schema: Schema | None, labe
 
     decimal = schema.decimal if schema else None
     unlabelled = 0
-    for chunk in read_frames(path, options, expected):
+    for chunk in read_frames(path, options, expected, every_row=not labelled):
         frame = chunk.frame
         if _is_reviewed(frame, options):
             options = replace(options, **dict.fromkeys(WAYS_TO_LABEL), lists_are_paths=False)  # type: ignore[arg-type]
