@@ -50,6 +50,7 @@ CASES = {
         "mfo_2013.obo.gz",
         options=("--model.backbone", "facebook/esm2_t6_8M_UR50D"),
     ),
+    "rrna16s": Case("rrna16s", "Accuracy", "The nearest row"),
     "persuasion": Case("persuasion", "Average precision", "An SVM a label", "hierarchy.tsv", ending="json"),
     "clinc150": Case("clinc150", "Accuracy", "The pipeline"),
     "clinc150_encoder": Case(
@@ -79,7 +80,8 @@ def read(case):
 
 
 def as_written(rows, hierarchy):
-    return [{hierarchy.index(label) for label in labels} for labels in rows.labels]
+    """A label that training lacks is None, which no answer matches."""
+    return [{hierarchy.find(label) for label in labels} for labels in rows.labels]
 
 
 def ranking_score(case, ranked, truths):
@@ -121,6 +123,11 @@ def simple_scores(case, train, test, target):
         graph = search.kneighbors_graph(kmers.transform(test.inputs), mode="distance")
         graph.data = (1 - graph.data) ** (3 if case.score == "MAP" else 1)
         return (np.asarray(graph @ target.astype(float)) / np.asarray(graph.sum(1)).clip(min=1e-12)).clip(max=1)
+
+    if case.tool == "The nearest row":
+        kmers = TfidfVectorizer(analyzer="char", ngram_range=(8, 8), sublinear_tf=True)
+        known = kmers.fit_transform(train.inputs)
+        return target[(kmers.transform(test.inputs) @ known.T).toarray().argmax(1)]
 
     if case.tool == "Ridge regression":
         words = TfidfVectorizer(sublinear_tf=True)

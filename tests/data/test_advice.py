@@ -119,6 +119,7 @@ def test_ids_that_a_spreadsheet_wrote_as_floats_match(tmp_path):
     h = hr.read_hierarchy(written(tmp_path, "id,name,parent\n1.0,Home,\n11.0,Knives,1.0"))
     whole = hr.read_hierarchy(written(tmp_path, "id,name,parent\n1,Home,\n11,Knives,1"))
     assert h.index("11") == h.index("11.0") == whole.index("11.0") == 1
+    assert h.edges == whole.edges == (("1", "11"),)
 
 
 def test_retired_and_repeated_records_are_counted(tmp_path, caplog):

@@ -18,7 +18,7 @@ from ..options import ReadOptions
 from ..sheets import sheet_records
 from .headers import is_known
 
-COMMENT = re.compile(r"\s*(#(\s|#|$)|```|sep=.$)")
+COMMENT = re.compile(r"\s*(#(\s|#|$)|```|sep=.?$)")
 FAMILIES = ("edges", "child_first", "children")
 
 Line = tuple[int, list[str]]

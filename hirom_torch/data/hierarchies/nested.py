@@ -68,7 +68,7 @@ def _parsed(document: Document, syntax: str) -> Any:
     text = whole_text(document.path, document.encoding)
     try:
         if syntax == "json":
-            return json.loads(text, parse_int=str, parse_float=str, object_pairs_hook=_mapping)
+            return json.loads(text, parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=_mapping)
         content = yaml.load(text, _TextLoader)
     except (json.JSONDecodeError, yaml.YAMLError) as error:
         raise InputError(f"not valid {syntax.upper()}: {' '.join(str(error).split())}") from None

@@ -9,7 +9,7 @@ from ...errors import InputError, some
 from ...hierarchy import Hierarchy, split_path
 from ..sanity import path_separator_in
 from .codes import are_codes
-from .document import Document, Unsettled
+from .document import FAMILIES, Document, Unsettled
 
 FIELD_NAMES = {
     *("id", "name", "parent", "parent_id", "children", "subcategories", "edges", "links", "nodes"),
@@ -34,8 +34,9 @@ def check_hierarchy(hierarchy: Hierarchy, document: Document, has_direction: boo
         raise InputError("most labels would share their names")
     if document.is_trial or not document.format:
         _check_names(hierarchy, child_counts, parent_counts)
-    if not document.format:
+    if not document.format or (document.format in FAMILIES and not has_direction):
         _check_alike(hierarchy, child_counts, parent_counts)
+    if not document.format:
         _check_paths(hierarchy, parent_counts)
 
 
@@ -77,7 +78,7 @@ def _check_alike(hierarchy: Hierarchy, child_counts: np.ndarray, parent_counts: 
         if other != label and has_children and (not parent_counts[other] or parents[other] == parents[label]):
             raise InputError(
                 f"{hierarchy.names[other]!r} and {name!r} differ only in letter case, spacing or a period; "
-                "spell them alike, or set the file's format if they are two labels"
+                "spell them alike; if they are two labels, set the format of a file that has a header or paths"
             )
 
 

@@ -97,7 +97,8 @@ def from_rows(all_rows: Sequence[Row], document: Document) -> Reading:
     others = [field for field in fields if field not in (key, parent)]
     title = title or headers.name_field(others, key) or _only_other(rows, others)
     live = set(column_of(rows, key))
-    retired = {text_in(row, key): successors_of(row) for _, row in all_rows if text_in(row, key) not in live}
+    named_rows = zip(column_of(all_rows, key), all_rows)
+    retired = {name: successors_of(row) for name, (_, row) in named_rows if name not in live}
 
     if parent or (pick(headers.CHILD_KEYS, others) and document.format != "flat"):
         reading = _from_references(rows, key, title, parent, retired, document)
@@ -182,7 +183,8 @@ def _from_references(
     for (place, row), label in zip(rows, ids):
         cells = (row.get(field) if field else None for field in (parent, pick(headers.CHILD_KEYS, row.keys() - {key})))
         parents, children = (
-            [own for own in _references(place, cell, key, known, document) if own not in retired] for cell in cells
+            [own for own in _references(place, cell, key, known, document) if own.removesuffix(".0") not in retired]
+            for cell in cells
         )
         label = parents.pop() if parents and not label and not all_declared else label
         spellings = [text_in(row, field) for field in other_ids]
