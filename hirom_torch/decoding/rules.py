@@ -18,7 +18,7 @@ from .best_set import TIME_LIMIT, best_set_of
 from .cssa import select_prefix
 from .f1 import SAMPLES, best_expected_f1
 from .h_loss import least_h_loss
-from .single_path import best_one_path, best_path, compiled_leaf, compiled_one_path, most_probable_leaf, never_empty
+from .single_path import best_one_path, best_path, compiled_one_path, most_probable_leaf, never_empty
 from .threshold import above_threshold
 
 ROUNDING = 1e-4  # by which a sum of probabilities may pass 1
@@ -133,8 +133,6 @@ def _apply_rule(
             pred = graph.prune(chunk >= 0.5)
         elif rule == "h_loss":
             pred = least_h_loss(chunk, graph, miss, false_alarm)
-        elif rule in ("path", "leaf") and kernels.preferred_for(chunk):
-            pred = compiled_leaf(chunk, hierarchy, (miss, false_alarm) if rule == "path" else None)
         elif rule == "path":
             pred = best_path(gains(chunk), graph, hierarchy.leaves)
         elif rule == "one_path" and hierarchy.is_tree and kernels.preferred_for(chunk):

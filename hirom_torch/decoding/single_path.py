@@ -1,6 +1,5 @@
 """Rules for data with one path a row: each returns one label and its ancestors."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,17 +39,6 @@ def compiled_one_path(probs: Tensor, hierarchy: Hierarchy, miss: Tensor, false_a
     cannot_be_empty = chance_of_empty(probs, graph_of(hierarchy, probs.device))[:, 0] == 0
     needs_path = (cannot_be_empty & hierarchy.is_exclusive).long().numpy()
     return kernels.run(kernels.one_path_rows, probs, hierarchy, miss.numpy(), false_alarm.numpy(), per_row=needs_path)
-
-
-def compiled_leaf(probs: Tensor, hierarchy: Hierarchy, prices: tuple[Tensor, Tensor] | None) -> Tensor:
-    """`best_path` at these prices of a miss and a false alarm, or without any `most_probable_leaf`."""
-    underflows = np.zeros(len(probs), np.int64)
-    arrays = [price.numpy() for price in prices] if prices else [np.zeros(0)] * 2
-    pred = kernels.run(kernels.leaf_rows, probs, hierarchy, *arrays, per_row=underflows)
-
-    if len(rows := np.flatnonzero(underflows)):
-        pred[rows] = most_probable_leaf(probs[rows], graph_of(hierarchy, probs.device), hierarchy.leaves)
-    return pred
 
 
 def never_empty(pred: Tensor, probs: Tensor, top_labels: int) -> Tensor:

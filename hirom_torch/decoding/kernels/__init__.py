@@ -13,7 +13,6 @@ from .budget import SOLVED, TOO_LARGE, UNPROVED, budget_rows
 from .closure import best_set_rows
 from .cssa import cssa_order_rows, cssa_rows
 from .f1 import f1_rows
-from .leaf import leaf_rows
 from .one_path import one_path_rows
 from .threshold import threshold_rows
 
@@ -26,7 +25,6 @@ __all__ = [
     "cssa_order_rows",
     "cssa_rows",
     "f1_rows",
-    "leaf_rows",
     "one_path_rows",
     "preferred_for",
     "run",
