@@ -10,7 +10,6 @@ from .composite import Composite, MultiView, Views
 from .hub import bare_features, is_from_transformers, without_peft
 from .image import ImageEncoder
 from .mlp import MLP, Linear, SparseMLP, members_of
-from .scores import LabelScores
 from .sparse_weights import Fixed, SparseWeights
 from .text import TextEncoder
 
@@ -19,7 +18,6 @@ __all__ = [
     "Composite",
     "Fixed",
     "ImageEncoder",
-    "LabelScores",
     "Linear",
     "MultiView",
     "SparseMLP",

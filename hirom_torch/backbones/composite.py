@@ -1,15 +1,12 @@
 """Backbones for rows that are seen in several ways: as bags of features, through an encoder, and as a table."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._util.devices import full_precision
 from .mlp import Ensemble, SparseMLP, members_of
-from .scores import LabelScores
 
 TABLE_LENGTH = 0.5  # of a typical row of features, where the n-grams and the embedding each have 1
 
@@ -114,16 +111,12 @@ class Composite(MultiView):
 
     Args:
         network: A `SparseMLP` if there are bags, and otherwise a network on the embedding and the table.
-        scores: In a model of format 2, fixed scores for each label, which follow the network's output.
         options: Those of `MultiView`.
     """
 
-    def __init__(
-        self, encoder: Any = None, network: Any = None, scores: Sequence[LabelScores] = (), **options: Any
-    ) -> None:
+    def __init__(self, encoder: Any = None, network: Any = None, **options: Any) -> None:
         super().__init__(encoder, **options)
         self.network = network
-        self.scores: Any = nn.ModuleList(scores)
 
     @property
     def members(self) -> int:  # type: ignore[override]
@@ -131,18 +124,10 @@ class Composite(MultiView):
 
     @property
     def out_features(self) -> int:
-        return sum(part.out_features for part in [self.network, *self.scores] if part)
+        return self.network.out_features
 
     def forward(self, x: Any) -> Tensor:
         views = self.views(x)
-        dense = self.dense(views)
-
-        features = []
         if isinstance(self.network, SparseMLP):
-            features.append(self.network(views.bags, dense))
-        elif self.network:
-            features.append(self.network(self.standardized(views)))
-
-        with full_precision(dense.device):
-            features += [scores(views.bags, dense) for scores in self.scores]
-        return torch.cat(features, dim=1)
+            return self.network(views.bags, self.dense(views))
+        return self.network(self.standardized(views))

@@ -31,7 +31,6 @@ from ..recipe import Recipe
 from .familiar_rows import familiarity_among
 
 MOST_CELLS = 1 << 26  # past this, a random sample of the rows is used
-MEMBER_CELLS = 1 << 23
 INNER_SHIFT = 0.15
 NAMED_MISS_COSTS = ("balanced", "best_f1")
 WHOLE_PATH_MISS_COST = 1_000.0
@@ -131,7 +130,7 @@ def calibrate_on(model: HierarchicalClassifier, batches: list[Batch], corrects: 
     with evaluating(model):
         held_out = [_held_out(model, batch, weights) for batch, weights in zip(batches, evidence_of(batches))]
         if corrects:
-            slope, shift = model.head.fit_calibration(held_out, model.label_counts, _by_member(model, batches))
+            slope, shift = model.head.fit_calibration(held_out)
             model.slope.copy_(slope)
             model.shift.copy_(shift)
 
@@ -208,16 +207,6 @@ def _held_out(model: HierarchicalClassifier, batch: Batch, weights: Tensor) -> A
     if not held_out.outputs.isfinite().all():
         raise InputError("training diverged: the model's output is not finite. Try a lower lr")
     return held_out
-
-
-def _by_member(model: HierarchicalClassifier, batches: list[Batch]) -> Tensor | None:
-    """If the held-out outputs come from single members, every member's outputs for some rows."""
-    parts: list[Tensor] = []
-    for batch in batches:
-        features = batch.inputs.features
-        if batch.fold is not None and isinstance(features, Tensor) and sum(map(torch.numel, parts)) < MEMBER_CELLS:
-            parts.append(model.head.member_outputs(features))
-    return torch.cat(parts, dim=1) if parts else None
 
 
 def _shift_inner_labels(model: HierarchicalClassifier, head: SharedHead, batches: list[Batch]) -> None:

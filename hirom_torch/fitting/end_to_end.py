@@ -47,7 +47,7 @@ def train_end_to_end(rows: TrainingRows, plan: Plan, fitted: Fitted, run: Run, w
     rows.report_groups()
     plan = replace(plan, device=torch.device("cpu")) if run.forks and plan.recipe.freeze else plan  # before a fork
     network = _build(rows, plan, fitted, warm_start)
-    learn = divide(rows, backbones.members_of(network.backbone)).learn
+    learn, _ = divide(rows)
 
     counts = warm_start.label_counts(plan.hierarchy) if warm_start else _count_labels(rows, learn, plan)
     model = new_model(
@@ -194,9 +194,8 @@ def _fine_tuned(rows: TrainingRows, recipe: Recipe, fitted: Fitted, warm_start: 
     _freeze_unused(backbone, CombinedPreprocessor.of(preprocessor, has_encoder=True).encoded)
     if isinstance(preprocessor, CombinedPreprocessor):
         bags = preprocessor.bags
-        backbone = backbones.Composite(
-            backbone, has_bags=bool(bags), table_width=preprocessor.table_width, is_frozen=False
-        )
+        layout: Any = {"has_bags": bool(bags), "table_width": preprocessor.table_width}
+        backbone = backbones.Composite(backbone, is_frozen=False, **layout)
         backbone.network = backbones.Linear(backbone.dense_width)
         if bags:
             recipe = presets.for_sparse(recipe.filled(members=1), rows.count, bags.width, len(rows.hierarchy), 32)

@@ -12,12 +12,10 @@ from torch import Tensor, nn
 from .._util import limits
 from .._util.checks import can_look_at
 from ..batch import Batch, both_known, check_target
-from ..decoding.predictions import DensePredictions, Predictions
 from ..errors import InputError
 from ..functional import check_closed, masked_cross_entropy
 from ..hierarchy import Hierarchy
 from ..hierarchy.passes import LabelGraph, graph_of
-from .evidence import EvidenceWeights
 
 LOG_SLOPES = (-3.0, 3.0)  # the range in which calibration looks for a slope
 
@@ -47,8 +45,6 @@ class Head(nn.Module, ABC):
     """
 
     is_exclusive: ClassVar[bool] = False  # whether it gives each row one path
-    ranks_by_itself: ClassVar[bool] = False  # whether `predictions` knows more than `probs` show
-    lists_labels = False  # whether it or its backbone has `listed`
 
     def __init__(self, hierarchy: Hierarchy, width: int, members: int = 1) -> None:
         super().__init__()
@@ -80,14 +76,6 @@ class Head(nn.Module, ABC):
     def probs(self, outputs: Tensor) -> Tensor:
         return self.logits(outputs).sigmoid()
 
-    def predictions(self, features: Any, fold: Tensor | None, slope: Tensor, shift: Tensor) -> Predictions:
-        """From the backbone's output, under the model's calibration."""
-        return DensePredictions(self.hierarchy, self.probs(torch.addcmul(shift, self(features, fold), slope)))
-
-    def listed(self, backbone: Any, x: Any, slope: Tensor, shift: Tensor, min_marginal: float, k: int) -> Predictions:
-        """For a head that finds its own way down: at least the labels above `min_marginal`, and the `k` best."""
-        raise NotImplementedError
-
     def held_out(self, batch: Batch, unknown_below: bool) -> HeldOut:
         """What `fit_calibration` needs of a `Precomputed` batch on the head's device, with weights and a CSR target."""
         outputs = self(batch.inputs.features, batch.fold)
@@ -99,6 +87,13 @@ class Head(nn.Module, ABC):
     def loss(self, outputs: Tensor, target: Tensor, known: Tensor | None = None) -> Tensor:
         """The negative log-likelihood of each row's target. `outputs` may have a leading dimension of members."""
         return masked_cross_entropy(self.logits(outputs), target, self.learned(target, known))
+
+    def checked_features(self, features: Any) -> Any:
+        """In float32 or wider."""
+        if not isinstance(features, Tensor) or features.shape[-1] != self.width:
+            found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+            raise InputError(f"the backbone must return (rows, {self.width}); found {found}. Set width to match")
+        return features.to(torch.promote_types(features.dtype, torch.float32))
 
     def checked(self, target: Any) -> Tensor:
         """A dense bool target that is closed, and that the head can learn."""
@@ -138,14 +133,8 @@ class Head(nn.Module, ABC):
     def start(self, positives: Tensor, eligible: Tensor) -> None:
         """Choose starting values from the training rows' label counts."""
 
-    def fit_calibration(
-        self, held_out: Sequence[HeldOut], label_counts: Tensor, by_member: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """A slope and a shift for the outputs. By default one slope, of least loss: temperature scaling.
-
-        If each held-out row's outputs come from one member of an ensemble, `by_member` has all members'
-        outputs for some rows, of shape (members, rows, out_features).
-        """
+    def fit_calibration(self, held_out: Sequence[HeldOut]) -> tuple[Tensor, Tensor]:
+        """A slope and a shift for the outputs. By default one slope, of least loss: temperature scaling."""
         from scipy.optimize import minimize_scalar
 
         def total_loss(log_slope: float) -> float:
@@ -160,66 +149,34 @@ class Head(nn.Module, ABC):
 
 
 class LinearHead(Head):
-    """One linear layer a member. It computes in float32 or wider, whatever the precision of its weights.
+    """One linear layer a member. It computes in float32 or wider, whatever the precision of its weights."""
 
-    Args:
-        sources: The features end with this many scores for each label, which are weighed by `EvidenceWeights`
-            and added to the outputs. If they are all the features, there is no linear layer.
-    """
-
-    def __init__(self, hierarchy: Hierarchy, width: int, members: int = 1, sources: int = 0) -> None:
+    def __init__(self, hierarchy: Hierarchy, width: int, members: int = 1) -> None:
         super().__init__(hierarchy, width, members)
-        self.config = {"sources": sources} if sources else {}
-        self.evidence = EvidenceWeights(hierarchy, self.graph, sources) if sources else None
+        limits.check("the backbone's width times the labels", width * len(hierarchy), limits.HEAD_WEIGHTS)
 
-        self.learned_width = width - sources * len(hierarchy)
-        limits.check("the backbone's width times the labels", self.learned_width * len(hierarchy), limits.HEAD_WEIGHTS)
-        if self.learned_width:
-            member_width = self.learned_width // members
-            weight = torch.empty(members, member_width, len(hierarchy)).uniform_(-1, 1)
-            self.weight = nn.Parameter(weight.mul_(0.1 / member_width**0.5))
-            self.bias = nn.Parameter(torch.zeros(members, 1, len(hierarchy)))
+        weight = torch.empty(members, width // members, len(hierarchy)).uniform_(-1, 1)
+        self.weight = nn.Parameter(weight.mul_(0.1 / max(1, width // members) ** 0.5))
+        self.bias = nn.Parameter(torch.zeros(members, 1, len(hierarchy)))
 
     def member_outputs(self, features: Tensor) -> Tensor:
-        if not self.learned_width:
-            return self._weighed_evidence(features)[None]
-
-        learned, weight, bias = self._widened(features)
-        by_member = learned.reshape(-1, *weight.shape[:2]).transpose(0, 1)
-        linear = torch.baddbmm(bias, by_member, weight).reshape(self.members, *features.shape[:-1], self.out_features)
-        return self._finished(linear, features)
+        features, weight, bias = self._widened(features)
+        by_member = features.reshape(-1, *weight.shape[:2]).transpose(0, 1)
+        linear = torch.baddbmm(bias, by_member, weight)
+        return self.from_linear(linear.reshape(self.members, *features.shape[:-1], self.out_features))
 
     def forward(self, features: Tensor, fold: Tensor | None = None) -> Tensor:
         """As in `Head`, without computing every member's outputs."""
-        if not self.learned_width:
-            return self._weighed_evidence(features)
-
-        learned, weight, bias = self._widened(features)
-        if fold is None:
-            return self._finished(F.linear(learned, weight.flatten(0, 1).T, bias.sum((0, 1))) / self.members, features)
-
-        if not features.is_cpu:  # picking each member's rows would make the host wait
+        if fold is not None:
             return super().forward(features, fold)
 
-        by_member = learned.unflatten(1, (self.members, -1))
-        linear = learned.new_empty(len(learned), self.out_features)
-        for member in range(self.members):
-            rows = fold == member
-            linear[rows] = torch.addmm(bias[member], by_member[rows, member], weight[member])
-        return self._finished(linear, features)
+        features, weight, bias = self._widened(features)
+        return self.from_linear(F.linear(features, weight.flatten(0, 1).T, bias.sum((0, 1))) / self.members)
 
     def from_linear(self, linear: Tensor) -> Tensor:
         """The outputs, from the linear layer's one value a label. It must itself be linear."""
         return linear
 
-    def _finished(self, linear: Tensor, features: Tensor) -> Tensor:
-        outputs = self.from_linear(linear)
-        return outputs if self.evidence is None else outputs + self._weighed_evidence(features)
-
-    def _weighed_evidence(self, features: Tensor) -> Tensor:
-        assert self.evidence is not None
-        return self.evidence(features[..., self.learned_width :].unflatten(-1, (-1, self.out_features)), self.graph)
-
     def _widened(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
-        return features[..., : self.learned_width].to(dtype), self.weight.to(dtype), self.bias.to(dtype)
+        return features.to(dtype), self.weight.to(dtype), self.bias.to(dtype)

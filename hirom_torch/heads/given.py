@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..hierarchy import Hierarchy
 from ..hierarchy.passes import by_label
 from .base import Head, HeldOut
-from .platt import Examples, fit_platt
+from .platt import platt_scaling
 from .softmax import SoftmaxHead
 
 NO_SCORE = -30.0
@@ -27,6 +27,8 @@ class GivenSoftmax(SoftmaxHead):
 
     def __init__(self, hierarchy: Hierarchy, width: int, members: int, labels: Sequence[int]) -> None:
         super().__init__(hierarchy, 0)
+        del self.weight, self.bias
+        self.width = width
         self.config = {"labels": list(labels)}
         self.register_buffer("place", _places(hierarchy, labels), persistent=False)
         self.can_end.copy_(F.pad(self.place < width, (0, 1)))
@@ -37,9 +39,7 @@ class GivenSoftmax(SoftmaxHead):
     def forward(self, features: Tensor, fold: Tensor | None = None) -> Tensor:
         return _by_label(features.log_softmax(-1), self.place)
 
-    def fit_calibration(
-        self, held_out: Sequence[HeldOut], label_counts: Tensor, by_member: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def fit_calibration(self, held_out: Sequence[HeldOut]) -> tuple[Tensor, Tensor]:
         """The temperature of least loss. A row whose label has no column is wrong at any, and is left out."""
         parts = []
         for part in held_out:
@@ -48,7 +48,7 @@ class GivenSoftmax(SoftmaxHead):
 
         if not any(part.weights.any() for part in parts):
             raise InputError("no row's label has a column among the scores")
-        return Head.fit_calibration(self, parts, label_counts, by_member)
+        return Head.fit_calibration(self, parts)
 
 
 class GivenSigmoids(Head):
@@ -86,19 +86,13 @@ class GivenSigmoids(Head):
     def logits(self, outputs: Tensor) -> Tensor:
         return self.probs(outputs).logit(eps=1e-7)
 
-    def fit_calibration(
-        self, held_out: Sequence[HeldOut], label_counts: Tensor, by_member: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        parts = []
-        for logits, target, known, weights in held_out:
-            counts = (self.place < self.width) & (torch.ones_like(target) if known is None else known)
-            row, label = counts.nonzero().T
-            parts.append((label, logits[counts], target[counts], weights[row]))
-
-        examples = Examples(*(torch.cat(column).cpu().numpy() for column in zip(*parts)))
-        slope, shift = (torch.from_numpy(found).float() for found in fit_platt(examples, self.hierarchy.depths.numpy()))
+    def fit_calibration(self, held_out: Sequence[HeldOut]) -> tuple[Tensor, Tensor]:
+        slope, shift = platt_scaling(held_out, self._scored_cells, self.hierarchy)
         has_column = self.place.cpu() < self.width
         return torch.where(has_column, slope, 1.0), shift * has_column
+
+    def _scored_cells(self, target: Tensor, known: Tensor | None) -> Tensor:
+        return (self.place < self.width) & (torch.ones_like(target) if known is None else known)
 
     def _highest_below(self, values: Tensor) -> Tensor:
         graph = self.graph

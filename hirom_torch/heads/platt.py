@@ -1,13 +1,20 @@
 """Platt scaling for many labels at once, most of which are too rare to be calibrated alone."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
+
+from ..hierarchy import Hierarchy
+from .base import HeldOut
 
 LEVEL_GROUPS = 6  # deeper levels share the last group
 SHARED_SPREAD = 0.5  # prior standard deviations: of the correction that all labels share,
 LEVEL_SPREAD = 0.1  # and of each level's departure from it
 LEAST_SLOPE = 0.05
+MOST_EXAMPLES = 4_000_000
 
 
 class Examples(NamedTuple):
@@ -17,6 +24,24 @@ class Examples(NamedTuple):
     logit: np.ndarray
     on: np.ndarray
     weight: np.ndarray
+
+
+def platt_scaling(
+    held_out: Sequence[HeldOut], counted: Callable[[Tensor, Tensor | None], Tensor], hierarchy: Hierarchy
+) -> tuple[Tensor, Tensor]:
+    """`counted` picks the cells to learn from, given a target and what is known of it."""
+    parts = []
+    count = 0
+    for logits, target, known, weights in held_out:
+        row, label = counted(target, known).nonzero().T
+        parts.append((label, logits[row, label], target[row, label], weights[row]))
+        count += len(row)
+        if count > MOST_EXAMPLES:
+            break
+
+    examples = Examples(*(torch.cat(column).cpu().numpy() for column in zip(*parts)))
+    slope, shift = fit_platt(examples, hierarchy.depths.numpy())
+    return torch.from_numpy(slope).float(), torch.from_numpy(shift).float()
 
 
 def fit_platt(examples: Examples, depths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

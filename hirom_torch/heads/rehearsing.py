@@ -30,7 +30,7 @@ def with_new_rows(rehearsal: np.ndarray, features: Tensor) -> np.ndarray:
 def copy_weights(old: Head, new: Head, old_label: np.ndarray) -> None:
     """New labels keep their starting values. Another kind of head means other things by its weights."""
     kept = np.flatnonzero(old_label >= 0)
-    if type(old) is type(new) and isinstance(old, LinearHead) and isinstance(new, LinearHead):
+    if isinstance(new, LinearHead) and isinstance(old, type(new)):
         new.weight.data[..., kept] = old.weight.data[..., old_label[kept]]
         new.bias.data[..., kept] = old.bias.data[..., old_label[kept]]
 

@@ -45,7 +45,6 @@ class SharedHead(Head):
         inner_trust: For an inner label, the weight of the log-odds that any ending below it is on.
     """
 
-    ranks_by_itself = True
     traits: Tensor
 
     def __init__(self, hierarchy: Hierarchy, width: int, members: int, sources: int, lists_labels: bool) -> None:
@@ -63,6 +62,9 @@ class SharedHead(Head):
         self.inner_weight = nn.Parameter(torch.zeros(terms))
         self.inner_trust = nn.Parameter(torch.ones(()))
         self.empty_logit = nn.Parameter(torch.tensor(NEVER))
+
+    def checked_features(self, features: Scores) -> Scores:
+        return features
 
     def member_outputs(self, features: Any) -> Tensor:
         weights = torch.cat([self.hidden_weight, self.linear_weight, self.inner_weight[None]]).float()
@@ -82,6 +84,7 @@ class SharedHead(Head):
         return self.probs(outputs).logit(eps=1e-7)
 
     def predictions(self, features: Any, fold: Tensor | None, slope: Tensor, shift: Tensor) -> Predictions:
+        """Under the model's calibration. They rank the endings by more than `probs` show."""
         nodes = features.nodes
         if nodes is not None:
             slope, shift = (values[nodes.clamp(max=len(values) - 1)] for values in (slope, shift))
@@ -112,9 +115,7 @@ class SharedHead(Head):
             known = None if known is None else known.gather(1, order)
         return HeldOut(logits, at_places(node_target), known, batch.weights)  # type: ignore[arg-type]
 
-    def fit_calibration(
-        self, held_out: Sequence[HeldOut], label_counts: Tensor, by_member: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def fit_calibration(self, held_out: Sequence[HeldOut]) -> tuple[Tensor, Tensor]:
         slope, shift = match_confidence(held_out, lambda logits: self.ending_probabilities(logits)[0])
         is_ending = self.nodes.is_ending[:-1]
         return torch.where(is_ending, slope, 1.0), torch.where(is_ending, shift, 0.0)

@@ -30,8 +30,8 @@ class SoftmaxHead(LinearHead):
     can_end: Tensor
     given: Tensor
 
-    def __init__(self, hierarchy: Hierarchy, width: int, members: int = 1, sources: int = 0) -> None:
-        super().__init__(hierarchy, width, members, sources)
+    def __init__(self, hierarchy: Hierarchy, width: int, members: int = 1) -> None:
+        super().__init__(hierarchy, width, members)
         self.register_buffer("can_end", F.pad(hierarchy.leaves, (0, 1)))
 
         # The parent that each label's probability is conditional on. The last column stands for the root.
@@ -75,20 +75,17 @@ class SoftmaxHead(LinearHead):
         says_more = rows_with.index_copy(0, self.given, eligible.to(rows_with)) == rows_with
         self.can_end |= (stopping > 0.5) & says_more
 
-        if self.learned_width:
-            log_counts = (torch.where(self.can_end, stopping, rows_with) + PRIOR_ROWS).log()
-            self.bias.data.copy_(log_counts[:-1] - log_counts[self.given])
+        log_counts = (torch.where(self.can_end, stopping, rows_with) + PRIOR_ROWS).log()
+        self.bias.data.copy_(log_counts[:-1] - log_counts[self.given])
 
-    def fit_calibration(
-        self, held_out: Sequence[HeldOut], label_counts: Tensor, by_member: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def fit_calibration(self, held_out: Sequence[HeldOut]) -> tuple[Tensor, Tensor]:
         """The temperature at which the first answer is as sure as it is often right.
 
         That of least loss is too sure where some rows are far off. It is trusted only while rows are few.
         """
         from scipy.optimize import brentq
 
-        slope, shift = super().fit_calibration(held_out, label_counts, by_member)
+        slope, shift = super().fit_calibration(held_out)
         logits = torch.cat([self._possible(part.outputs) for part in held_out])
         weights = torch.cat([part.weights for part in held_out])
         rows = float(weights.sum())

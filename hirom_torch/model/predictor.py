@@ -12,6 +12,7 @@ from ..costs import PerLabel
 from ..data.rows import take
 from ..decoding.branches import Branches
 from ..decoding.predictions import DensePredictions, Predictions
+from ..heads.shared import SharedHead
 from ..inputs.own import Prepared
 
 if TYPE_CHECKING:
@@ -74,21 +75,23 @@ class Predictor:
         head = model.head
         x, fold = to_device((x, head.checked_fold(fold)), model.device)
         familiarity = None if inputs is None else model.familiarity
-        is_plain = fold is None and not isinstance(x, Precomputed) and not (familiarity or head.ranks_by_itself)
+        is_plain = fold is None and not isinstance(x, Precomputed) and not familiarity
 
+        found: Any
         with evaluating(model):
-            if is_plain and self.lists_labels:
-                return head.listed(model.backbone, x, model.slope, model.shift, self.min_marginal, self.k)
-
-            if is_plain:  # through `forward`, which a subclass may have changed
-                found: Any = DensePredictions(model.hierarchy, model(x))
-            else:
+            if isinstance(head, SharedHead):
                 features = self.features(x)
                 with full_precision(model.device):
                     found = head.predictions(features, fold, model.slope, model.shift)
+                if head.lists_labels and not isinstance(x, Precomputed):
+                    found = self._past_candidates(found, x)
+            elif is_plain:  # through `forward`, which a subclass may have changed
+                found = DensePredictions(model.hierarchy, model(x))
+            else:
+                features = self.features(x)
+                outputs = model.calibrated(model.outputs(Precomputed(features), fold))
+                found = DensePredictions(model.hierarchy, head.probs(outputs))
 
-            if head.lists_labels and head.ranks_by_itself and not isinstance(x, Precomputed):
-                found = self._past_candidates(found, x)
             found = found.within(self.branches) if self.branches else found
             if familiarity:
                 found.familiarity = familiarity(head, features, inputs)
@@ -98,7 +101,7 @@ class Predictor:
         """The backbone's output, for the labels that it lists if it can."""
         backbone: Any = self.model.backbone
         with evaluating(self.model):
-            if self.lists_labels and hasattr(backbone, "listed") and not isinstance(x, Precomputed):
+            if self.lists_labels and not isinstance(x, Precomputed):
                 return backbone.listed(x)
             return self.model.features(to_device(x, self.model.device))
 
@@ -148,7 +151,7 @@ class Predictor:
         """A row lists at most a few labels for each time that `min_marginal` goes into 1."""
         model = self.model
         most = model.preprocessor.batch_size if model.preprocessor else 256
-        is_sparse = self.lists_labels and not getattr(model.backbone, "scores_every_label", False)
+        is_sparse = self.lists_labels and not model.backbone.scores_every_label
 
         cells = 1 / self.min_marginal + self.k if is_sparse else len(model.hierarchy)
         return max(1, min(most, int(BATCH_CELLS / cells)))
@@ -156,4 +159,4 @@ class Predictor:
 
 def _can_list(model: "HierarchicalClassifier") -> bool:
     is_on_kernels = model.device.type == "cpu" and model.slope.dtype == torch.float32
-    return model.head.lists_labels and is_on_kernels and (model.head.ranks_by_itself or not model.unknown_below)
+    return isinstance(model.head, SharedHead) and model.head.lists_labels and is_on_kernels

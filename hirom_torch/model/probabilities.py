@@ -12,7 +12,6 @@ from .._util.devices import full_precision, map_tensors, to_device
 from ..batch import Precomputed, both_known, check_known, check_weights
 from ..errors import InputError
 from ..heads import Head, HeadChoice, make_head
-from ..heads.nodes import Scores
 from ..hierarchy import Hierarchy
 
 
@@ -122,13 +121,7 @@ class ProbabilityModel(nn.Module):
 
         is_bare = backbones.is_from_transformers(self.backbone)
         features = backbones.bare_features(self.backbone, x) if is_bare else self.backbone(x)
-        if isinstance(features, Scores):
-            return features
-        if not isinstance(features, Tensor) or features.shape[-1] != self.width:
-            found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
-            raise InputError(f"the backbone must return (rows, {self.width}); found {found}. Set width to match")
-
-        return features.to(torch.promote_types(features.dtype, torch.float32))
+        return self.head.checked_features(features)
 
     def calibrated(self, logits: Tensor) -> Tensor:
         return torch.addcmul(self.shift, logits, self.slope)

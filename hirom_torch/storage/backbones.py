@@ -11,7 +11,7 @@ from ..backbones.lora import add_lora
 from ..errors import InputError
 from ..hierarchy import Hierarchy
 from ..scorers import SCORERS, Scorers
-from ..scorers.label_tree import BACKBONES as OF_LABEL_TREE
+from . import format_2
 
 # A closed table, so that opening a model never imports or calls something that the folder names.
 BACKBONES: dict[str, Callable[..., nn.Module]] = {
@@ -20,9 +20,8 @@ BACKBONES: dict[str, Callable[..., nn.Module]] = {
     "sparse": backbones.SparseMLP,
     "image": backbones.ImageEncoder,
     "transformer": backbones.TextEncoder,
-    "scores": backbones.LabelScores,
     "auto_model": hub.fresh_auto_model,
-    **OF_LABEL_TREE,
+    **format_2.BACKBONES,
 }
 
 
@@ -33,9 +32,9 @@ def describe_backbone(backbone: Any) -> dict[str, Any]:
         scorers = {name: scorer.config for name, scorer in backbone.scorers.items()}
         return {"type": "scorers", "config": backbone.config, "encoder": encoder, "scorers": scorers}
 
-    if type(backbone) is backbones.Composite:
+    if type(backbone) in (backbones.Composite, format_2.CompositeWithScores):
         described = {name: describe_backbone(part) for name, part in parts.items() if part}
-        scores = [describe_backbone(part) for part in backbone.scores]
+        scores = [describe_backbone(part) for part in getattr(backbone, "scores", ())]
         return {"type": "composite", "config": backbone.config, "parts": described, "scores": scores}
 
     for name, kind in BACKBONES.items():
@@ -52,8 +51,9 @@ def rebuild_backbone(saved: dict[str, Any], hierarchy: Hierarchy) -> nn.Module:
         return _rebuild_scorers(saved, hierarchy)
     if saved["type"] == "composite":
         parts: dict[str, Any] = {name: rebuild_backbone(part, hierarchy) for name, part in saved["parts"].items()}
-        scores: list[Any] = [rebuild_backbone(part, hierarchy) for part in saved["scores"]]
-        return backbones.Composite(**parts, scores=scores, **saved["config"])
+        if scores := [rebuild_backbone(part, hierarchy) for part in saved["scores"]]:
+            return format_2.CompositeWithScores(scores, **parts, **saved["config"])
+        return backbones.Composite(**parts, **saved["config"])
 
     if saved["type"] == "custom":
         raise InputError(

@@ -21,7 +21,7 @@ from ..heads.given import HEADS as OF_GIVEN_SCORES
 from ..heads.shared import HEADS as OF_SCORERS
 from ..hierarchy import Hierarchy
 from ..inputs import describe_preprocessor, rebuild_preprocessor
-from ..scorers.label_tree import HEADS as OF_LABEL_TREE
+from . import format_2
 from .backbones import describe_backbone, rebuild_backbone
 from .folder import opening, read
 from .migrations import Description
@@ -129,7 +129,7 @@ def _take_arrays(prefix: str, tensors: dict[str, Tensor]) -> dict[str, np.ndarra
 
 def _heads() -> dict[str, type[Head]]:
     """Also those that come with their own backbone, and so are no choice for users."""
-    return OF_SCORERS | OF_GIVEN_SCORES | OF_LABEL_TREE | HEADS
+    return OF_SCORERS | OF_GIVEN_SCORES | format_2.HEADS | HEADS
 
 
 def _describe_head(head: Head) -> dict[str, Any]:

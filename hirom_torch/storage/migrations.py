@@ -49,6 +49,14 @@ def _from_version_3(saved: Description, tensors: dict[str, Tensor]) -> Descripti
     for name in ("provenance.learned", "provenance.calibrated"):
         tensors.pop(name, None)
 
+    head = saved["head"]
+    if head["type"] in ("sigmoid", "softmax") and head["config"].get("sources"):  # first saved in format 2
+        labels = len(saved["hierarchy"]["names"])
+        head["type"] += "_with_scores"
+        tensors.pop("heads.is_learned", None)
+        tensors.setdefault("heads.weight", torch.zeros(saved["members"], 0, labels))
+        tensors.setdefault("heads.bias", torch.zeros(saved["members"], 1, labels))
+
     for scorer in saved["backbone"].get("scorers", {}).keys() & {"neighbours", "embedded_neighbours"}:
         own = f"backbone.scorers.{scorer}."
         tensors[f"{own}row_weights"] = torch.ones(len(tensors[f"{own}targets.starts"]) - 1)

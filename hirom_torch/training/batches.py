@@ -23,7 +23,6 @@ class Split(Dataset):
     Attributes:
         rows: Which rows of `prepared` and `target` belong to the split.
         weights: With `unknown`, as in `labelled_batch`.
-        folds: For each row of `prepared`, the ensemble member that must not learn from it.
         lengths: If given, training batches hold rows of like length, which saves padding.
         seed: For training. A pick then also says its epoch, which a worker that outlives one cannot know.
     """
@@ -34,7 +33,6 @@ class Split(Dataset):
     rows: np.ndarray
     weights: np.ndarray | None = None
     unknown: scipy.sparse.csr_array | None = None
-    folds: np.ndarray | None = None
     lengths: np.ndarray | None = None
     seed: int | None = None
     has_dense_target: bool = False
@@ -54,7 +52,7 @@ class Split(Dataset):
 
         batch = labelled_batch(inputs, rows, self.target, self.weights, self.unknown)
         target = torch.from_numpy(batch.target.toarray()) if self.has_dense_target else sparse_target(batch.target)
-        return batch._replace(target=target, fold=None if self.folds is None else torch.from_numpy(self.folds[rows]))
+        return batch._replace(target=target)
 
     def loader(
         self,

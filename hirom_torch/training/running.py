@@ -56,8 +56,7 @@ def train(model: HierarchicalClassifier, splits: Splits, recipe: Recipe, asked_f
         processes, recipe, asked_for, splits.batch_size, bool(splits.rows.batch_size)
     )
 
-    how = "more held out" if splits.train.folds is None else "of them held out by one member each"
-    log.info("Training on %s rows (%s %s).", f"{splits.training_rows:,}", f"{len(splits.val):,}", how)
+    log.info("Training on %s rows (%s more held out).", f"{splits.training_rows:,}", f"{len(splits.val):,}")
     model.settings["batch_size"] = splits.batch_size
 
     steps_per_epoch = math.ceil(splits.training_rows / (splits.batch_size * processes))

@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -21,29 +21,14 @@ from ..model import HierarchicalClassifier, Predictor
 from .batches import CAN_FORK, Split
 
 MOST_WORKERS = 8
-FOLDS = 10
-FOLD_ROWS = 20_000  # with more rows than this, a plain held-out share is large enough
 MOST_HELD_OUT = 10_000
 
 
-class Division(NamedTuple):
-    """The numbers of the rows to learn from and of those held out, and each row's fold if members hold out one each."""
-
-    learn: np.ndarray
-    held: np.ndarray
-    folds: np.ndarray | None
-
-
-def divide(rows: TrainingRows, members: int) -> Division:
+def divide(rows: TrainingRows) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers of the rows to learn from, and of those held out."""
     everything = np.arange(len(rows.train))
     if rows.val:
-        return Division(everything, everything[:0], None)
-
-    # Each member leaves out another tenth of the rows, so held-out rows are still learned from.
-    if members > 1 and len(everything) <= FOLD_ROWS:
-        folds = (hold_out(rows.groups, rows.seed) * max(FOLDS, members)).astype(np.int64)
-        folds -= folds.min()
-        return Division(everything, everything[folds < members], folds)
+        return everything, everything[:0]
 
     # Never take the only row that shows a label, if others will do.
     has_one_row = np.bincount(rows.target.indices, minlength=len(rows.hierarchy)) == 1
@@ -51,7 +36,7 @@ def divide(rows: TrainingRows, members: int) -> Division:
 
     share = min(rows.val_fraction, MOST_HELD_OUT / len(everything), np.nextafter(positions.max(), 0))
     is_held = positions <= max(share, positions.min())
-    return Division(everything[~is_held | is_held.all()], everything[is_held], None)
+    return everything[~is_held | is_held.all()], everything[is_held]
 
 
 class Splits:
@@ -80,18 +65,14 @@ class Splits:
         self._prepared = prepared
 
     @cached_property
-    def division(self) -> Division:
+    def division(self) -> tuple[np.ndarray, np.ndarray]:
         rows = self.rows
-        needs_groups = not (len(rows.groups) or rows.val)
-        return divide(
-            rows.grouped(self.preprocessor) if needs_groups else rows,
-            self.model.head.members,
-        )
+        return divide(rows if len(rows.groups) or rows.val else rows.grouped(self.preprocessor))
 
     @cached_property
     def train(self) -> Split:
         whole = self.prepare(self.rows.train, self.rows.target, self._prepared)
-        return replace(whole, rows=self.division.learn, folds=self.division.folds)
+        return replace(whole, rows=self.division[0])
 
     @cached_property
     def val(self) -> Split:
@@ -99,12 +80,10 @@ class Splits:
         if rows.val:
             return self.prepare(rows.val, rows.val_target)
 
-        _, held, folds = self.division
+        _, held = self.division
         if self._prepared is not None:
             return replace(self.train, rows=held)
-
-        split = self.prepare(rows.train.take(held), rows.target[held])
-        return split if folds is None else replace(split, folds=folds[held])
+        return self.prepare(rows.train.take(held), rows.target[held])
 
     @property
     def training_rows(self) -> int:

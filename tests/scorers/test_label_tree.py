@@ -10,14 +10,13 @@ from sklearn.metrics import label_ranking_average_precision_score, ndcg_score
 import hirom_torch as hr
 from hirom_torch import storage
 from hirom_torch.inputs import SparsePreprocessor
-from hirom_torch.model import Predictor
-from hirom_torch.scorers.label_tree import ExclusiveTreeHead, TreeHead, TreeScores, nodes
+from hirom_torch.scorers.label_tree import TreeHead, TreeScores, nodes
 
 from .. import samples
 from ..samples import hirom
 
 FEATURES = 12
-KINDS = ["tree", "dag", "exclusive"]
+KINDS = ["tree", "dag"]
 
 
 @pytest.fixture
@@ -36,23 +35,20 @@ def random_model(kind, seed):
         parents = np.unique(rng.integers(-2, max(1, child // 3), 2 if kind == "dag" else 1))
         edges += [(str(parent) if parent >= 0 else None, str(child)) for parent in parents]
 
-    h = hr.Hierarchy.from_edges(edges).replace(exclusive=kind == "exclusive")
+    h = hr.Hierarchy.from_edges(edges)
     h = h.conditioned_on(torch.rand(9, labels) < 0.5)
     built = nodes.build_nodes(h, lambda: scipy.sparse.csr_array(rng.random((labels, 4), np.float32)))
 
-    head = (ExclusiveTreeHead if h.is_exclusive else TreeHead)(h, len(built.parent), group_depth=built.group_depth)
+    head = TreeHead(h, len(built.parent), group_depth=built.group_depth)
     head.set_nodes(built.parent, built.node_of_label)
     head.weight.data.normal_(0, 0.5)
     head.traits.uniform_()
-    head.can_stop[[*built.node_of_label, -1]] = torch.rand(labels + 1) < 0.5
 
     weights = scipy.sparse.csr_array(rng.normal(size=(FEATURES, head.width)) * (rng.random((FEATURES, 1)) < 0.8))
     preprocessor = SparsePreprocessor(np.arange(FEATURES), np.ones(FEATURES, np.float32))
     model = hr.HierarchicalClassifier(
         TreeScores(weights, rng.normal(size=head.width)), h, head.width, head=head, preprocessor=preprocessor
     )
-    model.slope.uniform_(0.5, 1.5)
-    model.shift.normal_()
     return model.eval(), scipy.sparse.random_array((20, FEATURES), density=0.3, rng=rng).tocsr()
 
 
@@ -60,10 +56,7 @@ def specific_by_definition(marginals, h):
     found = marginals.double().clone()
     for label, name in enumerate(h.names):
         children = marginals[:, [h.index(child) for child in h.children(name)]].double()
-        if h.is_exclusive:
-            found[:, label] -= children.sum(1)
-        else:
-            found[:, label] *= (1 - children / marginals[:, [label]].clamp(min=1e-30)).prod(1)
+        found[:, label] *= (1 - children / marginals[:, [label]].clamp(min=1e-30)).prod(1)
     return found
 
 
@@ -71,21 +64,17 @@ def specific_by_definition(marginals, h):
 def test_the_descent_gives_the_dense_answer(kind, small_groups):
     for seed in range(40):
         model, x = random_model(kind, seed)
-        h = model.hierarchy
-        probs = model.predict_probs(x)
-        assert Predictor(model).lists_labels and probs.shape == (20, len(h))
+        marginals = model.marginals(model.predict_probs(x))
+        specific = specific_by_definition(marginals, model.hierarchy)
 
-        for miss_cost in (0.3, 1.1, 7, 300):
-            for rule in {"hirom", model.rule}:
-                expected = h.names_of(hr.decode(probs, h, miss_cost, rule=rule))
-                assert model.predict(x, most_specific=False, miss_cost=miss_cost, rule=rule) == expected
-
-        specific = specific_by_definition(hr.marginals(probs, h), h)
         for k in (1, 4, 100):
-            for row, ranked in zip(specific, model.rank(x, k)):
-                labels, values = zip(*ranked)
-                np.testing.assert_allclose(values, row.sort(descending=True).values[:k], atol=2e-5)
-                np.testing.assert_allclose(values, row[[h.index(label) for label in labels]], atol=2e-5)
+            labels, found_marginals, found = model.head.descend(model.backbone, model.prepare(x), k)
+            best = min(k, len(model.hierarchy))
+            np.testing.assert_allclose(found.topk(best).values, specific.topk(best).values, atol=2e-5)
+
+            rows, slots = (labels >= 0).nonzero().T
+            for listed, dense in [(found_marginals, marginals), (found, specific)]:
+                np.testing.assert_allclose(listed[rows, slots], dense[rows, labels[rows, slots]], atol=2e-5)
 
 
 def subjects(rows, seed, each=2):

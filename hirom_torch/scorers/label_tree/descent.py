@@ -12,7 +12,6 @@ import numpy as np
 from ..._util.jit import inlined, kernel
 from ...heads.nodes import SATURATION
 from ...hierarchy import Structure
-from ...hierarchy.passes import ROUNDING
 
 SHORT_LIST = 1_024  # a feature with fewer weights adds them all at once, which is quicker than searching them
 
@@ -36,10 +35,6 @@ class Tree(NamedTuple):
     level: np.ndarray
     traits: np.ndarray
     weight: np.ndarray
-    slope: np.ndarray
-    shift: np.ndarray
-    can_stop: np.ndarray
-    is_exclusive: bool
 
 
 class _Row(NamedTuple):
@@ -62,12 +57,11 @@ def descend_rows(
     weights: Weights,
     tree: Tree,
     graph: Structure,
-    min_marginal: float,
     k: int,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Lists every label whose marginal is above `min_marginal`, and the `k` likeliest most specific ones.
+) -> tuple[np.ndarray, np.ndarray]:
+    """Lists at least the `k` likeliest most specific labels.
 
-    Returns how many each row has, a line (label, marginal, specific) for each, and each row's chance to be empty.
+    Returns how many each row has, and a line (label, marginal, specific) for each.
     """
     nodes = len(tree.parent)
     scores = np.zeros(nodes, np.float32)
@@ -77,24 +71,22 @@ def descend_rows(
     stack = np.empty(tree.level[-1] + 2, np.int64)
 
     sizes = np.zeros(len(bounds) - 1, np.int64)
-    empty = np.zeros(len(sizes))
     lines = [(0.0, 0.0, 0.0)][:0]
     for number in range(len(sizes)):
         own = slice(bounds[number], bounds[number + 1])
         long_features, long_values = _add_short_lists(features[own], values[own], weights, scores)
         row = _Row(number + 1, long_features, long_values, scores, chain, opened_in, stack)
 
-        listed = _descend(row, weights, tree, graph, min_marginal, k)
+        listed = _descend(row, weights, tree, graph, k)
         listed.sort()
         lines.extend(listed)
         sizes[number] = len(listed)
-        empty[number] = 1 - chain[: tree.child_start[1]].sum()
         _clear(features[own], weights, scores)
 
     table = np.empty((len(lines), 3), np.float32)  # exact for every label's number, which is below 2 ** 24
     for place, line in enumerate(lines):
         table[place] = line
-    return sizes, table, empty
+    return sizes, table
 
 
 @kernel
@@ -117,14 +109,12 @@ def score_families(
 
 
 @kernel
-def _descend(
-    row: _Row, weights: Weights, tree: Tree, graph: Structure, min_marginal: float, k: int
-) -> list[tuple[float, float, float]]:
+def _descend(row: _Row, weights: Weights, tree: Tree, graph: Structure, k: int) -> list[tuple[float, float, float]]:
     listed = [(0.0, 0.0, 0.0)][:0]
     waiting = [(-1.0, -1)]
     is_dag = len(graph.conditioning_parent) > 0
     best = [-1.0] * k + [np.inf]  # a heap of the k highest probabilities so far
-    while waiting and -waiting[0][0] > min(min_marginal, best[0]):
+    while waiting and -waiting[0][0] > best[0]:
         _, node = heapq.heappop(waiting)
         label = tree.label_of_node[node]
         if label >= 0:
@@ -136,7 +126,7 @@ def _descend(
         if tree.child_start[node + 1] < tree.child_start[node + 2]:
             _open(node, row, weights, tree)
         for child in range(tree.child_start[node + 1], tree.child_start[node + 2]):
-            if row.chain[child] > min(min_marginal, best[0]):
+            if row.chain[child] > best[0]:
                 heapq.heappush(waiting, (-row.chain[child], child))
 
     return listed
@@ -151,9 +141,9 @@ def _specific(label: int, marginal: float, row: _Row, weights: Weights, tree: Tr
         node = tree.node_of_label[child]
         is_ready = row.opened_in[tree.parent[node]] == row.number and not len(graph.conditioning_parent)
         child_marginal = row.chain[node] if is_ready else _marginal(child, row, weights, tree, graph)
-        specific -= child_marginal * (1.0 if tree.is_exclusive else specific / max(marginal, 1e-300))
+        specific -= child_marginal * specific / max(marginal, 1e-300)
 
-    return specific if specific > (ROUNDING * marginal if tree.is_exclusive else 0) else 0.0
+    return max(specific, 0.0)
 
 
 @kernel
@@ -197,7 +187,6 @@ def _open(node: int, row: _Row, weights: Weights, tree: Tree) -> None:
     scores = row.scores[first:last].copy()
     _add_scores(row.features, row.values, weights, first, scores)
 
-    logits = row.chain[first:last]
     weight = tree.weight[tree.level[first]]
     for place, score in enumerate(scores):
         child = first + place
@@ -207,14 +196,7 @@ def _open(node: int, row: _Row, weights: Weights, tree: Tree) -> None:
             logit += tree.traits[child, trait] * (
                 weight[0, trait] + weight[1, trait] * score + weight[2, trait] * saturated
             )
-        logits[place] = tree.slope[child] * logit + tree.shift[child]
-
-    if tree.is_exclusive:
-        top = max(logits.max(), 0.0) if tree.can_stop[node] else logits.max()
-        odds = np.exp(logits - top)
-        logits[:] = row.chain[node] * odds / (odds.sum() + (np.exp(-top) if tree.can_stop[node] else 0.0))
-    else:
-        logits[:] = row.chain[node] / (1 + np.exp(-logits))
+        row.chain[child] = row.chain[node] / (1 + np.exp(-logit))
 
 
 @kernel

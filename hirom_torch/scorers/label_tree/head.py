@@ -10,13 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._util.jit import in_threads
-from ...decoding.predictions import UNRANKED, ListedPredictions
+from ...decoding.predictions import UNRANKED
 from ...heads.base import Head
 from ...heads.nodes import saturated
-from ...heads.softmax import check_one_path
 from ...hierarchy import Hierarchy
-from ...hierarchy.passes import ROUNDING
 from .descent import Tree, descend_rows
+from .scores import TreeScores
 
 LEVELS = 6  # deeper ones share the last level's weights
 TRAITS = 4
@@ -60,7 +59,6 @@ class TreeHead(Head):
         can_stop: For each node and last for the root, whether a training row had it and none of its children.
     """
 
-    lists_labels = True
     parent: Tensor
     node_of_label: Tensor
     traits: Tensor
@@ -133,42 +131,39 @@ class TreeHead(Head):
         on = np.isin(np.repeat(row, sizes) * self.width + nodes, true_rows.astype(np.int64) * self.width + true_nodes)
         return Families(row, parent, starts, nodes, on)
 
-    def as_arrays(self, slope: Tensor, shift: Tensor) -> Tree:
-        """For the descent, with the model's calibration."""
-        tensors = (self.node_of_label, self.level, self.traits, self.weight.data, slope, shift, self.can_stop)
-        node_of_label, level, traits, weight, *others = (tensor.numpy() for tensor in tensors)
+    def as_arrays(self) -> Tree:
+        level = self.level.numpy()
+        by_level = self.weight.data.numpy()[np.arange(level[-1] + 1).clip(max=LEVELS - 1)]
+        nodes = (self.parent.numpy(), self.child_start, self.label_of_node, self.node_of_label.numpy(), level)
+        return Tree(*nodes, self.traits.numpy(), by_level)
 
-        by_level = weight[np.arange(level[-1] + 1).clip(max=LEVELS - 1)]
-        nodes = (self.parent.numpy(), self.child_start, self.label_of_node, node_of_label, level)
-        return Tree(*nodes, traits, by_level, *others, self.is_exclusive)  # type: ignore[call-arg, arg-type]
+    def descend(self, scores: TreeScores, bags: Any, k: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's `k` likeliest most specific labels, and whatever else it meets on the way.
 
-    def listed(
-        self, backbone: Any, x: Any, slope: Tensor, shift: Tensor, min_marginal: float, k: int
-    ) -> ListedPredictions:
-        """By a descent, which also lists whatever else it meets on the way."""
-        bounds, *entries = backbone.checked_arrays(*x)
-        tree = self.as_arrays(slope, shift)
-        wanted = (float(min_marginal), max(k, 1))
-        given = (*entries, backbone.as_arrays(), tree, self.hierarchy.structure, *wanted)
+        Returns the labels, their marginals, and the probability that each is a most specific one.
+        """
+        bounds, *entries = scores.checked_arrays(*bags)
+        given = (*entries, scores.as_arrays(), self.as_arrays(), self.hierarchy.structure, max(k, 1))
 
         rows = len(bounds) - 1
         threads = min(torch.get_num_threads(), rows // ROWS_PER_THREAD)
         parts = in_threads(lambda own: descend_rows(bounds[own.start : own.stop + 1], *given), rows, threads)
-        sizes, lines, empty = map(np.concatenate, zip(*parts))
+        sizes, lines = map(np.concatenate, zip(*parts))
 
         table = np.empty((3, rows, max(1, sizes.max(initial=0))), np.float32)
         table.T[:] = (-1, 0, UNRANKED)
         table[:, np.arange(table.shape[2]) < sizes[:, None]] = lines.T
 
-        columns, marginals, specific = torch.from_numpy(table)
-        needs_path = torch.from_numpy((empty <= ROUNDING) & self.is_exclusive)
-        return ListedPredictions(self.hierarchy, columns.long(), marginals, specific, needs_path)
+        labels, marginals, specific = torch.from_numpy(table)
+        return labels.long(), marginals, specific
 
     def member_outputs(self, features: Tensor) -> Tensor:
-        return self._node_logits(features, slice(None))[None]
+        weight = self.weight[self.level.clamp(max=LEVELS - 1)]
+        bias, linear, saturating = (weight * self.traits[:, None]).to(features.dtype).sum(2).unbind(1)
+        return (bias + linear * features + saturating * saturated(features))[None]
 
     def probs(self, outputs: Tensor) -> Tensor:
-        node_probs = F.pad(self._node_probs(outputs), (0, 1), value=1.0)
+        node_probs = F.pad(self.node_probs(outputs), (0, 1), value=1.0)
         probs = node_probs.index_select(-1, self.chains[0])
         for groups in self.chains[1:]:
             probs = probs * node_probs.index_select(-1, groups)
@@ -207,42 +202,8 @@ class TreeHead(Head):
         terms = torch.stack([torch.ones_like(scores), scores, saturated(scores)], dim=1)
         return (terms[:, :, None] * self.traits[nodes, None]).flatten(1), self.level[nodes].clamp(max=LEVELS - 1)
 
-    def _node_logits(self, scores: Tensor, nodes: slice) -> Tensor:
-        weight = self.weight[self.level[nodes].clamp(max=LEVELS - 1)]
-        bias, linear, saturating = (weight * self.traits[nodes, None]).to(scores.dtype).sum(2).unbind(1)
-        return bias + linear * scores + saturating * saturated(scores)
-
-    def _node_probs(self, logits: Tensor) -> Tensor:
+    def node_probs(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
-
-
-class ExclusiveTreeHead(TreeHead):
-    """In exclusive models of format 2: a softmax over each family of siblings and stopping, whose logit is 0."""
-
-    is_exclusive = True
-
-    def loss(self, outputs: Tensor, target: Tensor, known: Tensor | None = None) -> Tensor:
-        endings = self.graph.endings(self.graph.marginals(self.probs(outputs)))
-        chance = (endings * self.graph.most_specific(target)).sum(-1) + (1 - endings.sum(-1)) * ~target.any(-1)
-        return -chance.clamp(min=1e-12).log()
-
-    def check_target(self, target: Tensor) -> None:
-        check_one_path(target, self.graph, self.hierarchy)
-
-    def _node_probs(self, logits: Tensor) -> Tensor:
-        family = self.parent % (self.width + 1)
-        odds, totals = _odds(logits, family, self.can_stop)
-        return odds / totals.index_select(-1, family)
-
-
-def _odds(logits: Tensor, family: Tensor, can_stop: Tensor) -> tuple[Tensor, Tensor]:
-    """Each node's odds against its family's top logit, and for each family their sum."""
-    stop_logits = torch.where(can_stop, 0.0, -1e30).to(logits.dtype).expand(*logits.shape[:-1], -1)
-    places = family.expand_as(logits)
-    top = stop_logits.scatter_reduce(-1, places, logits.detach(), "amax")
-
-    odds = (logits - top.index_select(-1, family)).exp()
-    return odds, (stop_logits - top).exp().scatter_add(-1, places, odds)
 
 
 def _index_nodes(head: Any, _: Any = None) -> None:

@@ -92,13 +92,12 @@ class LabelTree(Scorer):
         return (as_score(probabilities) * (probabilities > self._least(specific)))[:, None]
 
     def cells(self, features: Features) -> Cells:
-        found = self._descend(features, self.config["listed"] + 1)
-        labels = found.columns
+        labels, marginals, specific = self.head.descend(self.scores, features.bags, self.config["listed"] + 1)
         endings = self.nodes.ending[labels]
         nodes = torch.cat([labels, endings], dim=1)
-        probabilities = torch.cat([found.marginals, found.specific * (endings != labels)], dim=1)
+        probabilities = torch.cat([marginals, specific * (endings != labels)], dim=1)
 
-        scores = as_score(probabilities) * (probabilities > self._least(found.specific))
+        scores = as_score(probabilities) * (probabilities > self._least(specific))
         rows, places = scores.nonzero().T
         return Cells(rows, nodes[rows, places], scores[rows, places, None])
 
@@ -106,16 +105,12 @@ class LabelTree(Scorer):
         if k == len(self.nodes.hierarchy) or not self.scores.can_use_kernel():
             return self.head.graph.specific(self._marginals(features)).topk(k)
 
-        found = self._descend(features, k)
-        probabilities, places = found.specific.topk(min(k, found.specific.shape[1]))
-        return probabilities, found.columns.gather(1, places)
+        labels, _, specific = self.head.descend(self.scores, features.bags, k)
+        probabilities, places = specific.topk(min(k, specific.shape[1]))
+        return probabilities, labels.gather(1, places)
 
     def _marginals(self, features: Features) -> Tensor:
         return self.head.graph.marginals(self.head.probs(self.head(self.scores(features.bags))))
-
-    def _descend(self, features: Features, k: int) -> Any:
-        no_calibration = (torch.ones(()).expand(self.head.width), torch.zeros(()).expand(self.head.width))
-        return self.head.listed(self.scores, features.bags, *no_calibration, 1.0, k)
 
     def _solved_anew(self, problem: Problem) -> Self:
         """With the same groups and weights."""
