@@ -31,6 +31,7 @@ from .functional import hmc_loss_parts as hmc_loss_parts
 from .functional import marginals as marginals
 from .functional import masked_loss as masked_loss
 from .functional import risk as risk
+from .given_scores import from_scores as from_scores
 from .hierarchy import Hierarchy as Hierarchy
 from .inference.answers import answer as answer
 from .inference.exporting import export as export
@@ -46,8 +47,7 @@ from .metrics import macro_f1 as macro_f1
 from .metrics import micro_average_precision as micro_average_precision
 from .metrics import smin as smin
 from .model import HierarchicalClassifier as HierarchicalClassifier
-from .model import from_scores as from_scores
-from .model import load as load
+from .storage import load as load
 from .training import Task as Task
 
 __version__: str

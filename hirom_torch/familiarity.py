@@ -13,9 +13,9 @@ from torch import Tensor
 from ._util.centres import centres_of
 from .data.rows import MAIN, Rows, Schema
 from .heads import Head
-from .heads.nodes import Scores
 from .inputs import kind_of
 from .inputs.hashing import BUCKETS, hash_ngrams
+from .scorers.nodes import Scores
 
 UNFAMILIAR = 0.05  # rows below it are never accepted
 HOW_TO_GET_IT = "To get it, fit the model again with this release, on at least a few dozen rows."

@@ -34,9 +34,10 @@ from ..fitting.steps import fit_own_data, fit_rows
 from ..inference.files import predict_file
 from ..inputs.reading.training_rows import read_training_rows
 from ..inputs.training_rows import FEWEST_UNSEEN, TrainingRows
-from ..model import HierarchicalClassifier, load
+from ..model import HierarchicalClassifier
 from ..recipe import CHECKPOINT_SECONDS, Recipe, Run
 from ..scorers import Scorers
+from ..storage import load
 from ..storage.claiming import LAST, claimed, find_checkpoint
 from ..training import DataModule, Task, checkpoints
 from ..training.own_data import OwnData

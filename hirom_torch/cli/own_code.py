@@ -13,7 +13,8 @@ from torch import nn
 
 from ..errors import InputError
 from ..inputs.own import FunctionPreprocessor
-from ..model import HierarchicalClassifier, load
+from ..model import HierarchicalClassifier
+from ..storage import load
 
 
 def open_model(folder: str, backbone: str | None, device: str = "cpu") -> HierarchicalClassifier:

@@ -15,6 +15,7 @@ from ..data.label_costs import read_label_costs
 from ..data.options import WAYS_TO_LABEL, ReadOptions
 from ..data.rows import Rows, Schema
 from ..errors import InputError
+from ..inference.predictor import adopt_schema
 from ..inputs.reading.files import read_data
 from ..model import HierarchicalClassifier
 from .parser import names
@@ -37,7 +38,7 @@ def read_options(options: Namespace, schema: Schema | None = None) -> ReadOption
 
 def labelled_rows(options: Namespace, model: HierarchicalClassifier) -> Rows:
     rows = read_data(files(options), read_options(options, model.schema), model.schema)
-    model.adopt_schema(rows)
+    adopt_schema(model, rows)
     return rows
 
 

@@ -27,10 +27,6 @@ class Branches:
         if not self.inside.any():
             raise InputError("only and exclude leave no label")
 
-    @classmethod
-    def of(cls, hierarchy: Hierarchy, only: Labels, exclude: Labels) -> "Branches | None":
-        return cls(hierarchy, only, exclude) if only or exclude else None
-
     def limit(self, probs: Tensor, specific: Tensor | None) -> Tensor:
         """For one path a row, the probabilities given that it ends inside. Otherwise, the others are ruled out."""
         graph = graph_of(self.hierarchy, probs.device)

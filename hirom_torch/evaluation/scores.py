@@ -13,12 +13,12 @@ from ..decoding.predictions import UNRANKED
 from ..decoding.single_path import never_empty
 from ..functional import marginals as marginals_of
 from ..hierarchy.passes import graph_of
+from ..inference.predictor import BATCH_CELLS
 from ..metrics import functions as metrics
 from ..metrics.accumulator import ScoreAccumulator
 from ..metrics.cafa import CafaAccumulator, go_roots
 from ..metrics.ranking import RankAccumulator
 from ..model import HierarchicalClassifier, require_model
-from ..model.predictor import BATCH_CELLS
 from .scoring import Labelled, Scored, ScoredBatch
 from .seen import without_seen
 

@@ -19,10 +19,11 @@ from ..data.targets import encode_targets, encode_unknown
 from ..decoding.predictions import DensePredictions, ListedPredictions, Predictions
 from ..errors import InputError
 from ..hierarchy.passes import graph_of
+from ..inference.predictor import Predictor
 from ..inputs import kind_of
 from ..metrics.accumulator import where_known
 from ..metrics.ranking import DEEPEST_RANK
-from ..model import HierarchicalClassifier, Predictor
+from ..model import HierarchicalClassifier
 
 KEPT_CELLS = 1 << 26
 MIN_MARGINAL = 1e-3  # where a model lists its labels, scores may take smaller marginals for 0

@@ -22,8 +22,9 @@ from ..inputs.reading import make_rows, read_data
 from ..inputs.reading.per_row import with_values_per_row
 from ..inputs.reading.training_rows import read_training_rows, reading_options
 from ..inputs.training_rows import TrainingRows
-from ..model import HierarchicalClassifier, load
+from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
+from ..storage import load
 
 RECIPE_OPTIONS = {field.name for field in fields(Recipe)}
 READ_OPTIONS = {field.name for field in fields(ReadOptions)}

@@ -18,16 +18,16 @@ from ..evaluation.scores import scores_of
 from ..evaluation.scoring import Feed, Labelled, Scored, check_row_counts
 from ..evaluation.seen import without_seen
 from ..functional import balance
-from ..heads.shared import SharedHead
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import count_labels
+from ..inference.predictor import Predictor, adopt_schema
 from ..inputs.training_rows import digests_of
 from ..metrics.cafa import go_roots
 from ..metrics.functions import precision_curve
 from ..metrics.miss_costs import best_f1_miss_cost
-from ..model import HierarchicalClassifier, Predictor
-from ..model.classifier import require_model
+from ..model import HierarchicalClassifier, require_model
 from ..recipe import Recipe
+from ..scorers.shared_head.head import SharedHead
 from .familiar_rows import familiarity_among
 
 MOST_CELLS = 1 << 26  # past this, a random sample of the rows is used
@@ -71,7 +71,7 @@ def calibrate(
 
 def calibrate_from(model: HierarchicalClassifier, batches: Labelled, corrects: bool = True) -> Scored:
     if isinstance(batches, Rows):
-        model.adopt_schema(batches)
+        adopt_schema(model, batches)
 
     batches, _ = without_seen(model, batches, counts_calibration=False)
     feed = Feed(Predictor(model, 1.0, "hirom"), batches)

@@ -14,7 +14,6 @@ from ..backbones.lora import add_lora, merge_lora
 from ..batch import Batch, as_sparse_batch
 from ..data.provenance import Provenance
 from ..data.rows import relative_weights
-from ..heads.rehearsing import copy_weights, rehearsal_of, teach, with_new_rows
 from ..hierarchy.counts import LabelCounts, count_labels
 from ..inputs import CombinedPreprocessor, Fitted, Preprocessor, TablePreprocessor
 from ..inputs.encoding import dense_views, prepare_views
@@ -22,6 +21,7 @@ from ..inputs.training_rows import TrainingRows
 from ..recipe import Recipe, Run
 from ..scorers.network import presets
 from ..scorers.network.layers import dense_network, sparse_network
+from ..scorers.network.rehearsing import copy_weights, rehearsal_of, teach, with_new_rows
 from .calibration import precomputed
 from .choosing import Plan
 from .named_start import start_from_names

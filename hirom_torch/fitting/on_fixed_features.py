@@ -14,8 +14,6 @@ from ..batch import Batch, Precomputed
 from ..data.holding_out import half_dissolved, hold_out, join_bursts
 from ..data.rows import relative_weights
 from ..errors import InputError, some
-from ..heads.nodes import Scores
-from ..heads.shared import ExclusiveSharedHead, SharedHead
 from ..hierarchy.counts import LabelCounts, count_labels
 from ..inputs import CombinedPreprocessor, Fitted, WordPreprocessor, kind_of
 from ..inputs.combined import Parts
@@ -24,11 +22,13 @@ from ..inputs.training_rows import TrainingRows
 from ..model import HierarchicalClassifier
 from ..scorers import SCORERS, Problem, Scorer, Scorers
 from ..scorers.names import MOST_LABELS
+from ..scorers.nodes import Scores
 from ..scorers.problem import Fold
+from ..scorers.shared_head.head import ExclusiveSharedHead, SharedHead
+from ..scorers.shared_head.selecting import select_scorers
+from ..scorers.shared_head.stacking import fit_head, sample_endings
 from .choosing import Plan
 from .new_model import Learned, new_model
-from .selecting import select_scorers
-from .weighing import fit_head, sample_endings
 
 FOLDS = 5
 HELD_ROWS = 4_000  # enough for the head,

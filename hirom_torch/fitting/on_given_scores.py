@@ -3,8 +3,9 @@
 from ..data.label_costs import read_label_costs
 from ..data.provenance import Provenance
 from ..errors import InputError, some
+from ..given_scores import from_scores
 from ..inputs.training_rows import TrainingRows
-from ..model import HierarchicalClassifier, from_scores
+from ..model import HierarchicalClassifier
 from ..recipe import Recipe
 from .calibration import calibrate_from, check_default_miss_cost, record_scores
 from .new_model import take_settings

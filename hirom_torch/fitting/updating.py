@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ..heads.nodes import Nodes
 from ..inputs import CombinedPreprocessor, Fitted, WordPreprocessor
 from ..inputs.training_rows import TrainingRows
 from ..scorers import Scorers
+from ..scorers.nodes import Nodes
 from ..scorers.problem import Changes
 from .choosing import Plan
 from .new_model import Learned

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from ..functional import masked_cross_entropy
 from ..hierarchy.passes import LabelGraph
 from .base import Head
-from .sampled import SampledLinear
 
 MARGINAL_LABELS = 700
 
@@ -48,30 +47,12 @@ class Objective(nn.Module):
         logits = head.logits(outputs)
         learned = head.learned(target, known)
         if len(self.columns) == target.shape[-1]:
-            return self._of_common(logits, target, learned, known)
+            return self.of_common(logits, target, learned, known)
 
         of_others = masked_cross_entropy(logits, target, learned & ~self.is_common)
-        return of_others + self._of_common(logits.index_select(-1, self.columns), target, learned, known)
+        return of_others + self.of_common(logits.index_select(-1, self.columns), target, learned, known)
 
-    def sampled(self, head: Head, features: Tensor, by_label: Tensor, target: Tensor, known: Tensor | None) -> Tensor:
-        """The same for masked sigmoids on a CPU, without the logits that no term looks at.
-
-        `by_label` stands in for the head's weight, and has shape (members, labels, width).
-        """
-        learned = head.learned(target, known)
-        labels, rows = (learned & ~self.is_common).T.nonzero().T.contiguous()
-
-        bias = head.get_parameter("bias")
-        by_member = features.unflatten(1, (head.members, -1)).transpose(0, 1)
-        common, others = SampledLinear.apply(by_member, by_label, self.columns, labels, rows)
-        common = common + bias.index_select(2, self.columns)
-        others = others + bias[:, 0].index_select(1, labels)
-
-        losses = F.softplus(others * (1 - 2.0 * target[rows, labels]))
-        of_others = losses.new_zeros(head.members, len(target)).index_add(1, rows, losses)
-        return of_others + self._of_common(common, target, learned, known) if self.marginal_weight else of_others
-
-    def _of_common(self, logits: Tensor, target: Tensor, learned: Tensor, known: Tensor | None) -> Tensor:
+    def of_common(self, logits: Tensor, target: Tensor, learned: Tensor, known: Tensor | None) -> Tensor:
         """From the logits of the `columns`."""
         on = target[..., self.columns].to(logits.dtype)
         off = 1 - on

@@ -11,12 +11,13 @@ from .._util.checks import check_count
 from ..costs import PerLabel, per_label
 from ..data.rows import take
 from ..decoding.acceptance import LEAST_RIVAL, Acceptance, Answers
-from ..decoding.branches import Branches, Labels
+from ..decoding.branches import Labels
 from ..decoding.predictions import Predictions
 from ..errors import InputError, InputWarning
 from ..familiarity import HOW_TO_GET_IT, UNFAMILIAR
-from ..model import HierarchicalClassifier, Predictor
+from ..model import HierarchicalClassifier
 from . import explaining
+from .predictor import Predictor, accept
 
 Record = dict[str, Any]
 Columns = dict[str, list[Any]]
@@ -70,7 +71,7 @@ def answer(
     """
     decoding: dict[str, Any] = {"miss_cost": miss_cost, "max_labels": max_labels, "rule": rule}
     answerer = Answerer(model, top_k, explain, only, exclude, min_familiarity, **decoding)
-    return answerer(model.accept(raw))
+    return answerer(accept(model, raw))
 
 
 def checked_min_familiarity(model: HierarchicalClassifier, value: float | None) -> float:
@@ -103,13 +104,12 @@ class Answerer:
         self.top_k = min(check_count(top_k or 0, "top_k"), len(model.hierarchy))
         self.explain = explain
         self.min_familiarity = checked_min_familiarity(model, min_familiarity)
-        self.branches = Branches.of(model.hierarchy, only, exclude)
 
         needs: dict[str, Any] = {
             "k": max(self.top_k, 1 + with_doubt),
             "min_marginal": LEAST_RIVAL if model.acceptance else 1.0,
         }
-        self.predictor = Predictor(model, branches=self.branches, **needs, **decoding)
+        self.predictor = Predictor(model, only=only, exclude=exclude, **needs, **decoding)
         self.decoding = self.predictor.decoding
         self.acceptance = self._acceptance()
 
@@ -144,7 +144,7 @@ class Answerer:
             if self.model.label_miss_costs
             else acceptance.miss_cost
         )
-        is_plain = given.keys() == {"miss_cost", "rule"} and not self.branches
+        is_plain = given.keys() == {"miss_cost", "rule"} and not self.predictor.branches
         if is_plain and given["rule"] == acceptance.rule and np.all(np.asarray(given["miss_cost"] == guaranteed)):
             return acceptance
 

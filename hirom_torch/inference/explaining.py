@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..inputs import kind_of
-from ..model import HierarchicalClassifier, Predictor
+from ..model import HierarchicalClassifier
+from .predictor import Predictor
 
 MOST_PARTS = 5
 LEAST_SHARE = 0.1  # of the strongest part's effect

@@ -25,10 +25,11 @@ from ..errors import InputError
 from ..familiarity import HOW_TO_GET_IT
 from ..inputs.base import report_cut
 from ..inputs.reading.files import Paths, as_paths, read_chunks
-from ..model import HierarchicalClassifier, Predictor
+from ..model import HierarchicalClassifier
 from . import review
 from .answers import Answerer, Record, checked_min_familiarity
 from .drift import Drift
+from .predictor import Predictor, adopt_schema
 
 CAFA_LEAST_SCORE = 0.001
 CAFA_MOST_TERMS = 1_500
@@ -95,7 +96,7 @@ def predict_file(
         )
 
     if model.schema is None:
-        model.adopt_schema(next(read_chunks(source, options, labelled=False)))
+        adopt_schema(model, next(read_chunks(source, options, labelled=False)))
 
     schema = model.schema
     assert schema is not None

@@ -28,6 +28,7 @@ __all__ = [
     "BackboneChoice",
     "CombinedPreprocessor",
     "Fitted",
+    "FunctionPreprocessor",
     "ImagePreprocessor",
     "InputKind",
     "NgramPreprocessor",

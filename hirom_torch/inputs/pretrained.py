@@ -8,10 +8,13 @@ from torch import nn
 
 from ..backbones import hub
 from ..backbones.image import TIMM_SOURCES
+from ..backbones.lora import add_lora
 from ..data.rows import Schema, object_array
 from ..errors import InputError, require
+from ..hierarchy import Hierarchy
+from ..model import HierarchicalClassifier
 from . import KINDS
-from .base import BackboneChoice, Fitted, Preprocessor
+from .base import BackboneChoice, Fitted
 
 PRETRAINED_OPTIONS = ("kind", "pretrained", "image_size", "augment", "max_tokens", "pooling", "prefix", "tokenizer")
 
@@ -29,17 +32,29 @@ def pretrained_input(backbone: str | nn.Module, kind: str | None = None, **optio
     return schema, fitted
 
 
-def input_of_module(module: nn.Module) -> tuple[Schema, Preprocessor] | None:
-    """For a Hugging Face model that was loaded by its name, with the files that say how to prepare its inputs."""
-    name = getattr(module, "name_or_path", "") if hub.is_from_transformers(module) else ""
+def pretrained_model(kind: Any, name: str, hierarchy: Hierarchy, lora_rank: int | None, options: dict[str, Any]) -> Any:
+    choices = {key: options.pop(key) for key in PRETRAINED_OPTIONS if key in options}
+    schema, (preprocessor, encoder) = pretrained_input(name, **choices)
+    if lora_rank:
+        add_lora(encoder, lora_rank)
+
+    model = kind(encoder, hierarchy, preprocessor=preprocessor, **options)
+    model.schema = schema
+    return model.train()
+
+
+def find_preparation(model: HierarchicalClassifier) -> None:
+    """For a Hugging Face model that was loaded by its name. Only when it is needed, since it may take a download."""
+    module = model.backbone
+    name = getattr(module, "name_or_path", "") if hub.is_from_transformers(module) and not model.preprocessor else ""
     files = ("tokenizer_config.json", "tokenizer.json", "preprocessor_config.json", "processor_config.json")
     if not name or (Path(name).is_absolute() and not Path(name).is_dir()):
-        return None
+        return
     if not any(hub.has_file(name, file) for file in files):
-        return None
+        return
 
-    schema, fitted = pretrained_input(module, "image" if module.main_input_name == "pixel_values" else "text")
-    return schema, fitted.preprocessor
+    kind = "image" if module.main_input_name == "pixel_values" else "text"
+    model.schema, (model.preprocessor, _) = pretrained_input(module, kind)
 
 
 def _kind_of(name: Any) -> str:

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from .._util.devices import full_precision
 from .._util.jit import kernel
 from ..backbones import MultiView, Views
-from ..heads.nodes import Nodes, Scores
 from ..hierarchy import Hierarchy
 from ..hierarchy.passes import LabelGraph
 from .base import Scorer
+from .nodes import Nodes, Scores
 from .problem import Features
 
 ROWS_SCALE = 4.0  # brings the logarithm of a node's rows to the size of a score

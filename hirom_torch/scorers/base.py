@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..backbones import Fixed
 from ..batch import as_evidence
-from ..heads.nodes import Nodes
-from ..heads.shared import log_odds
+from .nodes import Nodes
 from .problem import Changes, Features, Fold, Problem
+from .shared_head.head import log_odds
 
 LOG_ODDS_RANGE = 12.0
 LEAST_GAIN = 0.005  # of the loss, for another setting to be taken; less is noise

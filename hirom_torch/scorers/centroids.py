@@ -7,10 +7,10 @@ import scipy.sparse
 from torch import Tensor
 
 from ..backbones import SparseWeights
-from ..heads.nodes import Nodes
 from ..inputs.bags import heaviest
 from ..inputs.ngrams import unit_rows
 from .base import Cells, Prior, Scorer
+from .nodes import Nodes
 from .problem import Changes, Features, Problem
 
 LISTED = 20  # endings a row

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from .._util.jit import in_threads, kernel
 from ..backbones.sparse_weights import SparseWeights, check_numbers
-from ..heads.nodes import Nodes
 from ..inputs import WordPreprocessor
 from .base import Prior, Scorer
 from .names import can_compare_all_labels
+from .nodes import Nodes
 from .problem import Changes, Features, Problem
 
 TYPICAL_RARITY = 15.0  # of all the words of a name together

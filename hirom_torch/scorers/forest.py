@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .._util.jit import kernel
 from ..backbones.sparse_weights import SparseWeights, check_numbers
-from ..heads.nodes import Nodes
 from .base import LOG_ODDS_RANGE, Prior, Scorer, as_score
+from .nodes import Nodes
 from .problem import Changes, Features, Problem
 
 TREES = 120

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backbones import SparseWeights
-from ..heads.nodes import Nodes
 from ..inputs.bags import as_bags
 from .base import Prior, Scorer
+from .nodes import Nodes
 from .problem import Changes, Features, Fold, Problem
 from .svm_solver import BIAS_FEATURE, PASSES, Svms, duals_by_gram, fit_svms
 

@@ -8,8 +8,8 @@ import scipy.sparse
 from torch import Tensor
 
 from ..backbones import SparseWeights
-from ..heads.nodes import Nodes
 from .base import Prior, Scorer
+from .nodes import Nodes
 from .problem import Features, Fold, Problem
 
 MOST_LABELS = 10_000  # where the label tree is needed, comparing each row with more would take most of the time

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backbones import SparseWeights
-from ..heads.nodes import Nodes
 from ..inputs.bags import as_bags, heaviest
 from .base import Cells, Prior, Scorer
+from .nodes import Nodes
 from .problem import Changes, Features, Problem
 
 VOTERS = 10

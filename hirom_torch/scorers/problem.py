@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from ..backbones import Views
-from ..heads.nodes import Nodes
 from ..inputs import CombinedPreprocessor
 from ..inputs.combined import Parts
 from ..inputs.encoding import as_views, dense_views
 from ..inputs.ngrams import NgramPreprocessor, unit_rows
 from ..recipe import Recipe
 from .label_text import LabelText
+from .nodes import Nodes
 
 
 class Features(NamedTuple):

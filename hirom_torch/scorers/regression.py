@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..heads.shared import NEVER
 from ..hierarchy.passes import graph_of
 from .base import LOG_ODDS_RANGE, Prior, Scorer
 from .problem import Changes, Features, Problem
+from .shared_head.head import NEVER
 
 NAME_WEIGHT = 14.0
 SHARED_BY_NAME = 2.0  # how freely labels with like names move together, where a path's labels have 1

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from ..data.features import conform
 from ..errors import InputError, suggest
+from ..inference.predictor import accept, check_fits
 from ..model import HierarchicalClassifier
 from .fields import Options, fields_of, pixels_in, request_model
 
@@ -73,11 +74,11 @@ class Reader:
         """What `Answerer` takes, for the rows of one request or of several."""
         if self.schema is None:
             items = list(map(_only_value, rows))
-            self.model.check_fits(items[:1])
-            return self.model.accept(items)
+            check_fits(self.model, items[:1])
+            return accept(self.model, items)
         if self.schema.kind == "sparse":
-            return self.model.accept(scipy.sparse.vstack([row["features"] for row in rows]))
-        return self.model.accept(rows)
+            return accept(self.model, scipy.sparse.vstack([row["features"] for row in rows]))
+        return accept(self.model, rows)
 
     def _read_written_numbers(self, rows: list[dict[str, Any]], name: str) -> None:
         """As a file's column is read. One request's decimal mark must not decide another's."""

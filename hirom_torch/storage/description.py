@@ -1,35 +1,42 @@
 """A model as JSON values and tensors, and back. Every part is rebuilt from a closed table of names."""
 
 from collections.abc import Callable
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._util.devices import choose_device
 from .._util.files import PathLike
 from ..backbones import without_peft
+from ..backbones.lora import with_lora_merged
 from ..data.provenance import Provenance
 from ..data.rows import Schema
 from ..decoding.acceptance import Acceptance
 from ..errors import InputError
 from ..familiarity import Familiarity
+from ..given_scores import HEADS as OF_GIVEN_SCORES
 from ..heads import HEADS, Head, HeadChoice
-from ..heads.given import HEADS as OF_GIVEN_SCORES
-from ..heads.shared import HEADS as OF_SCORERS
 from ..hierarchy import Hierarchy
-from ..inputs import describe_preprocessor, rebuild_preprocessor
+from ..inputs import FunctionPreprocessor, describe_preprocessor, rebuild_preprocessor
+from ..inputs.pretrained import find_preparation
+from ..model import HierarchicalClassifier
+from ..scorers.shared_head.head import HEADS as OF_SCORERS
 from . import format_2
 from .backbones import describe_backbone, rebuild_backbone
-from .folder import opening, read
+from .folder import opening, read, write
 from .migrations import Description
 
 PREPROCESSOR = "preprocessor."
 REHEARSAL = "rehearsal."
 
-Model = TypeVar("Model")
+
+def save(model: HierarchicalClassifier, folder: PathLike) -> None:
+    find_preparation(model)
+    write(folder, *describe(with_lora_merged(model)))
 
 
 def describe(model: Any) -> tuple[Description, dict[str, Tensor]]:
@@ -65,21 +72,46 @@ def describe(model: Any) -> tuple[Description, dict[str, Tensor]]:
     return description, tensors
 
 
-def rebuild(
-    folder: PathLike, make_model: Callable[..., Model], backbone: nn.Module | None, head: HeadChoice | None
-) -> Model:
+def load(
+    folder: PathLike,
+    backbone: nn.Module | None = None,
+    device: str = "cpu",
+    *,
+    head: HeadChoice | None = None,
+    prepare: Callable[[list[Any]], Any] | None = None,
+) -> HierarchicalClassifier:
+    """Open a model folder. No code from it is run, and nothing is downloaded.
+
+    Args:
+        folder: What `model.save` or `hirom fit` wrote, in this release or an earlier one.
+        backbone: For a model with a backbone of your own, a fresh instance of it.
+        device: Such as `cpu`, `cuda` or `auto`.
+        head: For a head that is not in `hirom_torch.heads.HEADS`, its class.
+        prepare: For a model that had a function of your own to prepare its inputs, that function.
+
+    Returns:
+        The model, ready to predict.
+
+    >>> model.save("shop")
+    >>> hr.load("shop").predict(["wood saw"])
+    [['Tools > Saws']]
+    """
     saved, tensors = read(folder)
     with opening(folder):
-        return build(saved, tensors, make_model, backbone, head)
+        model = build(saved, tensors, backbone, head)
+
+    if isinstance(model.preprocessor, FunctionPreprocessor) or prepare:
+        own = model.preprocessor if isinstance(model.preprocessor, FunctionPreprocessor) else FunctionPreprocessor()
+        model.preprocessor = replace(own, function=prepare or getattr(backbone, "prepare", None))
+    return model.to(choose_device(device)).eval()
 
 
 def build(
     saved: Description,
     tensors: dict[str, Tensor],
-    make_model: Callable[..., Model],
     backbone: nn.Module | None,
     head: HeadChoice | None,
-) -> Model:
+) -> HierarchicalClassifier:
     # Fresh weights are drawn before the saved ones replace them, which must not move the caller's seed.
     with torch.random.fork_rng(devices=[]):
         arrays = _take_arrays(PREPROCESSOR, tensors)
@@ -89,7 +121,7 @@ def build(
 
         hierarchy = Hierarchy(**saved["hierarchy"])
         is_merged = saved["backbone"]["type"] == "auto_model" and without_peft(backbone) is not backbone
-        model: Any = make_model(
+        model = HierarchicalClassifier(
             rebuild_backbone(saved["backbone"], hierarchy) if backbone is None or is_merged else backbone,
             hierarchy,
             saved["width"],

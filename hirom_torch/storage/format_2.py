@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from .._util.devices import full_precision
 from ..backbones import Composite, SparseWeights
 from ..heads import Head, LinearHead, SigmoidHead, SoftmaxHead
-from ..heads.nodes import saturated
 from ..heads.softmax import check_one_path
 from ..hierarchy import Hierarchy
 from ..scorers.label_tree import TreeHead, TreeScores
+from ..scorers.nodes import saturated
 
 
 class LabelScores(SparseWeights):

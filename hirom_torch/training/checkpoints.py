@@ -52,6 +52,6 @@ def model_in(checkpoint: dict[str, Any], backbone: nn.Module | None) -> Hierarch
     tensors = weights | block["arrays"]
     description = migrate(description | {"format_version": description["format"]}, tensors)
     try:
-        return build(description, tensors, HierarchicalClassifier, backbone, None)
+        return build(description, tensors, backbone, None)
     except InputError:
         raise InputError(f"the model has a backbone or a head of your own: {remedy}, or give backbone=...") from None

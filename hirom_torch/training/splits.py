@@ -14,10 +14,11 @@ from ..data.holding_out import hold_out
 from ..data.rows import Rows
 from ..data.targets import encode_targets, encode_unknown
 from ..errors import InputError
+from ..inference.predictor import Predictor
 from ..inputs import CombinedPreprocessor
 from ..inputs.encoding import as_views, prepare_views
 from ..inputs.training_rows import TrainingRows
-from ..model import HierarchicalClassifier, Predictor
+from ..model import HierarchicalClassifier
 from .batches import CAN_FORK, Split
 
 MOST_WORKERS = 8

@@ -17,6 +17,7 @@ from hirom_torch.heads.platt import Examples, fit_platt
 from hirom_torch.hierarchy.counts import count_labels
 from hirom_torch.recipe import Recipe
 from hirom_torch.scorers.network.presets import for_dense, for_sparse
+from hirom_torch.scorers.network.sampled import SampledObjective
 
 from .. import oracles
 
@@ -78,7 +79,7 @@ def test_scoring_only_what_the_loss_looks_at_changes_no_gradient(marginal_weight
     model = hr.HierarchicalClassifier(hr.MLP(6, [8], dropout=0, members=3), H)
     x, target = pets()
 
-    loss = Objective(model.head, model.label_counts[0], marginal_weight, 16)
+    loss = SampledObjective(model.head, model.label_counts[0], marginal_weight, 16)
     sampled = loss.sampled(model.head, model.features(x), model.head.weight.mT.contiguous(), target, None).mean()
 
     found = [

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import hirom_torch as hr
+from hirom_torch.inference.predictor import accept
 from hirom_torch.scorers import SCORERS
 
 from .. import samples
@@ -74,7 +75,7 @@ def test_a_rows_scores_are_its_own_and_its_cells_are_its_scores(name, model):
     torch.testing.assert_close(model.predict_probs(new[3:4]), model.predict_probs(new)[3:4], atol=1e-4, rtol=0)
 
     scorer = model.backbone.scorers[name]
-    features = model.backbone.features(model.backbone.views(model.preprocessor(model.accept(new))))
+    features = model.backbone.features(model.backbone.views(model.preprocessor(accept(model, new))))
     with torch.no_grad():
         scores = scorer(features)
     assert scores.shape == (9, len(scorer.priors), len(scorer.nodes)) and scores.isfinite().all()
@@ -101,7 +102,7 @@ def test_no_held_out_row_is_scored_by_what_learned_it(name, options):
 @pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.slow
 def test_all_of_them_export_together(is_large, tmp_path, monkeypatch):
-    monkeypatch.setattr("hirom_torch.fitting.selecting._is_needed", lambda *_: True)
+    monkeypatch.setattr("hirom_torch.scorers.shared_head.selecting._is_needed", lambda *_: True)
     names = ["label_tree", "neighbours"] if is_large else [name for name in SCORERS if name != "label_tree"]
     more = {
         "encoder": str(samples.write_transformer(tmp_path / "bert")),
@@ -116,7 +117,7 @@ def test_all_of_them_export_together(is_large, tmp_path, monkeypatch):
 
     hr.export(model, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    inputs = dict(zip(model.preprocessor.example(), model.preprocessor(model.accept(rows[:9]))))
+    inputs = dict(zip(model.preprocessor.example(), model.preprocessor(accept(model, rows[:9]))))
     [probs] = session.run(["probs"], {given.name: inputs[given.name].numpy() for given in session.get_inputs()})
     np.testing.assert_allclose(probs, model.predict_probs(rows[:9]), atol=2e-3)
 

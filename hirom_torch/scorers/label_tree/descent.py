@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._util.jit import inlined, kernel
-from ...heads.nodes import SATURATION
 from ...hierarchy import Structure
+from ..nodes import SATURATION
 
 SHORT_LIST = 1_024  # a feature with fewer weights adds them all at once, which is quicker than searching them
 

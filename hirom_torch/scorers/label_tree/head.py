@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from ..._util.jit import in_threads
 from ...decoding.predictions import UNRANKED
 from ...heads.base import Head
-from ...heads.nodes import saturated
 from ...hierarchy import Hierarchy
+from ..nodes import saturated
 from .descent import Tree, descend_rows
 from .scores import TreeScores
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ..._util.progress import log
 from ...batch import as_evidence
-from ...heads.nodes import Nodes
 from ...inputs.bags import as_bags
 from ..base import LOG_ODDS_RANGE, Cells, Prior, Scorer, as_score
+from ..nodes import Nodes
 from ..problem import Changes, Features, Fold, Problem
 from ..svm_solver import Svms
 from .clustering import profiles

@@ -15,16 +15,16 @@ from ..._util.progress import progress
 from ...backbones import MLP, SparseMLP
 from ...backbones.optimizing import parameter_groups, warm_up_and_decay
 from ...heads import SigmoidHead, SoftmaxHead
-from ...heads.nodes import Nodes
-from ...heads.objective import Objective
-from ...heads.rehearsing import rehearsal_of, teach, with_new_rows
 from ...hierarchy.counts import count_labels
 from ...inputs.bags import commonest
 from ...recipe import Recipe
 from ..base import LOG_ODDS_RANGE, Prior, Scorer, as_score
+from ..nodes import Nodes
 from ..problem import Changes, Features, Fold, Problem
 from . import presets
 from .layers import dense_network, sparse_network
+from .rehearsing import rehearsal_of, teach, with_new_rows
+from .sampled import SampledObjective
 
 SAMPLED_ROWS = 3_000
 TRIAL_STEPS = 250
@@ -170,7 +170,7 @@ class Network(Scorer):
         target = _label_target(problem)
         # A softmax already compares all labels on every row.
         marginal_weight = problem.recipe.marginal_weight if self.config["is_softmax"] else recipe.marginal_weight
-        objective = Objective(head, positives, marginal_weight or 0.0, recipe.brier_weight or 0.0).to(device)
+        objective = SampledObjective(head, positives, marginal_weight or 0.0, recipe.brier_weight or 0.0).to(device)
         self.train().to(device)
 
         weights = dict(self.named_parameters())

@@ -1,17 +1,24 @@
-"""Heads for another classifier's logits. They learn nothing, and only calibration changes them."""
+"""A model whose input is another classifier's logits. Its head learns nothing, and only calibration changes it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import InputError
-from ..hierarchy import Hierarchy
-from ..hierarchy.passes import by_label
-from .base import Head, HeldOut
-from .platt import platt_scaling
-from .softmax import SoftmaxHead
+from .backbones import Linear
+from .data.options import ReadOptions
+from .data.rows import Schema
+from .errors import InputError
+from .heads.base import Head, HeldOut
+from .heads.platt import platt_scaling
+from .heads.softmax import SoftmaxHead
+from .hierarchy import Hierarchy
+from .hierarchy.passes import by_label
+from .inputs.scores import SCORE_KINDS, ScoresPreprocessor, labels_of_columns
+from .model import HierarchicalClassifier
 
 NO_SCORE = -30.0
 
@@ -115,3 +122,55 @@ def _places(hierarchy: Hierarchy, labels: Sequence[int]) -> Tensor:
 
 def _by_label(logits: Tensor, places: Tensor) -> Tensor:
     return F.pad(logits, (0, 1), value=NO_SCORE).index_select(-1, places)
+
+
+def from_scores(
+    hierarchy: Hierarchy,
+    columns: Sequence[str] | Mapping[Any, str],
+    kind: str = "softmax",
+    *,
+    exclusive: bool | None = None,
+    miss_cost: float = 1.0,
+) -> HierarchicalClassifier:
+    """Turn any classifier's outputs into consistent answers of least expected cost.
+
+    With labelled rows, `hr.calibrate` corrects its probabilities. It saves, serves and exports like any other model.
+
+    Args:
+        hierarchy: The labels.
+        columns: The label of each of the classifier's outputs, in their order, such as its `classes_`. They may share
+            a prefix, such as `p_`. Or a dictionary to each label from its column's name, or from its output's
+            number, as a model's `id2label` is.
+        kind: `softmax` for probabilities that add up to 1, `sigmoid` for a probability for each label, or `logits`.
+        exclusive: For `logits`, whether they go under a softmax. Default: true.
+        miss_cost: What `decode` uses unless told otherwise.
+
+    Returns:
+        A model that predicts from an array, a tensor, a DataFrame or a file of those scores.
+
+    >>> flat = hr.from_scores(h, ["animal > dog", "animal > cat", "plant"])
+    >>> flat.predict([[0.3, 0.3, 0.4], [0.8, 0.1, 0.1]])
+    [['animal'], ['animal > dog']]
+    """
+    if kind not in SCORE_KINDS:
+        raise InputError(f"the scores' kind must be {', '.join(SCORE_KINDS)}; found {kind!r}")
+    if isinstance(columns, str) or not len(columns):
+        raise InputError("columns must name the label of each score")
+
+    if isinstance(columns, Mapping) and all(str(key).isdecimal() for key in columns):
+        columns = {key: columns[key] for key in sorted(columns, key=int)}
+
+    is_softmax = kind == "softmax" or (kind == "logits" and exclusive is not False)
+    if not is_softmax and not hierarchy.conditioning:
+        hierarchy = hierarchy.conditioned_on(hierarchy.close([]))
+
+    names = list(map(str, columns))
+    head = partial(GivenSoftmax if is_softmax else GivenSigmoids, labels=labels_of_columns(columns, hierarchy))
+    preprocessor = ScoresPreprocessor(names, kind)
+
+    model = HierarchicalClassifier(
+        Linear(len(names)), hierarchy, preprocessor=preprocessor, head=head, miss_cost=miss_cost
+    )
+    model.schema = Schema("scores", dict.fromkeys(names, "number"), ReadOptions(score_kind=kind))
+    model.rule = "hirom"
+    return model.eval()

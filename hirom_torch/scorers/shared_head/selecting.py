@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from .._util.progress import log
-from ..heads.terms import source_of_terms
-from ..scorers import Problem, Scorers
-from .weighing import Sample, fit_weights, prior_weights, row_losses
+from ..._util.progress import log
+from .. import Problem, Scorers
+from .stacking import Sample, fit_weights, prior_weights, row_losses
+from .terms import source_of_terms
 
 LEAST_GAIN = 0.004  # of the loss
 CHANCE_GAIN = 3.0  # what the weights of one score gain on any rows, in log-likelihood

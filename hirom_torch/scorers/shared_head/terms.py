@@ -1,17 +1,79 @@
-"""The shared head's outputs on a CPU, a row at a time, so that its terms never leave the processor's cache.
+"""What the shared head sees of a node. Nothing in it names the node, so the head also serves labels without rows.
 
-It computes what `terms_of` and `SharedHead` do with tensors, which training, export and GPUs need.
+Tensors serve training, export and GPUs. A kernel does the same on a CPU a row at a time, within the processor's cache.
 """
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .._util.jit import in_threads, inlined, vectorised
-from .nodes import SATURATION, Nodes, Scores
-from .terms import ANCESTORS
+from ..._util.jit import in_threads, inlined, vectorised
+from ..nodes import SATURATION, Nodes, Scores, saturated
 
+OF_EACH_SCORE = ("own", "saturated", "behind_best", "behind_siblings", "parent", "ancestors")
+OF_THE_NODE = ("rows", "parent_rows", "has_rows", "constant", "is_stop", "siblings", "depth")
+ANCESTORS = 4  # the nearest, whose mean is taken
 CELLS_PER_THREAD = 4_000
+
+
+def term_count(sources: int) -> int:
+    return len(OF_EACH_SCORE) * sources + len(OF_THE_NODE)
+
+
+def source_of_terms(sources: int) -> Tensor:
+    """-1 for the terms of the node."""
+    return F.pad(torch.arange(sources).repeat(len(OF_EACH_SCORE)), (0, len(OF_THE_NODE)), value=-1)
+
+
+def term_place(name: str, sources: int) -> int:
+    """Of a term of the node, or of the first source's term."""
+    if name in OF_EACH_SCORE:
+        return OF_EACH_SCORE.index(name) * sources
+    return len(OF_EACH_SCORE) * sources + OF_THE_NODE.index(name)
+
+
+def node_traits(nodes: Nodes) -> Tensor:
+    """The terms that never change, and last one over the number of ancestors that count."""
+    is_stop = torch.arange(len(nodes) + 1) >= len(nodes.hierarchy)
+    siblings = torch.bincount(nodes.parent)[nodes.parent]
+    depths = nodes.hierarchy.depths[nodes.label] + is_stop
+
+    traits = [torch.ones(len(depths)), is_stop, siblings.log() / 4, depths.log() / 2]
+    return torch.stack([*traits, 1 / (depths - 1).clamp(1, ANCESTORS)])
+
+
+def terms_of(scores: Scores, nodes: Nodes, traits: Tensor) -> Tensor:
+    """Of shape (rows, terms, places). A score of 0 says nothing, and a node that is not listed has only those."""
+    values = scores.values.float()
+    if scores.is_listed is not None:
+        values = values * scores.is_listed[:, None]
+
+    own = values[:, :-1]
+    rows = values[:, -1:]
+    above = nodes.parent[:-1] if scores.above is None else scores.above[:, None]
+    own_traits = scores.at_nodes(traits).float().expand(own.shape[0], -1, -1)
+
+    best = (own * scores.at_nodes(nodes.is_ending)[:, None]).amax(-1, keepdim=True)
+    best_child = F.pad(torch.zeros_like(own), (0, 1)).scatter_reduce(-1, above.expand_as(own), own, "amax")
+
+    flattened = saturated(own)
+    parent = _of_parent(flattened, above)
+    ancestors = parent
+    for _ in range(min(ANCESTORS, nodes.hierarchy.depth) - 1):
+        ancestors = parent + _of_parent(ancestors, above)
+
+    of_scores = [own, flattened, own - best, own - _at(best_child, above), parent, ancestors * own_traits[:, -1:]]
+    of_node = [rows, _of_parent(rows, above), (rows > 0).float(), own_traits[:, :-1]]
+    return torch.cat(of_scores + of_node, dim=1)
+
+
+def _of_parent(values: Tensor, above: Tensor) -> Tensor:
+    return _at(F.pad(values, (0, 1)), above)
+
+
+def _at(values: Tensor, places: Tensor) -> Tensor:
+    return values.gather(-1, places.expand(values.shape[0], values.shape[1], -1))
 
 
 def compiled_outputs(scores: Scores, nodes: Nodes, traits: Tensor, weights: Tensor, output_weight: Tensor) -> Tensor:

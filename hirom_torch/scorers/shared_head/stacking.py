@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..batch import Batch, evidence_of
-from ..heads.nodes import Scores
-from ..heads.shared import HIDDEN, NEVER, SharedHead, log_odds
-from ..heads.terms import term_count, term_place, terms_of
-from ..model import HierarchicalClassifier
-from ..scorers import Problem, Scorer
+from ...batch import Batch, evidence_of
+from ...model import HierarchicalClassifier
+from .. import Problem, Scorer
+from ..nodes import Scores
+from .head import HIDDEN, NEVER, SharedHead, log_odds
+from .terms import term_count, term_place, terms_of
 
 SAMPLED_CELLS = 400_000
 PLACES = (64, 768)  # the fewest and the most that a row's sample has

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._util.centres import centres_of
-from .base import Head, LinearHead
+from ..._util.centres import centres_of
+from ...heads.base import Head, LinearHead
 
 REHEARSED_ROWS = 1_500
 ITERATIONS = 30

@@ -13,18 +13,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._util.checks import is_capturing
-from .._util.jit import kernel
-from ..batch import Batch
-from ..decoding import kernels
-from ..decoding.predictions import UNRANKED, DensePredictions, ListedPredictions, Predictions
-from ..hierarchy import Hierarchy
-from .base import Head, HeldOut
-from .compiled import compiled_outputs
+from ..._util.checks import is_capturing
+from ..._util.jit import kernel
+from ...batch import Batch
+from ...decoding import kernels
+from ...decoding.predictions import UNRANKED, DensePredictions, ListedPredictions, Predictions
+from ...heads.base import Head, HeldOut
+from ...heads.softmax import check_one_path
+from ...hierarchy import Hierarchy
+from ..nodes import Nodes, Scores
 from .confidence import match_confidence
-from .nodes import Nodes, Scores
-from .softmax import check_one_path
-from .terms import node_traits, term_count, terms_of
+from .terms import compiled_outputs, node_traits, term_count, terms_of
 
 HIDDEN = 16  # units for each member
 NEVER = -1e4  # a logit whose probability is 0, and with which arithmetic stays finite

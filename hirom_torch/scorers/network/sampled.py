@@ -4,9 +4,32 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .._util.jit import in_threads, vectorised
+from ..._util.jit import in_threads, vectorised
+from ...heads import Head
+from ...heads.objective import Objective
+
+
+class SampledObjective(Objective):
+    def sampled(self, head: Head, features: Tensor, by_label: Tensor, target: Tensor, known: Tensor | None) -> Tensor:
+        """The same for masked sigmoids on a CPU, without the logits that no term looks at.
+
+        `by_label` stands in for the head's weight, and has shape (members, labels, width).
+        """
+        learned = head.learned(target, known)
+        labels, rows = (learned & ~self.is_common).T.nonzero().T.contiguous()
+
+        bias = head.get_parameter("bias")
+        by_member = features.unflatten(1, (head.members, -1)).transpose(0, 1)
+        common, others = SampledLinear.apply(by_member, by_label, self.columns, labels, rows)
+        common = common + bias.index_select(2, self.columns)
+        others = others + bias[:, 0].index_select(1, labels)
+
+        losses = F.softplus(others * (1 - 2.0 * target[rows, labels]))
+        of_others = losses.new_zeros(head.members, len(target)).index_add(1, rows, losses)
+        return of_others + self.of_common(common, target, learned, known) if self.marginal_weight else of_others
 
 
 class SampledLinear(torch.autograd.Function):

@@ -1,22 +1,28 @@
-"""The one call that gives a batch's predictions."""
+"""From raw inputs to a batch's predictions."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
+from .._util import limits
+from .._util.checks import check_count
 from .._util.devices import evaluating, full_precision, to_device
 from ..batch import Precomputed
 from ..costs import PerLabel
-from ..data.rows import take
-from ..decoding.branches import Branches
+from ..data.hugging_face import as_frame_if_table
+from ..data.rows import Rows, take
+from ..decoding.branches import Branches, Labels
 from ..decoding.predictions import DensePredictions, Predictions
-from ..heads.shared import SharedHead
-from ..inputs.own import Prepared
-
-if TYPE_CHECKING:
-    from .classifier import HierarchicalClassifier
+from ..errors import InputError
+from ..inputs import kind_of
+from ..inputs.base import require_input
+from ..inputs.own import FunctionPreprocessor, Prepared, is_prepared
+from ..inputs.pretrained import find_preparation
+from ..model import HierarchicalClassifier
+from ..scorers.shared_head.head import SharedHead
 
 BATCH_CELLS = 1 << 21
 MOST_LISTED_MISS_COST = 1e6
@@ -29,7 +35,7 @@ class Predictor:
         miss_cost: With `rule` and `options`, as in `model.decode`.
         k: How many ranked labels are needed.
         min_marginal: Labels above it are needed, whatever the decoding.
-        branches: To answer from.
+        only: With `exclude`, the branches to answer from.
         needs_all: Whether every label's probability is needed.
 
     Attributes:
@@ -39,25 +45,25 @@ class Predictor:
 
     def __init__(
         self,
-        model: "HierarchicalClassifier",
+        model: HierarchicalClassifier,
         miss_cost: PerLabel | str | None = None,
         rule: str | None = None,
         *,
         k: int = 0,
         min_marginal: float = 1.0,
-        branches: Branches | None = None,
+        only: Labels = None,
+        exclude: Labels = None,
         batch_size: int | None = None,
         needs_all: bool = False,
         **options: Any,
     ) -> None:
         self.model = model
-        self.k = k
-        self.branches = branches
+        self.k = min(check_count(k, "k"), len(model.hierarchy))
+        self.branches = Branches(model.hierarchy, only, exclude) if only or exclude else None
         self.decoding: dict[str, Any] = {"miss_cost": model.resolve_miss_cost(miss_cost), "rule": rule or model.rule}
 
-        is_plain = not (branches or needs_all) and all(
-            options[name] is None for name in options.keys() - {"time_limit"}
-        )
+        has_options = any(options[name] is not None for name in options.keys() - {"time_limit"})
+        is_plain = not (self.branches or needs_all or has_options)
         self.lists_labels = is_plain and _can_list(model) and self._goes_by_threshold()
         self.min_marginal = min(min_marginal, 1 / (1 + self.decoding["miss_cost"])) if self.lists_labels else 0.0
 
@@ -119,9 +125,21 @@ class Predictor:
             else:
                 yield part, preprocessor.of_inputs(part)
 
-    def probs(self, inputs: Any) -> Tensor:
+    def names(self, raw: Any, most_specific: bool) -> list[list[str]]:
+        batches = self.in_batches(accept(self.model, raw))
+        rows = (row for found in batches for row in found.chosen(found.decode(**self.decoding), most_specific))
+        return [[self.model.hierarchy.names[label] for label, _ in row] for row in rows]
+
+    def ranking(self, raw: Any) -> list[list[tuple[str, float]]]:
+        rows = (row for found in self.in_batches(accept(self.model, raw)) for row in found.ranked(self.k))
+        return [[(self.model.hierarchy.names[label], probability) for label, probability in row] for row in rows]
+
+    def probs(self, raw: Any) -> Tensor:
         """Of all labels, on the model's device."""
         model = self.model
+        inputs = accept(model, raw)
+        limits.check_dense(inputs.shape[0], len(model.hierarchy))
+
         with evaluating(model):
             batches = [model(to_device(x, model.device)) for _, x in self.input_batches(inputs)]
         return torch.cat([model.slope.new_zeros(0, len(model.hierarchy)), *batches])
@@ -137,7 +155,7 @@ class Predictor:
             return found
 
         # Below every candidate, so that the ranking starts the same for any k.
-        probabilities, labels = to_device(backbone.likeliest(x, min(self.k, len(found.hierarchy))), torch.device("cpu"))
+        probabilities, labels = to_device(backbone.likeliest(x, self.k), torch.device("cpu"))
         least = found.specific.masked_fill(~is_candidate, 1).amin(1, keepdim=True)
         return found.with_tail(probabilities * least, labels)
 
@@ -157,6 +175,58 @@ class Predictor:
         return max(1, min(most, int(BATCH_CELLS / cells)))
 
 
-def _can_list(model: "HierarchicalClassifier") -> bool:
+def _can_list(model: HierarchicalClassifier) -> bool:
     is_on_kernels = model.device.type == "cpu" and model.slope.dtype == torch.float32
     return isinstance(model.head, SharedHead) and model.head.lists_labels and is_on_kernels
+
+
+def accept(model: HierarchicalClassifier, raw: Any) -> Any:
+    """Check what `predict` is given, and give it the form that readers return."""
+    if is_prepared(raw):
+        return Prepared.of(raw, model.slope.dtype)
+
+    find_preparation(model)
+    schema = model.schema
+    raw = as_frame_if_table(raw, schema.columns if schema else ())
+    records = [raw] if isinstance(raw, dict) else raw
+    if schema and isinstance(records, list) and records and isinstance(records[0], dict):
+        raw = kind_of(schema).select_records(records, schema)
+    elif schema and isinstance(raw, pd.DataFrame):
+        raw = kind_of(schema).select(raw, schema)
+
+    if model.preprocessor is None:
+        return Prepared.of(raw, model.slope.dtype)
+    inputs = model.preprocessor.accept(raw)
+    if schema and model.preprocessor.reads_files:
+        require_input(kind_of(schema).lacks_input(inputs, schema))
+    return inputs
+
+
+def prepare(model: HierarchicalClassifier, raw: Any, augment: bool) -> Any:
+    if isinstance(model.preprocessor, FunctionPreprocessor) and model.schema is None:
+        model.schema = model.preprocessor.learn_from(raw)
+
+    inputs = accept(model, raw)
+    if isinstance(inputs, Prepared):
+        return inputs.x
+    return model.preprocessor.batch(model.preprocessor.prepare(inputs), augment)
+
+
+def adopt_schema(model: HierarchicalClassifier, rows: Rows) -> None:
+    """A model that was built in Python takes the columns of the first rows that it meets."""
+    find_preparation(model)
+    if model.schema is not None:
+        return
+
+    if isinstance(model.preprocessor, FunctionPreprocessor):
+        model.preprocessor.takes_images = rows.schema.kind == "image"
+    check_fits(model, take(rows.inputs, slice(1)))
+    model.schema = rows.schema
+
+
+def check_fits(model: HierarchicalClassifier, raw: Any) -> None:
+    """Only running a backbone of the user's own can show whether it takes these inputs."""
+    try:
+        model.predict_probs(raw)
+    except (RuntimeError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"the model's backbone cannot take these inputs: {error}") from error

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .base import HeldOut
+from ...heads.base import HeldOut
 
 LOG_SLOPES = (-2.0, 2.0)
 SHIFTS = (-3.0, 3.0)

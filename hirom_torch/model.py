@@ -1,0 +1,436 @@
+"""The module: a backbone, a head, ancestor products and a decoder.
+
+Saving, files and raw inputs are built on top of it, so the methods that offer them import them when they are called.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import cached_property
+from os import PathLike
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor, nn
+
+from . import backbones
+from ._util.checks import check_probabilities, checks_on_host_only
+from ._util.devices import full_precision, map_tensors, to_device
+from .batch import Precomputed, both_known, check_known, check_weights
+from .costs import PerLabel, check_miss_cost, per_label
+from .decoding import decode, default_rule
+from .decoding.branches import Labels
+from .decoding.rules import RuleOptions
+from .errors import InputError
+from .heads import Head, HeadChoice, make_head
+from .hierarchy import Hierarchy
+
+
+class HierarchicalClassifier(nn.Module):
+    """Maps inputs to each label's probability given its parents, and those to label sets.
+
+    Args:
+        backbone: Any module that returns (rows, width) features.
+        hierarchy: The labels, and the rule for their marginals.
+        width: The backbone's output width, if neither its `out_features` nor its last layer shows it.
+        miss_cost: What `decode` uses unless told otherwise.
+        preprocessor: Turns what `predict` is given into what the backbone takes.
+        unknown_below: Whether a target that stops at an inner label says nothing about its children.
+        head: A name in `hirom_torch.heads.HEADS`, a `Head`, or its class. Default: masked sigmoids.
+        exclusive: Whether each row has one path, for which the default head is a softmax.
+        members: How many members' features the backbone returns side by side. Default: 1, or that of an `MLP`.
+        prepare: In place of `preprocessor`, a function from a list of texts, images or records to what the backbone
+            takes. Default: the backbone's own `prepare`, or the tokenizer or processor of a Hugging Face model.
+
+    Attributes:
+        miss_cost: The default. Set it to a dictionary or a vector to give labels their own, as `label_miss_costs`.
+        costs: What each label's mistakes weigh. Set it to a dictionary or a vector to change them.
+        miss_costs: Named miss costs. `fit` and `calibrate` store `balanced` and `best_f1`.
+        excess: Under the product over all ancestors of a DAG, how much more often each label was true on
+            held-out rows than its marginal said. Otherwise zero.
+        label_counts: Per label, the training rows that have it and those that its head learned from.
+        rule: What `decode` uses unless told otherwise: `hirom`, or `one_path` for an exclusive model. `fit` takes
+            `non_empty` where rows always have a label.
+        acceptance: The thresholds behind `accepted` and `safe_label`, from `diagnose` with a precision.
+        familiarity: What gives each answer its `familiarity`. `fit` and `calibrate` make it.
+        settings: How it was fitted, for people to read.
+
+    >>> own = hr.HierarchicalClassifier(torch.nn.Linear(8, 16), h)
+    >>> x = torch.randn(1, 8)
+    >>> own.loss(x, target).backward()
+    >>> own.decode(own(x), miss_cost=5).shape
+    torch.Size([1, 4])
+    """
+
+    slope: Tensor
+    shift: Tensor
+    excess: Tensor
+    label_counts: Tensor
+    _has_checked_on_device = False
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        hierarchy: Hierarchy,
+        width: int | None = None,
+        *,
+        miss_cost: float = 1.0,
+        preprocessor: Any = None,
+        unknown_below: bool = False,
+        head: HeadChoice | None = None,
+        exclusive: bool = False,
+        members: int | None = None,
+        prepare: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.width = int(width or backbones.output_width(backbone))
+        self.unknown_below = bool(unknown_below)
+
+        # Released state dicts have the head's weights under this name.
+        head = ("softmax" if exclusive else "sigmoid") if head is None else head
+        self.heads = make_head(head, hierarchy, self.width, int(members or backbones.members_of(backbone)))
+        self.hierarchy = self.head.hierarchy
+        if exclusive and not self.exclusive:
+            raise InputError(f"exclusive needs a head that gives each row one path; found {type(self.head).__name__}")
+
+        self.register_buffer("slope", torch.ones(self.head.out_features))
+        self.register_buffer("shift", torch.zeros(self.head.out_features))
+        self.register_buffer("excess", torch.zeros(len(hierarchy)))
+        self.register_buffer("label_counts", torch.zeros(2, len(hierarchy), dtype=torch.int64))
+
+        self.label_miss_costs: dict[str, float] = {}
+        self.miss_costs: dict[str, float] = {}
+        self.miss_cost = miss_cost
+        self.rule = default_rule(self.hierarchy)
+
+        self.preprocessor = preprocessor
+        if prepare := prepare or (None if preprocessor else getattr(backbone, "prepare", None)):
+            from .inputs import FunctionPreprocessor
+
+            self.preprocessor = FunctionPreprocessor(prepare)
+
+        self.schema: Any = None
+        self.acceptance: Any = None
+        self.familiarity: Any = None
+        self.rehearsal: Any = None  # centres of the training rows' features, for updates
+        self.settings: dict[str, Any] = {}
+
+    def forward(
+        self,
+        x: Any = None,
+        labels: Tensor | None = None,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+    ) -> Any:
+        """Each label's probability given its parents.
+
+        Args:
+            x: What the backbone takes.
+            labels: With the arguments that follow it, what the `Trainer` of transformers passes: closed label sets.
+            input_ids: With `attention_mask` and `token_type_ids`, a tokenizer's tensors in place of `x`.
+            pixel_values: An image processor's tensor in place of `x`.
+
+        Returns:
+            Calibrated `probs` of shape (..., labels), in float32 or wider. For the `Trainer`'s arguments, a dictionary
+            of `probs` and, if there are `labels`, the `loss`.
+        """
+        if x is not None and labels is None:
+            return self.head.probs(self.calibrated(self.outputs(x)))
+
+        tokens = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids}
+        tokens = {name: tensor for name, tensor in tokens.items() if tensor is not None}
+        features = Precomputed(self.features(next((own for own in (x, pixel_values) if own is not None), tokens)))
+
+        found = {} if labels is None else {"loss": self.loss(features, labels)}
+        return found | {"probs": self.head.probs(self.calibrated(self.outputs(features)))}
+
+    def loss(self, x: Any, target: Tensor, weights: Tensor | None = None, known: Tensor | None = None) -> Tensor:
+        """The negative log-likelihood of the rows' label sets, averaged over rows and ensemble members.
+
+        Args:
+            x: What the backbone takes.
+            target: Closed label sets of shape (rows, labels), on the CPU or the model's device. On a device only
+                the first batch is checked, since each check makes the host wait.
+            weights: Of shape (rows,).
+            known: Of the target's shape. Cells where it is False teach nothing.
+
+        Returns:
+            One number, to call `backward` on.
+        """
+        features = self.features(x)
+        with full_precision(self.device):
+            outputs = self.calibrated(self.head.member_outputs(features))
+
+        with checks_on_host_only() if self._has_checked_on_device else nullcontext():
+            target = self.head.checked(target)
+            weights = None if weights is None else check_weights(weights, target)
+            known = None if known is None else check_known(known, target)
+        if not target.is_cpu:
+            self._has_checked_on_device = True
+
+        if outputs.shape[1:-1] != target.shape[:-1]:
+            shapes = f"{(*outputs.shape[1:-1], len(self.hierarchy))} and {tuple(target.shape)}"
+            raise InputError(f"probs and target must have the same shape; found {shapes}")
+
+        target, weights, known = to_device((target, weights, known), self.device)
+        return self.head.mean_loss(self.head.loss(outputs, target, self.known(target, known)), weights)
+
+    def marginals(self, probs: Tensor) -> Tensor:
+        """`hr.marginals` under the model's own rule.
+
+        Args:
+            probs: Conditional probabilities, of shape (..., labels).
+
+        Returns:
+            Each label's probability outright, of shape (..., labels).
+        """
+        return self.head.graph.marginals(check_probabilities(probs, "probs", len(self.hierarchy)))
+
+    def decode(
+        self,
+        probs: Tensor,
+        miss_cost: PerLabel | str | None = None,
+        max_labels: int | None = None,
+        rule: str | None = None,
+        **options: Unpack[RuleOptions],
+    ) -> Tensor:
+        """`hr.decode` with the model's own miss cost and rule.
+
+        Args:
+            probs: Conditional probabilities, of shape (..., labels).
+            miss_cost: A number, one per label, or a name in `miss_costs`. Default: the model's own.
+            max_labels: The most labels in a row, ancestors included.
+            rule: As in `hr.decode`. Default: the model's own.
+            options: Further arguments of `hr.decode`.
+
+        Returns:
+            Closed label sets: `bool` of shape (..., labels).
+        """
+        miss_cost = self.resolve_miss_cost(miss_cost)
+        return decode(probs, self.hierarchy, miss_cost, max_labels, rule or self.rule, **options)
+
+    def logits(self, x: Any) -> Tensor:
+        """The log-odds of what `forward` returns."""
+        return self.head.logits(self.calibrated(self.outputs(x)))
+
+    def outputs(self, x: Any, fold: Tensor | None = None) -> Tensor:
+        """The head's uncalibrated outputs; with `fold`, from the members that did not learn from these rows."""
+        features = self.features(x)
+        with full_precision(self.device):
+            return self.head(features, self.head.checked_fold(fold))
+
+    def features(self, x: Any) -> Any:
+        """What the backbone hands to the head, in float32 or wider."""
+        if isinstance(x, Precomputed):
+            return x.features
+
+        x = x if self.slope.is_cpu else to_device(x, self.device)
+        if self.slope.dtype != torch.float32:  # as after `model.bfloat16()`
+            x = map_tensors(lambda part: part.to(self.slope.dtype) if part.is_floating_point() else part, x)
+
+        is_bare = backbones.is_from_transformers(self.backbone)
+        features = backbones.bare_features(self.backbone, x) if is_bare else self.backbone(x)
+        return self.head.checked_features(features)
+
+    def calibrated(self, logits: Tensor) -> Tensor:
+        return torch.addcmul(self.shift, logits, self.slope)
+
+    def reset_calibration(self) -> None:
+        self.slope.fill_(1)
+        self.shift.fill_(0)
+        self.excess.fill_(0)
+        self.acceptance = None
+
+    def known(self, target: Tensor, mask: Tensor | None = None) -> Tensor | None:
+        """Where a target's truth is known, by `unknown_below` and by a batch's own mask; None for everywhere."""
+        return both_known(self.head.graph_for(target).known(target) if self.unknown_below else None, mask)
+
+    @property
+    def head(self) -> Head:
+        return self.heads
+
+    @property
+    def exclusive(self) -> bool:
+        return self.hierarchy.is_exclusive
+
+    @property
+    def device(self) -> torch.device:
+        return self.slope.device
+
+    @property
+    def training_rows(self) -> int:
+        """0 for a model that was not told its label counts."""
+        return int(self.label_counts[1, 0])
+
+    @property
+    def miss_cost(self) -> float:
+        return self._miss_cost
+
+    @miss_cost.setter
+    def miss_cost(self, value: PerLabel | str) -> None:
+        found = self.resolve_miss_cost(value)
+        if isinstance(found, float):
+            self._miss_cost = found
+            return
+
+        self.label_miss_costs = _differing(found, self._miss_cost, self.hierarchy)
+        self.acceptance = None
+
+    @property
+    def costs(self) -> Tensor:
+        return self.hierarchy.costs
+
+    @costs.setter
+    def costs(self, value: PerLabel | None) -> None:
+        shares = self.hierarchy.replace(costs=None).costs
+        found = shares if value is None else per_label(value, "costs", self.hierarchy, shares)
+        self.hierarchy = self.head.hierarchy = self.hierarchy.replace(costs=_differing(found, shares, self.hierarchy))
+        self.acceptance = None
+
+    def resolve_miss_cost(self, miss_cost: PerLabel | str | None) -> float | Tensor:
+        if miss_cost is None and not self.label_miss_costs:
+            return self._miss_cost
+
+        miss_cost = self.label_miss_costs if miss_cost is None else miss_cost
+
+        if isinstance(miss_cost, str):
+            if miss_cost not in self.miss_costs:
+                names = " or ".join(["a number", *self.miss_costs])
+                raise InputError(f"for this model miss_cost must be {names}; found {miss_cost!r}")
+            return self.miss_costs[miss_cost]
+
+        for_other_labels = self._miss_cost if isinstance(miss_cost, Mapping) else 1
+        return check_miss_cost(miss_cost, self.hierarchy, for_other_labels)
+
+    def extra_repr(self) -> str:
+        return f"{self.hierarchy!r}, miss_cost={self.miss_cost:.4g}"
+
+    @classmethod
+    def from_pretrained(
+        cls, name: str, hierarchy: Hierarchy, *, lora_rank: int | None = None, **options: Any
+    ) -> "HierarchicalClassifier":
+        """A pretrained encoder under a new head, with the encoder's own preparation of texts or images.
+
+        Args:
+            name: Any name of a pretrained backbone that `fit` takes.
+            hierarchy: The labels.
+            lora_rank: Train only LoRA's adapters of this rank, and the head. `save` merges them in.
+            options: `pretrained`, `image_size`, `augment`, `max_tokens`, `pooling` and `prefix`, as in `fit`; `kind`,
+                if a model for both images and texts is to read `text`; and the arguments of the constructor.
+
+        Returns:
+            The model, in training mode.
+        """
+        from .inputs.pretrained import pretrained_model
+
+        return pretrained_model(cls, name, hierarchy, lora_rank, options)
+
+    def predict(
+        self,
+        raw: Any,
+        *,
+        most_specific: bool = True,
+        only: Labels = None,
+        exclude: Labels = None,
+        miss_cost: PerLabel | str | None = None,
+        max_labels: int | None = None,
+        rule: str | None = None,
+        **options: Unpack[RuleOptions],
+    ) -> list[list[str]]:
+        """From raw inputs to label names.
+
+        Args:
+            raw: Texts, sequences, images, an array, a sparse matrix, a table or dictionaries, as in training.
+            most_specific: Whether to leave out the ancestors of other answers.
+            only: Branches to answer from.
+            exclude: Branches never to answer from.
+            miss_cost: A number, one per label, or a name in `miss_costs`. Default: the model's own.
+            max_labels: The most labels in a row, ancestors included.
+            rule: As in `hr.decode`. Default: the model's own.
+            options: Further arguments of `hr.decode`.
+
+        Returns:
+            For each row, its labels in the hierarchy's order.
+
+        >>> model.predict(["green tea"])
+        [['Drinks > Tea']]
+        """
+        from .inference.predictor import Predictor
+
+        predictor = Predictor(self, miss_cost, rule, only=only, exclude=exclude, max_labels=max_labels, **options)
+        return predictor.names(raw, most_specific)
+
+    def rank(
+        self, raw: Any, k: int = 5, *, only: Labels = None, exclude: Labels = None
+    ) -> list[list[tuple[str, float]]]:
+        """Order labels by the probability that each is one of a row's most specific.
+
+        Args:
+            raw: Texts, sequences, images, an array, a sparse matrix, a table or dictionaries, as in training.
+            k: How many labels a row.
+            only: Branches to answer from.
+            exclude: Branches never to answer from.
+
+        Returns:
+            For each row, pairs of a label and that probability, best first.
+
+        >>> model.rank(["green tea"], k=2)[0][0][0]
+        'Drinks > Tea'
+        """
+        from .inference.predictor import Predictor
+
+        return Predictor(self, 1.0, "hirom", k=k, only=only, exclude=exclude).ranking(raw)
+
+    def predict_probs(self, raw: Any) -> Tensor:
+        """From raw inputs to conditional probabilities. A request that memory cannot hold is refused.
+
+        Args:
+            raw: Texts, sequences, images, an array, a sparse matrix, a table or dictionaries, as in training.
+
+        Returns:
+            `probs` of shape (rows, labels), on the model's device.
+        """
+        from .inference.predictor import Predictor
+
+        return Predictor(self, needs_all=True).probs(raw)
+
+    def prepare(self, raw: Any, augment: bool = False) -> Any:
+        """From raw inputs to the batch that the model takes.
+
+        Args:
+            raw: Texts, images or records.
+            augment: Whether images are cropped, mirrored and tinted at random, as for training.
+
+        Returns:
+            A tensor or several, on the CPU. The model moves them to its device.
+        """
+        from .inference.predictor import prepare
+
+        return prepare(self, raw, augment)
+
+    def save(self, folder: str | PathLike) -> None:
+        """Write a model folder that `hr.load` opens. An earlier model there is replaced in one step."""
+        from .storage import save
+
+        save(self, folder)
+
+    @cached_property
+    def provenance(self) -> Any:
+        """Which rows it was fitted on."""
+        from .data.provenance import Provenance
+
+        return Provenance()
+
+
+def require_model(model: Any) -> None:
+    if not isinstance(getattr(model, "head", None), Head):
+        raise InputError(
+            f"the first argument must be a model; found {type(model).__name__}. "
+            "For another classifier's scores, hr.from_scores makes one"
+        )
+
+
+def _differing(values: Tensor, usual: Tensor | float, hierarchy: Hierarchy) -> dict[str, float]:
+    return {hierarchy.names[label]: float(values[label]) for label in (values != usual).nonzero()[:, 0].tolist()}

@@ -1,0 +1,1 @@
+"""The head that weighs the scorers, and its fitting."""
