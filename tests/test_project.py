@@ -4,6 +4,7 @@ import ast
 import importlib
 import inspect
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,15 +16,18 @@ import hirom_torch as hr
 from hirom_torch.fitting.arguments import DATA_OPTIONS, READ_OPTIONS, RECIPE_OPTIONS
 from hirom_torch.fitting.options import FitOptions
 
+from . import samples
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LAYOUT = (ROOT / "docs/development.md").read_text("utf-8").partition("```text\nhirom_torch/\n")[2].partition("```")[0]
 ORDER = ["__init__", *re.findall(r"(?m)^  (\w+)(?:/|\.py)", LAYOUT), "__main__"]
 
 
-def imports(path):
+def imports(path, within_functions=True):
     package = path.relative_to(ROOT).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+    tree = ast.parse(path.read_text("utf-8"))
+    for node in ast.walk(tree) if within_functions else tree.body:
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -45,20 +49,49 @@ def test_only_the_tables_of_names_know_the_label_tree():
     }
     assert {path for path in knowing if not path.startswith("scorers/label_tree/")} == {
         "scorers/__init__.py",
-        "storage/backbones.py",
-        "storage/description.py",
+        "storage/format_2.py",
     }
 
 
 def test_imports_run_one_way():
     for path in ROOT.glob("hirom_torch/**/*.py"):
         layer = Path(path.relative_to(ROOT).parts[1]).stem
-        for top, *inside in imports(path):
+        for top, *inside in imports(path, within_functions=layer != "model"):
             if top == "hirom_torch" and inside[0] != "__version__":
                 assert ORDER.index(inside[0]) <= ORDER.index(layer), f"{path} imports {inside[0]}"
             assert top != "lightning" or layer in ("training", "cli"), path
             assert top != "torchmetrics" or layer == "training" or path.name == "classes.py", path
             assert top != "numba" or path.name == "jit.py", path
+
+
+def modules_loaded_by(program):
+    program += "; import sys; print(*sys.modules)"
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=True)
+    return set(result.stdout.split())
+
+
+def test_the_core_stands_alone():
+    loaded = modules_loaded_by(
+        "import torch, hirom_torch as hr; h = hr.Hierarchy.from_paths(['a > b', 'c']); target = h.encode([['c']]);"
+        "model = hr.HierarchicalClassifier(torch.nn.Linear(3, 4), h); x = torch.ones(1, 3);"
+        "model.loss(x, target).backward(); hr.hierarchical_f1(model.decode(model(x)), target)"
+    )
+    layers = {name.split(".")[1] for name in loaded if name.startswith("hirom_torch.")}
+
+    assert layers <= set(ORDER[: ORDER.index("model") + 1])
+    assert loaded.isdisjoint({"pandas", "pyarrow", "PIL", "lightning", "sklearn"})
+
+
+def test_a_fit_that_makes_no_trainer_loads_no_lightning(tmp_path):
+    samples.texts(60).to_csv(tmp_path / "a.csv", index=False)
+    command = ["fit", "--data.train", str(tmp_path / "a.csv"), "--out", str(tmp_path / "model")]
+    assert "lightning" not in modules_loaded_by(f"from hirom_torch.cli import main; assert not main({command})")
+
+
+def test_no_private_method_of_lightnings_command_line_is_overridden():
+    from hirom_torch.cli.lightning_cli import TrainingCLI
+
+    assert [name for name in vars(TrainingCLI) if re.match("_[a-z]", name)] == []
 
 
 def test_every_public_name_exists_for_programs_and_for_type_checkers():

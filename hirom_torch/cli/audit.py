@@ -1,7 +1,5 @@
 """`hirom audit`, which takes the options of `hirom fit`."""
 
-from dataclasses import replace
-
 import pandas as pd
 from jsonargparse import Namespace
 
@@ -11,12 +9,12 @@ from ..data.options import as_list
 from ..data.rows import Rows
 from ..data.writers import SUFFIXES, check_output, write_records
 from ..diagnostics.reports.page import Page, Picture
-from ..fitting.arguments import read_arguments, trainer_run
+from ..fitting.arguments import trainer_run
 from ..fitting.auditing import FOLDS, audit_rows
 from ..inputs import kind_of
-from ..inputs.reading.training_rows import read_training_rows
 from ..recipe import Recipe
-from .fit import Parser
+from .fit import read_rows
+from .fit_options import plain_parser
 
 LIKELY = 0.9
 SHOWN_ROWS = 100
@@ -27,9 +25,8 @@ def run(arguments: list[str]) -> None:
     check_output(options.out, tuple(suffix for suffix in SUFFIXES if suffix != ".npz") + (".html",))
     refuse_overwriting(options.out, [*as_list(options.data.train), options.data.hierarchy, options.data.labels])
 
-    given = options.data.as_dict() | options.model.as_dict()
-    rows, recipe, _ = read_arguments(given.pop("train"), None, given)
-    table = audit_rows(replace(rows, seed=options.seed_everything), recipe, trainer_run({}, None), options.folds)
+    rows, recipe, _ = read_rows(options)
+    table = audit_rows(rows, recipe, trainer_run({}, None), options.folds)
 
     likely = f"{int((table['score'] > LIKELY).sum()):,} score above {LIKELY}."
     if options.out.lower().endswith(".html"):
@@ -60,14 +57,10 @@ def _write_page(table: pd.DataFrame, rows: Rows, out: str, likely: str) -> None:
 
 
 def _parse(arguments: list[str]) -> Namespace:
-    parser = Parser(prog="hirom audit", description="List the training rows whose labels are probably wrong.")
-    parser.add_argument("--config", action="config", help="A YAML file with these options.")
-    parser.add_argument(
-        "--out", type=str, required=True, help="A .csv, .tsv, .xlsx, .jsonl or .parquet file, or an .html page."
-    )
+    parser = plain_parser("audit", description="List the training rows whose labels are probably wrong.")
+    formats = "A .csv, .tsv, .xlsx, .jsonl or .parquet file, or an .html page."
+    parser.add_argument("--out", type=str, required=True, help=formats)
     parser.add_argument("--folds", type=int, default=FOLDS, help="Each takes one fit.")
-    parser.add_argument("--seed_everything", type=int, default=0, help="For the folds and the fits.")
-    parser.add_function_arguments(read_training_rows, "data")
     parser.add_class_arguments(Recipe, "model", skip={"backbone"})
     parser.add_argument("--model.backbone", type=str | None, help="As in hirom fit.")
     return parser.parse_args(arguments)

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import some
 from ..evaluation.scores import evaluate
+from ..model import HierarchicalClassifier
 from .own_code import open_model
 from .shared import decoding_options, labelled_rows, print_table
 
@@ -34,10 +35,7 @@ RANKING = {
 
 def run(options: Namespace) -> None:
     model = open_model(options.model, options.backbone, options.device)
-    decoding = decoding_options(options, model)
-    rows = labelled_rows(options, model)
-    scoring = {"ignore": options.ignore_labels, "include_seen": bool(options.include_seen)}
-    scores = evaluate(model, rows, **decoding, **scoring, batch_size=options.batch_size)
+    scores = scores_by_options(model, labelled_rows(options, model), options)
 
     if options.json:
         print(json.dumps(scores, indent=2))
@@ -57,6 +55,12 @@ def run(options: Namespace) -> None:
             f"\nLabels unknown to the model: {scores['unknown_labels']:,}, used {scores['unknown_label_uses']:,} "
             "times. Their known ancestors count."
         )
+
+
+def scores_by_options(model: HierarchicalClassifier, rows: Any, options: Any) -> dict[str, Any]:
+    scoring = {"ignore": options.ignore_labels, "include_seen": bool(options.include_seen)}
+    batch_size = getattr(options, "batch_size", None)
+    return evaluate(model, rows, **decoding_options(options, model), **scoring, batch_size=batch_size)
 
 
 def _print_ranking(scores: dict[str, Any], baseline: dict[str, Any]) -> None:

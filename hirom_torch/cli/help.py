@@ -14,7 +14,7 @@ EXAMPLES = {
         "fit --data.train photos/ --out model",
     ],
     "validate": ["validate --config experiment.yaml"],
-    "test": ["test --data.train train.csv --data.test test.csv --out model"],
+    "test": ["test --data.test test.csv --out model"],
     "audit": ["audit --data.train products.csv --out suspects.xlsx"],
     "evaluate": ["evaluate model test.csv"],
     "predict": [
@@ -52,8 +52,8 @@ _MODEL = {
 _CONFIG = {"--config FILE": "a YAML file with these options"}
 _SCORING = {
     "--out DIR": "the model folder",
-    "--data.train FILE": "the rows that the model was fitted on",
     "--ckpt_path FILE": "a checkpoint to score in place of the finished model",
+    "--miss_cost COST": "with the other options of evaluate",
     **_CONFIG,
 }
 
@@ -81,7 +81,7 @@ TRAINING_COMMANDS = {
     ),
     "validate": (
         "score a model or checkpoint on a config's validation rows",
-        {**_SCORING, "--data.val FILE": "default: the rows that fit held out"},
+        {**_SCORING, "--data.train FILE": "the rows of the fit", "--data.val FILE": "default: those it held out"},
     ),
     "test": (
         "score a model or checkpoint on a config's test rows",

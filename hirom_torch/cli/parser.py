@@ -83,14 +83,7 @@ def build_parser(has_short_help: bool = False) -> argparse.ArgumentParser:
         "evaluate", "score a model on labelled rows, beside a baseline that ignores the features", "MODEL FILE"
     )
     _add_model_and_file(evaluate)
-    _add_decoding(evaluate)
-    evaluate.add_argument(
-        "--ignore_labels",
-        type=names,
-        help="labels to leave out of average precision, in place of the three top Gene Ontology terms",
-    )
-    _add_flag(evaluate, "--include_seen", "also score rows that the model saw in training, which flatters it")
-    _add_json(evaluate)
+    add_scoring(evaluate)
 
     predict = command("predict", "label the rows of a file", "MODEL FILE --out FILE")
     _add_model_and_file(predict)
@@ -224,7 +217,15 @@ def _add_reading(parser: _Parser) -> None:
     _add_flag(group, "--skip_unreadable", rare("leave out images that cannot be read"))
 
 
-def _add_decoding(parser: _Parser) -> None:
+def add_scoring(parser: argparse.ArgumentParser) -> None:
+    _add_decoding(parser)
+    ignored = "labels to leave out of average precision, in place of the three top Gene Ontology terms"
+    parser.add_argument("--ignore_labels", type=names, help=ignored)
+    _add_flag(parser, "--include_seen", "also score rows that the model saw in training, which flatters it")
+    _add_json(parser)
+
+
+def _add_decoding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--miss_cost", type=miss_cost, help="a number, balanced or best_f1; default: the model's own")
     parser.add_argument("--max_labels", type=int, help="the most labels in a row, ancestors included")
     parser.add_argument(
@@ -234,7 +235,7 @@ def _add_decoding(parser: _Parser) -> None:
     parser.add_argument("--label_costs", help="a table with the column label, and cost or miss_cost or both")
 
 
-def _add_json(parser: _Parser) -> None:
+def _add_json(parser: argparse.ArgumentParser) -> None:
     _add_flag(parser, "--json", "print JSON in place of a table")
 
 
@@ -244,6 +245,8 @@ def _add_flag(parser: Any, name: str, summary: str) -> None:
 
 def names(text: str) -> list[str]:
     """`[a, b]`, or one name. Every item stays text, so that the id 01 is not the number 1."""
+    if isinstance(text, list):  # a config's parser checks a value again
+        return text
     if not text.lstrip().startswith("["):
         return [text]
     import yaml

@@ -17,7 +17,7 @@ from ..data.rows import relative_weights
 from ..hierarchy.counts import LabelCounts, count_labels
 from ..inputs import CombinedPreprocessor, Fitted, Preprocessor, TablePreprocessor
 from ..inputs.encoding import dense_views, prepare_views
-from ..inputs.training_rows import TrainingRows
+from ..inputs.training_rows import TrainingRows, divide
 from ..recipe import Recipe, Run
 from ..scorers.network import presets
 from ..scorers.network.layers import dense_network, sparse_network
@@ -42,7 +42,7 @@ class Network(NamedTuple):
 
 
 def train_end_to_end(rows: TrainingRows, plan: Plan, fitted: Fitted, run: Run, warm_start: WarmStart | None) -> Learned:
-    from ..training.running import Splits, divide, train  # Lightning is slow to import
+    from ..training.running import Splits, train  # Lightning is slow to import
 
     rows.report_groups()
     plan = replace(plan, device=torch.device("cpu")) if run.forks and plan.recipe.freeze else plan  # before a fork

@@ -45,7 +45,7 @@ def fit_on_loaders(data: Any, hierarchy: Any, recipe: Recipe, run: Run, seed: in
     if recipe.lora_rank:
         merge_lora(model.backbone)
 
-    scored = calibrate_from(model.to(device).eval(), own.val_batches(), recipe.calibrate)
+    scored = calibrate_from(model.to(device).eval(), own.batches("val"), recipe.calibrate)
     record_scores(model, scored.target, recipe, scored)
     return model.cpu()
 
@@ -70,7 +70,7 @@ def _model_for(own: Any, hierarchy: Hierarchy, recipe: Recipe) -> HierarchicalCl
 
 
 def _small_network(own: Any, hierarchy: Hierarchy, recipe: Recipe) -> nn.Module:
-    x = as_batch(next(iter(own.val_batches())), len(hierarchy)).inputs
+    x = as_batch(next(iter(own.batches("val"))), len(hierarchy)).inputs
     if not (isinstance(x, Tensor) and x.ndim == 2 and torch.is_floating_point(x)):
         raise InputError("these batches hold no plain features: name a backbone, or give a module of your own")
     if recipe.backbone == "linear":

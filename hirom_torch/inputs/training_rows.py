@@ -11,7 +11,7 @@ import scipy.sparse
 
 from .._util.progress import log
 from ..data import copies
-from ..data.holding_out import find_groups
+from ..data.holding_out import find_groups, hold_out
 from ..data.provenance import Digest, Provenance, fingerprint, row_digests
 from ..data.rows import Rows
 from ..data.stream import Stream
@@ -21,6 +21,7 @@ from ..hierarchy import Hierarchy
 from . import Preprocessor, kind_of
 
 FEWEST_UNSEEN = 20
+MOST_HELD_OUT = 10_000
 
 
 @dataclass(frozen=True)
@@ -167,3 +168,18 @@ def _shares_a_group(rows: Rows, others: Rows) -> Any:
     if rows.groups is None or others.groups is None or not rows.schema.options.group_column:
         return False
     return pd.Index(rows.groups).isin(set(others.groups) - {""})
+
+
+def divide(rows: TrainingRows) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers of the rows to learn from, and of those held out."""
+    everything = np.arange(len(rows.train))
+    if rows.val:
+        return everything, everything[:0]
+
+    # Never take the only row that shows a label, if others will do.
+    has_one_row = np.bincount(rows.target.indices, minlength=len(rows.hierarchy)) == 1
+    positions = hold_out(rows.groups, rows.seed, rows.target @ has_one_row)
+
+    share = min(rows.val_fraction, MOST_HELD_OUT / len(everything), np.nextafter(positions.max(), 0))
+    is_held = positions <= max(share, positions.min())
+    return everything[~is_held | is_held.all()], everything[is_held]

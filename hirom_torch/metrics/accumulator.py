@@ -1,8 +1,9 @@
-"""Scores added up over batches, for `evaluate` and `diagnose`."""
+"""Scores added up over batches, for training, `evaluate` and `diagnose`."""
 
 import torch
 from torch import Tensor
 
+from .._util.devices import widest_float
 from . import functions as metrics
 
 
@@ -15,11 +16,11 @@ class ScoreAccumulator:
         expected: The marginals of the labels left out and of those predicted, of shape (2, labels).
     """
 
-    def __init__(self, labels: int) -> None:
-        self.rows = torch.zeros((), dtype=torch.float64)
+    def __init__(self, labels: int, device: str | torch.device = "cpu") -> None:
+        self.rows = torch.zeros((), dtype=widest_float(torch.device(device)), device=device)
         self.exact_rows = torch.zeros_like(self.rows)
-        self.outcomes = torch.zeros(3, labels, dtype=torch.float64)
-        self.expected = torch.zeros(2, labels, dtype=torch.float64)
+        self.outcomes = self.rows.new_zeros(3, labels)
+        self.expected = self.rows.new_zeros(2, labels)
 
     def add(
         self, marginals: Tensor, pred: Tensor, target: Tensor, columns: Tensor | None, weights: Tensor | None

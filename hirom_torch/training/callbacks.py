@@ -1,6 +1,5 @@
-"""Early stopping, seeding, checkpoints and progress."""
+"""Early stopping, seeding and checkpoints."""
 
-import math
 import os
 import time
 from pathlib import Path
@@ -8,65 +7,43 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import Callback, Checkpoint, ProgressBar
+from lightning.pytorch.callbacks import Callback, Checkpoint, EarlyStopping
 from torch import Tensor
 
-from .._util.progress import Forecast, log, progress
+from .._util.progress import log
 from ..storage.claiming import BESIDE_LAST, LAST, MARK, is_ours, scratch_for
 from .batches import mix
 
-CHECKS = 10
+PROGRESS = "val_progress"
 
 
-class KeepBest(Callback):
-    """Remembers the last weights that set a record in held-out average precision or loss, and stops early."""
+class StopAtBest(EarlyStopping):
+    """It also goes back to the best weights. They wait in memory, since a fit without a folder writes nothing."""
 
     def __init__(self, patience: int) -> None:
-        self.patience = patience
-        self.state: dict[str, Any] = {
-            "best_score": -1.0,
-            "best_loss": 1e300,
-            "waited": 0,
-            "checked_step": -1,
-            "weights": {},
-        }
+        super().__init__(PROGRESS, patience=patience, mode="max", check_on_train_epoch_end=False)
+        self.weights: dict[str, Tensor] = {}
 
     def on_fit_start(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
-        trainer.should_stop = self.state["waited"] >= self.patience
+        trainer.should_stop = self.wait_count >= self.patience  # a resumed fit may have stopped already
 
     def on_validation_end(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
-        if trainer.sanity_checking or trainer.state.fn != "fit":
-            return
-
-        score = float(trainer.callback_metrics["val_micro_ap"])
-        loss = float(trainer.callback_metrics["val_loss"])
-        self.state["checked_step"] = trainer.global_step
-
-        # A few rows are soon ranked perfectly. While the loss still falls, training is still helping.
-        if score > self.state["best_score"] or loss < self.state["best_loss"]:
-            weights = {name: t.to("cpu", copy=True) for name, t in _changing(task).items()}
-            self.state |= {"waited": 0, "weights": weights}
-            self.state["best_score"] = max(score, self.state["best_score"])
-            self.state["best_loss"] = min(loss, self.state["best_loss"])
-        else:
-            self.state["waited"] += 1
-
-        trainer.should_stop |= trainer.strategy.broadcast(self.state["waited"] >= self.patience)
-
-    def on_train_end(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
-        if self.state["waited"] >= self.patience and trainer.global_step < trainer.estimated_stepping_batches:
-            log.info("Stopped early: %d checks in a row brought no gain. --model.patience allows more.", self.patience)
+        super().on_validation_end(trainer, task)
+        if not self.wait_count:
+            self.weights = {name: tensor.to("cpu", copy=True) for name, tensor in _changing(task).items()}
 
     def on_fit_end(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
-        """Weights from after the last check are not known to be worse, so they stay."""
-        if self.state["checked_step"] == trainer.global_step:
-            task.load_state_dict(self.state["weights"], strict=False)
+        if self.wait_count >= self.patience and trainer.global_step < trainer.estimated_stepping_batches:
+            log.info("Stopped early: %d checks in a row brought no gain. --model.patience allows more.", self.patience)
+        if self.wait_count:
+            task.load_state_dict(self.weights, strict=False)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.state
+        return super().state_dict() | {"weights": self.weights}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.state = state_dict
+        super().load_state_dict(state_dict | {"patience": self.patience})
+        self.weights = state_dict["weights"]
 
 
 class SeedEachEpoch(Callback):
@@ -80,7 +57,10 @@ class SeedEachEpoch(Callback):
 
 
 class LastCheckpoint(Checkpoint):
-    """Replaces one checkpoint at the end of an epoch, if the last is at least `seconds` old."""
+    """Replaces one checkpoint at the end of an epoch, if the last is at least `seconds` old.
+
+    `ModelCheckpoint` goes by time only within an epoch, from where a resumed fit would not repeat the same steps.
+    """
 
     def __init__(self, folder: Path, seconds: float) -> None:
         self.folder = folder
@@ -109,49 +89,6 @@ class LastCheckpoint(Checkpoint):
         is_wanted = any(getattr(callback, "save_last", False) for callback in trainer.checkpoint_callbacks)
         is_taken = is_wanted or (self.folder / BESIDE_LAST).exists() or (last.exists() and not is_ours(last))
         return self.folder / BESIDE_LAST if is_taken else last
-
-
-class SpreadChecks(Callback):
-    """Scores the held-out rows after each tenth of the epochs, so that `patience` is a share of the run."""
-
-    def on_train_epoch_start(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
-        epochs = max(trainer.max_epochs or 1, 1)
-        if trainer.max_steps > 0:
-            batches = trainer.estimated_stepping_batches * trainer.accumulate_grad_batches
-            epochs = math.ceil(batches / trainer.num_training_batches)
-
-        done = trainer.current_epoch + 1
-        ends_a_tenth = done * CHECKS // epochs > (done - 1) * CHECKS // epochs
-
-        # Lightning validates after the epochs whose number is a multiple of this.
-        trainer.check_val_every_n_epoch = 1 if ends_a_tenth else done + 1
-
-
-class StepBar(ProgressBar):
-    """One bar for the whole run, on standard error."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.enabled = True
-
-    def disable(self) -> None:
-        self.enabled = False
-
-    def enable(self) -> None:
-        self.enabled = True
-
-    def on_train_start(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
-        total = trainer.estimated_stepping_batches
-        self.bar = progress("Training", total=total, initial=trainer.global_step, disable=not self.enabled)
-        self.forecast = Forecast("Training", total - trainer.global_step)
-
-    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any, **__: Any) -> None:
-        self.bar.set_postfix(epoch=trainer.current_epoch + 1, refresh=False, **trainer.progress_bar_metrics)
-        self.bar.update(trainer.global_step - self.bar.n)
-        self.forecast.advance(1 / trainer.accumulate_grad_batches)
-
-    def on_train_end(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
-        self.bar.close()
 
 
 def _changing(task: pl.LightningModule) -> dict[str, Tensor]:

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from ..costs import prices
 from ..decoding.on_graph import GraphDecoder, can_decode_on_graph
 from ..errors import InputError
 from ..functional import check_closed
-from ..metrics import classes
-from ..metrics.accumulator import where_known
+from ..metrics.accumulator import ScoreAccumulator, where_known
 from ..metrics.cafa import go_roots
+from ..metrics.classes import MicroAP
+from ..metrics.functions import weighted
 from ..model import HierarchicalClassifier
 
 
@@ -22,22 +24,10 @@ class HeldOutScores:
         hierarchy = model.hierarchy
         miss_cost = model.resolve_miss_cost(None)
         self.model = model
-        self.of_sets = {
-            "hmc_loss": classes.HMCLoss(hierarchy, miss_cost),
-            "false_negative_cost": classes.HMCLoss(hierarchy, miss_cost, "false_negative"),
-            "false_positive_cost": classes.HMCLoss(hierarchy, miss_cost, "false_positive"),
-            "precision": classes.HierarchicalPrecision(hierarchy),
-            "recall": classes.HierarchicalRecall(hierarchy),
-            "micro_f1": classes.HierarchicalF1(hierarchy),
-            "macro_f1": classes.MacroF1(hierarchy),
-        }
-        self.risk = classes.Risk(hierarchy, miss_cost)
-        self.micro_ap = classes.MicroAP(hierarchy, go_roots(hierarchy))
-
-        self.metrics = {**self.of_sets, "risk": self.risk, "micro_ap": self.micro_ap}
-        for metric in self.metrics.values():
-            metric.to(model.device)
-        self.sums = torch.zeros(5, device=model.device)
+        self.prices = prices(hierarchy, torch.device("cpu"), miss_cost)
+        self.sums = ScoreAccumulator(len(hierarchy), model.device)
+        self.micro_ap = MicroAP(hierarchy, go_roots(hierarchy)).to(model.device)
+        self.loss = torch.zeros((), device=model.device)
 
         self.decoder = None
         if model.device.type != "cpu" and can_decode_on_graph(hierarchy, miss_cost, model.rule):
@@ -49,32 +39,25 @@ class HeldOutScores:
         check_closed(target, graph)
         known = model.known(target, mask)
 
-        is_nan = outputs.isnan()
-        outputs = outputs.masked_fill(is_nan, 0)
-        losses = model.head.loss(outputs, target, known)
-        weights = torch.ones_like(losses) if weights is None else weights
+        losses = weighted(model.head.loss(outputs, target, known)[:, None], weights)
+        self.loss += losses.sum().masked_fill(outputs.isnan().any(), torch.nan)
 
-        probs = model.head.probs(outputs)
+        probs = model.head.probs(outputs.nan_to_num())
         pred = where_known(self.decoder(probs, graph) if self.decoder else model.decode(probs), known)
         marginals = where_known(graph.marginals(probs), known)
         target = where_known(target, known)
 
-        for metric in self.of_sets.values():
-            metric.update(pred, target, weights)
-        self.risk.update(pred, marginals, weights)
+        self.sums.add(marginals, pred, target, None, weights)
         self.micro_ap.update(marginals, target, weights)
 
-        counted = [losses * weights, weights, is_nan, pred.sum(1) * weights, (pred == target).all(1) * weights]
-        self.sums += torch.stack([values.sum().to(self.sums) for values in counted])
-
     def compute(self, strategy: pl.strategies.Strategy) -> dict[str, float]:
-        loss, weight, nans, labels, exact_rows = strategy.reduce(self.sums, reduce_op="sum").tolist()
-        if nans:
+        for total in (self.loss, *vars(self.sums).values()):
+            total.copy_(strategy.reduce(total, reduce_op="sum"))
+        if self.loss.isnan():
             raise InputError("training diverged: the model's output is NaN. Try a lower lr")
 
-        weight = weight or 1
-        own = {"loss": loss / weight, "labels_per_row": labels / weight, "exact_match": exact_rows / weight}
-        return own | {name: float(metric.compute()) for name, metric in self.metrics.items()}
+        loss = float(self.loss) / (float(self.sums.rows) or 1)
+        return {"loss": loss, "micro_ap": float(self.micro_ap.compute()), **self.sums.scores(*self.prices)}
 
 
 def own_rows(loader: Any) -> int:

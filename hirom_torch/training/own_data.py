@@ -34,7 +34,7 @@ class OwnData:
     @property
     def hierarchy(self) -> Any:
         if getattr(self.module, "hierarchy", None) is None:
-            self._set_up()
+            self._set_up("fit")
         if (found := getattr(self.module, "hierarchy", None)) is None:
             raise InputError(
                 "the labels are not known: give the DataModule an attribute hierarchy, or name a file with "
@@ -46,18 +46,22 @@ class OwnData:
         if not is_overridden(hook, self.module):
             raise InputError(f"{type(self.module).__name__} needs a {hook} {purpose}")
 
-    def val_batches(self) -> Iterator[Any]:
-        """Of all its validation loaders, one after the other."""
+    def batches(self, stage: str) -> Iterator[Any]:
+        """Of all its loaders for `val`, `test` or `predict`, one after the other."""
+        if stage != "val":
+            self.require(f"{stage}_dataloader", f"to {stage}")
+            self._set_up(stage)
+
         try:
-            loaders = self.module.val_dataloader()
+            loaders = getattr(self.module, f"{stage}_dataloader")()
         except (AttributeError, TypeError):  # `setup` has not run yet, or only in the Trainer's own processes
-            self._set_up()
-            loaders = self.module.val_dataloader()
+            self._set_up("fit")
+            loaders = getattr(self.module, f"{stage}_dataloader")()
 
         for loader in CombinedLoader(loaders).flattened:
             for batch in loader:
                 yield self.module.on_after_batch_transfer(self.module.on_before_batch_transfer(batch, 0), 0)
 
-    def _set_up(self) -> None:
+    def _set_up(self, stage: str) -> None:
         self.module.prepare_data()
-        self.module.setup("fit")
+        self.module.setup(stage)

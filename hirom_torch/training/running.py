@@ -17,15 +17,16 @@ from .._util.progress import log
 from ..errors import InputError
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
-from .callbacks import CHECKS, KeepBest, SeedEachEpoch
+from .callbacks import SeedEachEpoch, StopAtBest
 from .data import DataModule
-from .splits import Splits, divide
+from .splits import Splits
 from .task import Task
-from .trainer import duration, honest_exits, is_watched, own_callbacks, placement, quiet_lightning, trainer_options
+from .trainer import CHECKS, duration, honest_exits, own_callbacks, placement, quiet_lightning, trainer_options
 
-__all__ = ["Splits", "divide", "run_trainer", "train"]
+__all__ = ["Splits", "run_trainer", "train"]
 
 SMALLEST_SHARE = 16  # rows of a batch for one process; with fewer, BatchNorm suffers and a GPU idles
+LOSS_WEIGHT = 0.01  # of its logarithm, beside average precision
 TASK_OPTIONS = ("lr", "weight_decay", "backbone_lr", "marginal_weight", "brier_weight", "embedding_eps")
 
 
@@ -39,6 +40,11 @@ class FitTask(Task):
 
         training, *validation = fingerprints
         self.rows_identity = {"training rows": training, "validation rows": validation[0] if validation else "held out"}
+
+    def log_scores(self, stage: str, scores: dict[str, float], suffix: str) -> None:
+        """A few rows are soon ranked perfectly. While the loss still falls, training is still helping."""
+        progress = scores["micro_ap"] - LOSS_WEIGHT * math.log(scores["loss"] + 1e-12)
+        super().log_scores(stage, scores | {"progress": progress}, suffix)
 
     def on_fit_end(self) -> None:
         if self.out and not self.trainer.global_step and (self.out / storage.MANIFEST).exists():
@@ -74,20 +80,24 @@ def run_trainer(
     steps_per_epoch: int = sys.maxsize,
     fingerprints: Sequence[str] = ("the user's loader",),
 ) -> None:
-    length = duration(run.trainer, recipe.epochs or 1, asked_for.epochs is not None, steps_per_epoch)
+    length = duration(run, recipe.epochs or 1, asked_for.epochs is not None, steps_per_epoch)
     given = length | run.trainer | placement(_is_fine_tuning(recipe), run.trainer)
     model.settings |= {"epochs": given["max_epochs"], "lr": recipe.lr}
 
     callbacks: list[pl.Callback] = [SeedEachEpoch(model.provenance.seed or 0)]
     if not given.get("barebones"):  # which logs no scores
-        callbacks.append(KeepBest(_patience(recipe, run, given)))
+        callbacks.append(StopAtBest(_patience(recipe, run, given)))
     options = trainer_options(given, run, callbacks, _is_fine_tuning(recipe), device)
 
     chosen = {name: getattr(recipe, name) for name in TASK_OPTIONS}
     task = FitTask(model, fingerprints, run, **{name: value for name, value in chosen.items() if value is not None})
 
     with quiet_lightning():
-        trainer = make_trainer(options)
+        try:
+            trainer = pl.Trainer(**options)
+        except (MisconfigurationException, ValueError, RuntimeError) as error:
+            raise InputError(str(error)) from None
+
         if run.on_trainer:
             run.on_trainer(trainer)
         try:
@@ -106,14 +116,9 @@ def _patience(recipe: Recipe, run: Run, given: dict[str, Any]) -> int:
     has_own_rule = "max_steps" in given or any(isinstance(callback, EarlyStopping) for callback in own_callbacks(run))
     if has_own_rule and recipe.patience == Recipe.patience:
         return sys.maxsize
-    return recipe.patience * (max(1, given["max_epochs"] // CHECKS) if is_watched(run) else 1)
 
-
-def make_trainer(options: dict[str, Any]) -> pl.Trainer:
-    try:
-        return pl.Trainer(**options)
-    except (MisconfigurationException, ValueError, RuntimeError) as error:
-        raise InputError(str(error)) from None
+    checks = given["max_epochs"] / (given["check_val_every_n_epoch"] or 1)
+    return round(recipe.patience * max(1, checks / CHECKS))
 
 
 def shared_among(

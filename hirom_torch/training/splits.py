@@ -10,34 +10,17 @@ import scipy.sparse
 import torch
 
 from ..backbones import Composite
-from ..data.holding_out import hold_out
 from ..data.rows import Rows
 from ..data.targets import encode_targets, encode_unknown
 from ..errors import InputError
 from ..inference.predictor import Predictor
 from ..inputs import CombinedPreprocessor
 from ..inputs.encoding import as_views, prepare_views
-from ..inputs.training_rows import TrainingRows
+from ..inputs.training_rows import TrainingRows, divide
 from ..model import HierarchicalClassifier
 from .batches import CAN_FORK, Split
 
 MOST_WORKERS = 8
-MOST_HELD_OUT = 10_000
-
-
-def divide(rows: TrainingRows) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers of the rows to learn from, and of those held out."""
-    everything = np.arange(len(rows.train))
-    if rows.val:
-        return everything, everything[:0]
-
-    # Never take the only row that shows a label, if others will do.
-    has_one_row = np.bincount(rows.target.indices, minlength=len(rows.hierarchy)) == 1
-    positions = hold_out(rows.groups, rows.seed, rows.target @ has_one_row)
-
-    share = min(rows.val_fraction, MOST_HELD_OUT / len(everything), np.nextafter(positions.max(), 0))
-    is_held = positions <= max(share, positions.min())
-    return everything[~is_held | is_held.all()], everything[is_held]
 
 
 class Splits:

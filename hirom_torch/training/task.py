@@ -163,10 +163,10 @@ class Task(pl.LightningModule):
         self._start_scores(self.trainer.test_dataloaders)
 
     def on_validation_epoch_end(self) -> None:
-        self._log_scores("val")
+        self._end_scores("val")
 
     def on_test_epoch_end(self) -> None:
-        self._log_scores("test")
+        self._end_scores("test")
 
     def configure_optimizers(self) -> Any:
         if self.make_optimizer:
@@ -253,12 +253,15 @@ class Task(pl.LightningModule):
         for suffix in self._scores.keys() & {"", f"/dataloader_idx_{loader}"}:
             self._scores[suffix].add(outputs[own], *labelled)
 
-    def _log_scores(self, stage: str) -> None:
+    def _end_scores(self, stage: str) -> None:
         for suffix, scores in self._scores.items():
-            for name, value in scores.compute(self.trainer.strategy).items():
-                key = f"{stage}_{name}{suffix}"
-                self.log(key, value, prog_bar=name == "micro_ap", sync_dist=True, add_dataloader_idx=False)
+            self.log_scores(stage, scores.compute(self.trainer.strategy), suffix)
         del self._scores
+
+    def log_scores(self, stage: str, scores: dict[str, float], suffix: str) -> None:
+        for name, value in scores.items():
+            key = f"{stage}_{name}{suffix}"
+            self.log(key, value, prog_bar=name == "micro_ap", sync_dist=True, add_dataloader_idx=False)
 
 
 def _member_outputs(model: HierarchicalClassifier, inputs: Any) -> Tensor:

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import signal
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -13,13 +14,15 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import CSVLogger
 
 from .._util.processes import launch
 from ..errors import Terminated
 from ..recipe import Run
-from .callbacks import LastCheckpoint, SpreadChecks, StepBar
+from .callbacks import LastCheckpoint
 
+CHECKS = 10  # of the held-out rows in a whole run, so that `patience` is a share of it
 TRAINER_OPTIONS = list(inspect.signature(pl.Trainer).parameters)
 ADVICE = (
     "many workers",
@@ -34,12 +37,6 @@ ADVICE = (
 )
 
 
-def given_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Without those that the command line fills in when nothing was said."""
-    unsaid = {"devices": "auto", "max_steps": -1, "num_nodes": 1}
-    return {name: value for name, value in options.items() if value is not None and value != unsaid.get(name)}
-
-
 def placement(is_fine_tuning: bool, given: dict[str, Any]) -> dict[str, Any]:
     """The Trainer's `devices` and `num_nodes`."""
     if started := launch():
@@ -52,18 +49,19 @@ def placement(is_fine_tuning: bool, given: dict[str, Any]) -> dict[str, Any]:
     return {"devices": given.get("devices", usual), "num_nodes": given.get("num_nodes", 1)}
 
 
-def duration(given: dict[str, Any], epochs: int, is_asked_for: bool, steps_per_epoch: int) -> dict[str, Any]:
+def duration(run: Run, epochs: int, is_asked_for: bool, steps_per_epoch: int) -> dict[str, Any]:
     """How long to train and when to validate. The recipe's `epochs` give way to the Trainer's own limits."""
+    given = run.trainer
     steps_per_epoch = math.ceil(steps_per_epoch / given.get("accumulate_grad_batches", 1))
     least = max(given.get("min_epochs", 0), math.ceil(given.get("min_steps", 0) / steps_per_epoch))
-    options: dict[str, Any] = {"max_epochs": max(epochs, least)}
-    if "max_steps" in given and not is_asked_for:
-        options["max_epochs"] = -1
+    max_epochs = given.get("max_epochs", -1 if "max_steps" in given and not is_asked_for else max(epochs, least))
+
+    planned = math.ceil(given.get("max_steps", 0) / steps_per_epoch) if max_epochs < 0 else max_epochs
+    between_checks = 1 if _is_watched(run) or "val_check_interval" in given else max(1, planned // CHECKS)
 
     interval = given.get("val_check_interval")
-    if isinstance(interval, int) and interval > 1:  # counted across epochs, so that it may be longer than one
-        options["check_val_every_n_epoch"] = None
-    return options
+    goes_by_steps = isinstance(interval, int) and interval > 1  # across epochs, so that it may be longer than one
+    return {"max_epochs": max_epochs, "check_val_every_n_epoch": None if goes_by_steps else between_checks}
 
 
 def own_callbacks(run: Run) -> list[pl.Callback]:
@@ -71,7 +69,7 @@ def own_callbacks(run: Run) -> list[pl.Callback]:
     return own if isinstance(own, list) else [own]
 
 
-def is_watched(run: Run) -> bool:
+def _is_watched(run: Run) -> bool:
     """Whether a callback or a scheduler of the user's may look for a validation score after every epoch."""
     return bool(run.lr_scheduler) or any(getattr(callback, "monitor", None) for callback in own_callbacks(run))
 
@@ -88,6 +86,7 @@ def trainer_options(
         "enable_checkpointing": out is not None,
         "default_root_dir": out,
         "logger": out is not None and CSVLogger(out, name="logs"),
+        "enable_progress_bar": sys.stdout.isatty() or any(isinstance(own, ProgressBar) for own in own_callbacks(run)),
         "gradient_clip_val": 1.0 if is_fine_tuning else None,
     }
     if is_fine_tuning and device.type == "cuda":
@@ -96,14 +95,8 @@ def trainer_options(
     options = ({} if given.get("barebones") else defaults) | given
 
     callbacks = [*own_callbacks(run), *callbacks]
-    if not (is_watched(run) or given.keys() & {"check_val_every_n_epoch", "val_check_interval"}):
-        callbacks.append(SpreadChecks())
     if out and options.get("enable_checkpointing"):
         callbacks.append(LastCheckpoint(out, run.checkpoint_seconds))
-
-    has_bar = any(isinstance(callback, pl.callbacks.ProgressBar) for callback in callbacks)
-    if options.get("enable_progress_bar", not given.get("barebones")) and not has_bar:
-        callbacks.append(StepBar())
     return options | {"callbacks": callbacks}
 
 

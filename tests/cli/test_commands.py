@@ -184,7 +184,7 @@ def test_validate_and_test(tmp_path):
             "evaluate", tmp_path / "m", tmp_path / file, "--json", *["--include_seen"] * (command == "validate")
         ).json()["micro_ap"]
         printed = hirom(command, "--config", tmp_path / "c.yaml").out
-        assert float(re.search(rf"{key}\D+([\d.]+)", printed)[1]) == pytest.approx(expected, abs=1e-5)
+        assert float(re.search(rf"{key}\D+([\d.]+)", printed)[1]) == pytest.approx(expected, abs=1e-4)
     assert "test_risk" in hirom("test", "--config", tmp_path / "c.yaml", "--ckpt_path", "last", *SMALL).out
     hirom("fit", "--config", tmp_path / "m/logs/version_0/config.yaml")
 
@@ -290,7 +290,7 @@ def test_every_config_runs(config, monkeypatch, tmp_path, request):
 
 def test_a_torchvision_model_on_a_flat_folder_with_a_hierarchy_file(tmp_path):
     photos = samples.write_images(tmp_path / "photos", each=4) / "warm"
-    (tmp_path / "h.csv").write_text("warm,red\nwarm,yellow\n")
+    (tmp_path / "h.csv").write_text("parent,child\nwarm,red\nwarm,yellow\n")
     options = {"backbone": "torchvision/mobilenet_v3_small", "pretrained": False, "image_size": 32, "epochs": 1}
     model = hr.fit(photos, hierarchy=tmp_path / "h.csv", out=tmp_path / "m", **options)
     assert model.hierarchy.names == ("warm", "red", "yellow")

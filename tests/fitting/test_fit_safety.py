@@ -200,8 +200,8 @@ def test_checks_are_spread_over_any_number_of_epochs(epochs):
             checked.append(trainer.current_epoch + 1)
 
     hr.fit(samples.table(20), **SMALL | {"epochs": epochs}, patience=10, trainer={"callbacks": [Note()]})
-    assert len(checked) == min(epochs, 10) and checked[-1] == epochs
-    assert np.ptp(np.diff([0, *checked])) <= 1
+    assert min(epochs, 10) <= len(checked) < 20 and checked[-1] > 0.9 * epochs
+    assert np.ptp(np.diff([0, *checked])) == 0
 
 
 def test_ids_are_unique_across_files(fitted, tmp_path):

@@ -71,6 +71,14 @@ def test_predict_takes_a_config_of_files(tmp_path):
     assert (tmp_path / "model/logs/predictions.csv").read_text() == (tmp_path / "out.csv").read_text()
 
 
+@pytest.mark.parametrize("options", [[], ["--miss_cost", 7, "--max_labels", 2, "--ignore_labels", "[Tea]"]])
+@pytest.mark.parametrize("kind", ["table", "text"])
+def test_test_and_evaluate_are_the_same(fitted, kind, options):
+    folder, rows = fitted(kind)
+    evaluated = hirom("evaluate", folder, rows, *options, "--json").json()
+    assert hirom("test", "--out", folder, "--data.test", rows, *options, "--json").json() == evaluated
+
+
 def test_fit_takes_loaders(device):
     train, val = (DataLoader(TensorDataset(*points(100, seed)), 20) for seed in range(2))
     trainer = {"barebones": True, **placed(device)}

@@ -76,7 +76,7 @@ def read_training_rows(
         _earlier_labels: That model's labels. They stay, unless a hierarchy file or the map drops them.
     """
     reading = reading_options(ReadOptions(**options), _earlier)
-    train, val, test = _sources(train, val, test, dataset)
+    train, val, test = sources_of(train, val, test, dataset)
     if not train and hierarchy is None:
         raise InputError("name the training data with --data.train FILE, or give --data.hierarchy FILE alone")
     if not 0 < val_fraction < 1 or (batch_size is not None and batch_size < 1):
@@ -155,7 +155,7 @@ def reading_options(given: ReadOptions, earlier: Schema | None) -> ReadOptions:
     return earlier.options.for_other_files().changed_by(given) if earlier else given
 
 
-def _sources(train: Any, val: Any, test: Any, dataset: str | None) -> list[Any]:
+def sources_of(train: Any, val: Any, test: Any, dataset: str | None) -> list[Any]:
     named: Any = datasets.locate(dataset) if dataset else (None, None, None)
     if not is_iterable_dataset(train) and (splits := splits_of(train)):
         log.info("%s holds the splits %s.", train, some(splits))

@@ -1,0 +1,149 @@
+"""`validate`, `test` and `predict` with the options of a fit, on its finished model or on a checkpoint."""
+
+import json
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._util.devices import evaluating, to_device
+from .._util.processes import is_first_process
+from .._util.progress import log
+from ..batch import inputs_of
+from ..data.options import ReadOptions
+from ..data.writers import check_output, write_records
+from ..errors import InputError
+from ..evaluation.seen import without_seen
+from ..fitting.choosing import device_of
+from ..inference.files import predict_file
+from ..inputs.reading import read_data
+from ..inputs.reading.training_rows import reading_options, sources_of
+from ..inputs.training_rows import divide
+from ..model import HierarchicalClassifier
+from ..recipe import Run
+from ..scorers import Scorers
+from ..storage import load
+from .evaluate import scores_by_options
+from .fit import checkpoint_of, read_rows
+from .fit_options import PREDICTIONS, Parsed, parse
+from .own_code import importing_from_here
+from .shared import print_table
+
+
+@importing_from_here()
+def run(arguments: list[str]) -> None:
+    command = arguments[0]
+    parsed = parse(command, arguments[1:])
+    if not is_first_process():
+        return
+
+    model = _model(parsed).to(device_of(Run(trainer=parsed.trainer)))
+    if command == "predict":
+        _predict(model, parsed)
+    elif command == "test":
+        _report(scores_by_options(model, _test_rows(model, parsed), parsed.options), "test", parsed)
+    else:
+        _report(_validation_scores(model, parsed), "val", parsed)
+
+
+def _model(parsed: Parsed) -> HierarchicalClassifier:
+    backbone = parsed.options.model.backbone
+    own = backbone if isinstance(backbone, torch.nn.Module) else None
+    checkpoint = checkpoint_of(parsed.options)
+    if checkpoint is None:
+        return load(parsed.options.out, own)
+
+    from ..training import checkpoints  # Lightning is slow to import
+
+    model = checkpoints.model_in(checkpoints.read(checkpoint, True), own)
+    log.info(
+        "A checkpoint decodes at the miss cost %.3g, uncalibrated. The finished model in --out is calibrated "
+        "and has a miss cost of its own, so its scores differ.",
+        model.miss_cost,
+    )
+    return model.eval()
+
+
+def _own_batches(parsed: Parsed, stage: str) -> Any:
+    from ..training.own_data import OwnData
+
+    return OwnData(parsed.options.data).batches(stage)
+
+
+def _test_rows(model: HierarchicalClassifier, parsed: Parsed) -> Any:
+    if parsed.has_own_data:
+        return _own_batches(parsed, "test")
+
+    data = parsed.options.data
+    *_, source = sources_of(data.train, data.val, data.test, data.dataset)
+    if not source:
+        raise InputError("name the test data with --data.test FILE")
+
+    given = ReadOptions(**{field.name: data[field.name] for field in fields(ReadOptions)})
+    return read_data(source, reading_options(given, model.schema), model.schema)
+
+
+def _validation_scores(model: HierarchicalClassifier, parsed: Parsed) -> dict[str, Any]:
+    options = parsed.options.clone()
+    options.include_seen = True  # the model was calibrated on these rows
+    if parsed.has_own_data:
+        return scores_by_options(model, _own_batches(parsed, "val"), options)
+
+    rows, *_ = read_rows(options)
+    if not model.hierarchy.has_same_labels(rows.hierarchy):
+        raise InputError(f"the model in {options.ckpt_path or options.out} has other labels than this data")
+    if rows.val:
+        return scores_by_options(model, without_seen(model, rows.val, counts_calibration=False)[0], options)
+
+    if not isinstance(model.backbone, Scorers):
+        seed = rows.seed if model.provenance.seed is None else model.provenance.seed
+        _, held = divide(replace(rows, seed=seed).grouped(model.preprocessor))
+        return scores_by_options(model, rows.train.take(held), options)
+
+    # Scorers go on to learn from the rows that they held out, so only the fit's own scores are honest.
+    if "validation" not in model.settings:
+        raise InputError("this model's fit held out no rows; name some with --data.val FILE")
+    return model.settings["validation"]
+
+
+def _report(scores: dict[str, Any], stage: str, parsed: Parsed) -> None:
+    numbers = {name: value for name, value in scores.items() if isinstance(value, int | float)}
+    baseline = scores.get("baseline") or {}
+    if parsed.options.json:
+        print(json.dumps(scores, indent=2))
+    elif parsed.options.verbose:
+        table = [[f"{stage}_{name}", value, baseline.get(name)] for name, value in numbers.items()]
+        print_table(["", "model", "feature-blind baseline"], table)
+
+    loggers: Any = parsed.trainer.get("logger")
+    for logger in loggers if isinstance(loggers, list) else [loggers]:
+        if hasattr(logger, "log_metrics"):
+            logger.log_metrics({f"{stage}_{name}": value for name, value in numbers.items()})
+            logger.finalize("success")
+
+
+def _predict(model: HierarchicalClassifier, parsed: Parsed) -> None:
+    options = parsed.options
+    out = Path(options.predictions or Path(options.out) / PREDICTIONS)
+    check_output(out)
+    out.parent.mkdir(parents=True, exist_ok=True)
+
+    if parsed.has_own_data:
+        count = _predict_batches(model, _own_batches(parsed, "predict"), out)
+    elif source := options.data.predict or options.data.test:
+        count = predict_file(model, source, out)
+    else:
+        raise InputError("name the rows to label with --data.predict FILE")
+    print(f"Wrote {count:,} rows to {out}")
+
+
+def _predict_batches(model: HierarchicalClassifier, batches: Any, out: Path) -> int:
+    with evaluating(model):
+        inputs = (to_device(inputs_of(batch, len(model.hierarchy)), model.device) for batch in batches)
+        sets = torch.cat([model.decode(model(x)).cpu() for x in inputs])
+
+    answers = model.hierarchy.names_of(sets, most_specific=True)
+    records = ({"id": str(number), "labels": labels} for number, labels in enumerate(answers, 1))
+    write_records(out, records, {"id": str, "labels": list[str]}, "|")
+    return len(answers)

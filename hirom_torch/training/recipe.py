@@ -1,5 +1,0 @@
-"""The `--model.*` options."""
-
-from ..recipe import Recipe
-
-__all__ = ["Recipe"]
