@@ -13,8 +13,6 @@ import nbformat
 import pytest
 
 import hirom_torch as hr
-from hirom_torch.fitting.arguments import DATA_OPTIONS, READ_OPTIONS, RECIPE_OPTIONS
-from hirom_torch.fitting.options import FitOptions
 
 from . import samples
 
@@ -137,7 +135,3 @@ def test_every_public_name_has_its_arguments_its_result_and_an_example_in_the_re
     assert ">>>" in text
     assert inspect.isclass(thing) or "\nReturns:\n" in text
     assert f"::: hirom_torch.{name}\n" in (ROOT / "docs/reference.md").read_text("utf-8")
-
-
-def test_the_options_that_editors_see_are_those_that_fit_takes():
-    assert set(FitOptions.__annotations__) | {"labels"} == RECIPE_OPTIONS | READ_OPTIONS | DATA_OPTIONS

@@ -1,5 +1,7 @@
 """What `--help` says beyond the options. The training commands' own parser takes seconds to import."""
 
+from ..data.options import summary_of
+
 EXAMPLES = {
     "hirom": [
         "fit --data.train products.csv --out model",
@@ -29,25 +31,19 @@ EXAMPLES = {
     "download": ["download eisen_FUN"],
 }
 
+_READING = (
+    *("text_columns", "label_column", "level_columns", "labels", "feature_columns", "image_column", "id_column"),
+    *("group_column", "label_separator", "path_separator", "encoding"),
+)
 _DATA = {
     "--data.train FILE": "a table, an image folder, a FASTA or ARFF file, ...",
     "--data.hierarchy FILE": "default: the tree of the labels' paths, such as 'Home > Knives'",
-    "--data.text_columns LIST": "as '[name, description]'; default: text",
-    "--data.label_column NAME": "default: labels",
-    "--data.level_columns LIST": "one label column per level, from the top down",
-    "--data.labels FILE": "labels in a second file, joined by id",
-    "--data.feature_columns LIST": "numbers and categories to use beside texts or images",
-    "--data.image_column NAME": "a column of image paths; default: image",
-    "--data.id_column NAME": "default: id",
-    "--data.group_column NAME": "rows that share it are never split between learning and checking",
-    "--data.label_separator TEXT": "between the labels in a cell; default: |",
-    "--data.path_separator TEXT": "between the levels of a label; default: >",
-    "--data.encoding NAME": "if the file is not UTF-8",
+    **{f"--data.{name} X": summary_of(name) for name in _READING},
 }
 _MODEL = {
     "--model.backbone NAME": "svm, tree, ngram, mlp, linear, timm/NAME or a Hugging Face model; default: scorers",
     "--model.encoder NAME": "a Hugging Face encoder to add to the n-grams",
-    "--model.exclusive true|false": "one path a row; default: if no training row has two",
+    "--model.exclusive true|false": "one path a row; default: if hardly any training row has two",
 }
 _CONFIG = {"--config FILE": "a YAML file with these options"}
 _SCORING = {
@@ -65,8 +61,7 @@ TRAINING_COMMANDS = {
             "--out DIR": "the model folder to write",
             **_DATA,
             "--data.val FILE": "rows to validate on; default: some of the training rows",
-            "--data.weight_column NAME": "how much each row counts",
-            "--data.score_columns 'p_*'": "another classifier's scores, a column for each label",
+            **{f"--data.{name} X": summary_of(name) for name in ("weight_column", "score_columns")},
             "--data.stream true": "keep the rows on disk, and train a network end to end",
             **_MODEL,
             "--model.lora_rank N": "fine-tune a pretrained backbone by LoRA",

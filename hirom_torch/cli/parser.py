@@ -6,26 +6,16 @@ from typing import Any, NoReturn
 
 from .. import __version__
 from .._util.limits import REQUEST_BYTES
+from ..data.options import summary_of
 from ..errors import usage_error
 from .help import TRAINING_COMMANDS, epilog
 
-READING = {
-    "id_column": "the column that identifies a row",
-    "label_separator": "what stands between the labels in a cell",
-    "path_separator": "what stands between the levels of a label",
-    "label_names": "for LIBSVM, a file with one label name a line",
-    "labels": "a second file with the rows' labels, joined by id",
-    "unlisted_rows": "none or unlabelled: what a row means that this second file lacks",
-    "weight_column": "the column that says how much each row counts",
-}
-SAVED_AS = {
-    "format": "csv, xlsx, parquet, json, jsonl, arff, libsvm, fasttext, annif, fasta or gaf, if the file does not say",
-    "delimiter": "the character between cells",
-    "decimal": "the decimal mark, . or ,",
-    "encoding": "the encoding of a text file, if it is not UTF-8",
-    "sheet": "the worksheet to read",
-}
-USUAL_READING = ("id_column", "labels", "encoding", "sheet")
+USUAL_READING = ("id_column", "labels", "encoding", "sheet", "label_column", "text_columns", "level_columns")
+RARE_READING = (
+    *("label_separator", "path_separator", "label_names", "unlisted_rows", "weight_column", "image_column"),
+    *("label_columns", "lists_are_paths", "literal_labels", "format", "delimiter", "decimal", "quotes"),
+    "skip_unreadable",
+)
 
 
 class PlainParser(argparse.ArgumentParser):
@@ -47,9 +37,6 @@ class _Parser(PlainParser):
         super().__init__(prog, formatter_class=layout, epilog=epilog(prog.split()[-1]), add_help=False, **options)
         self.is_short = is_short
         self.add_argument("-h", "--help", action="help", help="show the usual options; --help_all shows every one")
-
-    def rare(self, summary: str) -> str:
-        return argparse.SUPPRESS if self.is_short else summary
 
     def parse_known_args(self, *args: Any, **options: Any) -> Any:
         """A command's own parser reports what is left over, since it alone knows what may have been meant."""
@@ -200,21 +187,17 @@ def _add_model_and_file(parser: _Parser) -> None:
 
 
 def _add_reading(parser: _Parser) -> None:
-    rare = parser.rare
-    group = parser.add_argument_group("reading the file", "Columns default to those that a model was trained on.")
-    for name, summary in (READING | SAVED_AS).items():
-        group.add_argument(f"--{name}", metavar="X", help=summary if name in USUAL_READING else rare(summary))
+    forms: dict[str, dict[str, Any]] = {
+        **dict.fromkeys(["label_column", "image_column"], {"type": name_or_names}),
+        **dict.fromkeys(["text_columns", "level_columns", "label_columns"], {"type": names}),
+        **dict.fromkeys(["lists_are_paths", "skip_unreadable"], {"action": "store_const", "const": True}),
+        **dict.fromkeys(["literal_labels", "quotes"], {"type": yes_or_no, "nargs": "?", "const": True}),
+    }
 
-    group.add_argument("--label_column", type=name_or_names, metavar="X", help="the column of labels")
-    group.add_argument("--image_column", type=name_or_names, metavar="X", help=rare("the column of image paths"))
-    group.add_argument("--text_columns", type=names, help="the columns to read as text")
-    group.add_argument("--level_columns", type=names, help="one label column per level")
-    group.add_argument("--label_columns", type=names, help=rare("one 0/1 column per label"))
-    _add_flag(group, "--lists_are_paths", rare("read a list of labels as the levels of one path"))
-    literal = rare("take labels as written, also where they look like several")
-    group.add_argument("--literal_labels", type=yes_or_no, nargs="?", const=True, help=literal)
-    group.add_argument("--quotes", type=yes_or_no, help=rare("false if quotation marks are ordinary characters"))
-    _add_flag(group, "--skip_unreadable", rare("leave out images that cannot be read"))
+    group = parser.add_argument_group("reading the file", "Columns default to those that a model was trained on.")
+    for name in USUAL_READING + RARE_READING:
+        summary = argparse.SUPPRESS if parser.is_short and name in RARE_READING else summary_of(name)
+        group.add_argument(f"--{name}", metavar="X", help=summary, **forms.get(name, {}))
 
 
 def add_scoring(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,6 @@
 """The choices that reading a file can need."""
 
+import re
 from dataclasses import dataclass, replace
 
 WAYS_TO_LABEL = ("label_column", "level_columns", "label_columns")
@@ -92,3 +93,9 @@ class ReadOptions:
 
 def as_list(names: list[str] | str | None) -> list[str]:
     return [names] if isinstance(names, str) else list(names or [])
+
+
+def summary_of(option: str) -> str:
+    """What the docstring of `ReadOptions` says about it, for the command line's help."""
+    found = re.search(rf"(?s)\n +{option}: (.*?)\n *(\w+:|\n)", ReadOptions.__doc__ or "")
+    return " ".join(found[1].split()) if found else ""

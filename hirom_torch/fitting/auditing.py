@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any
 from warnings import catch_warnings
 
 import numpy as np
@@ -23,7 +23,6 @@ from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
 from .arguments import read_arguments, trainer_run
 from .choosing import choose, fit_inputs
-from .options import FitOptions
 from .steps import fit_rows
 
 FOLDS = 5
@@ -37,7 +36,7 @@ def audit(
     folds: int = FOLDS,
     seed: int = 0,
     trainer: dict[str, Any] | None = None,
-    **options: Unpack[FitOptions],
+    **options: Any,
 ) -> pd.DataFrame:
     """Rank training rows by how little a model that never saw them believes their labels, against the best other.
 
@@ -77,7 +76,7 @@ def audit_rows(rows: TrainingRows, recipe: Recipe, run: Run, folds: int) -> pd.D
 
     plan = choose(rows, recipe, run, None)
     recipe = replace(recipe, exclusive=plan.recipe.exclusive)  # the same for every fold
-    grouped = rows.grouped(fit_inputs(rows, plan, None).preprocessor)
+    grouped = rows.grouped(fit_inputs(rows, plan, None).parts.simplified())
     grouped.report_groups()
     fold_of = (hold_out(grouped.groups, rows.seed) * folds).astype(int)
 

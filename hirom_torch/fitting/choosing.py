@@ -16,8 +16,9 @@ from ..heads import head_class
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import most_specific
 from ..hierarchy.label_text import has_meaningful_names
-from ..inputs import BackboneChoice, CombinedPreprocessor, Fitted, kind_of
-from ..inputs.base import report_cut
+from ..inputs import BackboneChoice, CombinedPreprocessor, kind_of
+from ..inputs.base import Vocabulary, report_cut
+from ..inputs.combined import FittedParts
 from ..inputs.text import ON_NGRAMS
 from ..inputs.training_rows import TrainingRows
 from ..recipe import Recipe, Run
@@ -114,34 +115,26 @@ def choose(rows: TrainingRows, recipe: Recipe, run: Run, warm_start: WarmStart |
     return Plan(recipe, hierarchy, label_texts, device, is_end_to_end, is_large, is_update, label_costs)
 
 
-def fit_inputs(rows: TrainingRows, plan: Plan, warm_start: WarmStart | None) -> Fitted:
-    """The preprocessor, and the pretrained encoder if there is one."""
+def fit_inputs(rows: TrainingRows, plan: Plan, warm_start: WarmStart | None) -> FittedParts:
+    """The preprocessor, always as a list of parts, and the pretrained encoder if there is one."""
     recipe = plan.recipe
     schema = rows.train.schema
     kind = kind_of(schema)
 
-    choice = BackboneChoice(
-        backbone=recipe.backbone or kind.main_kind(schema).default_backbone,
-        pretrained=recipe.pretrained,
-        device=plan.device,
-        image_size=recipe.image_size,
-        augment=recipe.augment,
-        max_tokens=recipe.max_tokens,
-        encoder=recipe.encoder,
-        label_texts=[text for texts in plan.label_texts for own in texts for text in own],
-        vocabulary="small" if plan.is_end_to_end else "light" if plan.is_large else "full",
-        pooling=recipe.pooling,
-        prefix=recipe.prefix,
-        is_frozen=recipe.freeze is not False,
-        tokenizer=recipe.tokenizer,
-    )
-    fitted = warm_start.inputs(rows, choice) if warm_start else kind.fit(rows.train.inputs, schema, choice)
-    report_cut(fitted.preprocessor.count_cut(rows.train.inputs), len(rows.train))
+    backbone = recipe.backbone or kind.main_kind(schema).default_backbone
+    label_texts = [text for texts in plan.label_texts for own in texts for text in own]
+    vocabulary: Vocabulary = "small" if plan.is_end_to_end else "light" if plan.is_large else "full"
+    choice = BackboneChoice(backbone, recipe, plan.device, label_texts, vocabulary)
 
-    if fitted.encoder is not None and recipe.freeze is not False:
+    preprocessor, encoder = (
+        warm_start.inputs(rows, choice) if warm_start else kind.fit(rows.train.inputs, schema, choice)
+    )
+    report_cut(preprocessor.count_cut(rows.train.inputs), len(rows.train))
+
+    if encoder is not None and recipe.freeze is not False:
         hint = "" if recipe.encoder else " --model.freeze false fine-tunes it, which is slow without a GPU."
         log.info("The encoder is frozen, and its features are computed once.%s", hint)
-    return fitted
+    return FittedParts(CombinedPreprocessor.of(preprocessor, encoder is not None), encoder)
 
 
 def device_of(run: Run) -> torch.device:

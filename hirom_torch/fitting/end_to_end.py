@@ -15,7 +15,8 @@ from ..batch import Batch, as_sparse_batch
 from ..data.provenance import Provenance
 from ..data.rows import relative_weights
 from ..hierarchy.counts import LabelCounts, count_labels
-from ..inputs import CombinedPreprocessor, Fitted, Preprocessor, TablePreprocessor
+from ..inputs import CombinedPreprocessor, Preprocessor, TablePreprocessor
+from ..inputs.combined import FittedParts
 from ..inputs.encoding import dense_views, prepare_views
 from ..inputs.training_rows import TrainingRows, divide
 from ..recipe import Recipe, Run
@@ -41,7 +42,9 @@ class Network(NamedTuple):
     prepared: Any
 
 
-def train_end_to_end(rows: TrainingRows, plan: Plan, fitted: Fitted, run: Run, warm_start: WarmStart | None) -> Learned:
+def train_end_to_end(
+    rows: TrainingRows, plan: Plan, fitted: FittedParts, run: Run, warm_start: WarmStart | None
+) -> Learned:
     from ..training.running import Splits, train  # Lightning is slow to import
 
     rows.report_groups()
@@ -117,13 +120,13 @@ def _precomputed(splits: Any, split: Any, in_train: bool) -> list[Batch]:
     return [batch._replace(inputs=batch.inputs._replace(row=numbers[batch.inputs.row])) for batch in batches]
 
 
-def _build(rows: TrainingRows, plan: Plan, fitted: Fitted, warm_start: WarmStart | None) -> Network:
+def _build(rows: TrainingRows, plan: Plan, fitted: FittedParts, warm_start: WarmStart | None) -> Network:
     """With `warm_start`, its network goes on learning, for a fraction of the epochs."""
     recipe = plan.recipe
     if recipe.exclusive:  # its loss already compares all labels on every row
         recipe = recipe.filled(marginal_weight=0.0)
 
-    preprocessor, encoder = fitted
+    preprocessor, encoder = fitted.parts.simplified(), fitted.encoder
     if encoder is not None and recipe.freeze is False:
         network = _fine_tuned(rows, recipe, fitted, warm_start)
     elif isinstance(recipe.backbone, nn.Module) and not isinstance(preprocessor, TablePreprocessor):
@@ -156,10 +159,10 @@ def _on_table(rows: TrainingRows, recipe: Recipe, plain: Preprocessor, warm_star
 
 
 def _on_fixed_views(
-    rows: TrainingRows, recipe: Recipe, fitted: Fitted, device: torch.device, warm_start: WarmStart | None
+    rows: TrainingRows, recipe: Recipe, fitted: FittedParts, device: torch.device, warm_start: WarmStart | None
 ) -> Network:
     """Bags, a frozen encoder's features and a table, whichever there are."""
-    parts = CombinedPreprocessor.of(fitted.preprocessor, fitted.encoder is not None)
+    parts = fitted.parts
     prepared = prepare_views(parts, fitted.encoder, rows.train.inputs, device)
 
     backbone = backbones.Composite(fitted.encoder, has_bags=parts.bags is not None, table_width=parts.table_width)
@@ -177,7 +180,7 @@ def _on_fixed_views(
     if warm_start:
         backbone.network = warm_start.backbone.network
         warm_start.copy_scales(backbone)
-    return Network(recipe, _batch_size(rows), backbone, fitted.preprocessor, prepared)
+    return Network(recipe, _batch_size(rows), backbone, fitted.parts.simplified(), prepared)
 
 
 def _own(rows: TrainingRows, recipe: Recipe, preprocessor: Preprocessor) -> Network:
@@ -188,10 +191,9 @@ def _own(rows: TrainingRows, recipe: Recipe, preprocessor: Preprocessor) -> Netw
     return Network(filled, batch_size, recipe.backbone, preprocessor, preprocessor.prepare(rows.train.inputs))
 
 
-def _fine_tuned(rows: TrainingRows, recipe: Recipe, fitted: Fitted, warm_start: WarmStart | None) -> Network:
-    preprocessor, backbone = fitted
-    assert backbone is not None
-    _freeze_unused(backbone, CombinedPreprocessor.of(preprocessor, has_encoder=True).encoded)
+def _fine_tuned(rows: TrainingRows, recipe: Recipe, fitted: FittedParts, warm_start: WarmStart | None) -> Network:
+    preprocessor, backbone = fitted.parts.simplified(), fitted.encoder
+    _freeze_unused(backbone, fitted.parts.encoded)
     if isinstance(preprocessor, CombinedPreprocessor):
         bags = preprocessor.bags
         layout: Any = {"has_bags": bool(bags), "table_width": preprocessor.table_width}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..backbones import SparseMLP
 from ..heads import LinearHead
-from ..inputs import CombinedPreprocessor, Fitted
+from ..inputs.combined import FittedParts
 from ..inputs.encoding import encode_once
 from ..inputs.training_rows import TrainingRows
 from ..model import HierarchicalClassifier
@@ -19,10 +19,12 @@ from .choosing import Plan
 SAMPLED_ROWS = 128
 
 
-def start_from_names(model: HierarchicalClassifier, rows: TrainingRows, plan: Plan, fitted: Fitted, run: Run) -> None:
+def start_from_names(
+    model: HierarchicalClassifier, rows: TrainingRows, plan: Plan, fitted: FittedParts, run: Run
+) -> None:
     """A label's logit starts as a multiple of the cosine between the row and its names."""
     plan = replace(plan, device=torch.device("cpu")) if run.forks else plan
-    parts = CombinedPreprocessor.of(fitted.preprocessor, has_encoder=True)
+    parts = fitted.parts
     label_text = plan.label_text(parts, fitted.encoder)
 
     head = model.head

@@ -15,8 +15,8 @@ from ..data.holding_out import half_dissolved, hold_out, join_bursts
 from ..data.rows import relative_weights
 from ..errors import InputError, some
 from ..hierarchy.counts import LabelCounts, count_labels
-from ..inputs import CombinedPreprocessor, Fitted, WordPreprocessor, kind_of
-from ..inputs.combined import Parts
+from ..inputs import CombinedPreprocessor, WordPreprocessor, kind_of
+from ..inputs.combined import FittedParts, Parts
 from ..inputs.encoding import dense_views, prepare_views
 from ..inputs.training_rows import TrainingRows
 from ..model import HierarchicalClassifier
@@ -41,7 +41,7 @@ BATCH_CELLS = 1 << 21
 LEAST_IN_COMPANY = 0.05
 
 
-def fit_scorers(rows: TrainingRows, plan: Plan, fitted: Fitted) -> Learned:
+def fit_scorers(rows: TrainingRows, plan: Plan, fitted: FittedParts) -> Learned:
     parts = _parts(rows, plan, fitted)
     backbone = Scorers(plan.hierarchy, fitted.encoder, **_layout(rows, plan, fitted, parts))
     problem = training_problem(rows, plan, parts, backbone, fits_scales=True)
@@ -172,8 +172,8 @@ def held_out_batches(backbone: Scorers, held: Problem, is_possible: np.ndarray |
         )
 
 
-def _parts(rows: TrainingRows, plan: Plan, fitted: Fitted) -> CombinedPreprocessor:
-    parts = CombinedPreprocessor.of(fitted.preprocessor, fitted.encoder is not None)
+def _parts(rows: TrainingRows, plan: Plan, fitted: FittedParts) -> CombinedPreprocessor:
+    parts = fitted.parts
     if parts.table and not (parts.bags or parts.encoded):
         return replace(parts, table=parts.table.with_views(rows.train.inputs, keeps_plain=True))
 
@@ -184,12 +184,12 @@ def _parts(rows: TrainingRows, plan: Plan, fitted: Fitted) -> CombinedPreprocess
     return parts
 
 
-def _layout(rows: TrainingRows, plan: Plan, fitted: Fitted, parts: CombinedPreprocessor) -> dict[str, Any]:
+def _layout(rows: TrainingRows, plan: Plan, fitted: FittedParts, parts: CombinedPreprocessor) -> dict[str, Any]:
     nodes = 2 * len(plan.hierarchy) - int(plan.hierarchy.leaves.sum())
     labels_a_row = rows.target.nnz // max(1, len(rows.train))
     candidates = CANDIDATES_WHEN_LARGE if plan.is_large else max(CANDIDATES, 2 * labels_a_row)
 
-    plain_width = CombinedPreprocessor.of(fitted.preprocessor, fitted.encoder is not None).table_width
+    plain_width = fitted.parts.table_width
     return {
         "candidates": candidates if plan.is_large or nodes > ALL_NODES else None,
         "table_views": parts.table_width // max(1, plain_width) - bool(plain_width),

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +26,6 @@ from .new_model import Learned
 from .on_fixed_features import fit_scorers
 from .on_given_scores import fit_on_given_scores
 from .on_loaders import fit_on_loaders
-from .options import FitOptions
 from .updating import update_scorers
 from .warm_start import WarmStart
 
@@ -41,7 +40,7 @@ def fit(
     out: PathLike | None = None,
     seed: int = 0,
     trainer: dict[str, Any] | None = None,
-    **options: Unpack[FitOptions],
+    **options: Any,
 ) -> HierarchicalClassifier:
     """What `hirom fit` does: choose a model from the rows, train it, calibrate it and choose its miss cost.
 
@@ -103,7 +102,7 @@ def _learn(rows: TrainingRows, recipe: Recipe, run: Run, warm_start: WarmStart |
     fitted = fit_inputs(rows, plan, warm_start)
 
     seen = warm_start.provenance(rows) if warm_start else Provenance(rows.seed, salt=rows.salt)
-    rows = rows.grouped(fitted.preprocessor, seen if plan.is_update else None)
+    rows = rows.grouped(fitted.parts.simplified(), seen if plan.is_update else None)
 
     if plan.is_end_to_end:
         learned = train_end_to_end(rows, plan, fitted, run, warm_start)

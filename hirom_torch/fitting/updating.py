@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ..inputs import CombinedPreprocessor, Fitted, WordPreprocessor
+from ..inputs import WordPreprocessor
+from ..inputs.combined import FittedParts
 from ..inputs.training_rows import TrainingRows
 from ..scorers import Scorers
 from ..scorers.nodes import Nodes
@@ -18,10 +19,10 @@ from .on_fixed_features import HELD_ROWS, held_out_batches, scorer_model, traini
 from .warm_start import WarmStart
 
 
-def update_scorers(rows: TrainingRows, plan: Plan, fitted: Fitted, warm_start: WarmStart) -> Learned:
+def update_scorers(rows: TrainingRows, plan: Plan, fitted: FittedParts, warm_start: WarmStart) -> Learned:
     earlier = warm_start.backbone
     assert isinstance(earlier, Scorers)
-    parts = CombinedPreprocessor.of(fitted.preprocessor, fitted.encoder is not None)
+    parts = fitted.parts
     if earlier.config["has_words"]:
         names = plan.label_texts[0] if plan.label_texts else [[title] for title in plan.hierarchy.titles]
         parts = replace(parts, words=WordPreprocessor.fit([name for own in names for name in own]))

@@ -17,6 +17,7 @@ from ..data.options import ReadOptions
 from ..data.provenance import Digest, contents_of
 from ..data.rows import Rows, Schema, object_array
 from ..errors import InputError
+from ..recipe import Recipe
 
 Example = dict[str, tuple[Tensor, list[str]]]
 """The backbone's inputs by name, each with the names of its leading axes that may have any size."""
@@ -87,21 +88,13 @@ class Preprocessor(ABC):
 
 @dataclass(frozen=True)
 class BackboneChoice:
-    """The part of the recipe that decides how inputs are prepared."""
+    """What decides how inputs are prepared. `backbone` is the recipe's, or else the kind's default."""
 
     backbone: str | nn.Module
-    pretrained: bool
+    recipe: Recipe
     device: torch.device
-    image_size: int | None
-    augment: bool
-    max_tokens: int | None
-    encoder: str | None = None  # to add to the n-grams
     label_texts: Sequence[str] = ()
     vocabulary: Vocabulary = "small"
-    pooling: str | None = None
-    prefix: str | None = None
-    is_frozen: bool = True
-    tokenizer: str | None = None
 
 
 class Fitted(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -125,6 +125,11 @@ class CombinedPreprocessor(Preprocessor):
 
     def _beside(self, values: Parts) -> list[tuple[Any, Any]]:
         return list(zip(self._parts, vars(values).values()))
+
+
+class FittedParts(NamedTuple):
+    parts: CombinedPreprocessor
+    encoder: Any = None
 
 
 class CombinedKind(InputKind):

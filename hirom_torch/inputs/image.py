@@ -114,8 +114,8 @@ class ImageKind(InputKind):
         encoder = None
         if isinstance(choice.backbone, str):
             is_slow = choice.backbone == self.default_backbone and choice.device.type == "cpu"
-            size = choice.image_size or (CPU_SIZE if is_slow else None)
-            encoder = load_image_encoder(choice.backbone, size, choice.pretrained)
+            size = choice.recipe.image_size or (CPU_SIZE if is_slow else None)
+            encoder = load_image_encoder(choice.backbone, size, choice.recipe.pretrained)
             size, normalization = encoder.config["size"], encoder.normalization
         else:
             size, normalization = preparation_for(choice.backbone)
@@ -126,7 +126,7 @@ class ImageKind(InputKind):
 
         deep_range = images.deep_range_of(source for item in inputs for source in images.images_in(item))
         preprocessor = ImagePreprocessor(
-            choice.image_size or size, normalization["mean"], normalization["std"], choice.augment
+            choice.recipe.image_size or size, normalization["mean"], normalization["std"], choice.recipe.augment
         )
         return Fitted(replace(preprocessor, deep_range=deep_range, takes_any_number=has_other_counts), encoder)
 

@@ -13,6 +13,7 @@ from ..data.rows import Schema, object_array
 from ..errors import InputError, require
 from ..hierarchy import Hierarchy
 from ..model import HierarchicalClassifier
+from ..recipe import Recipe
 from . import KINDS
 from .base import BackboneChoice, Fitted
 
@@ -25,8 +26,7 @@ def pretrained_input(backbone: str | nn.Module, kind: str | None = None, **optio
     if kind not in ("text", "sequence", "image"):
         raise InputError(f"kind must be text, sequence or image; found {kind!r}")
 
-    usual: dict[str, Any] = {"pretrained": True, "image_size": None, "augment": True, "max_tokens": None}
-    choice = BackboneChoice(backbone, device=torch.device("meta"), is_frozen=False, **usual | options)
+    choice = BackboneChoice(backbone, Recipe(freeze=False, **options), torch.device("meta"))
     schema = Schema(kind, {} if kind == "image" else {kind: kind})
     fitted: Fitted = KINDS[kind].fit(object_array([]), schema, choice)
     return schema, fitted

@@ -32,15 +32,15 @@ class TextKind(InputKind):
         if isinstance(choice.backbone, nn.Module):
             return for_own_module(choice)
         if choice.backbone not in ON_NGRAMS:
-            if choice.encoder:
+            if choice.recipe.encoder:
                 raise InputError("encoder adds to the n-grams; give either that or a pretrained backbone")
             return load_transformer(str(choice.backbone), choice)
 
         ngrams = NgramPreprocessor.fit(inputs, choice.label_texts, choice.vocabulary)
-        if not choice.encoder:
+        if not choice.recipe.encoder:
             return Fitted(ngrams)
 
-        tokens, encoder = load_transformer(choice.encoder, choice)
+        tokens, encoder = load_transformer(choice.recipe.encoder, choice)
         return Fitted(CombinedPreprocessor(bags=ngrams, encoded=tokens), encoder)
 
     def reads_text(self, schema: Schema) -> bool:

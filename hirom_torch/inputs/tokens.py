@@ -100,8 +100,10 @@ def load_transformer(name: str, choice: BackboneChoice, windows: int = 1) -> Fit
     With several `windows`, a long input is read in up to that many pieces of `max_tokens`.
     """
     with hub.setting_up(repr(name)):
-        if choice.pretrained and is_sentence_model(name):
-            encoder, tokenizer, own_length, prefix = load_sentence_model(name, choice.pooling, choice.is_frozen)
+        if choice.recipe.pretrained and is_sentence_model(name):
+            encoder, tokenizer, own_length, prefix = load_sentence_model(
+                name, choice.recipe.pooling, choice.recipe.freeze is not False
+            )
         else:
             encoder, tokenizer, own_length, prefix = _load_plain(name, choice)
 
@@ -109,16 +111,16 @@ def load_transformer(name: str, choice: BackboneChoice, windows: int = 1) -> Fit
         positions = architecture.get("text_config", architecture).get("max_position_embeddings") or -1
         possible = positions - 2 if positions > 2 else min(tokenizer.model_max_length, 10**9)
         possible = max(possible, own_length or 0)
-        longest = min(choice.max_tokens or own_length or USUAL_TOKENS, possible)
+        longest = min(choice.recipe.max_tokens or own_length or USUAL_TOKENS, possible)
         encoder.config["window"] = longest if windows > 1 else None
 
-        prefix = (prefix or _unstated_prefix(name)) if choice.prefix is None else choice.prefix
+        prefix = (prefix or _unstated_prefix(name)) if choice.recipe.prefix is None else choice.recipe.prefix
         return Fitted(token_preprocessor(tokenizer, name, windows * longest, prefix, windows > 1), encoder)
 
 
 def for_own_module(choice: BackboneChoice) -> Fitted:
     """It gets token ids and their mask, from the tokenizer that is named or that a Hugging Face model comes with."""
-    name = choice.tokenizer or getattr(choice.backbone, "name_or_path", None)
+    name = choice.recipe.tokenizer or getattr(choice.backbone, "name_or_path", None)
     if not name:
         raise InputError(
             "a backbone of your own reads a text as (token ids, attention mask): name a Hugging Face tokenizer "
@@ -129,8 +131,8 @@ def for_own_module(choice: BackboneChoice) -> Fitted:
         tokenizer = require("transformers", "text").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
     positions = getattr(getattr(choice.backbone, "config", None), "max_position_embeddings", 10**9)
-    longest = min(choice.max_tokens or USUAL_TOKENS, positions - 2)
-    return Fitted(token_preprocessor(tokenizer, name, longest, choice.prefix or ""))
+    longest = min(choice.recipe.max_tokens or USUAL_TOKENS, positions - 2)
+    return Fitted(token_preprocessor(tokenizer, name, longest, choice.recipe.prefix or ""))
 
 
 def token_preprocessor(
@@ -145,9 +147,9 @@ def token_preprocessor(
 
 
 def _load_plain(name: str, choice: BackboneChoice) -> Pretrained:
-    architecture, network = hub.load_network(name, choice.pretrained)
+    architecture, network = hub.load_network(name, choice.recipe.pretrained)
     tokenizer = require("transformers", "text").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    return Pretrained(TextEncoder(architecture, network, choice.pooling or "mean"), tokenizer)
+    return Pretrained(TextEncoder(architecture, network, choice.recipe.pooling or "mean"), tokenizer)
 
 
 def _as_json(tokenizer: Any, name: str) -> str:
