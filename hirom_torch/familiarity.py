@@ -1,8 +1,14 @@
-"""How like its training rows a row is. A softmax must spend its probability somewhere, so it cannot say."""
+"""How like its training rows a row is, and whether far more rows of a file are unfamiliar than chance explains.
 
+A softmax must spend its probability somewhere, so it cannot say.
+"""
+
+import operator
+import warnings
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,6 +18,7 @@ from torch import Tensor
 
 from ._util.centres import centres_of
 from .data.rows import MAIN, Rows, Schema
+from .errors import InputWarning, some
 from .heads import Head
 from .inputs import kind_of
 from .inputs.hashing import BUCKETS, hash_ngrams
@@ -24,7 +31,11 @@ MOST_TEXTS = 100_000
 RANGE_MARGIN = 0.5  # of a column's range, on either side
 FAR_VALUE_WEIGHT = 10.0  # in standard deviations
 FEWEST_GROUPS = 2  # that must have a word; the pairs of words of a single text would spell it out
-NO_RUNS = (10, 10)
+RUNS = (5, 5)  # of characters, which show a kind of text even where its words are new
+WORDS_WEIGHT = 0.5  # where a best score has 1, since that already rests on the words
+FAR_MORE = 3  # times the expected share
+CHANCE = 1e-4
+OF_THE_UNFAMILIAR = 0.3  # the share that a cause must explain
 
 
 def _empty(*shape: int, dtype: Any = np.float32) -> Any:
@@ -40,7 +51,7 @@ class Familiarity:
 
     Attributes:
         sources: For a model with scorers, the scores whose best counts.
-        words: The hashes of the words and word pairs that several training texts share, in rising order.
+        words: The hashes of the words, word pairs and runs that several training texts share, in rising order.
         ranges: For each column of numbers, the lowest and highest value that is not far out.
         centres: Of the training rows' dense features.
         scaling: The mean and the weight of each signal.
@@ -64,7 +75,8 @@ class Familiarity:
         """With the words, the ranges and the centres of more training rows."""
         words = self.words
         if kind_of(rows.schema).reads_text(rows.schema):
-            words = np.union1d(words, shared_words(rows, groups, FEWEST_GROUPS))
+            new = shared_words(rows, groups, FEWEST_GROUPS)
+            words = np.union1d(words, new[new < len(self._is_known)]) if len(words) else new
 
         return replace(self.with_centres(points), words=words, ranges=_widened(self.ranges, rows))
 
@@ -112,10 +124,9 @@ def texts_in(inputs: Any) -> np.ndarray:
 
 
 def word_hashes(texts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Those of the words and word pairs at the start of each text, and the row of each."""
-    buckets, starts = hash_ngrams([text[:READ_CHARACTERS] for text in texts], NO_RUNS, reads_all=True)
-    rows = np.repeat(np.arange(len(texts)), np.diff(starts))
-    return buckets[buckets < BUCKETS], rows[buckets < BUCKETS]
+    """Those of the words, word pairs and runs at the start of each text, and the row of each."""
+    buckets, starts = hash_ngrams([text[:READ_CHARACTERS] for text in texts], RUNS, reads_all=True)
+    return buckets, np.repeat(np.arange(len(texts)), np.diff(starts))
 
 
 def shared_words(rows: Rows, groups: np.ndarray, fewest: int) -> np.ndarray:
@@ -128,13 +139,16 @@ def shared_words(rows: Rows, groups: np.ndarray, fewest: int) -> np.ndarray:
 
 
 def as_table(words: np.ndarray) -> np.ndarray:
-    is_known = np.zeros(BUCKETS, bool)
+    """Without a run among them, as in format 3, it has no room for runs, and they do not count."""
+    is_known = np.zeros(BUCKETS if words.max(initial=0) < BUCKETS else 2 * BUCKETS, bool)
     is_known[words] = True
     return is_known
 
 
 def _known_share(inputs: Any, is_known: np.ndarray) -> np.ndarray:
     words, rows = word_hashes(texts_in(inputs))
+    words, rows = words[words < len(is_known)], rows[words < len(is_known)]
+
     count = inputs.shape[0]
     return np.bincount(rows, is_known[words], count) / np.bincount(rows, minlength=count).clip(min=1)
 
@@ -163,3 +177,44 @@ def _widened(ranges: dict[str, list[float]], rows: Rows) -> dict[str, list[float
 
 def _number_columns(schema: Schema) -> list[str]:
     return [name for name, kind in schema.columns.items() if kind == "number"]
+
+
+class Drift(NamedTuple):
+    """Counts of some rows. `causes` has, for each column or kind of fault, the unfamiliar rows that show it."""
+
+    rows: int = 0
+    unfamiliar: int = 0
+    causes: Counter[str] = Counter()
+    cut: int = 0  # the rows that an encoder read only the start of
+
+    @classmethod
+    def of(cls, familiarity: Familiarity, values: np.ndarray, inputs: Any) -> "Drift":
+        is_unfamiliar = values < UNFAMILIAR
+        causes = Counter(dict(zip(familiarity.ranges, familiarity.far_values(inputs)[is_unfamiliar].sum(0).tolist())))
+        if len(familiarity.words):
+            causes[_EMPTY] = sum(not text.strip() for text in texts_in(inputs)[is_unfamiliar])
+        return cls(len(values), int(is_unfamiliar.sum()), causes)
+
+    def plus(self, other: "Drift") -> "Drift":
+        return Drift(*map(operator.add, self, other))
+
+    def warn(self, familiarity: Familiarity) -> None:
+        from scipy.special import bdtrc
+
+        is_far_more = self.unfamiliar > FAR_MORE * UNFAMILIAR * self.rows
+        if is_far_more and bdtrc(self.unfamiliar - 1, self.rows, UNFAMILIAR) < CHANCE:
+            found = f"{self.unfamiliar:,} of {self.rows:,} rows are unfamiliar, where {UNFAMILIAR:.0%} would be usual"
+            warnings.warn(f"{found}: {self._likely_cause(familiarity)}", InputWarning, stacklevel=3)
+
+    def _likely_cause(self, familiarity: Familiarity) -> str:
+        common = [name for name, count in self.causes.most_common() if count >= OF_THE_UNFAMILIAR * self.unfamiliar]
+        if common[:1] == [_EMPTY]:
+            return "many have no text. Is it in another column?"
+        if columns := [name for name in common if name != _EMPTY]:
+            return f"{some(columns, most=3)} has values far outside those of training. Is it in other units?"
+        if len(familiarity.words):
+            return "their words are unlike those of the training texts. Are they off topic, or in another language?"
+        return "they lie far from all training rows. Are they from another source, or are columns swapped or rescaled?"
+
+
+_EMPTY = ""  # no column has this name

@@ -13,7 +13,7 @@ from .data.options import ReadOptions
 from .data.rows import Schema
 from .errors import InputError
 from .heads.base import Head, HeldOut
-from .heads.platt import platt_scaling
+from .heads.sigmoid import platt_scaling
 from .heads.softmax import SoftmaxHead
 from .hierarchy import Hierarchy
 from .hierarchy.passes import by_label

@@ -1,6 +1,7 @@
 """Opening users' files, and writing ours so that a failure leaves nothing half written."""
 
 import gzip
+import itertools
 import os
 import secrets
 import shutil
@@ -8,7 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from ..errors import InputError
 from . import limits
@@ -129,3 +130,9 @@ def locked(path: Path, busy_message: str | None = None) -> Iterator[None]:
         with suppress(OSError):
             path.unlink()
         lock.release()
+
+
+def batched(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    iterator = iter(items)
+    while batch := list(itertools.islice(iterator, size)):
+        yield batch

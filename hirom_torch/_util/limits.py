@@ -4,7 +4,7 @@ import os
 from collections.abc import Hashable, Iterable
 
 from ..errors import InputError
-from .batches import batched
+from .files import batched
 
 LABELS = 2_000_000
 DEPTH = 10_000

@@ -5,21 +5,23 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from .._util.devices import evaluating, to_device
 from .._util.processes import is_first_process
 from .._util.progress import log
-from ..batch import inputs_of
+from ..batch import Batch, inputs_of, labelled_batch
 from ..data.options import ReadOptions
 from ..data.writers import check_output, write_records
 from ..errors import InputError
-from ..evaluation.seen import without_seen
+from ..evaluation.scoring import without_seen
 from ..fitting.choosing import device_of
 from ..inference.files import predict_file
+from ..inference.predictor import Predictor
+from ..inputs.fit_rows import TrainingRows, divide
 from ..inputs.reading import read_data
 from ..inputs.reading.training_rows import reading_options, sources_of
-from ..inputs.training_rows import divide
 from ..model import HierarchicalClassifier
 from ..recipe import Run
 from ..scorers import Scorers
@@ -27,8 +29,7 @@ from ..storage import load
 from .evaluate import scores_by_options
 from .fit import checkpoint_of, read_rows
 from .fit_options import PREDICTIONS, Parsed, parse
-from .own_code import importing_from_here
-from .shared import print_table
+from .shared import importing_from_here, print_table
 
 
 @importing_from_here()
@@ -98,13 +99,21 @@ def _validation_scores(model: HierarchicalClassifier, parsed: Parsed) -> dict[st
 
     if not isinstance(model.backbone, Scorers):
         seed = rows.seed if model.provenance.seed is None else model.provenance.seed
-        _, held = divide(replace(rows, seed=seed).grouped(model.preprocessor))
-        return scores_by_options(model, rows.train.take(held), options)
+        _, held, folds = divide(replace(rows, seed=seed).grouped(model.preprocessor), model.head.members)
+        size = Predictor(model, needs_all=True).batch_size
+        batches = (_held_out_batch(model, rows, part, folds) for part in np.split(held, range(size, len(held), size)))
+        return scores_by_options(model, batches, options)
 
     # Scorers go on to learn from the rows that they held out, so only the fit's own scores are honest.
     if "validation" not in model.settings:
         raise InputError("this model's fit held out no rows; name some with --data.val FILE")
     return model.settings["validation"]
+
+
+def _held_out_batch(model: HierarchicalClassifier, rows: TrainingRows, picks: np.ndarray, folds: Any) -> Batch:
+    inputs = model.preprocessor.of_inputs(rows.train.take(picks).inputs)
+    batch = labelled_batch(inputs, picks, rows.target, rows.train.weights, rows.unknown)
+    return batch._replace(fold=None if folds is None else torch.from_numpy(folds[picks]))
 
 
 def _report(scores: dict[str, Any], stage: str, parsed: Parsed) -> None:

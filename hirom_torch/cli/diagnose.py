@@ -9,8 +9,7 @@ from .._util.progress import log
 from ..diagnostics.diagnosis import MISS_COSTS, Diagnosis, diagnose
 from ..diagnostics.report import decision, recommendation, summary, write_report
 from ..model import HierarchicalClassifier
-from .own_code import open_model
-from .shared import check_report_name, files, labelled_rows, print_findings
+from .shared import check_report_name, files, labelled_rows, open_model, print_findings
 
 
 def run(options: Namespace) -> None:

@@ -7,8 +7,7 @@ from typing import Any
 from ..errors import some
 from ..evaluation.scores import evaluate
 from ..model import HierarchicalClassifier
-from .own_code import open_model
-from .shared import decoding_options, labelled_rows, print_table
+from .shared import decoding_options, labelled_rows, open_model, print_table
 
 SHOWN = {
     "micro_ap": "micro average precision",

@@ -16,13 +16,12 @@ from .._util.progress import log
 from ..errors import InputError
 from ..fitting.arguments import read_arguments
 from ..fitting.steps import fit_own_data, fit_rows
-from ..inputs.training_rows import FEWEST_UNSEEN, TrainingRows
+from ..inputs.fit_rows import FEWEST_UNSEEN, TrainingRows
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
 from ..storage.claiming import LAST, claimed, find_checkpoint
 from .fit_options import Parsed, parse
-from .own_code import as_option, importing_from_here
-from .shared import print_table
+from .shared import as_option, importing_from_here, print_table
 
 NOTABLE_GAP = 0.03  # of accuracy
 

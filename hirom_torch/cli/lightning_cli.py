@@ -12,7 +12,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from ..errors import InputError
 from ..inputs.reading.training_rows import read_training_rows
 from ..training import Task
-from ..training.trainer import quiet_lightning
+from ..training.running import quiet_lightning
 from .fit_options import Parsed, add_options
 from .parser import PlainParser
 

@@ -9,8 +9,7 @@ import torch.distributed as dist
 from .._util.devices import choose_device
 from .._util.files import refuse_overwriting
 from ..inference.files import predict_file
-from .own_code import open_model
-from .shared import decoding_options, files, read_options
+from .shared import decoding_options, files, open_model, read_options
 
 
 def run(options: Namespace) -> None:

@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from ..serving import serve
-from .own_code import open_model
+from .shared import open_model
 
 
 def run(options: Namespace) -> None:

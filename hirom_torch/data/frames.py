@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from .._util import limits
-from .._util.batches import batched
-from .._util.files import PathLike, extension, opening_text, text_lines, whole_text
+from .._util.files import PathLike, batched, extension, opening_text, text_lines, whole_text
 from ..errors import InputError, InputWarning
 from . import line_formats
 from .cells import cell_text
@@ -28,7 +27,7 @@ from .grids import (
     first_records,
     is_blank,
 )
-from .label_studio import as_record, is_label_studio_task
+from .line_formats import as_record, is_label_studio_task
 from .numbers import AFTER_SEMICOLONS, is_total
 from .options import ReadOptions
 from .rows import CHUNK_CELLS, CHUNK_ROWS, chunk_rows

@@ -12,8 +12,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from .._util import limits
-from .._util.batches import batched
-from .._util.files import PathLike
+from .._util.files import PathLike, batched
 from ..errors import InputError, InputWarning, at, some
 from ..hierarchy import join_path
 from .options import ReadOptions

@@ -11,15 +11,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from torch import Tensor
 
-from .._util.batches import batched
-from .._util.files import PathLike, replacing
-from ..errors import InputError
+from .._util.files import PathLike, batched, replacing
+from ..errors import InputError, some
 from ..hierarchy import Hierarchy
-from .cells import FORMULA_START
+from .cells import FORMULA_START, cell_text, column_key, find_column
 from .label_cells import as_cell
-from .rows import CHUNK_ROWS
+from .labels import label_column_names
+from .options import ReadOptions
+from .rows import CHUNK_ROWS, Rows
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet", ".npz")
 SHEET_ROWS = 1_048_575
@@ -161,3 +163,49 @@ def _write_npz(path: Path, chunks: Iterable[DenseRows], hierarchy: Hierarchy) ->
                     np.lib.format.write_array_header_1_0(member, header)
                     spool.seek(0)
                     shutil.copyfileobj(spool, member)
+
+
+class KeptColumns:
+    """A column whose name is `taken`, or that holds the old labels, gets the prefix `input_`."""
+
+    def __init__(self, first: Rows, options: ReadOptions, taken: Iterable[str]) -> None:
+        cells = _cells_of(first)
+        self.columns = set(cells)
+        self.new_names: dict[str, str] = {}
+
+        written_anyway = None if options.id_column else find_column("id", cells)
+        reserved = set(map(column_key, ["id", *taken, *label_column_names(cells, options)]))
+        in_use = reserved | set(map(column_key, cells))
+        for name in cells:
+            new = name
+            while column_key(new) in (reserved if new == name else in_use):
+                new = f"input_{new}"
+
+            in_use.add(column_key(new))
+            if name != written_anyway:
+                self.new_names[name] = new
+
+    def of(self, rows: Rows) -> list[dict[str, str]]:
+        cells = _cells_of(rows)
+        if further := [name for name in cells if name not in self.columns]:
+            raise InputError(f"{rows.places[0]}: keep_columns needs the same columns throughout; found {some(further)}")
+
+        values = cells.reindex(columns=list(self.new_names)).to_numpy(object)
+        return [dict(zip(self.new_names.values(), map(_as_text, row))) for row in values]
+
+
+def _cells_of(rows: Rows) -> pd.DataFrame:
+    cells = rows.inputs if rows.cells is None else rows.cells
+    if not isinstance(cells, pd.DataFrame):
+        raise InputError(f"{rows.places[0]}: keep_columns needs a table, and this has no columns")
+    return cells
+
+
+def _as_text(cell: Any) -> str:
+    if isinstance(cell, str):
+        return cell
+    if isinstance(cell, bytes):
+        return f"({len(cell):,} bytes)"
+    if isinstance(cell, list | dict | np.ndarray):
+        return json.dumps(cell.tolist() if isinstance(cell, np.ndarray) else cell, ensure_ascii=False, default=_as_text)
+    return cell_text(cell)

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Callable
 
 import numpy as np
+import scipy.sparse
+import torch
 from torch import Tensor
 
 from .._util import limits
@@ -15,10 +17,10 @@ from ..hierarchy import Hierarchy
 from ..hierarchy.passes import LabelGraph, by_label, graph_of
 from . import kernels
 from .batching import eager, in_chunks
-from .integer_program import solve_budget
 
 TIME_LIMIT = 10.0
 SEARCH_WORK = 20_000_000  # table cells, or some tens of milliseconds, before the solver takes over a row
+SCALE = 1e9  # the solver's tolerances are absolute, and gains can be a billionth of the largest
 
 
 @eager
@@ -105,3 +107,33 @@ def _within_budget(gains: Tensor, hierarchy: Hierarchy, budget: int, time_limit:
         if not proved:
             unproved.append(row)
     return pred, unproved
+
+
+def solve_budget(
+    gains: Tensor, candidates: Tensor, hierarchy: Hierarchy, budget: int, time_limit: float
+) -> tuple[Tensor, bool]:
+    """The best closed subset of the closed set `candidates`, and whether it was proved best."""
+    from scipy.optimize import LinearConstraint, milp  # half a second that most programs never need
+
+    keep = candidates.numpy()
+    structure = hierarchy.structure
+    children = np.repeat(np.arange(len(keep)), np.diff(structure.parent_start))
+    used = keep[children]
+    number = np.cumsum(keep) - 1
+    identity = scipy.sparse.eye_array(int(keep.sum()), format="csr")
+    child_minus_parent = identity[number[children[used]]] - identity[number[structure.parents[used]]]
+    values = gains.numpy()[keep]
+    result = milp(
+        -values / np.abs(values).max() * SCALE,
+        constraints=[
+            LinearConstraint(child_minus_parent, ub=0),
+            LinearConstraint(np.ones((1, len(values))), ub=budget),
+        ],
+        integrality=np.ones(len(values)),
+        bounds=(0, 1),
+        options={"time_limit": time_limit, "mip_rel_gap": 0},
+    )
+    found = np.zeros(len(keep), bool)
+    if result.x is not None:
+        found[keep] = result.x > 0.5
+    return torch.from_numpy(found), result.status == 0

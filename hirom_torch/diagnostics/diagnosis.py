@@ -14,8 +14,7 @@ from ..decoding import default_rule
 from ..decoding.acceptance import CONFIDENCE, Acceptance, Answers, choose_acceptance, least_rows
 from ..errors import InputError, InputWarning
 from ..evaluation.scores import blind_prediction
-from ..evaluation.scoring import Labelled, Scored, ScoredBatch
-from ..evaluation.seen import one_of_each_group, without_seen
+from ..evaluation.scoring import Labelled, Scored, ScoredBatch, one_of_each_group, without_seen
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import count_labels
 from ..metrics import miss_costs as from_goal

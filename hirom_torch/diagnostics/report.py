@@ -3,7 +3,7 @@
 import pandas as pd
 
 from .._util.files import PathLike
-from .._util.showing import decimals
+from ..errors import decimals
 from ..familiarity import HOW_TO_GET_IT, UNFAMILIAR
 from .diagnosis import DRAWN_LEAVES, Diagnosis
 from .mistakes import FEW_ROWS

@@ -19,8 +19,7 @@ from ..metrics.accumulator import ScoreAccumulator
 from ..metrics.cafa import CafaAccumulator, go_roots
 from ..metrics.ranking import RankAccumulator
 from ..model import HierarchicalClassifier, require_model
-from .scoring import Labelled, Scored, ScoredBatch
-from .seen import without_seen
+from .scoring import Labelled, Scored, ScoredBatch, without_seen
 
 Prices = tuple[Tensor, Tensor]
 

@@ -18,10 +18,10 @@ from ..data.hugging_face import as_frame_if_table, is_iterable_dataset
 from ..data.options import ReadOptions
 from ..errors import InputError, suggest
 from ..hierarchy import Hierarchy
+from ..inputs.fit_rows import TrainingRows
 from ..inputs.reading import make_rows, read_data
-from ..inputs.reading.per_row import with_values_per_row
+from ..inputs.reading.memory import with_values_per_row
 from ..inputs.reading.training_rows import read_training_rows, reading_options
-from ..inputs.training_rows import TrainingRows
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
 from ..storage import load
@@ -77,7 +77,7 @@ def read_own_data(train: Any, options: dict[str, Any], *per_row: Any) -> tuple[A
 def trainer_run(trainer: dict[str, Any] | None, out: PathLike | None) -> Run:
     trainer = plain(trainer or {})
     if trainer.keys() - USUAL_TRAINER_OPTIONS:
-        from ..training.trainer import TRAINER_OPTIONS  # Lightning is slow to import
+        from ..training.running import TRAINER_OPTIONS  # Lightning is slow to import
 
         _check_names(trainer, TRAINER_OPTIONS, "the trainer")
 

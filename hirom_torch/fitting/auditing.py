@@ -18,7 +18,7 @@ from ..errors import InputError, InputWarning
 from ..evaluation.scoring import Scored
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import most_specific
-from ..inputs.training_rows import TrainingRows
+from ..inputs.fit_rows import TrainingRows
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
 from .arguments import read_arguments, trainer_run

@@ -1,6 +1,7 @@
-"""What is fitted on held-out rows once training is over: the calibration, the named miss costs and the rule."""
+"""What is fitted on held-out rows once training is over: calibration, named miss costs, the rule and familiarity."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,29 +13,31 @@ from .._util.progress import progress
 from ..batch import Batch, Precomputed, evidence_of
 from ..costs import check_miss_cost
 from ..data.provenance import NO_ROWS
-from ..data.rows import Rows
+from ..data.rows import Rows, take
 from ..errors import InputError
 from ..evaluation.scores import scores_of
-from ..evaluation.scoring import Feed, Labelled, Scored, check_row_counts
-from ..evaluation.seen import without_seen
+from ..evaluation.scoring import Feed, Labelled, Scored, check_row_counts, without_seen
+from ..familiarity import FEWEST_GROUPS, WORDS_WEIGHT, Familiarity, as_table, shared_words
 from ..functional import balance
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import count_labels
 from ..inference.predictor import Predictor, adopt_schema
-from ..inputs.training_rows import digests_of
+from ..inputs.fit_rows import TrainingRows, digests_of
 from ..metrics.cafa import go_roots
 from ..metrics.functions import precision_curve
 from ..metrics.miss_costs import best_f1_miss_cost
 from ..model import HierarchicalClassifier, require_model
 from ..recipe import Recipe
+from ..scorers import Scorers
 from ..scorers.shared_head.head import SharedHead
-from .familiar_rows import familiarity_among
+from .ensembles import calibrate_for_the_mean
 
 MOST_CELLS = 1 << 26  # past this, a random sample of the rows is used
 INNER_SHIFT = 0.15
 NAMED_MISS_COSTS = ("balanced", "best_f1")
 WHOLE_PATH_MISS_COST = 1_000.0
 RECORDED = ("rows", "precision_at_1", "confidence", "micro_ap", "micro_f1", "hmc_loss", "exact_match")
+FEWEST_ROWS = 10
 
 
 def calibrate(
@@ -133,6 +136,7 @@ def calibrate_on(model: HierarchicalClassifier, batches: list[Batch], corrects: 
             slope, shift = model.head.fit_calibration(held_out)
             model.slope.copy_(slope)
             model.shift.copy_(shift)
+            calibrate_for_the_mean(model, batches, held_out)
 
     del held_out
     if corrects and isinstance(model.head, SharedHead) and not model.exclusive and model.hierarchy.depth > 1:
@@ -242,3 +246,70 @@ def _empty_answers_are_mostly_wrong(scored: Scored) -> bool:
         is_left_empty = best[:, 0] <= 1 / (1 + scored.model.miss_cost)
         lead += int((is_left_empty & target.gather(1, places)[:, 0]).sum() - (is_left_empty & ~target.any(1)).sum())
     return lead > 0
+
+
+@torch.no_grad()
+def fit_familiarity(
+    model: HierarchicalClassifier,
+    held_out: list[Batch],
+    points: torch.Tensor | None,
+    point_rows: Any,
+    rows: TrainingRows,
+) -> Familiarity | None:
+    """No held-out row may count towards what it is compared with. So without validation rows, the centres come from
+    half the groups and the reference from the other half, and a known word needs one group more."""
+    backbone = model.backbone
+    sources = backbone.familiar_sources if isinstance(backbone, Scorers) else []
+    is_angular = not isinstance(backbone, Scorers) or backbone.encoder is not None
+
+    is_halved = points is not None and not rows.val
+    is_reference = np.unique(rows.groups, return_inverse=True)[1] % 2 == 1
+    if points is not None and is_halved:
+        points = points[~is_reference[point_rows]]
+    familiarity = Familiarity(sources, is_angular, {}).including(rows.train, rows.groups, points)
+
+    known_words = None
+    if len(familiarity.words) and not rows.val:
+        known_words = as_table(shared_words(rows.train, rows.groups, FEWEST_GROUPS + 1))
+
+    source = rows.val or rows.train
+    numbers = np.concatenate([batch.inputs.row.numpy() for batch in held_out])
+    signals = np.concatenate(
+        [
+            familiarity.signals(
+                model.head, batch.inputs.features, take(source.inputs, batch.inputs.row.numpy()), known_words
+            )
+            for batch in held_out
+        ]
+    )
+
+    counts = is_reference[numbers] if is_halved else np.ones(len(numbers), bool)
+    if counts.sum() < FEWEST_ROWS:
+        return None
+
+    return _with_reference(familiarity, signals[counts], take(source.inputs, numbers[counts]))
+
+
+@torch.no_grad()
+def familiarity_among(model: HierarchicalClassifier, held_out: list[Batch]) -> Familiarity | None:
+    """Without the training rows at hand, half of the held-out ones stand in for them."""
+    features = [batch.inputs.features for batch in held_out]
+    if not isinstance(features[0], torch.Tensor) or sum(map(len, features)) < 2 * FEWEST_ROWS:
+        return None
+
+    points = torch.cat(features)
+    order = torch.randperm(len(points), generator=torch.Generator().manual_seed(0))
+    known, others = points[order[::2]], points[order[1::2]]
+
+    familiarity = Familiarity([], is_angular=True, ranges={}).with_centres(known)
+    signals = np.concatenate([familiarity.signals(model.head, part, part) for part in others.split(256)])
+    return _with_reference(familiarity, signals, others)
+
+
+def _with_reference(familiarity: Familiarity, signals: np.ndarray, inputs: Any) -> Familiarity:
+    weights = 1 / signals.std(0).clip(min=0.02)
+    if len(familiarity.words):
+        weights[-1] *= WORDS_WEIGHT
+
+    familiarity = replace(familiarity, scaling=np.stack([signals.mean(0), weights]))
+    return replace(familiarity, reference=np.sort(familiarity.sums(signals, inputs)))

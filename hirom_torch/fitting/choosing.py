@@ -19,8 +19,8 @@ from ..hierarchy.label_text import has_meaningful_names
 from ..inputs import BackboneChoice, CombinedPreprocessor, kind_of
 from ..inputs.base import Vocabulary, report_cut
 from ..inputs.combined import FittedParts
+from ..inputs.fit_rows import TrainingRows
 from ..inputs.text import ON_NGRAMS
-from ..inputs.training_rows import TrainingRows
 from ..recipe import Recipe, Run
 from ..scorers import SCORERS
 from ..scorers.label_text import LabelText, Texts, texts_of

@@ -6,30 +6,34 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .. import backbones
 from .._util.progress import log
+from ..backbones import SparseMLP
 from ..backbones.lora import add_lora, merge_lora
 from ..batch import Batch, as_sparse_batch
 from ..data.provenance import Provenance
 from ..data.rows import relative_weights
+from ..heads import LinearHead
 from ..hierarchy.counts import LabelCounts, count_labels
 from ..inputs import CombinedPreprocessor, Preprocessor, TablePreprocessor
 from ..inputs.combined import FittedParts
-from ..inputs.encoding import dense_views, prepare_views
-from ..inputs.training_rows import TrainingRows, divide
+from ..inputs.encoding import dense_views, encode_once, prepare_views
+from ..inputs.fit_rows import TrainingRows, divide
+from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
 from ..scorers.network import presets
-from ..scorers.network.layers import dense_network, sparse_network
+from ..scorers.network.presets import dense_network, sparse_network
 from ..scorers.network.rehearsing import copy_weights, rehearsal_of, teach, with_new_rows
+from ..scorers.regression import NAME_WEIGHT
 from .calibration import precomputed
 from .choosing import Plan
-from .named_start import start_from_names
 from .new_model import Learned, new_model
 from .warm_start import WarmStart
 
 SAMPLED_ROWS = 3_000
+NAME_SCALE_ROWS = 128
 
 
 class Network(NamedTuple):
@@ -50,7 +54,7 @@ def train_end_to_end(
     rows.report_groups()
     plan = replace(plan, device=torch.device("cpu")) if run.forks and plan.recipe.freeze else plan  # before a fork
     network = _build(rows, plan, fitted, warm_start)
-    learn, _ = divide(rows)
+    learn, *_ = divide(rows, backbones.members_of(network.backbone))
 
     counts = warm_start.label_counts(plan.hierarchy) if warm_start else _count_labels(rows, learn, plan)
     model = new_model(
@@ -242,3 +246,36 @@ def _dense_network(recipe: Recipe, features: torch.Tensor, views: int = 1) -> nn
     if recipe.backbone == "linear":
         return backbones.Linear(features.shape[1])
     return dense_network(recipe, features, views)
+
+
+def start_from_names(
+    model: HierarchicalClassifier, rows: TrainingRows, plan: Plan, fitted: FittedParts, run: Run
+) -> None:
+    """A label's logit starts as a multiple of the cosine between the row and its names."""
+    plan = replace(plan, device=torch.device("cpu")) if run.forks else plan
+    parts = fitted.parts
+    label_text = plan.label_text(parts, fitted.encoder)
+
+    head = model.head
+    sees_embedding = not isinstance(getattr(model.backbone, "network", None), SparseMLP)
+    if not (label_text.has_embeddings and isinstance(head, LinearHead) and sees_embedding and parts.encoded):
+        return
+
+    sample = parts.split(rows.train.inputs).embedding[:: len(rows.train) // NAME_SCALE_ROWS + 1]
+    embeddings = torch.from_numpy(encode_once(fitted.encoder, parts.encoded, sample, plan.device))
+    mean = embeddings.mean(0)
+    length = (embeddings - mean).norm(dim=1).mean().clamp(min=0.1 * mean.norm())
+
+    weights = NAME_WEIGHT / length * _against_rivals(torch.from_numpy(label_text.embeddings[0]), head).T
+    head.weight.data[:, : len(weights)] += weights
+    head.bias.data -= mean @ weights
+
+
+def _against_rivals(names: Tensor, head: LinearHead) -> Tensor:
+    """A softmax adds up the weights along a path, and a sigmoid tells a label from its siblings."""
+    parents = torch.from_numpy(head.hierarchy.structure.main_parent.astype(np.int64)) + 1
+    if head.is_exclusive:
+        return names - torch.nn.functional.pad(names, (0, 0, 1, 0))[parents]
+
+    family_sums = names.new_zeros(len(names) + 1, names.shape[1]).index_add(0, parents, names)
+    return names - family_sums[parents] / torch.bincount(parents)[parents, None]

@@ -11,7 +11,7 @@ from ..data.label_costs import LabelCosts
 from ..functional import balance
 from ..hierarchy.counts import LabelCounts
 from ..inputs import Preprocessor
-from ..inputs.training_rows import TrainingRows
+from ..inputs.fit_rows import TrainingRows
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe
 from .choosing import Plan

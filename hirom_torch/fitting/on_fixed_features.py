@@ -18,7 +18,7 @@ from ..hierarchy.counts import LabelCounts, count_labels
 from ..inputs import CombinedPreprocessor, WordPreprocessor, kind_of
 from ..inputs.combined import FittedParts, Parts
 from ..inputs.encoding import dense_views, prepare_views
-from ..inputs.training_rows import TrainingRows
+from ..inputs.fit_rows import TrainingRows
 from ..model import HierarchicalClassifier
 from ..scorers import SCORERS, Problem, Scorer, Scorers
 from ..scorers.names import MOST_LABELS

@@ -12,19 +12,27 @@ import torch
 from .._util.files import PathLike
 from .._util.processes import is_first_process
 from .._util.progress import log
+from ..data.label_costs import read_label_costs
 from ..data.provenance import Provenance
-from ..inputs.training_rows import TrainingRows
+from ..errors import InputError, some
+from ..given_scores import from_scores
+from ..inputs.fit_rows import TrainingRows
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
 from ..storage.claiming import claimed, remove_checkpoints
 from .arguments import is_own_data, read_arguments, read_own_data, trainer_run
-from .calibration import calibrate_on, record_scores, split_by_twins
+from .calibration import (
+    calibrate_from,
+    calibrate_on,
+    check_default_miss_cost,
+    fit_familiarity,
+    record_scores,
+    split_by_twins,
+)
 from .choosing import Plan, choose, fit_inputs, without_stray_paths
 from .end_to_end import train_end_to_end
-from .familiar_rows import fit_familiarity
-from .new_model import Learned
+from .new_model import Learned, take_settings
 from .on_fixed_features import fit_scorers
-from .on_given_scores import fit_on_given_scores
 from .on_loaders import fit_on_loaders
 from .updating import update_scorers
 from .warm_start import WarmStart
@@ -160,3 +168,20 @@ def _seeded(seed: int) -> Iterator[None]:
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])  # noqa: NPY002
+
+
+def fit_on_given_scores(rows: TrainingRows, recipe: Recipe) -> HierarchicalClassifier:
+    check_default_miss_cost(recipe.miss_cost, rows.hierarchy)
+    learning = [name for name in ("backbone", "encoder", "scorers", "head") if getattr(recipe, name)]
+    if options := learning + recipe.network_options():
+        raise InputError(f"another classifier's scores are only calibrated, so they take no {some(options)}")
+
+    schema = rows.train.schema
+    model = from_scores(rows.hierarchy, list(schema.columns), schema.options.score_kind, exclusive=recipe.exclusive)
+    model.schema = schema
+    model.provenance = Provenance(rows.seed, salt=rows.salt)
+    take_settings(model, recipe, read_label_costs(recipe.label_costs, rows.hierarchy), rows.seed)
+
+    if len(rows.train):
+        record_scores(model, rows.target, recipe, calibrate_from(model, rows.val or rows.train, recipe.calibrate))
+    return model

@@ -9,7 +9,7 @@ import torch
 
 from ..inputs import WordPreprocessor
 from ..inputs.combined import FittedParts
-from ..inputs.training_rows import TrainingRows
+from ..inputs.fit_rows import TrainingRows
 from ..scorers import Scorers
 from ..scorers.nodes import Nodes
 from ..scorers.problem import Changes

@@ -20,7 +20,7 @@ from ..heads import LinearHead
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import LabelCounts, count_labels
 from ..inputs import BackboneChoice, CombinedPreprocessor, Fitted, NgramPreprocessor, kind_of
-from ..inputs.training_rows import TrainingRows, digests_of
+from ..inputs.fit_rows import TrainingRows, digests_of
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe
 from ..scorers import Scorers

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from .._util import limits
 from ..errors import InputError, at, some, suggest
-from .declaring import declared_by_edges, declared_by_paths
-from .lookup import PATH_SEPARATOR, Lookup
+from .lookup import PATH_SEPARATOR, Lookup, declared_by_edges, declared_by_paths
 from .structure import Structure, build_structure, find_depths, share_costs
 
 if TYPE_CHECKING:

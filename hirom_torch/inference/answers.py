@@ -15,8 +15,8 @@ from ..decoding.branches import Labels
 from ..decoding.predictions import Predictions
 from ..errors import InputError, InputWarning
 from ..familiarity import HOW_TO_GET_IT, UNFAMILIAR
+from ..inputs import kind_of
 from ..model import HierarchicalClassifier
-from . import explaining
 from .predictor import Predictor, accept
 
 Record = dict[str, Any]
@@ -24,6 +24,9 @@ Columns = dict[str, list[Any]]
 Likely = list[list[tuple[int, float]]]
 
 DOUBT = ""  # the field of a record's `Doubt`, which is never written
+MOST_PARTS = 5
+LEAST_SHARE = 0.1  # of the strongest part's effect
+MIN_MARGINAL = 1e-4  # down to which a label is followed as it loses its evidence
 
 
 class Doubt(NamedTuple):
@@ -173,7 +176,7 @@ class Answerer:
             columns[DOUBT] = [Doubt(first[1] - second[1], first[0]) for first, second, *_ in best]
         if self.explain:
             columns["explanation"] = [
-                explaining.explain(self.model, take(inputs, slice(row, row + 1)), [label for label, _ in labels])
+                explanation(self.model, take(inputs, slice(row, row + 1)), [label for label, _ in labels])
                 for row, labels in enumerate(chosen, first_row)
             ]
         return columns
@@ -202,3 +205,26 @@ class Answerer:
             "safe_label": [hierarchy.names[label] if label >= 0 else None for label in safe],
             "safe_name": [hierarchy.titles[label] if label >= 0 else None for label in safe],
         }
+
+
+def explanation(model: HierarchicalClassifier, row: Any, labels: list[int]) -> list[str]:
+    """The parts of one row without which the log-odds of `labels` fall the most, strongest first."""
+    if model.schema is None:
+        raise InputError("explain needs a model that knows its words or columns, such as one from fit")
+
+    parts, variants = kind_of(model.schema).without_each_part(row, model.schema)
+    if not parts or not labels:
+        return []
+
+    effects = _log_odds(model, row, labels) - _log_odds(model, variants, labels)
+    strongest, places = effects.topk(min(MOST_PARTS, len(parts)))
+    counts = (strongest > 0) & (strongest >= LEAST_SHARE * strongest[0])
+    return [parts[place] for place in places[counts].tolist()]
+
+
+def _log_odds(model: HierarchicalClassifier, inputs: Any, labels: list[int]) -> Tensor:
+    marginals = [
+        predictions.at(predictions.marginals, torch.tensor(labels).expand(len(predictions.marginals), -1))
+        for predictions in Predictor(model, 1.0, "hirom", min_marginal=MIN_MARGINAL).in_batches(inputs)
+    ]
+    return torch.cat(marginals).double().logit(eps=1e-9).sum(1)

@@ -1,8 +1,9 @@
 """Label a file of any size, in one process or shared among those that `torchrun` starts."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from typing import Any, Unpack
 
 import numpy as np
@@ -10,25 +11,21 @@ import torch
 import torch.distributed as dist
 
 from .._util import limits
-from .._util.batches import batched
-from .._util.files import PathLike, refuse_overwriting
+from .._util.files import PathLike, batched, refuse_overwriting
 from .._util.progress import log, progress
 from ..costs import PerLabel
-from ..data.kept_columns import KeptColumns
 from ..data.options import ReadOptions
 from ..data.rows import Rows
-from ..data.writers import DenseRows, check_output, write_arrays, write_cafa, write_records
+from ..data.writers import SHEET_ROWS, DenseRows, KeptColumns, check_output, write_arrays, write_cafa, write_records
 from ..decoding.branches import Labels
 from ..decoding.predictions import Predictions
 from ..decoding.rules import RuleOptions
 from ..errors import InputError
-from ..familiarity import HOW_TO_GET_IT
+from ..familiarity import HOW_TO_GET_IT, Drift
 from ..inputs.base import report_cut
 from ..inputs.reading.files import Paths, as_paths, read_chunks
 from ..model import HierarchicalClassifier
-from . import review
-from .answers import Answerer, Record, checked_min_familiarity
-from .drift import Drift
+from .answers import DOUBT, Answerer, Record, checked_min_familiarity
 from .predictor import Predictor, adopt_schema
 
 CAFA_LEAST_SCORE = 0.001
@@ -36,6 +33,8 @@ CAFA_MOST_TERMS = 1_500
 
 Answered = tuple[Any, Any]
 """A batch's familiarity, and what is written for it."""
+FIELDS: dict[str, Any] = {"checked": str, "predicted": list[str]}
+REPEAT_PENALTY = 0.03  # of a margin, for each row above that the model hesitates about in the same way
 
 
 def predict_file(
@@ -122,7 +121,7 @@ def predict_file(
         first = next(chunks)
         chunks = chain([first], chunks)
 
-        own_fields = answerer.fields | (review.FIELDS if keep_columns else {})
+        own_fields = answerer.fields | (FIELDS if keep_columns else {})
         kept = KeptColumns(first, options or schema.options, own_fields) if keep_columns else None
         fields = {"id": str, **dict.fromkeys(kept.new_names.values() if kept else (), str), **own_fields}
         predict = partial(_as_records, answerer, kept)
@@ -130,7 +129,7 @@ def predict_file(
         def write(batches: Iterator[Any]) -> None:
             records: Iterator[Record] = chain.from_iterable(batches)
             if is_sorted:
-                records = review.most_doubtful_first(records)
+                records = most_doubtful_first(records)
             elif first.is_numbered:
                 records = _with_blank_rows(records, fields)
             write_records(out, records, fields, schema.options.label_separator)
@@ -177,7 +176,7 @@ def _predict_and_write(
 def _as_records(answerer: Answerer, kept: KeptColumns | None, rows: Rows) -> Answered:
     copied = kept.of(rows) if kept else repeat({})
     answers = answerer(rows.inputs)
-    answers = list(map(review.for_review, answers)) if kept else answers
+    answers = list(map(for_review, answers)) if kept else answers
 
     records = [{"id": row_id, **cells, **record} for row_id, cells, record in zip(rows.ids, copied, answers)]
     return [record.get("familiarity") for record in answers], records
@@ -244,3 +243,24 @@ def _shared_out(predict: Callable[[Rows], Any], batches: Iterator[Rows]) -> Iter
         dist.gather_object(own, results if rank == 0 else None)
         if rank == 0:
             yield from results[: len(one_round)]
+
+
+def for_review(record: Record) -> Record:
+    """`predicted` keeps the model's answer, so that a change to `labels` shows."""
+    return record | {"checked": "", "predicted": record["labels"]}
+
+
+def most_doubtful_first(records: Iterable[Record]) -> Iterator[Record]:
+    """By the margin between their two best labels, with the accepted rows last.
+
+    A row drops for each row above it that has the same best label, since checking those teaches the same thing.
+    """
+    rows = sorted(islice(records, SHEET_ROWS + 1), key=lambda record: record[DOUBT].margin)
+    met = Counter[int]()
+    keys = []
+    for record in rows:
+        margin, label = record.pop(DOUBT)
+        keys.append((record.get("accepted", False), margin + REPEAT_PENALTY * met[label]))
+        met[label] += 1
+
+    return (rows[place] for place in sorted(range(len(rows)), key=keys.__getitem__))

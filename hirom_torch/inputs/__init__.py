@@ -10,16 +10,15 @@ import numpy as np
 
 from ..data.rows import Schema
 from ..errors import InputError
+from .bags import SparseKind, SparsePreprocessor
 from .base import BackboneChoice, Fitted, InputKind, Preprocessor
 from .combined import CombinedKind, CombinedPreprocessor
 from .image import ImageKind, ImagePreprocessor
 from .ngrams import NgramPreprocessor
 from .own import FunctionPreprocessor
 from .scores import ScoresKind
-from .sequence import SequenceKind
-from .sparse import SparseKind, SparsePreprocessor
 from .table import TableKind, TablePreprocessor
-from .text import TextKind
+from .text import SequenceKind, TextKind
 from .tokens import TokenPreprocessor
 from .words import WordPreprocessor
 

@@ -9,7 +9,7 @@ import pandas as pd
 from torch import Tensor
 
 from ..data.cells import cell_text, require_column
-from ..data.features import infer_types
+from ..data.features import guessed_uses, infer_types
 from ..data.frames import Chunk
 from ..data.images import images_in, readable_rows
 from ..data.options import ReadOptions, as_list
@@ -17,7 +17,6 @@ from ..data.provenance import Digest, contents_of
 from ..data.rows import IMAGES, MAIN, Rows, Schema, object_array
 from ..errors import InputError, some
 from .base import BackboneChoice, Example, Fitted, InputKind, Preprocessor, Variants
-from .columns import guessed_uses
 from .table import TableKind, TablePreprocessor
 
 FEATURE_TYPES = ("number", "category")

@@ -1,4 +1,8 @@
-"""Tables: numbers scaled, missing values filled and flagged, categories one-hot."""
+"""Tables: numbers scaled, missing values filled and flagged, categories one-hot.
+
+The members of an ensemble take two views of the numbers in turn, one that keeps distances and one only ranks.
+They then make different mistakes, and their average gains more.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,15 +13,22 @@ import torch
 from torch import Tensor
 
 from ..data import copies
-from ..data.features import conform, distinct_levels, infer_types, level_digest, level_key, level_numbers
+from ..data.features import (
+    IDENTIFIERS,
+    conform,
+    distinct_levels,
+    guessed_uses,
+    infer_types,
+    level_digest,
+    level_key,
+    level_numbers,
+)
 from ..data.frames import Chunk
 from ..data.options import ReadOptions, as_list
 from ..data.provenance import Digest
 from ..data.rows import Schema
 from ..errors import InputError
-from . import views
 from .base import BackboneChoice, Fitted, InputKind, Preprocessor, Variants, require_plain_backbone
-from .columns import IDENTIFIERS, guessed_uses
 
 OWN_COLUMNS = 768
 SHARED_COLUMNS = (83, 85, 88)  # with no common factor, so that 600,000 categories get different patterns
@@ -27,6 +38,8 @@ SOFT_LIMIT = 4
 SAMPLED_ROWS = 50_000
 COMPARED_ROWS = 2_000
 CHANCE_COPIES = 0.01  # the share of rows that may have a near copy by chance
+KNOTS = 129
+MOST_WHITENED = 1_000
 
 
 @dataclass(eq=False, repr=False)
@@ -92,10 +105,10 @@ class TablePreprocessor(Preprocessor):
         if not len(graded):
             return self
 
-        fitted = replace(self, centre=np.zeros(1, np.float32), graded=graded, ranks=views.fit_ranks(scaled[:, graded]))
-        if len(graded) <= views.MOST_WHITENED:
+        fitted = replace(self, centre=np.zeros(1, np.float32), graded=graded, ranks=fit_ranks(scaled[:, graded]))
+        if len(graded) <= MOST_WHITENED:
             versions = np.hsplit(fitted.prepare(sample), 2)
-            fitted.whitening = np.stack([views.fit_whitening(version[:, graded]) for version in versions])
+            fitted.whitening = np.stack([fit_whitening(version[:, graded]) for version in versions])
 
         fitted.keeps_plain = keeps_plain
         fitted.centre = fitted.prepare(sample).mean(0)
@@ -121,7 +134,7 @@ class TablePreprocessor(Preprocessor):
         plain = [versions[0].copy()] if self.keeps_plain else []
         if self.ranks is not None:
             by_rank = versions[0].copy()
-            by_rank[:, self.graded] = views.normal_scores(by_rank[:, self.graded], self.ranks)
+            by_rank[:, self.graded] = normal_scores(by_rank[:, self.graded], self.ranks)
             versions.append(by_rank)
 
         if self.whitening is not None:
@@ -257,3 +270,30 @@ def _fit_scaling(values: np.ndarray) -> list[float]:
 
 def _compressed(values: np.ndarray, median: Any, tail: Any) -> np.ndarray:
     return np.where(tail > 0, np.arcsinh((values - median) / np.where(tail > 0, tail, 1)), values)
+
+
+def fit_ranks(values: np.ndarray) -> np.ndarray:
+    """For each column, some of its values and the normal scores of their ranks, as (columns, 2, knots)."""
+    from scipy.special import ndtri
+
+    ranks = np.empty((values.shape[1], 2, KNOTS))
+    for (knots, scores), column in zip(ranks, np.sort(values, axis=0).T):
+        knots[:] = column[np.linspace(0, len(column) - 1, KNOTS).round().astype(int)]
+        middle = (np.searchsorted(column, knots) + np.searchsorted(column, knots, side="right") + 1) / 2
+        scores[:] = ndtri(middle / (len(column) + 1))
+    return ranks
+
+
+def normal_scores(values: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    scores = np.empty_like(values)
+    for column, (knots, at_knots) in enumerate(ranks):
+        scores[:, column] = np.interp(values[:, column], knots, at_knots)
+    return scores
+
+
+def fit_whitening(values: np.ndarray) -> np.ndarray:
+    """A matrix that goes half way to decorrelating the columns, so that noise spares their weaker patterns."""
+    centred = values.astype(float) - values.mean(0)
+    variances, directions = np.linalg.eigh(centred.T @ centred / len(values))
+    matrix = directions * (variances + 0.2 * variances.mean() + 1e-12) ** -0.25 @ directions.T
+    return (matrix * centred.std() / max((centred @ matrix).std(), 1e-12)).astype(np.float32)

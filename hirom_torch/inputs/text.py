@@ -1,6 +1,7 @@
-"""Texts, which become n-grams or a transformer's tokens."""
+"""Texts, proteins and nucleotide sequences, which become n-grams or a transformer's tokens."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from ..data.cells import cell_text, find_column, prose, require_column
 from ..data.frames import Chunk
 from ..data.options import ReadOptions, as_list
 from ..data.rows import JoinedTexts, Schema, first_row, object_array
-from ..errors import InputError
+from ..errors import InputError, at
 from .base import BackboneChoice, Fitted, InputKind, Variants
 from .combined import CombinedPreprocessor
 from .ngrams import NgramPreprocessor
@@ -21,6 +22,12 @@ from .words import WordPreprocessor
 ON_NGRAMS = ("ngram", "svm", "tree", "mlp", "linear")
 EXPLAINED_WORDS = 60  # each costs one prediction
 _WORD = re.compile(r"[\u2e80-\ud7af]{1,2}|[^\W\u2e80-\ud7af]+")  # scripts without spaces go by pairs of characters
+PROTEIN_KMERS = (3, 4)  # on validation rows without a close relative, these beat longer ones
+NUCLEOTIDE_KMERS = (8, 9)  # of four letters, shorter ones are in nearly every sequence
+NUCLEOTIDE_SHARE = 0.8  # of the letters; a gene has a few codes for ambiguity, and a protein has about 0.25
+WINDOWS = 8  # of max_tokens each; the rest of a longer sequence is not read
+_SEQUENCE = re.compile(r"[A-Za-z*.-]+")
+_SURE_SEQUENCE = re.compile(r"[A-Z*]{25,}")
 
 
 class TextKind(InputKind):
@@ -88,3 +95,62 @@ class TextKind(InputKind):
             return JoinedTexts.of(tuple("".join(part for part in own if part.casefold() != word) for own in pieces))
 
         return Variants([spellings[word] for word in words], object_array([without(word) for word in words]))
+
+
+class SequenceKind(InputKind):
+    """Claims a column `sequence` of letters, or a lone column that is plainly one under another name."""
+
+    default_backbone = "ngram"
+    has_bags = True
+    keeps_whole_rows = True
+    preprocessors = {}  # those of texts
+
+    def fit(self, inputs: np.ndarray, schema: Schema, choice: BackboneChoice) -> Fitted:
+        if isinstance(choice.backbone, nn.Module):
+            return for_own_module(choice)
+        if choice.backbone not in ON_NGRAMS:
+            return load_transformer(str(choice.backbone), choice, windows=WINDOWS)
+
+        letters = re.sub(r"[*.-]", "", "".join(inputs[:: len(inputs) // 200 + 1]))
+        is_nucleotide = sum(map(letters.count, "ACGTUN")) > NUCLEOTIDE_SHARE * len(letters)
+        runs = NUCLEOTIDE_KMERS if is_nucleotide else PROTEIN_KMERS
+        return Fitted(
+            replace(NgramPreprocessor.fit(inputs, vocabulary=choice.vocabulary, runs=runs), of_sequences=True)
+        )
+
+    def claim_table(self, frame: pd.DataFrame, options: ReadOptions, source: object) -> Schema | None:
+        if options.text_columns or options.image_column or find_column("text", frame) or find_column("image", frame):
+            return None
+
+        named = find_column("sequence", frame)
+        column = named or (frame.columns[0] if frame.shape[1] == 1 else None)
+        texts = list(filter(None, map(cell_text, frame[column].head(100)))) if column else []
+
+        sure = [text for text in texts if _SURE_SEQUENCE.fullmatch(text.upper() if named else text)]
+        are_long = 2 * len(sure) > len(texts)
+        is_alone = named and frame.shape[1] == 1 and texts and all(map(_SEQUENCE.fullmatch, texts))
+        return Schema("sequence", {str(column): "sequence"}, options) if are_long or is_alone else None
+
+    def from_table(self, chunk: Chunk, schema: Schema, options: ReadOptions, source: Any) -> np.ndarray:
+        name = "sequence" if find_column("sequence", chunk.frame) else next(iter(schema.columns))
+        sequences = []
+        for cell, place in zip(chunk.frame[require_column(name, list(chunk.frame), source)], chunk.places):
+            with at(place):
+                sequences.append(checked_sequence(cell))
+        return object_array(sequences)
+
+    def claim_values(self, values: Any, options: ReadOptions) -> Schema | None:
+        first = first_row(values)
+        is_sequence = isinstance(first, str) and _SURE_SEQUENCE.fullmatch(first)
+        return Schema("sequence", {"sequence": "sequence"}, options) if is_sequence else None
+
+    def from_values(self, values: Any) -> np.ndarray:
+        return object_array([checked_sequence(sequence) for sequence in values])
+
+
+def checked_sequence(cell: Any) -> str:
+    """In capitals, without spaces and without the stop sign at its end."""
+    sequence = "".join(cell_text(cell).split()).upper().rstrip("*")
+    if sequence and not _SEQUENCE.fullmatch(sequence):
+        raise InputError(f"a sequence must be letters; found {sequence[:40]!r}")
+    return sequence

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._util.batches import batched
+from .._util.files import batched
 from ..backbones import TextEncoder, hub
-from ..backbones.sentence_models import Pretrained, is_sentence_model, load_sentence_model
+from ..backbones.text import Pretrained, is_sentence_model, load_sentence_model
 from ..data.cells import as_texts
 from ..errors import InputError, require
 from .base import BackboneChoice, Example, Fitted, Preprocessor

@@ -5,12 +5,11 @@ A new scorer is a subclass of `Scorer`, and a line in `SCORERS`.
 
 from .backbone import Scorers
 from .base import Prior, Scorer
-from .centroids import Centroids
 from .coverage import Coverage
 from .forest import Forest
 from .label_tree import LabelTree
 from .linear import Linear
-from .names import EmbeddedNames, Names
+from .names import Centroids, EmbeddedNames, Names
 from .neighbours import EmbeddedNeighbours, Neighbours
 from .network import Network
 from .problem import Features, Problem

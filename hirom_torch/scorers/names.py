@@ -1,4 +1,4 @@
-"""How like a row is to each label's names and to its description. This needs no training rows."""
+"""How like a row is to each label's names and description, which needs no training rows, and to its mean row."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -8,11 +8,17 @@ import scipy.sparse
 from torch import Tensor
 
 from ..backbones import SparseWeights
-from .base import Prior, Scorer
+from ..inputs.bags import heaviest
+from ..inputs.ngrams import unit_rows
+from .base import Cells, Prior, Scorer
 from .nodes import Nodes
-from .problem import Features, Fold, Problem
+from .problem import Changes, Features, Fold, Problem
 
 MOST_LABELS = 10_000  # where the label tree is needed, comparing each row with more would take most of the time
+LISTED = 20  # endings a row
+KEPT_FEATURES = 200  # of an ending
+LONGEST_LIST = 300  # a feature that more endings have says little, and would take most of the time
+FEWEST_ROWS = 2  # the mean of one row would be a record of it
 
 
 def can_compare_all_labels(problem: Problem) -> bool:
@@ -68,3 +74,70 @@ class EmbeddedNames(_FromNamesAlone):
 def _for_nodes(cosines: Tensor, nodes: Nodes) -> Tensor:
     """A stop has its label's texts."""
     return cosines.unflatten(1, (2, -1)).index_select(2, nodes.label[:-1])
+
+
+class Centroids(Scorer):
+    """The cosine to the sum of the two, less that of the first ending that is not listed.
+
+    It finds labels that have too few rows for the label tree.
+    """
+
+    priors = [Prior(1, 0.5)]
+    lists_cells = True
+
+    def __init__(self, nodes: Nodes, **config: object) -> None:
+        super().__init__(nodes, **config)
+        self.weights = SparseWeights()
+
+    @classmethod
+    def suits(cls, problem: Problem) -> bool:
+        is_usual = problem.is_large and not problem.keeps_whole_rows
+        return problem.bags is not None and (is_usual or "centroids" in (problem.recipe.scorers or ()))
+
+    def fit(self, problem: Problem) -> None:
+        self._keep(_profiles(problem), problem.row_counts)
+
+    def updated(self, problem: Problem, changes: Changes) -> Self:
+        earlier = (changes.feature_map() @ self.weights.matrix() @ changes.node_map()).T
+        earlier_counts = self.row_counts.numpy() @ changes.node_map()
+
+        scorer = type(self)(problem.nodes)
+        mixed = earlier.multiply(earlier_counts[:, None]) + _profiles(problem).multiply(
+            problem.row_counts[:, None] + 0.1
+        )
+        scorer._keep(unit_rows(mixed), earlier_counts + problem.row_counts)
+        return scorer
+
+    def forward(self, features: Features) -> Tensor:
+        cosines, nodes = self._nearest(features)
+        return cosines.new_zeros(cosines.shape[0], len(self.nodes)).scatter_add(1, nodes, cosines)[:, None]
+
+    def cells(self, features: Features) -> Cells:
+        cosines, nodes = self._nearest(features)
+        rows, places = cosines.nonzero().T
+        return Cells(rows, nodes[rows, places], cosines[rows, places, None])
+
+    def _nearest(self, features: Features) -> tuple[Tensor, Tensor]:
+        assert features.bags is not None
+        cosines, nodes = self.weights.largest(features.bags, min(LISTED + 1, len(self.nodes)))
+        return (cosines - cosines[:, -1:]).clamp(min=0), nodes
+
+    def _keep(self, profiles: scipy.sparse.csr_array, row_counts: np.ndarray) -> None:
+        endings_with = np.bincount(profiles.indices, minlength=profiles.shape[1])
+        is_rare = endings_with <= max(LONGEST_LIST, profiles.shape[0] // 100)
+
+        kept = heaviest(profiles.data, profiles.indices, profiles.indptr, is_rare, KEPT_FEATURES)
+        self.weights = SparseWeights(scipy.sparse.csr_array(kept, profiles.shape).T)
+        self.keep(row_counts=row_counts.astype(np.float32))
+
+
+def _profiles(problem: Problem) -> scipy.sparse.csr_array:
+    """Of shape (nodes, features), each of length 1 or 0."""
+    shares = problem.endings.multiply(problem.row_counts >= FEWEST_ROWS).multiply(problem.weights[:, None])
+    means = unit_rows(shares.T.tocsr().astype(np.float32) @ problem.bags)
+    if not problem.label_text.has_ngrams:
+        return means
+
+    nodes = problem.nodes
+    can_end = nodes.is_ending[:-1].numpy() & ((np.arange(len(nodes)) < len(nodes.hierarchy)) | (problem.row_counts > 0))
+    return unit_rows(means + problem.label_text.ngrams[0][nodes.label[:-1].numpy()].multiply(can_end[:, None]))

@@ -21,8 +21,7 @@ from ..errors import InputError
 from ..inference.answers import Answerer
 from ..model import HierarchicalClassifier
 from .batching import Batcher
-from .fields import reply_model
-from .requests import Reader
+from .requests import Reader, reply_model
 
 SMALL_BYTES = 20_000  # such a body is read at once, and is never refused for the room that others take
 MOST_WAITING = 1_000

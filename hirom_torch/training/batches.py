@@ -1,5 +1,6 @@
-"""Batches of prepared rows, in an order that depends only on the seed and the epoch."""
+"""Batches of rows in memory or on disk, in an order that depends only on the seed and the epoch."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -11,6 +12,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from ..batch import Batch, labelled_batch, sparse_target
+from ..data.rows import Rows
+from ..data.stream import Stream
 
 BATCHES_SORTED_TOGETHER = 20
 CAN_FORK = sys.platform == "linux"  # a spawned worker would run the user's script again
@@ -23,6 +26,7 @@ class Split(Dataset):
     Attributes:
         rows: Which rows of `prepared` and `target` belong to the split.
         weights: With `unknown`, as in `labelled_batch`.
+        folds: For each row of `prepared`, the ensemble member that must not learn from it.
         lengths: If given, training batches hold rows of like length, which saves padding.
         seed: For training. A pick then also says its epoch, which a worker that outlives one cannot know.
     """
@@ -33,6 +37,7 @@ class Split(Dataset):
     rows: np.ndarray
     weights: np.ndarray | None = None
     unknown: scipy.sparse.csr_array | None = None
+    folds: np.ndarray | None = None
     lengths: np.ndarray | None = None
     seed: int | None = None
     has_dense_target: bool = False
@@ -52,7 +57,7 @@ class Split(Dataset):
 
         batch = labelled_batch(inputs, rows, self.target, self.weights, self.unknown)
         target = torch.from_numpy(batch.target.toarray()) if self.has_dense_target else sparse_target(batch.target)
-        return batch._replace(target=target)
+        return batch._replace(target=target, fold=None if self.folds is None else torch.from_numpy(self.folds[rows]))
 
     def loader(
         self,
@@ -122,3 +127,37 @@ def mix(*numbers: int) -> int:
 
 def _as_is(batch: Any) -> Any:
     return batch
+
+
+@dataclass
+class StreamedRows(Dataset):
+    """An item is a whole batch, and its index is the epoch and the numbers of its rows."""
+
+    stream: Stream
+    prepare: Callable[[Rows], Split]
+    seed: int
+
+    def __getitem__(self, index: tuple[int, np.ndarray]) -> Batch:
+        epoch, numbers = index
+        split = self.prepare(self.stream.take(numbers))
+        seeded = replace(split, seed=mix(self.seed, epoch, int(numbers[0])), has_dense_target=True)
+        return seeded.__getitems__(list(range(len(numbers))))
+
+
+class SharedBatches(DistributedSampler):
+    """All processes take as many batches, of which some are a row shorter, so that no row has to be repeated."""
+
+    def __init__(self, stream: Stream, batch_size: int, rank: int, processes: int, seed: int, epoch: int) -> None:
+        super().__init__(range(stream.count), processes, rank, seed=seed)  # type: ignore[arg-type]
+        self.stream = stream
+        self.batches = max(1, min(math.ceil(stream.count / (batch_size * processes)), stream.count // processes))
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return self.batches
+
+    def __iter__(self) -> Iterator[Any]:
+        order = np.random.default_rng([self.seed, self.epoch]).permutation(self.stream.numbers)
+        own = order[self.rank :: self.num_replicas]
+        for batch in range(self.batches):
+            yield self.epoch, own[batch :: self.batches]

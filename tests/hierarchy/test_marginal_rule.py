@@ -115,7 +115,7 @@ def test_the_rule_travels_with_the_hierarchy_and_is_part_of_its_identity():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("rule, dogs", [("conditioning_parent", 0.5), ("product", 0.25)])
 def test_fit_expects_the_right_number_where_parents_go_together(rule, dogs, tmp_path):
-    (tmp_path / "h.csv").write_text("\n".join(map(",".join, oracles.PETS)))
+    (tmp_path / "h.csv").write_text("\n".join(map(",".join, [("parent", "child"), *oracles.PETS])))
     (tmp_path / "a.csv").write_text("x,labels\n" + "0,dog\n0,\n1,dog\n1,\n" * 100)
     given = ["--data.train", tmp_path / "a.csv", "--data.hierarchy", tmp_path / "h.csv", "--out", tmp_path / "m"]
     options = ["--model.marginals", rule, "--model.backbone", "linear", "--model.calibrate", False]

@@ -20,7 +20,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import hirom_torch as hr
 from hirom_torch._util.files import replacing
-from hirom_torch.inputs import TablePreprocessor, feature_cache
+from hirom_torch.inputs import TablePreprocessor, encoding
 from hirom_torch.inputs.hashing import hash_ngrams
 
 from .. import samples, shop
@@ -151,12 +151,12 @@ def test_a_number_has_one_reading_everywhere():
 
 def test_the_cache_is_private_and_bounded_and_forgets(tmp_path, monkeypatch):
     monkeypatch.setenv("HIROM_FEATURES", str(tmp_path / "cache"))
-    monkeypatch.setattr(feature_cache, "MOST_BYTES", 100_000)
+    monkeypatch.setattr(encoding, "MOST_BYTES", 100_000)
     model = hr.fit(
         samples.texts(20), backbone=str(samples.write_transformer(tmp_path / "bert")), scorers=["regression"]
     )
 
-    cache = feature_cache.FeatureCache(model.backbone.encoder, model.preprocessor, "cpu")
+    cache = encoding.FeatureCache(model.backbone.encoder, model.preprocessor, "cpu")
     for number in range(500):
         cache.write({b"%d" % number: np.ones(1_000, np.float32)})
     assert cache.store.volume() < 200_000 and stat.S_IMODE(cache.path.stat().st_mode) == 0o700
@@ -165,8 +165,8 @@ def test_the_cache_is_private_and_bounded_and_forgets(tmp_path, monkeypatch):
     cache.close()
     users_file = tmp_path / "cache" / f"{'0' * 32}.sqlite"
     users_file.touch()
-    monkeypatch.setattr(time, "time", lambda now=time.time(): now + feature_cache.KEPT_SECONDS + 1)  # noqa: B008
-    feature_cache.FeatureCache(model.backbone.encoder, model.preprocessor, "cpu").close()
+    monkeypatch.setattr(time, "time", lambda now=time.time(): now + encoding.KEPT_SECONDS + 1)  # noqa: B008
+    encoding.FeatureCache(model.backbone.encoder, model.preprocessor, "cpu").close()
 
     vector = np.full(8, 1234.5678, np.float32).tobytes()
     assert users_file.exists() and not any(vector in file.read_bytes() for file in cache.path.iterdir())

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import hirom_torch as hr
 from hirom_torch import training
 from hirom_torch.heads.objective import Objective
-from hirom_torch.heads.platt import Examples, fit_platt
+from hirom_torch.heads.sigmoid import Examples, fit_platt
 from hirom_torch.hierarchy.counts import count_labels
 from hirom_torch.recipe import Recipe
 from hirom_torch.scorers.network.presets import for_dense, for_sparse

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import hirom_torch as hr
-from hirom_torch.evaluation.seen import without_seen
+from hirom_torch.evaluation.scoring import without_seen
 
 from .. import distributed_run, samples
 from ..samples import hirom

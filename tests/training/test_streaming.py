@@ -7,7 +7,7 @@ from torch.utils.data import IterableDataset
 
 import hirom_torch as hr
 from hirom_torch.data import stream
-from hirom_torch.training.streaming import SharedBatches
+from hirom_torch.training.batches import SharedBatches
 
 from .. import samples
 from ..samples import hirom

@@ -11,12 +11,12 @@ from ..._util.files import whole_text
 from ...errors import InputError
 from ...hierarchy import Hierarchy, split_path
 from ..cells import find_column
-from ..label_studio import is_label_studio_task
+from ..line_formats import is_label_studio_task
 from . import headers
 from .codes import are_codes
 from .document import Document, HoldsData, Reading, Unsettled
 from .headers import CHILD_KEYS, ID_KEYS, NAME_KEYS, parent_field, pick, words
-from .ontology import from_terms, obograph_terms
+from .obo import from_terms, obograph_terms
 from .records import Nested, from_nesting, from_paths, is_retired, meaning_of, successors_of
 from .tables import Row, from_rows, text_in
 

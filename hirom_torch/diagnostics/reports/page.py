@@ -14,7 +14,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..._util.files import PathLike, replacing
-from ..._util.showing import decimals
+from ...errors import decimals
 
 
 class Picture(NamedTuple):

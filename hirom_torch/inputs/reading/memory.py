@@ -1,4 +1,4 @@
-"""Rows from arrays, DataFrames and lists that are already in memory."""
+"""Rows from arrays, DataFrames and lists that are already in memory, with what `hr.fit` is given for each."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -6,19 +6,23 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
+import torch
 
-from ...data.cells import find_column
+from ...batch import check_known, check_weights
+from ...data.cells import cell_text, find_column
 from ...data.frames import Chunk
 from ...data.hugging_face import as_frame_if_table
 from ...data.label_cells import parse_labels
 from ...data.labels import label_column_names, label_lists, require_label_columns, table_labels, unknown_labels
 from ...data.options import ReadOptions
-from ...data.reviews import with_reviews_applied
-from ...data.rows import Rows, Schema, row_numbers
+from ...data.reviews import review_of, with_reviews_applied
+from ...data.rows import Rows, Schema, object_array, row_numbers
+from ...data.targets import encode_targets
 from ...errors import InputError
+from ...hierarchy import Hierarchy
 from .. import KINDS, kind_of
 from ..base import require_input
-from .reviewed import review_of
 from .tables import decimal_of, infer_schema, table_rows
 
 SOURCE = "the data"
@@ -110,3 +114,31 @@ def _as_frame(inputs: Any, schema: Schema | None) -> pd.DataFrame:
     if schema and len(schema.columns) == frame.shape[1] and isinstance(frame.columns, pd.RangeIndex):
         frame.columns = pd.Index(schema.columns)
     return frame.rename(columns=str)
+
+
+def with_values_per_row(rows: Rows, hierarchy: Hierarchy | None, groups: Any, weights: Any, known: Any) -> Rows:
+    for name, column, values in [("groups", "group_column", groups), ("weights", "weight_column", weights)]:
+        if values is not None and (isinstance(values, str) or len(values) != len(rows)):
+            found = f"the text {values!r}; a column goes in {column}" if isinstance(values, str) else len(values)
+            raise InputError(f"{name} must have a value for each of the {len(rows):,} rows; found {found}")
+
+    if groups is not None:
+        names = groups.tolist() if hasattr(groups, "tolist") else groups
+        rows = replace(rows, groups=object_array([cell_text(name) for name in names]))
+    if weights is not None:
+        rows = replace(rows, weights=check_weights(weights, torch.empty(len(rows), 0)).double().cpu().numpy())
+    return rows if known is None else _with_known(rows, hierarchy, known)
+
+
+def _with_known(rows: Rows, hierarchy: Hierarchy | None, known: Any) -> Rows:
+    if hierarchy is None:
+        raise InputError("known has a column for each label, so give a Hierarchy that says their order")
+
+    target = encode_targets(rows, hierarchy, strict=True).closed
+    is_known = check_known(known, torch.empty(()).expand(target.shape)).numpy()
+
+    def names_in(sets: Any) -> list[Any]:
+        sets = scipy.sparse.csr_array(sets)
+        return [[hierarchy.names[label] for label in own] for own in np.split(sets.indices, sets.indptr[1:-1])]
+
+    return replace(rows, labels=names_in(target.toarray() & is_known), unknown=object_array(names_in(~is_known)))

@@ -21,10 +21,10 @@ from ...data.labels import (
 )
 from ...data.numbers import as_numbers, decimal_shown
 from ...data.options import WAYS_TO_LABEL, ReadOptions, as_list
+from ...data.reviews import review_of
 from ...data.rows import Rows, Schema, object_array
 from ...errors import InputError, InputWarning
 from .. import KINDS, kind_of
-from .reviewed import review_of
 
 NOT_NAMED = "not named in text_columns or feature_columns"
 OUR_COLUMNS = re.compile(

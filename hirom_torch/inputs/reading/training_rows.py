@@ -2,32 +2,34 @@
 
 import inspect
 import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import scipy.sparse
 
+from ..._util.files import batched
 from ..._util.progress import log
 from ...data import datasets
 from ...data.cells import column_key
 from ...data.hierarchies import read_hierarchy
-from ...data.hugging_face import as_frame_if_table, is_iterable_dataset
+from ...data.hugging_face import as_frame_if_table, is_iterable_dataset, with_label_names
 from ...data.images import splits_of
 from ...data.label_map import continued_hierarchy, read_label_map
 from ...data.labels import NoLabelColumn
 from ...data.options import ReadOptions, as_list
 from ...data.rows import Rows, Schema, concatenate, object_array
-from ...data.stream import Stream
+from ...data.stream import CHUNK_ROWS, Stream
 from ...data.targets import encode_targets, hierarchy_of, warn_of_unseen
 from ...errors import InputError, InputWarning, some
 from ...hierarchy import Hierarchy
 from ...hierarchy.counts import most_specific
 from ...hierarchy.label_text import has_meaningful_names
-from ..training_rows import TrainingRows
+from ..fit_rows import TrainingRows
 from .files import read_chunks, read_data
 from .memory import make_rows
-from .streams import chunks_of
 from .summary import summary
 
 FEW_EMPTY_ROWS = 20
@@ -260,3 +262,27 @@ def _no_rows(hierarchy: Hierarchy, options: ReadOptions) -> Rows:
     log.info("There are no training rows, so %ss are compared with the labels' names alone.", kind)
     schema = Schema(kind, dict.fromkeys(as_list(options.image_column or options.text_columns or "text"), kind), options)
     return Rows(schema, object_array([]), [], [], [])
+
+
+def chunks_of(source: Any, options: ReadOptions, schema: Schema | None = None) -> Iterator[Rows]:
+    if isinstance(source, Rows):
+        return iter([source])
+    if is_iterable_dataset(source):
+        return _chunks_of_records(source, options, schema)
+    return read_chunks(source, options)
+
+
+def _chunks_of_records(source: Any, options: ReadOptions, schema: Schema | None) -> Iterator[Rows]:
+    """Images stay their files' bytes or paths."""
+    features = getattr(source, "features", None)
+    source = source.decode(False) if features and hasattr(source, "decode") else source
+
+    for chunk, records in enumerate(batched(source, CHUNK_ROWS)):
+        if not isinstance(records[0], Mapping):
+            raise InputError(
+                "an IterableDataset must give dictionaries, like a table's rows; for tensors, give a DataLoader"
+            )
+
+        rows = make_rows(with_label_names(pd.DataFrame(records), features), schema=schema, options=options)
+        schema = rows.schema
+        yield replace(rows, places=[f"row {chunk * CHUNK_ROWS + row}" for row in range(len(rows))])

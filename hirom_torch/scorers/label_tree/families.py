@@ -7,7 +7,7 @@ import scipy.sparse
 
 from ..._util.jit import kernel, vectorised
 from ..svm_solver import BLOCK, Svms, each_in_threads, least_weights, solve_duals
-from .clustering import compacted
+from .nodes import compacted
 
 COST = 0.5
 PASSES = 3

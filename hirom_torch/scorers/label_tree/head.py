@@ -9,13 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..._util import limits
+from ..._util.checks import is_capturing
 from ..._util.jit import in_threads
+from ...backbones import SparseWeights
 from ...decoding.predictions import UNRANKED
 from ...heads.base import Head
 from ...hierarchy import Hierarchy
 from ..nodes import saturated
-from .descent import Tree, descend_rows
-from .scores import TreeScores
+from .descent import Tree, Weights, descend_rows
 
 LEVELS = 6  # deeper ones share the last level's weights
 TRAITS = 4
@@ -23,6 +25,22 @@ START = (-4.0, 1.0, 1.5)  # the bias, and the weights of an SVM's score and of i
 PRIOR_STD = 1.0
 ITERATIONS = 40
 ROWS_PER_THREAD = 8
+
+
+class TreeScores(SparseWeights):
+    """A descent reads its weights without running it."""
+
+    def __init__(self, matrix: Any = None, bias: np.ndarray | None = None, **config: Any) -> None:
+        super().__init__(matrix, bias)
+        self.config = config
+
+    def forward(self, bags: Any) -> Tensor:
+        if not is_capturing():
+            limits.check_dense(len(bags[1]), len(self.bias))
+        return self.product(bags)
+
+    def as_arrays(self) -> Weights:
+        return Weights(self.starts.numpy(), self.entry_columns.numpy(), self.entry_weights.numpy(), self.bias.numpy())
 
 
 class Families(NamedTuple):

@@ -1,4 +1,7 @@
-"""The nodes of a label tree: the labels, and hidden groups wherever a label has very many children."""
+"""The nodes of a label tree: the labels, and hidden groups wherever a label has very many children.
+
+Groups of similar labels come from balanced spherical 2-means, applied again to each half (Prabhu et al., 2018).
+"""
 
 import math
 from collections.abc import Callable
@@ -6,12 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
+import torch
 
+from ..._util.jit import in_threads, kernel, vectorised
 from ...hierarchy import Hierarchy
-from .clustering import even_bounds, similar_order
 
 MOST_CHILDREN = 128
 HALVINGS_PER_LEVEL = 6
+ROUNDS = 8
+PROFILE_FEATURES = 200  # a label's largest, which say nearly all about it
 
 
 class TreeNodes(NamedTuple):
@@ -91,3 +97,138 @@ def _breadth_first(parent: np.ndarray) -> np.ndarray:
     root = len(parent)
     edges = (np.ones(root, bool), (parent % (root + 1), np.arange(root)))
     return breadth_first_order(scipy.sparse.csr_array(edges, (root + 1, root + 1)), root)[0][1:]
+
+
+def profiles(rows_of: scipy.sparse.csr_array, x: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
+    """For each label, the direction of the sum of its rows."""
+
+    def of_labels(labels: slice) -> scipy.sparse.csr_array:
+        starts = rows_of.indptr[labels.start : labels.stop + 1]
+        arrays = _largest_of_sums(starts, rows_of.indices, x.indptr, x.indices, x.data, x.shape[1])
+        return scipy.sparse.csr_array(arrays, (len(starts) - 1, x.shape[1]))
+
+    return scipy.sparse.vstack(in_threads(of_labels, rows_of.shape[0], torch.get_num_threads()), format="csr")
+
+
+def similar_order(profile: scipy.sparse.csr_array, labels: np.ndarray, halvings: int) -> np.ndarray:
+    """The labels in an order in which each half is a cluster, and so on for each half of that."""
+    order = labels.astype(np.int64)
+
+    def halve(bounds: np.ndarray, parts: slice) -> None:
+        own_bounds = bounds[parts.start : parts.stop + 1]
+        _halve(order, own_bounds, profile.indptr, profile.indices, profile.data, profile.shape[1])
+
+    for done in range(halvings):
+        bounds = even_bounds(len(order), 2**done)
+        in_threads(lambda parts, bounds=bounds: halve(bounds, parts), 2**done, torch.get_num_threads())  # type: ignore[misc]
+
+    return order
+
+
+def even_bounds(count: int, parts: int) -> np.ndarray:
+    return count * np.arange(parts + 1) // parts
+
+
+@kernel
+def _largest_of_sums(
+    label_starts: np.ndarray, rows: np.ndarray, starts: np.ndarray, features: np.ndarray, values: np.ndarray, width: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    labels = len(label_starts) - 1
+    kept_values = np.empty(labels * PROFILE_FEATURES, np.float32)
+    kept_features = np.empty(labels * PROFILE_FEATURES, np.int32)
+    kept_starts = np.zeros(labels + 1, np.int64)
+    sums = np.zeros(width, np.float32)
+    used = np.empty(width, np.int32)
+    is_used = np.zeros(width, np.bool_)
+
+    size = 0
+    for label in range(labels):
+        count = 0
+        for row in rows[label_starts[label] : label_starts[label + 1]]:
+            for entry in range(starts[row], starts[row + 1]):
+                feature = np.uint32(features[entry])
+                if not is_used[feature]:
+                    is_used[feature] = True
+                    used[count] = feature
+                    count += 1
+                sums[feature] += values[entry]
+
+        first = size
+        least = (
+            0.0
+            if count <= PROFILE_FEATURES
+            else -np.partition(-np.abs(sums[used[:count]]), PROFILE_FEATURES - 1)[PROFILE_FEATURES - 1]
+        )
+        for feature in used[:count]:
+            if abs(sums[feature]) >= least and size - first < PROFILE_FEATURES:
+                kept_values[size] = sums[feature]
+                kept_features[size] = feature
+                size += 1
+            sums[feature] = 0
+            is_used[feature] = False
+
+        own = kept_values[first:size]
+        own /= max(np.sqrt((own * own).sum()), 1e-12)
+        kept_starts[label + 1] = size
+
+    return kept_values[:size], kept_features[:size], kept_starts
+
+
+@vectorised
+def _halve(
+    order: np.ndarray, bounds: np.ndarray, starts: np.ndarray, features: np.ndarray, values: np.ndarray, width: int
+) -> None:
+    """Sort each part of `order` by which of two centres its labels lean to."""
+    number = np.full(width, -1, np.int32)
+    for part in range(len(bounds) - 1):
+        labels = order[bounds[part] : bounds[part + 1]]
+        own_starts, own_features, own_values, used = compacted(labels, starts, features, values, number)
+
+        np.random.seed(bounds[part])  # noqa: NPY002
+        lean = np.random.random(len(labels))  # noqa: NPY002
+        for _ in range(ROUNDS):
+            is_right = lean > np.median(lean)
+            centres = np.zeros((2, len(used)), np.float32)
+            for row in range(len(labels)):
+                centre = centres[int(is_right[row])]
+                for entry in range(own_starts[row], own_starts[row + 1]):
+                    centre[own_features[np.uint64(entry)]] += own_values[np.uint64(entry)]
+
+            scales = (1 / np.maximum(np.sqrt((centres * centres).sum(1)), 1e-12)).astype(np.float32)
+            direction = centres[1] * scales[1] - centres[0] * scales[0]
+            for row in range(len(labels)):
+                total = np.float32(0)
+                for entry in range(own_starts[row], own_starts[row + 1]):
+                    total += direction[own_features[np.uint64(entry)]] * own_values[np.uint64(entry)]
+
+                # A label that counted towards its own centre would never leave it.
+                lean[row] = total - (scales[1] if is_right[row] else -scales[0])
+
+        labels[:] = labels[np.argsort(lean)]
+
+
+@kernel
+def compacted(
+    rows: np.ndarray, starts: np.ndarray, features: np.ndarray, values: np.ndarray, number: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Some rows of a CSR matrix, with only the features that they use, and those. `number` is -1 throughout."""
+    own_starts = np.zeros(len(rows) + 1, np.int64)
+    own_starts[1:] = np.cumsum(starts[rows + 1] - starts[rows])
+    own_features = np.empty(own_starts[-1], np.uint32)
+    own_values = np.empty(own_starts[-1], np.float32)
+    used = np.empty(min(own_starts[-1], len(number)), np.int32)
+
+    count = size = 0
+    for row in rows:
+        for entry in range(starts[row], starts[row + 1]):
+            feature = np.uint32(features[entry])
+            if number[feature] < 0:
+                number[feature] = count
+                used[count] = feature
+                count += 1
+            own_features[size] = number[feature]
+            own_values[size] = values[entry]
+            size += 1
+
+    number[used[:count]] = -1
+    return own_starts, own_features, own_values, used[:count]

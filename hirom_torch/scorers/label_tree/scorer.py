@@ -17,12 +17,10 @@ from ..base import LOG_ODDS_RANGE, Cells, Prior, Scorer, as_score
 from ..nodes import Nodes
 from ..problem import Changes, Features, Fold, Problem
 from ..svm_solver import Svms
-from .clustering import profiles
 from .descent import score_families
 from .families import fit_families
-from .head import TreeHead
-from .nodes import TreeNodes, build_nodes, moved_nodes
-from .scores import TreeScores
+from .head import TreeHead, TreeScores
+from .nodes import TreeNodes, build_nodes, moved_nodes, profiles
 
 LISTED = 30  # labels a row, and four for each that a training row has
 WEIGHED_ROWS = 500  # at a time

@@ -1,4 +1,4 @@
-"""The settings of a network that a recipe leaves out, worked out from the training rows."""
+"""The settings of a network that a recipe leaves out, worked out from the rows, and the network that they describe."""
 
 import math
 from typing import Any
@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 import torch
+from torch import Tensor
 
-from ...backbones import is_from_transformers
+from ...backbones import MLP, SparseMLP, is_from_transformers
 from ...recipe import Recipe
 
 MOST_MEMBERS = 10
@@ -15,6 +16,7 @@ MANY_ROWS = 20_000  # with more, batches are larger and sparse features get one 
 ENSEMBLE_HEAD_WEIGHTS = 20_000_000  # training takes about 40 bytes for each
 FINE_TUNING_BATCH_SIZE = 32
 EPOCHS_OF_UPDATE = 0.15  # of those of a fresh fit
+SAMPLED_ROWS = 50_000
 
 
 def batch_size_for(rows: int, labels: int) -> int:
@@ -121,3 +123,29 @@ def _members(affordable: float, most: int, head_weights: int) -> int:
 def _epochs(rows: int, batch_size: int, steps: int, least: int) -> int:
     epochs = min(100, max(3, least, round(steps / math.ceil(rows / batch_size))))
     return epochs if epochs < 20 else round(epochs, -1)
+
+
+def dense_network(recipe: Any, features: Tensor, views: int = 1) -> MLP:
+    network = MLP(
+        features.shape[1],
+        hidden=recipe.hidden,
+        dropout=recipe.dropout,
+        input_dropout=recipe.input_dropout,
+        input_noise=recipe.input_noise,
+        members=recipe.members,
+        views=views,
+    )
+    network.deviations.copy_(torch.std(features[:SAMPLED_ROWS], dim=0, correction=0))
+    return network
+
+
+def sparse_network(recipe: Any, width: int, dense_width: int) -> SparseMLP:
+    return SparseMLP(
+        width,
+        hidden=recipe.hidden,
+        dropout=recipe.dropout,
+        input_dropout=recipe.input_dropout,
+        members=recipe.members,
+        linear=recipe.backbone == "linear",
+        dense_features=dense_width,
+    )

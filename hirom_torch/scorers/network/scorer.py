@@ -22,7 +22,7 @@ from ..base import LOG_ODDS_RANGE, Prior, Scorer, as_score
 from ..nodes import Nodes
 from ..problem import Changes, Features, Fold, Problem
 from . import presets
-from .layers import dense_network, sparse_network
+from .presets import dense_network, sparse_network
 from .rehearsing import rehearsal_of, teach, with_new_rows
 from .sampled import SampledObjective
 

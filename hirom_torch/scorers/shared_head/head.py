@@ -5,7 +5,8 @@ itself, and the outcome that none is on has a weight of its own. As the logits f
 first, so a few rows with a second label change little.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,13 @@ from ...heads.base import Head, HeldOut
 from ...heads.softmax import check_one_path
 from ...hierarchy import Hierarchy
 from ..nodes import Nodes, Scores
-from .confidence import match_confidence
 from .terms import compiled_outputs, node_traits, term_count, terms_of
 
 HIDDEN = 16  # units for each member
 NEVER = -1e4  # a logit whose probability is 0, and with which arithmetic stays finite
 CALIBRATED_ENDINGS = 128  # of each row
+LOG_SLOPES = (-2.0, 2.0)
+SHIFTS = (-3.0, 3.0)
 
 
 class SharedHead(Head):
@@ -238,3 +240,57 @@ def _along_lineages(
                     out[row, place] = min(out[row, place], values[row, above])
 
     return out
+
+
+def match_confidence(held_out: Sequence[HeldOut], probabilities: Callable[[Tensor], Tensor]) -> tuple[float, float]:
+    """The slope makes the first ending as sure as it is often right, and the shift keeps the number of endings true.
+
+    The slope of least loss would be too sure wherever some rows are far off. Each row's endings come best first.
+    """
+    logits = torch.cat([part.outputs for part in held_out])
+    target = torch.cat([part.target for part in held_out])
+    known = torch.cat([torch.ones_like(part.target) if part.known is None else part.known for part in held_out])
+    weights = torch.cat([part.weights for part in held_out])
+    rows = float(weights.sum())
+
+    def count(slope: float, shift: float) -> float:
+        return float((probabilities(slope * logits + shift) * known).sum(1) @ weights)
+
+    expected = count(1, 0)
+    wanted_count = expected + _beyond_chance(float(target.float().sum(1) @ weights) - expected, variance=expected)
+    middle = float(logits[:, 0].median())
+
+    def shift_for(slope: float) -> float:
+        pivot = (1 - slope) * middle
+        return pivot + _solve(lambda shift: count(slope, pivot + shift) / wanted_count - 1, SHIFTS)
+
+    def confidence(log_slope: float) -> float:
+        slope = math.exp(log_slope)
+        return float(probabilities(slope * logits + shift_for(slope))[:, 0] @ weights) / rows
+
+    sure = confidence(0)
+    right = (float((target | ~known)[:, 0].float() @ weights) + sure) / (rows + 1)
+    wanted = sure + _beyond_chance(right - sure, variance=sure * (1 - sure) / rows)
+
+    slope = math.exp(_solve(lambda log_slope: confidence(log_slope) - wanted, LOG_SLOPES))
+    return slope, shift_for(slope)
+
+
+def _beyond_chance(gap: float, variance: float) -> float:
+    """The gap, shrunk by how much of it the few rows alone would explain."""
+    return gap * max(0, 1 - variance / max(gap**2, 1e-12))
+
+
+def _solve(rising: Callable[[float], float], bounds: tuple[float, float]) -> float:
+    """Its root, or the bound that comes nearest. 0 if that is good enough, or if nothing helps."""
+    from scipy.optimize import brentq
+
+    at_zero = rising(0)
+    if abs(at_zero) < 1e-3:
+        return 0
+
+    bound = bounds[0] if at_zero > 0 else bounds[1]
+    at_bound = rising(bound)
+    if at_zero * at_bound < 0:
+        return brentq(rising, 0, bound, xtol=0.005)
+    return bound if abs(at_bound) < abs(at_zero) / 2 else 0

@@ -21,6 +21,8 @@ from ..hierarchy import Hierarchy
 from . import Preprocessor, kind_of
 
 FEWEST_UNSEEN = 20
+FOLDS = 10
+FOLD_ROWS = 20_000  # with more rows than this, a plain held-out share is large enough
 MOST_HELD_OUT = 10_000
 
 
@@ -170,11 +172,17 @@ def _shares_a_group(rows: Rows, others: Rows) -> Any:
     return pd.Index(rows.groups).isin(set(others.groups) - {""})
 
 
-def divide(rows: TrainingRows) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers of the rows to learn from, and of those held out."""
+def divide(rows: TrainingRows, members: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """For one network: the rows to learn from, those held out, and each row's fold if members hold out one each."""
     everything = np.arange(len(rows.train))
     if rows.val:
-        return everything, everything[:0]
+        return everything, everything[:0], None
+
+    # Each member leaves out another tenth of the rows, so held-out rows are still learned from.
+    if members > 1 and len(everything) <= FOLD_ROWS:
+        folds = (hold_out(rows.groups, rows.seed) * max(FOLDS, members)).astype(np.int64)
+        folds -= folds.min()
+        return everything, everything[folds < members], folds
 
     # Never take the only row that shows a label, if others will do.
     has_one_row = np.bincount(rows.target.indices, minlength=len(rows.hierarchy)) == 1
@@ -182,4 +190,4 @@ def divide(rows: TrainingRows) -> tuple[np.ndarray, np.ndarray]:
 
     share = min(rows.val_fraction, MOST_HELD_OUT / len(everything), np.nextafter(positions.max(), 0))
     is_held = positions <= max(share, positions.min())
-    return everything[~is_held | is_held.all()], everything[is_held]
+    return everything[~is_held | is_held.all()], everything[is_held], None
