@@ -67,7 +67,7 @@ def _model(parsed: Parsed) -> HierarchicalClassifier:
 
 
 def _own_batches(parsed: Parsed, stage: str) -> Any:
-    from ..training.own_data import OwnData
+    from ..training.data import OwnData
 
     return OwnData(parsed.options.data).batches(stage)
 

@@ -22,8 +22,7 @@ from ..data.targets import encode_targets, hierarchy_of
 from ..errors import InputError, some
 from ..hierarchy import Hierarchy
 from ..inputs.reading.files import read_data
-from ..inputs.reading.summary import columns_by_use, example_paths, labels_by_level
-from ..inputs.reading.training_rows import hierarchy_from
+from ..inputs.reading.training_rows import columns_by_use, example_paths, hierarchy_from, labels_by_level
 from .shared import read_options
 
 HIERARCHY_OPTIONS = ("subtree", "namespace", "path_names", "language")

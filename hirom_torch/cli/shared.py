@@ -17,7 +17,7 @@ import yaml
 from torch import nn
 
 from ..costs import per_label
-from ..data.label_costs import read_label_costs
+from ..data.label_tables import read_label_costs
 from ..data.options import WAYS_TO_LABEL, ReadOptions
 from ..data.rows import Rows, Schema
 from ..errors import InputError, decimals

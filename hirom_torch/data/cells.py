@@ -1,8 +1,11 @@
-"""Cells as people type them, and the names of columns."""
+"""Cells as people type them, with numbers in local spellings, and the names of columns."""
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,17 @@ from .rows import JoinedTexts, object_array
 
 MISSING = frozenset(["", "?", "-", "–", "—", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"])
 FORMULA_START = re.compile(r"\s*[=+\-@]|[\t\r]")
+MARKS = (".", ",")
+AFTER_SEMICOLONS = ";"  # as a likely mark: a comma is decimal, and a point says nothing
+_CURRENCIES = "$¢£¥֏؋৳฿៛" + "".join(map(chr, range(0x20A0, 0x20C1)))
+_DECORATION = str.maketrans({**dict.fromkeys(" \u00a0\u202f'’%" + _CURRENCIES), "−": "-"})
+_SURE_POINT = re.compile(r"\d\.(\d{1,2}|\d{4,})(?![\d.,])|(?<!\d)0\.\d|\d{4}\.\d")
+_SPELLINGS = {
+    ".": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?([eE][+-]?\d+)?"),
+    ",": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][+-]?\d+)?"),
+}
+
+Place = Callable[[int], str]
 
 
 class Shown(str):
@@ -89,3 +103,82 @@ def as_texts(raw: Any) -> np.ndarray:
         if not isinstance(text, str) and cell_text(text):
             raise InputError(f"the model takes texts; row {row} is {type(text).__name__}")
     return object_array([text if isinstance(text, JoinedTexts) else cell_text(text) for text in texts])
+
+
+def is_total(cells: Sequence[Any]) -> bool:
+    """Whether a row is a spreadsheet's sum: a word such as Total, and then only numbers."""
+    word, *others = list(filter(None, map(cell_text, cells))) or [""]
+    is_word = column_key(word).rstrip(":") in ("total", "totals", "grand total", "sum")
+    return is_word and bool(others) and all(map(_readings, others))
+
+
+def decimal_shown(columns: Iterable[pd.Series]) -> str | None:
+    """The decimal mark, if the numbers that can be read in only one way agree on it."""
+    cells = (cell for column in columns if not pd.api.types.is_numeric_dtype(column) for cell in column.tolist())
+    texts = [cell for cell in cells if type(cell) is str]
+    joined = " ".join(texts)
+    if "," not in joined:
+        return "." if _SURE_POINT.search(joined) else None
+
+    marks = {next(iter(found)) for found in map(_readings, set(texts)) if len(found) == 1}
+    return marks.pop() if len(marks) == 1 else None
+
+
+def share_of_numbers(column: pd.Series) -> float:
+    """Among the first cells that are not missing."""
+    if isinstance(column.dtype, pd.CategoricalDtype) or pd.api.types.is_bool_dtype(column):
+        return 0.0
+    if pd.api.types.is_numeric_dtype(column):
+        return 1.0
+
+    texts = list(islice((text for text in map(cell_text, column.tolist()) if text.lower() not in MISSING), 500))
+    return sum(bool(_readings(text)) for text in texts) / len(texts) if texts else 1.0
+
+
+def as_numbers(column: pd.Series, place: Place, decimal: str | None, likely: str | None) -> np.ndarray:
+    """`decimal` is the user's word, and `likely` settles what the column itself does not."""
+    if pd.api.types.is_numeric_dtype(column):
+        return column.to_numpy(float, na_value=np.nan)
+
+    cells = column.tolist()
+    texts = ["nan" if text.lower() in MISSING else text for text in map(cell_text, cells)]
+    if (decimal or likely or ".") == ".":
+        with suppress(ValueError):
+            return np.array(texts, dtype=float)
+
+    options = [
+        dict.fromkeys(MARKS, float(text)) if text == "nan" or type(cell) in (float, Shown) else _readings(text)
+        for cell, text in zip(cells, texts)
+    ]
+    shown = {mark for readings in options if len(readings) == 1 for mark in readings}
+    mark = decimal or (shown.pop() if len(shown) == 1 else None if shown else likely)
+
+    values = np.empty(len(texts))
+    for row, (text, readings) in enumerate(zip(texts, options)):
+        own_mark = "," if mark == AFTER_SEMICOLONS and "," in text else mark
+        choices = [readings[own_mark]] if own_mark in readings else [] if decimal else list(readings.values())
+        where = f"{place(row)}: {text!r} in the column {column.name!r}" if len(choices) != 1 else ""
+        if not choices:
+            raise InputError(f"{where} is not a number; correct it, or name the column as categorical")
+        if len(choices) > 1 and choices[0] != choices[1] and text != "nan":
+            raise InputError(f"{where} could be {choices[0]:g} or {choices[1]:g}; set the decimal option")
+        values[row] = choices[0]
+
+    return values
+
+
+def _readings(text: str) -> dict[str, float]:
+    """The value of a text under each decimal mark that it fits."""
+    bare = unicodedata.normalize("NFKC", text[:100].translate(_DECORATION)).translate(_DECORATION)
+    if bare.startswith("(") and bare.endswith(")"):
+        bare = "-" + bare[1:-1]
+
+    readings = {}
+    for mark, spelling in _SPELLINGS.items():
+        if spelling.fullmatch(bare) or bare.lower().lstrip("+-") in ("inf", "infinity"):
+            try:
+                value = float(bare.replace("," if mark == "." else ".", "").replace(",", "."))
+            except ValueError:
+                continue
+            readings[mark] = value / 100 if "%" in text else value
+    return readings

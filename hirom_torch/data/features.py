@@ -11,8 +11,18 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError, some
-from .cells import MISSING, cell_text, column_key, require_column, require_columns
-from .numbers import MARKS, Place, as_numbers, decimal_shown, share_of_numbers
+from .cells import (
+    MARKS,
+    MISSING,
+    Place,
+    as_numbers,
+    cell_text,
+    column_key,
+    decimal_shown,
+    require_column,
+    require_columns,
+    share_of_numbers,
+)
 
 MOSTLY = 0.8  # a column in which this share of the cells are numbers is numeric, and the rest are mistakes
 _VECTOR = re.compile(r"\[\s*[-+.\d][-+.\deE]*([\s,]+[-+.\d][-+.\deE]*)+\s*\]")

@@ -15,7 +15,7 @@ from .._util import limits
 from .._util.files import PathLike, batched, extension, opening_text, text_lines, whole_text
 from ..errors import InputError, InputWarning
 from . import line_formats
-from .cells import cell_text
+from .cells import AFTER_SEMICOLONS, cell_text, is_total
 from .grids import (
     HEAD,
     Expected,
@@ -26,12 +26,11 @@ from .grids import (
     find_header,
     first_records,
     is_blank,
+    sheet_records,
 )
 from .line_formats import as_record, is_label_studio_task
-from .numbers import AFTER_SEMICOLONS, is_total
 from .options import ReadOptions
 from .rows import CHUNK_CELLS, CHUNK_ROWS, chunk_rows
-from .sheets import sheet_records
 
 FORMATS = {
     **dict.fromkeys([".csv", ".tsv", ".tab", ".txt"], "csv"),

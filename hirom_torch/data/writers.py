@@ -18,8 +18,7 @@ from .._util.files import PathLike, batched, replacing
 from ..errors import InputError, some
 from ..hierarchy import Hierarchy
 from .cells import FORMULA_START, cell_text, column_key, find_column
-from .label_cells import as_cell
-from .labels import label_column_names
+from .labels import as_cell, label_column_names
 from .options import ReadOptions
 from .rows import CHUNK_ROWS, Rows
 

@@ -13,7 +13,7 @@ from .._util.jit import kernel
 from ..hierarchy import Hierarchy
 from ..hierarchy.passes import graph_of
 from .branches import Branches
-from .kernels.one_path import one_path_among
+from .kernels.threshold import one_path_among
 from .rules import decode
 
 UNRANKED = -1.0

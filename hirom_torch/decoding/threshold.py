@@ -1,18 +1,24 @@
-"""HIROM in closed form.
+"""HIROM in closed form, and the default rules as tensor operations that never look at a value, for devices and export.
 
 With one miss cost, a label's gain is positive exactly when its marginal exceeds 1 / (1 + miss_cost).
 Marginals never rise downwards, so those labels are a closed set, and no set can gain more.
 """
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from .._util.checks import check_probabilities, is_capturing
 from .._util.devices import widest_float
+from ..costs import prices
+from ..functional import gains_at
 from ..hierarchy import Hierarchy
-from ..hierarchy.passes import LabelGraph, graph_of
+from ..hierarchy.passes import LabelGraph, by_label, graph_of
 from . import kernels
 from .batching import in_chunks
+from .single_path import best_one_path, never_empty
+
+RULES_ON_GRAPH = ("hirom", "non_empty", "one_path")
 
 
 def above_threshold(probs: Tensor, hierarchy: Hierarchy, miss_cost: float) -> Tensor:
@@ -37,3 +43,45 @@ def threshold_on_graph(probs: Tensor, graph: LabelGraph, miss_cost: float) -> Te
     marginals = graph.marginals(probs.detach().to(widest_float(probs.device)))
     pred = marginals > 1 / (1 + miss_cost)
     return pred.contiguous() if graph.is_tree else graph.prune(pred)
+
+
+class GraphDecoder(nn.Module):
+    miss: Tensor
+    false_alarm: Tensor
+
+    def __init__(self, hierarchy: Hierarchy, miss_cost: float | Tensor, rule: str, device: torch.device) -> None:
+        super().__init__()
+        self.miss_cost = miss_cost if isinstance(miss_cost, float) else None
+        self.rule = rule
+        if rule == "one_path" or self.miss_cost is None:
+            miss, false_alarm = prices(hierarchy, device, miss_cost)
+            self.register_buffer("miss", miss)
+            self.register_buffer("false_alarm", false_alarm)
+
+    def forward(self, probs: Tensor, graph: LabelGraph) -> Tensor:
+        if self.rule != "one_path" and self.miss_cost is not None:
+            pred = threshold_on_graph(probs, graph, self.miss_cost)
+        else:
+            gains = gains_at(graph.marginals(probs.to(widest_float(probs.device))), self.miss, self.false_alarm)
+            if self.rule == "one_path":
+                return best_one_path(gains, probs, graph)
+            pred = graph.prune((_with_best_below(gains, graph) if graph.is_tree else gains) > 0)
+
+        return never_empty(pred, probs, graph.levels[0].stop) if self.rule == "non_empty" else pred
+
+
+def can_decode_on_graph(hierarchy: Hierarchy, miss_cost: float | Tensor, rule: str) -> bool:
+    """On a DAG the labels of positive gain must be closed, as they are if no child has a higher miss cost."""
+    if isinstance(miss_cost, float) or hierarchy.is_tree or rule == "one_path":
+        return rule in RULES_ON_GRAPH
+
+    graph = LabelGraph(hierarchy)
+    return rule in RULES_ON_GRAPH and bool((miss_cost[graph.edge_child] <= miss_cost[graph.edge_parent]).all())
+
+
+def _with_best_below(gains: Tensor, graph: LabelGraph) -> Tensor:
+    """On a tree, the most that each label's branch can gain if that label is on."""
+    totals = by_label(gains)
+    for level in graph.levels[:0:-1]:
+        totals = totals.index_add(0, graph.main_parent[level], totals[level].clamp(min=0))
+    return totals.T.reshape(gains.shape)

@@ -17,7 +17,7 @@ from ..hierarchy import Hierarchy
 from ..hierarchy.passes import graph_of
 from ..metrics import functions as metrics
 from ..metrics.accumulator import outcome_scores, where_known
-from .reports.purity import purity
+from .reports.figures import purity
 
 F1_ROWS = 20_000  # the rule takes about a millisecond a row
 RELIABILITY_EDGES = [0, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.01]

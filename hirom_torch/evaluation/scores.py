@@ -15,9 +15,8 @@ from ..functional import marginals as marginals_of
 from ..hierarchy.passes import graph_of
 from ..inference.predictor import BATCH_CELLS
 from ..metrics import functions as metrics
-from ..metrics.accumulator import ScoreAccumulator
+from ..metrics.accumulator import RankAccumulator, ScoreAccumulator
 from ..metrics.cafa import CafaAccumulator, go_roots
-from ..metrics.ranking import RankAccumulator
 from ..model import HierarchicalClassifier, require_model
 from .scoring import Labelled, Scored, ScoredBatch, without_seen
 

@@ -23,8 +23,7 @@ from ..hierarchy.passes import graph_of
 from ..inference.predictor import Predictor
 from ..inputs import kind_of
 from ..inputs.fit_rows import FEWEST_UNSEEN, digests_of
-from ..metrics.accumulator import where_known
-from ..metrics.ranking import DEEPEST_RANK
+from ..metrics.accumulator import DEEPEST_RANK, where_known
 from ..model import HierarchicalClassifier
 
 KEPT_CELLS = 1 << 26

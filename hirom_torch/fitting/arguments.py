@@ -64,7 +64,7 @@ def is_own_data(train: Any) -> bool:
 
 def read_own_data(train: Any, options: dict[str, Any], *per_row: Any) -> tuple[Any, Any, Recipe]:
     """A DataModule, the hierarchy if one is given, and the recipe."""
-    from ..training.own_data import Loaders  # Lightning is slow to import
+    from ..training.data import Loaders  # Lightning is slow to import
 
     if any(values is not None for values in per_row):
         raise InputError("a loader's batches hold their own labels, weights and masks; give none beside it")

@@ -10,7 +10,7 @@ import torch
 from .._util.devices import choose_device, device_numbers
 from .._util.processes import local_rank
 from .._util.progress import log
-from ..data.label_costs import LabelCosts, read_label_costs
+from ..data.label_tables import LabelCosts, read_label_costs
 from ..errors import InputError, some, suggest
 from ..heads import head_class
 from ..hierarchy import Hierarchy

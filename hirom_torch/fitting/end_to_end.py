@@ -1,4 +1,4 @@
-"""The other way to fit: one network, which Lightning trains. This builds it, and `training` does the rest."""
+"""The other way to fit: one network, which Lightning trains on our rows or on the user's own loaders."""
 
 from dataclasses import replace
 from functools import reduce
@@ -12,28 +12,34 @@ from .. import backbones
 from .._util.progress import log
 from ..backbones import SparseMLP
 from ..backbones.lora import add_lora, merge_lora
-from ..batch import Batch, as_sparse_batch
+from ..batch import Batch, as_batch, as_sparse_batch
+from ..data.label_tables import read_label_costs
 from ..data.provenance import Provenance
 from ..data.rows import relative_weights
+from ..errors import InputError
 from ..heads import LinearHead
+from ..hierarchy import Hierarchy
 from ..hierarchy.counts import LabelCounts, count_labels
 from ..inputs import CombinedPreprocessor, Preprocessor, TablePreprocessor
 from ..inputs.combined import FittedParts
 from ..inputs.encoding import dense_views, encode_once, prepare_views
 from ..inputs.fit_rows import TrainingRows, divide
+from ..inputs.pretrained import PRETRAINED_OPTIONS
+from ..inputs.reading.training_rows import hierarchy_from
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
 from ..scorers.network import presets
 from ..scorers.network.presets import dense_network, sparse_network
 from ..scorers.network.rehearsing import copy_weights, rehearsal_of, teach, with_new_rows
 from ..scorers.regression import NAME_WEIGHT
-from .calibration import precomputed
-from .choosing import Plan
-from .new_model import Learned, new_model
+from .calibration import calibrate_from, check_default_miss_cost, precomputed, record_scores
+from .choosing import Plan, device_of
+from .new_model import Learned, new_model, take_settings
 from .warm_start import WarmStart
 
 SAMPLED_ROWS = 3_000
 NAME_SCALE_ROWS = 128
+EPOCHS = 10  # the number of rows is not known beforehand
 
 
 class Network(NamedTuple):
@@ -279,3 +285,64 @@ def _against_rivals(names: Tensor, head: LinearHead) -> Tensor:
 
     family_sums = names.new_zeros(len(names) + 1, names.shape[1]).index_add(0, parents, names)
     return names - family_sums[parents] / torch.bincount(parents)[parents, None]
+
+
+def fit_on_loaders(data: Any, hierarchy: Any, recipe: Recipe, run: Run, seed: int) -> HierarchicalClassifier:
+    from ..training.data import OwnData  # Lightning is slow to import
+    from ..training.running import run_trainer
+
+    own = OwnData(data)
+    own.require("val_dataloader", "to calibrate the model")
+    labels = hierarchy_from(hierarchy or own.hierarchy, {})
+    check_default_miss_cost(recipe.miss_cost, labels)
+
+    model = _model_for(own, labels, recipe)
+    take_settings(model, recipe, read_label_costs(recipe.label_costs, labels), seed)
+    model.provenance = Provenance(seed)
+
+    device = device_of(run)
+    if recipe.lora_rank:
+        add_lora(model.backbone, recipe.lora_rank)
+    run_trainer(model, data, _filled(recipe, model.backbone), recipe, run, device)
+    if recipe.lora_rank:
+        merge_lora(model.backbone)
+
+    scored = calibrate_from(model.to(device).eval(), own.batches("val"), recipe.calibrate)
+    record_scores(model, scored.target, recipe, scored)
+    return model.cpu()
+
+
+def _model_for(own: Any, hierarchy: Hierarchy, recipe: Recipe) -> HierarchicalClassifier:
+    options: dict[str, Any] = {"head": recipe.head, "exclusive": bool(recipe.exclusive), "width": recipe.width}
+    backbone = recipe.backbone or "mlp"
+    if recipe.lora_rank and (not isinstance(backbone, str) or backbone in ("mlp", "linear")):
+        raise InputError("lora_rank needs a pretrained backbone by its name, as --model.backbone NAME")
+
+    if isinstance(backbone, nn.Module):
+        model = HierarchicalClassifier(backbone, hierarchy, **options)
+    elif backbone in ("mlp", "linear"):
+        model = HierarchicalClassifier(_small_network(own, hierarchy, recipe), hierarchy, **options)
+    else:
+        options |= {name: getattr(recipe, name) for name in PRETRAINED_OPTIONS if hasattr(recipe, name)}
+        model = HierarchicalClassifier.from_pretrained(backbone, hierarchy, **options)
+
+    if recipe.freeze:
+        model.backbone.requires_grad_(False)
+    return model
+
+
+def _small_network(own: Any, hierarchy: Hierarchy, recipe: Recipe) -> nn.Module:
+    x = as_batch(next(iter(own.batches("val"))), len(hierarchy)).inputs
+    if not (isinstance(x, Tensor) and x.ndim == 2 and torch.is_floating_point(x)):
+        raise InputError("these batches hold no plain features: name a backbone, or give a module of your own")
+    if recipe.backbone == "linear":
+        return backbones.Linear(x.shape[1])
+
+    given = {name: getattr(recipe, name) for name in ("hidden", "members", "dropout", "input_dropout")}
+    return backbones.MLP(x.shape[1], **{name: value for name, value in given.items() if value is not None})
+
+
+def _filled(recipe: Recipe, backbone: nn.Module) -> Recipe:
+    if isinstance(backbone, backbones.TextEncoder | backbones.ImageEncoder):
+        return presets.for_fine_tuning(recipe.filled(epochs=EPOCHS, freeze=False), 1, 1)
+    return presets.for_own_module(replace(recipe.filled(epochs=EPOCHS), backbone=backbone), 1, 1)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..batch import Batch
-from ..data.label_costs import LabelCosts
+from ..data.label_tables import LabelCosts
 from ..functional import balance
 from ..hierarchy.counts import LabelCounts
 from ..inputs import Preprocessor

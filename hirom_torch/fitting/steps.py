@@ -12,7 +12,7 @@ import torch
 from .._util.files import PathLike
 from .._util.processes import is_first_process
 from .._util.progress import log
-from ..data.label_costs import read_label_costs
+from ..data.label_tables import read_label_costs
 from ..data.provenance import Provenance
 from ..errors import InputError, some
 from ..given_scores import from_scores
@@ -30,11 +30,9 @@ from .calibration import (
     split_by_twins,
 )
 from .choosing import Plan, choose, fit_inputs, without_stray_paths
-from .end_to_end import train_end_to_end
+from .end_to_end import fit_on_loaders, train_end_to_end
 from .new_model import Learned, take_settings
-from .on_fixed_features import fit_scorers
-from .on_loaders import fit_on_loaders
-from .updating import update_scorers
+from .on_fixed_features import fit_scorers, update_scorers
 from .warm_start import WarmStart
 
 

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from .._util.progress import log
 from ..backbones import Composite, Fixed, ImageEncoder, Linear, MultiView, TextEncoder
-from ..data.label_costs import LabelCosts
-from ..data.label_map import renamed_path
+from ..data.label_tables import LabelCosts, renamed_path
 from ..data.provenance import Provenance, come_again
 from ..data.rows import Review
 from ..errors import InputError, at, some

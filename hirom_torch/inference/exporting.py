@@ -19,7 +19,7 @@ from .._util.files import PathLike, replacing
 from ..backbones import TextEncoder, is_from_transformers
 from ..backbones.lora import with_lora_merged
 from ..costs import PerLabel
-from ..decoding.on_graph import RULES_ON_GRAPH, GraphDecoder, can_decode_on_graph
+from ..decoding.threshold import RULES_ON_GRAPH, GraphDecoder, can_decode_on_graph
 from ..errors import InputError, require
 from ..inputs import Preprocessor, TokenPreprocessor
 from ..inputs.base import Example

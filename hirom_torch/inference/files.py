@@ -33,7 +33,8 @@ CAFA_MOST_TERMS = 1_500
 
 Answered = tuple[Any, Any]
 """A batch's familiarity, and what is written for it."""
-FIELDS: dict[str, Any] = {"checked": str, "predicted": list[str]}
+
+REVIEW_FIELDS: dict[str, Any] = {"checked": str, "predicted": list[str]}
 REPEAT_PENALTY = 0.03  # of a margin, for each row above that the model hesitates about in the same way
 
 
@@ -121,7 +122,7 @@ def predict_file(
         first = next(chunks)
         chunks = chain([first], chunks)
 
-        own_fields = answerer.fields | (FIELDS if keep_columns else {})
+        own_fields = answerer.fields | (REVIEW_FIELDS if keep_columns else {})
         kept = KeptColumns(first, options or schema.options, own_fields) if keep_columns else None
         fields = {"id": str, **dict.fromkeys(kept.new_names.values() if kept else (), str), **own_fields}
         predict = partial(_as_records, answerer, kept)

@@ -16,14 +16,13 @@ import torch
 
 from .._util.devices import evaluating, has_quick_bfloat16, to_device
 from .._util.processes import Launch, launch
-from .._util.progress import Forecast, log, progress
+from .._util.progress import log, progress
 from ..backbones import Views
 from ..data.datasets import cache_folder
 from .base import Preprocessor
 from .combined import CombinedPreprocessor, Parts
 
 MANY_ROWS = 300
-COSTLY_LENGTHS = (30, 1_000)  # characters, between which the time follows the length
 MOST_BYTES = 2 << 30  # past which the oldest features go
 KEPT_SECONDS = 30 * 24 * 3_600
 
@@ -37,9 +36,6 @@ def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: t
     home = next(encoder.parameters()).device
 
     lengths = preprocessor.lengths(inputs)
-    work = np.ones(len(inputs)) if lengths is None else lengths.clip(*COSTLY_LENGTHS)
-    forecast = Forecast(f"Computing the features of {len(inputs):,} rows", work.sum())
-
     is_mixed = len(inputs) > MANY_ROWS and has_quick_bfloat16(device)
     with (
         closing(FeatureCache(encoder, preprocessor, f"{device.type}, mixed: {is_mixed}")) as cache,
@@ -59,7 +55,6 @@ def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: t
 
             features[rows] = [vectors[key] for key in keys]
             bar.update(len(rows))
-            forecast.advance(work[rows].sum(), was_free=not new)
 
     encoder.to(home)
     return features

@@ -1,6 +1,7 @@
-"""The LightningModule that trains a `HierarchicalClassifier`."""
+"""The LightningModule that trains a `HierarchicalClassifier`, and scores it without making the host wait."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -10,17 +11,24 @@ import torch
 from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
+from torch.utils.data import DistributedSampler
 
 from .._util.checks import checks_on_host_only
 from .._util.devices import full_precision
 from ..backbones import Composite
 from ..backbones.optimizing import parameter_groups, warm_up_and_decay
 from ..batch import as_batch, inputs_of
+from ..costs import prices
+from ..decoding.threshold import GraphDecoder, can_decode_on_graph
 from ..errors import InputError
+from ..functional import check_closed
 from ..heads.objective import Objective
+from ..metrics.accumulator import ScoreAccumulator, where_known
+from ..metrics.cafa import go_roots
+from ..metrics.classes import MicroAP
+from ..metrics.functions import weighted
 from ..model import HierarchicalClassifier
 from . import checkpoints
-from .held_out import HeldOutScores, own_rows
 
 
 class Task(pl.LightningModule):
@@ -283,3 +291,52 @@ def _running_statistics(model: nn.Module, rows: int) -> Iterator[None]:
     finally:
         for norm in norms:
             norm.training = True
+
+
+class HeldOutScores:
+    def __init__(self, model: HierarchicalClassifier) -> None:
+        hierarchy = model.hierarchy
+        miss_cost = model.resolve_miss_cost(None)
+        self.model = model
+        self.prices = prices(hierarchy, torch.device("cpu"), miss_cost)
+        self.sums = ScoreAccumulator(len(hierarchy), model.device)
+        self.micro_ap = MicroAP(hierarchy, go_roots(hierarchy)).to(model.device)
+        self.loss = torch.zeros((), device=model.device)
+
+        self.decoder = None
+        if model.device.type != "cpu" and can_decode_on_graph(hierarchy, miss_cost, model.rule):
+            self.decoder = GraphDecoder(hierarchy, miss_cost, model.rule, model.device)
+
+    def add(self, outputs: Tensor, target: Any, weights: Tensor | None, mask: Tensor | None) -> None:
+        model = self.model
+        graph = model.head.graph
+        check_closed(target, graph)
+        known = model.known(target, mask)
+
+        losses = weighted(model.head.loss(outputs, target, known)[:, None], weights)
+        self.loss += losses.sum().masked_fill(outputs.isnan().any(), torch.nan)
+
+        probs = model.head.probs(outputs.nan_to_num())
+        pred = where_known(self.decoder(probs, graph) if self.decoder else model.decode(probs), known)
+        marginals = where_known(graph.marginals(probs), known)
+        target = where_known(target, known)
+
+        self.sums.add(marginals, pred, target, None, weights)
+        self.micro_ap.update(marginals, target, weights)
+
+    def compute(self, strategy: pl.strategies.Strategy) -> dict[str, float]:
+        for total in (self.loss, *vars(self.sums).values()):
+            total.copy_(strategy.reduce(total, reduce_op="sum"))
+        if self.loss.isnan():
+            raise InputError("training diverged: the model's output is NaN. Try a lower lr")
+
+        loss = float(self.loss) / (float(self.sums.rows) or 1)
+        return {"loss": loss, "micro_ap": float(self.micro_ap.compute()), **self.sums.scores(*self.prices)}
+
+
+def own_rows(loader: Any) -> int:
+    """A distributed sampler repeats rows at the end so that all processes get as many. Those must not count."""
+    sampler = getattr(loader, "sampler", None)
+    if not isinstance(sampler, DistributedSampler) or sampler.drop_last:
+        return sys.maxsize
+    return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]

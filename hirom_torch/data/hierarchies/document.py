@@ -13,9 +13,8 @@ from ..._util.files import PathLike, extension, text_lines
 from ...errors import InputError
 from ...hierarchy import PATH_SEPARATOR, Hierarchy, split_path
 from ..cells import bare_uri, cell_text
-from ..grids import HEAD, Expected, among, choose_delimiter, delimited_records
+from ..grids import HEAD, Expected, among, choose_delimiter, delimited_records, sheet_records
 from ..options import ReadOptions
-from ..sheets import sheet_records
 from .headers import is_known
 
 COMMENT = re.compile(r"\s*(#(\s|#|$)|```|sep=.?$)")

@@ -13,8 +13,7 @@ from .budget import SOLVED, TOO_LARGE, UNPROVED, budget_rows
 from .closure import best_set_rows
 from .cssa import cssa_order_rows, cssa_rows
 from .f1 import f1_rows
-from .one_path import one_path_rows
-from .threshold import threshold_rows
+from .threshold import one_path_rows, threshold_rows
 
 __all__ = [
     "SOLVED",

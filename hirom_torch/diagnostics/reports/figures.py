@@ -1,4 +1,4 @@
-"""The look that all plots share, and the purity plot. Colours are Okabe and Ito's, backed by shapes."""
+"""The look that all plots share, in Okabe and Ito's colours; and the purity measures of Vasco and Low-Choy, plotted."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +24,7 @@ MEASURE_STYLES: dict[str, dict[str, Any]] = {
     "iLCPT": {"color": "black", "ls": "-", "label": "iLCPT: the class in pure leaves"},
     "iPrCMT": {"color": ORANGE, "ls": "-.", "label": "iPrCMT: calls that are wrong"},
 }
+MEASURES = ("LCP", "iLCP", "iLCPT", "iPrCMT")
 
 
 def new_figure(panels: int, size: tuple[float, float], **options: Any) -> tuple[Figure, list[Axes]]:
@@ -102,3 +103,29 @@ def _draw_leaves(axes: Axes, leaves: pd.DataFrame, place: int) -> None:
             fills, outlines = zip(*colours)
             heights = leaves["height"].to_numpy()[mine]
             axes.scatter(place + offsets[mine], heights, sizes[mine], fills, marker=marker, edgecolors=outlines, lw=0.6)
+
+
+def purity(right: np.ndarray, wrong: np.ndarray, rows_of_class: int) -> dict[str, Any]:
+    """The measures and their counts, given the rows that each leaf predicting a class gets right and wrong.
+
+    A leaf is pure if it gets none wrong. An empty denominator gives None.
+    """
+    pure = (wrong == 0) & (right > 0)
+    counts = {
+        "leaves": int((right + wrong > 0).sum()),
+        "pure_leaves": int(pure.sum()),
+        "rows_in_pure": int(right[pure].sum()),
+        "rows_correct": int(right.sum()),
+        "rows_wrong": int(wrong.sum()),
+        "rows_of_class": int(rows_of_class),
+    }
+    return counts | {
+        "LCP": share(counts["pure_leaves"], counts["leaves"]),
+        "iLCP": share(counts["rows_in_pure"], counts["rows_correct"]),
+        "iLCPT": share(counts["rows_in_pure"], rows_of_class),
+        "iPrCMT": share(counts["rows_wrong"], counts["rows_wrong"] + counts["rows_correct"]),
+    }
+
+
+def share(part: float, whole: float) -> float | None:
+    return float(part / whole) if whole else None

@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
 from ...errors import InputError
-from ..reports.purity import purity
+from ..reports.figures import purity
 from .growing import Grower
 from .nodes import Node
 from .plots import dendrograms

@@ -12,8 +12,7 @@ from sklearn.base import clone
 
 from ..._util.progress import progress
 from ...errors import InputError
-from ..reports.figures import purity_plot
-from ..reports.purity import MEASURES, purity, share
+from ..reports.figures import MEASURES, purity, purity_plot, share
 from . import plots
 from .estimator import CostSensitiveTree
 from .problems import Problem

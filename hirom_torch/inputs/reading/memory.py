@@ -13,8 +13,14 @@ from ...batch import check_known, check_weights
 from ...data.cells import cell_text, find_column
 from ...data.frames import Chunk
 from ...data.hugging_face import as_frame_if_table
-from ...data.label_cells import parse_labels
-from ...data.labels import label_column_names, label_lists, require_label_columns, table_labels, unknown_labels
+from ...data.labels import (
+    label_column_names,
+    label_lists,
+    parse_labels,
+    require_label_columns,
+    table_labels,
+    unknown_labels,
+)
 from ...data.options import ReadOptions
 from ...data.reviews import review_of, with_reviews_applied
 from ...data.rows import Rows, Schema, object_array, row_numbers

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ..._util.files import PathLike
-from ...data.cells import cell_text, column_key, find_column, require_column, unescaped
+from ...data.cells import as_numbers, cell_text, column_key, decimal_shown, find_column, require_column, unescaped
 from ...data.frames import Chunk, read_frames
 from ...data.labels import (
     label_column_names,
@@ -19,7 +19,6 @@ from ...data.labels import (
     table_labels,
     unknown_labels,
 )
-from ...data.numbers import as_numbers, decimal_shown
 from ...data.options import WAYS_TO_LABEL, ReadOptions, as_list
 from ...data.reviews import review_of
 from ...data.rows import Rows, Schema, object_array

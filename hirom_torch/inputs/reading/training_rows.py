@@ -1,6 +1,7 @@
-"""Reading all that a fit takes from its data."""
+"""Reading all that a fit takes from its data, and saying in a few lines what was understood."""
 
 import inspect
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -17,7 +18,7 @@ from ...data.cells import column_key
 from ...data.hierarchies import read_hierarchy
 from ...data.hugging_face import as_frame_if_table, is_iterable_dataset, with_label_names
 from ...data.images import splits_of
-from ...data.label_map import continued_hierarchy, read_label_map
+from ...data.label_tables import continued_hierarchy, read_label_map
 from ...data.labels import NoLabelColumn
 from ...data.options import ReadOptions, as_list
 from ...data.rows import Rows, Schema, concatenate, object_array
@@ -26,15 +27,16 @@ from ...data.targets import encode_targets, hierarchy_of, warn_of_unseen
 from ...errors import InputError, InputWarning, some
 from ...hierarchy import Hierarchy
 from ...hierarchy.counts import most_specific
-from ...hierarchy.label_text import has_meaningful_names
+from ...hierarchy.label_text import has_meaningful_names, whole_path
 from ..fit_rows import TrainingRows
 from .files import read_chunks, read_data
 from .memory import make_rows
-from .summary import summary
 
 FEW_EMPTY_ROWS = 20
 FEW_EMPTY_SHARE = 0.2
 HIERARCHY_OPTIONS = list(inspect.signature(read_hierarchy).parameters)[1:]
+SHOWN = 6
+SHOWN_LEVELS = 20
 
 
 def read_training_rows(
@@ -286,3 +288,44 @@ def _chunks_of_records(source: Any, options: ReadOptions, schema: Schema | None)
         rows = make_rows(with_label_names(pd.DataFrame(records), features), schema=schema, options=options)
         schema = rows.schema
         yield replace(rows, places=[f"row {chunk * CHUNK_ROWS + row}" for row in range(len(rows))])
+
+
+def summary(rows: Rows, hierarchy: Hierarchy, target: scipy.sparse.csr_array) -> list[str]:
+    schema = rows.schema
+    lines = [f"Rows: {len(rows):,}, of {schema.kind} data. Without labels: {(np.diff(target.indptr) == 0).sum():,}."]
+    for use, columns in columns_by_use(schema).items():
+        lines.append(f"{use[0].upper()}{use[1:]}: {some(columns, SHOWN)}")
+
+    kind = (
+        "flat" if hierarchy.depth == 1 else f"in a {'tree' if hierarchy.is_tree else 'DAG'} of depth {hierarchy.depth}"
+    )
+    names = "" if has_meaningful_names(hierarchy) else " They are codes, and have no names."
+    sizes = labels_by_level(hierarchy)
+    by_level = f" By level: {', '.join(f'{size:,}' for size in sizes[:SHOWN_LEVELS])}." if sizes[1:] else ""
+
+    lines.append(f"Labels: {len(hierarchy):,}, {kind}.{by_level}{names}")
+    return lines + [f"For example: {path}" for path in example_paths(hierarchy)]
+
+
+def columns_by_use(schema: Schema) -> dict[str, list[str]]:
+    options = schema.options
+    uses: dict[str, dict[str, None]] = {}
+    for name, kind in schema.columns.items():
+        use = {"number": "numbers", "category": "categories"}.get(kind, kind)
+        uses.setdefault(f"as {use}", {})[re.sub(r"\[\d+\]$", "[...]", name)] = None
+    for name, reason in schema.left_out.items():
+        uses.setdefault(f"left out ({reason})", {})[name] = None
+
+    source = options.labels or options.label_columns or options.level_columns or options.label_column
+    given = {"labels from": [source] if isinstance(source, str) else list(source)} if source else {}
+    return given | {use: list(names) for use, names in uses.items()}
+
+
+def labels_by_level(hierarchy: Hierarchy) -> list[int]:
+    return np.diff(hierarchy.structure.level_start).tolist()
+
+
+def example_paths(hierarchy: Hierarchy) -> list[str]:
+    """To the first leaf and to the last, which is among the deepest."""
+    first_leaf = int(hierarchy.leaves.int().argmax())
+    return [whole_path(hierarchy, label) for label in dict.fromkeys([len(hierarchy) - 1, first_leaf])]
