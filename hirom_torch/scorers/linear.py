@@ -1,16 +1,20 @@
 """One linear SVM for each node, on the bags and the table."""
 
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..backbones import SparseWeights
+from ..inputs.bags import as_bags
 from .base import Prior, Scorer
 from .nodes import Nodes
-from .problem import Changes, Features, Problem
-from .svm_solver import PASSES, Svms, fit_svms
+from .problem import Changes, Features, Fold, Problem
+from .svm_solver import BIAS_FEATURE, PASSES, Svms, duals_by_gram, fit_svms
 
 NAME_WEIGHT = 2.0  # a row that is just a label's name starts on the margin of that label's rows
 PASSES_OF_UPDATE = 1
@@ -40,6 +44,12 @@ class Linear(Scorer):
     @classmethod
     def suits(cls, problem: Problem) -> bool:
         return problem.bags is not None and not problem.is_large
+
+    @classmethod
+    def cross_fit(cls, problem: Problem, folds: Sequence[Fold]) -> list[Any]:
+        assert problem.bags is not None
+        has_few_long_rows = cls is Linear and problem.bags.nnz > len(problem) ** 2 and problem.dense.table is None
+        return _ByGram.cross_fit(problem, folds) if has_few_long_rows else super().cross_fit(problem, folds)
 
     def fit(self, problem: Problem) -> None:
         asked, column_of_node = _distinct_columns(problem.target.tocsc())
@@ -105,6 +115,32 @@ class Linear(Scorer):
         sparse_width = weights.shape[0] - _table(problem).shape[1]
         self.weights = SparseWeights(weights[:sparse_width], bias)
         self.keep(table_weights=weights[sparse_width:].toarray(), column_of_node=column_of_node)
+
+
+class _ByGram(Linear):
+    """For the folds of few, long rows, whose fit it halves. It holds those rows, so it never stands in a model."""
+
+    def fit(self, problem: Problem) -> None:
+        bags: Any = problem.bags
+        asked, column_of_node = _distinct_columns(problem.target.tocsc())
+        self.rows = SparseWeights(bags.T)
+        self.weights = SparseWeights(_from_names(problem, asked).weights)
+
+        signs = 2 * problem.target[:, asked].toarray().astype(np.float32) - 1
+        if problem.unknown is not None:
+            signs[problem.unknown[:, asked].toarray()] = 0
+
+        gram, start_scores = (weights.product(as_bags(bags)) for weights in (self.rows, self.weights))
+        duals = duals_by_gram(gram, torch.from_numpy(signs), start_scores, self.config["setting"] * problem.row_weights)
+        self.keep(duals=duals, column_of_node=column_of_node)
+
+    def forward(self, features: Features) -> Tensor:
+        assert features.bags is not None
+        scores = self.weights.product(features.bags) + (self.rows.product(features.bags) + BIAS_FEATURE) @ self.duals
+        return F.pad(scores, (0, 1)).index_select(1, self.column_of_node)[:, None] / 2
+
+    def refit(self, problem: Problem) -> Any:
+        return Linear.fitted(problem, setting=self.config["setting"])
 
 
 def _table(problem: Problem) -> Tensor:

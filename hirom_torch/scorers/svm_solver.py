@@ -16,6 +16,7 @@ PASSES = 5  # more changed no validation score
 SMALLEST_STEP = 0.05
 SMALLEST_WEIGHT = 0.01  # dropping those below leaves a sixth of the weights, and the same validation scores
 SHARE_OF_LARGEST = 0.15  # an SVM whose weights are all small keeps those above this share of its largest
+GRAM_STEPS = 60
 BIAS_FEATURE = 0.1  # squared
 
 
@@ -67,6 +68,26 @@ def fit_svms(
     sizes[used + 1] = np.diff(compact.indptr)
     weights = scipy.sparse.csr_array((compact.data, compact.indices, sizes.cumsum()), (x.shape[1], target.shape[1]))
     return Svms(weights, np.concatenate([bias for _, bias in fitted]))
+
+
+def duals_by_gram(
+    gram: torch.Tensor, signs: torch.Tensor, start_scores: torch.Tensor, costs: np.ndarray
+) -> torch.Tensor:
+    """The same SVMs from the rows' inner products, by accelerated projected gradient steps.
+
+    Returns each row's signed share in each column's weights. With few rows and many features this is far quicker.
+    """
+    curvature = gram + BIAS_FEATURE + torch.diag(0.5 / torch.from_numpy(costs).float())
+    step = 1 / curvature.abs().sum(1, keepdim=True)
+    wanted = 1 + signs - start_scores
+
+    duals = ahead = torch.zeros_like(wanted)
+    for done in range(GRAM_STEPS):
+        moved = torch.addcmul(ahead, step, torch.addmm(wanted, curvature, ahead, alpha=-1))
+        moved = moved.mul_(signs).relu_().mul_(signs)
+        ahead = torch.lerp(duals, moved, 1 + done / (done + 3))
+        duals = moved
+    return duals
 
 
 def each_in_threads(what: str, work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
