@@ -18,7 +18,7 @@ from ._util.devices import full_precision, map_tensors, to_device
 from .batch import Precomputed, both_known, check_known, check_weights
 from .costs import PerLabel, check_miss_cost, per_label
 from .decoding import decode, default_rule
-from .decoding.branches import Labels
+from .decoding.predictions import Labels
 from .decoding.rules import RuleOptions
 from .errors import InputError
 from .heads import Head, HeadChoice, make_head

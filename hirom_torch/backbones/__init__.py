@@ -10,18 +10,15 @@ from .composite import Composite, MultiView, Views
 from .hub import bare_features, is_from_transformers, without_peft
 from .image import ImageEncoder
 from .mlp import MLP, Linear, SparseMLP, members_of
-from .sparse_weights import Fixed, SparseWeights
 from .text import TextEncoder
 
 __all__ = [
     "MLP",
     "Composite",
-    "Fixed",
     "ImageEncoder",
     "Linear",
     "MultiView",
     "SparseMLP",
-    "SparseWeights",
     "TextEncoder",
     "Views",
     "bare_features",

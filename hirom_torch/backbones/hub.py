@@ -1,5 +1,6 @@
-"""Hugging Face networks: loading one by name, rebuilding it without a download, and pooling what it returns."""
+"""Hugging Face networks: loading and rebuilding one, pooling what it returns, and LoRA's adapters."""
 
+import copy
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -148,3 +149,48 @@ def pooled(tokens: Tensor, mask: Tensor, pooling: str) -> Tensor:
 
     total = weights.sum(1, keepdim=True)
     return (tokens * weights[..., None]).sum(1) / (total.sqrt() if pooling == "mean_sqrt_len" else total)
+
+
+def add_lora(encoder: Any, rank: int) -> None:
+    """Its `config` says so, by which a checkpoint rebuilds it."""
+    peft = require("peft", "text")
+    parts = list(encoder.network.named_modules())
+    linear = [name for name, part in parts if type(part) is nn.Linear or type(part).__name__ == "Conv1D"]
+    convolutions = [name for name, part in parts if type(part) is nn.Conv2d and part.groups == 1]
+
+    settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=linear or convolutions)
+    peft.inject_adapter_in_model(settings, encoder.network)
+    encoder.config["lora_rank"] = rank
+
+
+def with_lora_merged(model: Any) -> Any:
+    """A copy that needs no peft, if the model has adapters: ours, or those of a PeftModel as its backbone."""
+    is_peft = hasattr(type(model.backbone), "get_base_model")
+    if not (is_peft or _adapted(model)):
+        return model
+
+    merged = copy.deepcopy(model)
+    if is_peft:
+        merged.backbone = merged.backbone.merge_and_unload()
+    for encoder in _adapted(merged):
+        merge_lora(encoder)
+    return merged
+
+
+def _adapted(model: nn.Module) -> list[nn.Module]:
+    return [
+        part
+        for part in model.modules()
+        if isinstance(config := vars(part).get("config"), dict) and "lora_rank" in config
+    ]
+
+
+def merge_lora(encoder: Any) -> None:
+    """Add the changes to the weights, which leaves a plain encoder."""
+    for name, part in list(encoder.network.named_modules()):
+        if hasattr(part, "lora_A"):
+            part.merge()
+            encoder.network.set_submodule(name, part.get_base_layer())
+
+    del encoder.config["lora_rank"]
+    encoder.requires_grad_(True)

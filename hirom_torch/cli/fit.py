@@ -19,7 +19,7 @@ from ..fitting.steps import fit_own_data, fit_rows
 from ..inputs.fit_rows import FEWEST_UNSEEN, TrainingRows
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
-from ..storage.claiming import LAST, claimed, find_checkpoint
+from ..storage.folder import LAST, claimed, find_checkpoint
 from .fit_options import Parsed, parse
 from .shared import as_option, importing_from_here, print_table
 

@@ -1,6 +1,7 @@
-"""A model's probabilities for a batch: of all labels, or of those that it listed because the others cannot matter."""
+"""A batch's probabilities, of all labels or of those that can matter, perhaps limited to some branches."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -10,13 +11,14 @@ import torch
 from torch import Tensor
 
 from .._util.jit import kernel
+from ..errors import InputError, at
 from ..hierarchy import Hierarchy
 from ..hierarchy.passes import graph_of
-from .branches import Branches
 from .kernels.threshold import one_path_among
 from .rules import decode
 
 UNRANKED = -1.0
+Labels = Iterable[str] | str | None
 
 
 class Predictions(ABC):
@@ -98,7 +100,7 @@ class Predictions(ABC):
 
 class DensePredictions(Predictions):
     def __init__(
-        self, hierarchy: Hierarchy, probs: Tensor, specific: Tensor | None = None, branches: Branches | None = None
+        self, hierarchy: Hierarchy, probs: Tensor, specific: Tensor | None = None, branches: "Branches | None" = None
     ) -> None:
         """`probs` may be on any device, where the work is then done. By default `specific` follows from them."""
         self.probs = branches.limit(probs, specific) if branches else probs
@@ -128,7 +130,7 @@ class DensePredictions(Predictions):
             inside |= torch.zeros_like(pred).scatter_(1, self.first(), ~inside.any(1, keepdim=True))
         return graph_of(self.hierarchy, pred.device).fill(inside)
 
-    def within(self, branches: Branches) -> "DensePredictions":
+    def within(self, branches: "Branches") -> "DensePredictions":
         return DensePredictions(self.hierarchy, self.probs, self._specific, branches)
 
     def with_tail(self, probabilities: Tensor, labels: Tensor) -> "DensePredictions":
@@ -235,3 +237,41 @@ def _have_no_child(rows: np.ndarray, labels: np.ndarray, parent_start: np.ndarra
             is_last[found] &= labels[found] != parent
 
     return is_last
+
+
+class Branches:
+    """The labels at or below `only`, without those at or below `exclude`.
+
+    Attributes:
+        inside: A mask of those labels.
+    """
+
+    def __init__(self, hierarchy: Hierarchy, only: Labels, exclude: Labels) -> None:
+        self.hierarchy = hierarchy
+        self.inside = ~self._below(exclude or [], "exclude")
+        if only:
+            self.inside &= self._below(only, "only")
+        if not self.inside.any():
+            raise InputError("only and exclude leave no label")
+
+    def limit(self, probs: Tensor, specific: Tensor | None) -> Tensor:
+        """For one path a row, the probabilities given that it ends inside. Otherwise, the others are ruled out."""
+        graph = graph_of(self.hierarchy, probs.device)
+        inside = self.inside.to(probs.device)
+        if not self.hierarchy.is_exclusive:
+            return probs * graph.fill(inside)
+
+        # Where the model rules out every ending inside, all of them are equally likely.
+        leaves = graph.most_specific(inside)
+        specific = graph.specific(graph.marginals(probs)) if specific is None else specific
+        endings = specific * inside + 1e-30 * leaves
+        marginals = graph.sum_below(endings / endings.sum(-1, keepdim=True))
+
+        parents = torch.ones_like(marginals).index_copy(-1, graph.given_child, marginals[..., graph.given_parent])
+        return (marginals / parents.clamp(min=1e-37)).clamp(max=1)
+
+    def _below(self, labels: Iterable[str] | str, option: str) -> Tensor:
+        named = torch.zeros(len(self.hierarchy), dtype=torch.bool)
+        with at(option):
+            named[[self.hierarchy.index(label) for label in ([labels] if isinstance(labels, str) else labels)]] = True
+        return graph_of(self.hierarchy, named.device).accumulate(named, torch.logical_or)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .. import backbones
 from .._util.progress import log
 from ..backbones import SparseMLP
-from ..backbones.lora import add_lora, merge_lora
+from ..backbones.hub import add_lora, merge_lora
 from ..batch import Batch, as_batch, as_sparse_batch
 from ..data.label_tables import read_label_costs
 from ..data.provenance import Provenance

@@ -19,7 +19,7 @@ from ..given_scores import from_scores
 from ..inputs.fit_rows import TrainingRows
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
-from ..storage.claiming import claimed, remove_checkpoints
+from ..storage.folder import claimed, remove_checkpoints
 from .arguments import is_own_data, read_arguments, read_own_data, trainer_run
 from .calibration import (
     calibrate_from,

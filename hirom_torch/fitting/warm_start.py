@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._util.progress import log
-from ..backbones import Composite, Fixed, ImageEncoder, Linear, MultiView, TextEncoder
+from ..backbones import Composite, ImageEncoder, Linear, MultiView, TextEncoder
 from ..data.label_tables import LabelCosts, renamed_path
 from ..data.provenance import Provenance, come_again
 from ..data.rows import Review
@@ -23,6 +23,7 @@ from ..inputs.fit_rows import TrainingRows, digests_of
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe
 from ..scorers import Scorers
+from ..scorers.sparse_weights import Fixed
 
 INHERITED = "as in the earlier model"
 SET_BY_EARLIER = ("backbone", "encoder", "hidden", "members", "image_size", "freeze")

@@ -11,8 +11,7 @@ from .._util.checks import check_count
 from ..costs import PerLabel, per_label
 from ..data.rows import take
 from ..decoding.acceptance import LEAST_RIVAL, Acceptance, Answers
-from ..decoding.branches import Labels
-from ..decoding.predictions import Predictions
+from ..decoding.predictions import Labels, Predictions
 from ..errors import InputError, InputWarning
 from ..familiarity import HOW_TO_GET_IT, UNFAMILIAR
 from ..inputs import kind_of

@@ -17,7 +17,7 @@ from torch.export import Dim
 
 from .._util.files import PathLike, replacing
 from ..backbones import TextEncoder, is_from_transformers
-from ..backbones.lora import with_lora_merged
+from ..backbones.hub import with_lora_merged
 from ..costs import PerLabel
 from ..decoding.threshold import RULES_ON_GRAPH, GraphDecoder, can_decode_on_graph
 from ..errors import InputError, require

@@ -17,8 +17,7 @@ from ..costs import PerLabel
 from ..data.options import ReadOptions
 from ..data.rows import Rows
 from ..data.writers import SHEET_ROWS, DenseRows, KeptColumns, check_output, write_arrays, write_cafa, write_records
-from ..decoding.branches import Labels
-from ..decoding.predictions import Predictions
+from ..decoding.predictions import Labels, Predictions
 from ..decoding.rules import RuleOptions
 from ..errors import InputError
 from ..familiarity import HOW_TO_GET_IT, Drift

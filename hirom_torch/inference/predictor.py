@@ -14,8 +14,7 @@ from ..batch import Precomputed
 from ..costs import PerLabel
 from ..data.hugging_face import as_frame_if_table
 from ..data.rows import Rows, take
-from ..decoding.branches import Branches, Labels
-from ..decoding.predictions import DensePredictions, Predictions
+from ..decoding.predictions import Branches, DensePredictions, Labels, Predictions
 from ..errors import InputError
 from ..inputs import kind_of
 from ..inputs.base import require_input

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from ..backbones import hub
+from ..backbones.hub import add_lora
 from ..backbones.image import TIMM_SOURCES
-from ..backbones.lora import add_lora
 from ..data.rows import Schema, object_array
 from ..errors import InputError, require
 from ..hierarchy import Hierarchy

@@ -7,11 +7,11 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ..backbones import Fixed
 from ..batch import as_evidence
 from .nodes import Nodes
 from .problem import Changes, Features, Fold, Problem
 from .shared_head.head import log_odds
+from .sparse_weights import Fixed
 
 LOG_ODDS_RANGE = 12.0
 LEAST_GAIN = 0.005  # of the loss, for another setting to be taken; less is noise

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from .._util.jit import in_threads, kernel
-from ..backbones.sparse_weights import SparseWeights, check_numbers
 from ..inputs import WordPreprocessor
 from .base import Prior, Scorer
 from .names import can_compare_all_labels
 from .nodes import Nodes
 from .problem import Changes, Features, Problem
+from .sparse_weights import SparseWeights, check_numbers
 
 TYPICAL_RARITY = 15.0  # of all the words of a name together
 PRIOR_ROWS = 2.0

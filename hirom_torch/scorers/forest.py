@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from .._util.jit import kernel
-from ..backbones.sparse_weights import SparseWeights, check_numbers
 from .base import LOG_ODDS_RANGE, Prior, Scorer, as_score
 from .nodes import Nodes
 from .problem import Changes, Features, Problem
+from .sparse_weights import SparseWeights, check_numbers
 
 TREES = 120
 FEWEST_TREES = 30

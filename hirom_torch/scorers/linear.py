@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backbones import SparseWeights
 from ..inputs.bags import as_bags
 from .base import Prior, Scorer
 from .nodes import Nodes
 from .problem import Changes, Features, Fold, Problem
+from .sparse_weights import SparseWeights
 from .svm_solver import BIAS_FEATURE, PASSES, Svms, duals_by_gram, fit_svms
 
 NAME_WEIGHT = 2.0  # a row that is just a label's name starts on the margin of that label's rows

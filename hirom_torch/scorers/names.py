@@ -7,12 +7,12 @@ import numpy as np
 import scipy.sparse
 from torch import Tensor
 
-from ..backbones import SparseWeights
 from ..inputs.bags import heaviest
 from ..inputs.ngrams import unit_rows
 from .base import Cells, Prior, Scorer
 from .nodes import Nodes
 from .problem import Changes, Features, Fold, Problem
+from .sparse_weights import SparseWeights
 
 MOST_LABELS = 10_000  # where the label tree is needed, comparing each row with more would take most of the time
 LISTED = 20  # endings a row

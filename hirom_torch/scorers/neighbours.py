@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backbones import SparseWeights
 from ..inputs.bags import as_bags, heaviest
 from .base import Cells, Prior, Scorer
 from .nodes import Nodes
 from .problem import Changes, Features, Problem
+from .sparse_weights import SparseWeights
 
 VOTERS = 10
 VOTERS_ON_UNKNOWN = 50

@@ -13,7 +13,7 @@ from .. import backbones
 from .._util.devices import choose_device
 from .._util.files import PathLike
 from ..backbones import hub, without_peft
-from ..backbones.lora import add_lora, with_lora_merged
+from ..backbones.hub import add_lora, with_lora_merged
 from ..data.provenance import Provenance
 from ..data.rows import Schema
 from ..decoding.acceptance import Acceptance

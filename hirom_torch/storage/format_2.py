@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from .._util.devices import full_precision
-from ..backbones import Composite, SparseWeights
+from ..backbones import Composite
 from ..heads import Head, LinearHead, SigmoidHead, SoftmaxHead
 from ..heads.softmax import check_one_path
 from ..hierarchy import Hierarchy
 from ..scorers.label_tree import TreeHead, TreeScores
 from ..scorers.nodes import saturated
+from ..scorers.sparse_weights import SparseWeights
 
 
 class LabelScores(SparseWeights):

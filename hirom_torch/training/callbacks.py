@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import Callback, Checkpoint, EarlyStopping
 from torch import Tensor
 
 from .._util.progress import log
-from ..storage.claiming import BESIDE_LAST, LAST, MARK, is_ours, scratch_for
+from ..storage.folder import BESIDE_LAST, LAST, MARK, is_ours, scratch_for
 from .batches import mix
 
 PROGRESS = "val_progress"

@@ -16,13 +16,12 @@ from torch.utils.data import DistributedSampler
 from .._util.checks import checks_on_host_only
 from .._util.devices import full_precision
 from ..backbones import Composite
-from ..backbones.optimizing import parameter_groups, warm_up_and_decay
 from ..batch import as_batch, inputs_of
 from ..costs import prices
 from ..decoding.threshold import GraphDecoder, can_decode_on_graph
 from ..errors import InputError
 from ..functional import check_closed
-from ..heads.objective import Objective
+from ..heads.objective import Objective, parameter_groups, warm_up_and_decay
 from ..metrics.accumulator import ScoreAccumulator, where_known
 from ..metrics.cafa import go_roots
 from ..metrics.classes import MicroAP
@@ -214,8 +213,6 @@ class Task(pl.LightningModule):
         checkpoint["hirom"] = self._identity() | checkpoints.described(self.model, self._options())
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if type(self).get_extra_state is nn.Module.get_extra_state:  # `hirom fit` wrote one, up to format 2
-            checkpoint["state_dict"].pop("_extra_state", None)
         if "hirom" not in checkpoint:
             return
 

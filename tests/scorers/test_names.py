@@ -8,9 +8,9 @@ from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.svm import LinearSVC
 
 import hirom_torch as hr
-from hirom_torch.backbones import SparseWeights
 from hirom_torch.inputs.bags import as_bags
 from hirom_torch.inputs.hashing import BUCKETS, hash_ngrams
+from hirom_torch.scorers.sparse_weights import SparseWeights
 from hirom_torch.scorers.svm_solver import Svms, fit_svms
 
 from .. import samples

@@ -9,13 +9,12 @@ from ..._util.progress import log
 from ...errors import InputError
 from ...hierarchy import PATH_SEPARATOR, Hierarchy
 from ..arff import read_arff_hierarchy
-from .advice import with_advice
+from .advice import check_hierarchy, with_advice
 from .document import FAMILIES, Advised, Document, HoldsData, Reading, Unsettled
 from .headers import DIRECTED_PAIRS, pick
 from .lines import read_lines
 from .nested import read_nested
 from .obo import read_obo
-from .shape import check_hierarchy
 from .skos import read_skos
 from .tables import header_of
 

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from ..._util import limits
 from ..._util.checks import is_capturing
 from ..._util.jit import in_threads
-from ...backbones import SparseWeights
 from ...decoding.predictions import UNRANKED
 from ...heads.base import Head
 from ...hierarchy import Hierarchy
 from ..nodes import saturated
+from ..sparse_weights import SparseWeights
 from .descent import Tree, Weights, descend_rows
 
 LEVELS = 6  # deeper ones share the last level's weights

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from ..._util.devices import to_device
 from ..._util.progress import progress
 from ...backbones import MLP, SparseMLP
-from ...backbones.optimizing import parameter_groups, warm_up_and_decay
 from ...heads import SigmoidHead, SoftmaxHead
+from ...heads.objective import parameter_groups, warm_up_and_decay
 from ...hierarchy.counts import count_labels
 from ...inputs.bags import commonest
 from ...recipe import Recipe
