@@ -1,7 +1,6 @@
 """Opening users' files, and writing ours so that a failure leaves nothing half written."""
 
 import gzip
-import itertools
 import os
 import secrets
 import shutil
@@ -9,7 +8,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from ..errors import InputError
 from . import limits
@@ -130,9 +129,3 @@ def locked(path: Path, busy_message: str | None = None) -> Iterator[None]:
         with suppress(OSError):
             path.unlink()
         lock.release()
-
-
-def batched(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    iterator = iter(items)
-    while batch := list(itertools.islice(iterator, size)):
-        yield batch

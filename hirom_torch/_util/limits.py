@@ -4,7 +4,7 @@ import os
 from collections.abc import Hashable, Iterable
 
 from ..errors import InputError
-from .files import batched
+from .batches import batched
 
 LABELS = 2_000_000
 DEPTH = 10_000

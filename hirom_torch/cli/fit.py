@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from jsonargparse import Namespace
 
@@ -91,7 +92,9 @@ def _print_result(model: HierarchicalClassifier, out: Path, backbone: Any) -> No
     if scores and (alone := model.settings.get("scorer_accuracy")):
         kept = model.settings["scorers"]
         table = [[name, f"{accuracy:.3f}", "kept" if name in kept else "dropped"] for name, accuracy in alone.items()]
-        print_table(["Scorer", "Held-out accuracy", ""], [*table, ["together", f"{scores['precision_at_1']:.3f}", ""]])
+        accuracies = [scores["precision_at_1"], scores.get("twin_precision_at_1", 0)]
+        together = np.average(accuracies, weights=[scores["rows"], scores.get("twin_rows", 0)])
+        print_table(["Scorer", "Held-out accuracy", ""], [*table, ["together", f"{together:.3f}", ""]])
         print()
 
     costs = ", ".join(f"{name} {value:.3g}" for name, value in model.miss_costs.items())

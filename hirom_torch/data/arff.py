@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from .._util.files import PathLike, batched, text_lines
+from .._util.batches import batched
+from .._util.files import PathLike, text_lines
 from ..errors import InputError, at, some
 from ..hierarchy import Hierarchy
 from .cells import require_column

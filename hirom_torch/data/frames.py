@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from .._util import limits
-from .._util.files import PathLike, batched, extension, opening_text, text_lines, whole_text
+from .._util.batches import batched
+from .._util.files import PathLike, extension, opening_text, text_lines, whole_text
 from ..errors import InputError, InputWarning
 from . import line_formats
 from .cells import AFTER_SEMICOLONS, cell_text, is_total

@@ -12,7 +12,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from .._util import limits
-from .._util.files import PathLike, batched
+from .._util.batches import batched
+from .._util.files import PathLike
 from ..errors import InputError, InputWarning, at, some
 from ..hierarchy import join_path
 from .options import ReadOptions

@@ -8,7 +8,8 @@ import numpy as np
 import scipy.sparse
 
 from .._util import limits
-from .._util.files import PathLike, batched, text_lines
+from .._util.batches import batched
+from .._util.files import PathLike, text_lines
 from .._util.progress import log
 from ..errors import InputError, at
 from .options import ReadOptions

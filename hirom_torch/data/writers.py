@@ -14,7 +14,8 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from .._util.files import PathLike, batched, replacing
+from .._util.batches import batched
+from .._util.files import PathLike, replacing
 from ..errors import InputError, some
 from ..hierarchy import Hierarchy
 from .cells import FORMULA_START, cell_text, column_key, find_column

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from .._util import limits
-from .._util.files import PathLike, batched, refuse_overwriting
+from .._util.batches import batched
+from .._util.files import PathLike, refuse_overwriting
 from .._util.progress import log, progress
 from ..costs import PerLabel
 from ..data.options import ReadOptions

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._util.files import batched
+from .._util.batches import batched
 from ..backbones import TextEncoder, hub
 from ..backbones.text import Pretrained, is_sentence_model, load_sentence_model
 from ..data.cells import as_texts

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from ..._util.files import batched
+from ..._util.batches import batched
 from ..._util.progress import log
 from ...data import datasets
 from ...data.cells import column_key
