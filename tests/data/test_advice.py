@@ -102,6 +102,34 @@ def test_two_levels_whose_ids_are_counted_alike(tmp_path):
     assert (len(h), h.depth, h.parents("item e")) == (15, 2, ["group y"])
 
 
+@pytest.mark.parametrize(
+    "codes, edges",
+    [
+        (["IAB1", "IAB1-1", "IAB1-10", "IAB10", "IAB10-1"], {"IAB1 IAB1-1", "IAB1 IAB1-10", "IAB10 IAB10-1"}),
+        ([f"c{number}" for number in range(1, 30) if number != 17], set()),
+        (["D1", "D9", "D10", "D11", "D91"], {"D1 D10", "D1 D11", "D9 D91"}),
+    ],
+)
+def test_a_count_is_not_cut_in_two(tmp_path, codes, edges):
+    path = written(tmp_path, "code,name\n" + "".join(f"{code},about {code}\n" for code in codes))
+    assert set(map(" ".join, hr.read_hierarchy(path).edges)) == edges
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("a.csv", "id,name,path\n1,Home,1\n2,Knives,1/2\n3,Bread,1/2/3\n4,Pans,1/4"),
+        ("a.csv", "name,family,genus\nApis mellifera,Apidae,Apis\nBombus lucorum,Apidae,Bombus"),
+        ("a.csv", "code,name\nA,Farming\n01,Crops\n011,Grain\nB,Mining\n05,Coal\n051,Hard coal"),
+        ("a.txt", "0001 A00 Cholera\n0002 A000 Classic\n0003 A001 Eltor"),
+        ("a.json", '{"0": {"name": "Home", "sub": {"5": {"name": "Pans"}}}, "1": {"name": "Tea"}}'),
+    ],
+)
+def test_a_structure_is_not_passed_over(tmp_path, name, text):
+    with pytest.raises(hr.InputError):
+        hr.read_hierarchy(written(tmp_path, text, name))
+
+
 def test_lines_of_an_id_and_its_names(tmp_path):
     h = hr.read_hierarchy(written(tmp_path, "k0147 green tea, sencha\nk0212 rice\nk0983 salt, sea salt, sel", "a.txt"))
     assert (h.names, h.titles[0]) == (("k0147", "k0212", "k0983"), "green tea, sencha")

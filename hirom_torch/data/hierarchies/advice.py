@@ -104,6 +104,8 @@ def _check_alike(hierarchy: Hierarchy, child_counts: np.ndarray, parent_counts: 
 def _check_paths(hierarchy: Hierarchy, parent_counts: np.ndarray) -> None:
     """As where levels stand apart by another mark, or parents are given by their paths and labels by their names."""
     names = hierarchy.names if not hierarchy.has_titles or not are_codes(hierarchy.names) else hierarchy.titles
+    if any(name.rpartition("/")[0] in hierarchy.names[:1_000] for name in hierarchy.names[:1_000]):  # ids as 1/2/3
+        names = hierarchy.names
     found = path_separator_in(names, is_wary=hierarchy.has_titles) if hierarchy.depth == 1 else None
     if found:
         raise Unsettled(f"labels such as {found[1]!r} seem to be paths", separator=found[0])
@@ -137,9 +139,9 @@ def with_advice(
 
     found = tried([{"separator": error.separator}] if error.separator else [])
     found = found or next(filter(None, map(tried, _proposals(plain, syntax, tables))), [])
-    if all(hierarchy.depth == 2 or "level_columns" in options for options, hierarchy in found):
-        has_tabs = not syntax and not header_of(plain) and any(len(cells) > 1 for _, cells in plain.head) and not found
-        found += [] if has_tabs or (syntax and not any(tables)) else tried([{"format": "flat"}], least_depth=1)
+    is_weak = all(hierarchy.depth == 2 or "level_columns" in options for options, hierarchy in found)
+    if is_weak and _may_be_flat(plain, syntax, tables, has_other_reading=bool(found)):
+        found += tried([{"format": "flat"}], least_depth=1)
 
     columns = fields_of(tables[0]) if tables else ()
     message = str(error)
@@ -149,6 +151,19 @@ def with_advice(
     if found:
         return Advised(f"{message}. These hierarchy options were tried: {'; '.join(starmap(_described, found))}")
     return InputError(f"{message}; {error.remedy}" if error.remedy else message)
+
+
+def _may_be_flat(document: Document, syntax: str | None, tables: list[list[Row]], has_other_reading: bool) -> bool:
+    """Not if records within records would be lost, or if whole lines of cells would become names."""
+    if syntax:
+        values = (
+            value for rows in tables for _, row in rows for value in row.values() if isinstance(value, list | dict)
+        )
+        inside = (own for value in values for own in (value.values() if isinstance(value, dict) else value))
+        return any(tables) and not any(isinstance(own, dict) for own in inside)
+
+    widest = max(len(cells) for _, cells in document.head)
+    return bool(header_of(document)) or widest <= 1 + has_other_reading
 
 
 def _tables(document: Document) -> list[list[Row]]:
@@ -188,12 +203,13 @@ def _proposals(document: Document, syntax: str | None, tables: list[list[Row]]) 
 
     yield [options for own in columns for options in _by_codes(own)]
     yield [options for own in columns for options in _by_levels(own)]
-    if widths and _has_a_line_for_each_parent(document):
+    if max(widths, default=0) > 1 and _has_a_line_for_each_parent(document):
         yield [{"format": "children"}]
 
-    if widths and (found := path_separator_in([text for _, text in document.texts])):
+    if widths and (found := path_separator_in([text for _, text in document.texts])) and found[0] != ".":
         yield [{"separator": found[0]}]
-    yield [{"name_column": field} for own in columns for field in own if syntax and are_names(own[field])]
+    nameless = [own for own in columns if syntax and not headers.pick(headers.NAME_KEYS, own)]
+    yield [{"name_column": field} for own in nameless for field in own if are_names(own[field])]
     yield [{"path_names": True}, *([{"format": syntax}] if syntax else [])]
 
 
@@ -262,11 +278,13 @@ def _by_levels(columns: dict[str, list[str]]) -> Iterator[Options]:
 
 
 def _may_be_a_level(field: str, columns: dict[str, list[str]]) -> bool:
-    """Words do; and ids of groups that have no names."""
+    """Words do, and codes of one length; and ids of groups that have no names."""
     cells = columns[field]
     if headers.is_id_field(field):
         return not _has_twin(field, columns) and len(set(cells)) <= 0.75 * len(cells)
-    return not headers.pick(headers.MEANING_KEYS, [field]) and any(map(str.isalpha, "".join(cells)))
+
+    has_codes = len(set(map(len, cells))) == 1 and len(cells[0]) > 1
+    return not headers.pick(headers.MEANING_KEYS, [field]) and (has_codes or any(map(str.isalpha, "".join(cells))))
 
 
 def _has_twin(field: str, columns: Iterable[str]) -> bool:

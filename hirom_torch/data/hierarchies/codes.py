@@ -1,6 +1,7 @@
 """Codes whose hierarchy is in their prefixes: NAICS, ISCO, HS, ATC, EC, MeSH."""
 
 import re
+import string
 from collections import Counter
 from collections.abc import Sequence
 
@@ -11,7 +12,8 @@ MOSTLY = 0.8
 NEARLY_ALL = 0.95
 _CODE = re.compile(r"\S*\d\S*|[a-z]+://\S+")
 _RANGE = re.compile(r"([A-Z]?)(\d{2,3})-\1(\d{2,3})")
-_PART = re.compile(r"(.+)\.([1-9]\d{1,8})")
+_PART = re.compile(r"(.*\D)([1-9]\d{1,8})")
+_LAST_PART = re.compile(r"(.*\d)[-._/][1-9]\d*")
 _FILLING = re.compile(r"(\.-)+$|\.+$")  # as in 1.2.-.-
 _PLACEHOLDERS = re.compile(r"(?<=\d)-?[Xx]{2,}$|(?<=\d[A-Z])x{2,}$")  # as in 05-XX and 05Axx
 
@@ -19,6 +21,7 @@ _PLACEHOLDERS = re.compile(r"(?<=\d)-?[Xx]{2,}$|(?<=\d[A-Z])x{2,}$")  # as in 05
 def are_codes(cells: Sequence[str]) -> bool:
     coded = set(filter(_CODE.fullmatch, cells))
     above_codes = {re.sub(r"\.?\d.*", "", code) for code in coded}  # as `A.` is above `A.1`
+    above_codes |= set(string.ascii_uppercase if coded else "")  # as the sections of ISIC are
     return sum(cell in coded or cell.rstrip(".") in above_codes for cell in cells) >= MOSTLY * len(cells) > 0
 
 
@@ -40,12 +43,13 @@ def parents_by_prefix(codes: Sequence[str], is_asked_for: bool = False) -> dict[
         if parent := next((known[stem[:end]] for end in ends if known.get(stem[:end], code) != code), None):
             parents[code] = parent
 
-    return parents if is_asked_for or _do_nest(stems, parents) else {}
+    return parents if is_asked_for or _do_nest(stems, parents, counts_in_parts) else {}
 
 
-def _do_nest(stems: dict[str, str], parents: dict[str, str]) -> bool:
+def _do_nest(stems: dict[str, str], parents: dict[str, str], counts_in_parts: bool) -> bool:
     """Nearly every longer code has a parent, and not by the chance that serial numbers have."""
-    lengths = [len(stem) for code, stem in stems.items() if _CODE.fullmatch(code) and not _RANGE.fullmatch(code)]
+    plain = [stem for code, stem in stems.items() if _CODE.fullmatch(code) and not _RANGE.fullmatch(code)]
+    lengths = [len(re.findall(r"\d+|\D", stem) if counts_in_parts else stem) for stem in plain]
     longer = len(lengths) - lengths.count(min(lengths, default=0))
     if _are_serial_numbers(list(stems), parents):
         return False
@@ -65,13 +69,15 @@ def _do_nest(stems: dict[str, str], parents: dict[str, str]) -> bool:
 
 
 def _are_serial_numbers(codes: Sequence[str], parents: dict[str, str]) -> bool:
-    """They fill their range; or numbers of one length have prefixes of several."""
-    if not all(code.isdecimal() and len(code) < 19 and (code == "0" or code[0] != "0") for code in codes):
+    """They fill their range; or numbers of one length have prefixes of several. They may share a word, as in c7."""
+    word = re.sub(r"\d.*", "", codes[0])
+    digits = [code.removeprefix(word) for code in codes]
+    if not all(own.isdecimal() and len(own) < 19 and (own == "0" or own[0] != "0") for own in digits):
         return False
 
     steps = Counter((len(code), len(parents.get(code, ""))) for code in codes)
     usual = {length: count for (length, _), count in reversed(steps.most_common())}
-    numbers = list(map(int, codes))
+    numbers = list(map(int, digits))
     return 2 * len(numbers) >= max(numbers) - min(numbers) or sum(usual.values()) < MOSTLY * len(codes)
 
 
@@ -94,11 +100,13 @@ def _numbers_in_ranges(codes: Sequence[str]) -> dict[str, str]:
 
 def _counts_in_parts(known: dict[str, str]) -> bool:
     """Whether 1.10 is the tenth below 1, as in a numbered outline, and not the first below 1.1."""
-    if any(code.count(".") > 1 for code in known):
+    before_marks = {found[1] for code in known if (found := _LAST_PART.fullmatch(code))}
+    goes_on_both_ways = any(code[-2:].isdecimal() and code[:-1] in before_marks for code in known)  # IAB1-1, IAB10
+    if goes_on_both_ways or any(code.count(".") > 1 for code in known):
         return True
 
     long_parts = list(filter(None, map(_PART.fullmatch, known)))
-    return bool(long_parts) and all(f"{part[1]}.{int(part[2]) - 1}" in known for part in long_parts)
+    return bool(long_parts) and all(f"{part[1]}{int(part[2]) - 1}" in known for part in long_parts)
 
 
 def _refuse_padded(codes: Sequence[str]) -> None:

@@ -96,7 +96,8 @@ def _codes(texts: Texts, document: Document) -> Reading | None:
             cell for name in names for cell in name.split("\t")[1:]
         }  # Annif's subjects have their notation there
         has_columns = further and not (further.isdisjoint(codes) and all("://" in code for code in codes))
-        is_doubtful = len(set(codes)) < 0.9 * len(codes) or are_codes(names) or not set(codes).isdisjoint(names)
+        may_be_edges = not set(codes).isdisjoint(names) or (are_codes(names) and len(set(names)) < len(names))
+        is_doubtful = may_be_edges or len(set(codes)) < 0.9 * len(codes)
         if not are_codes(codes) or has_columns or (is_doubtful and document.format != "codes"):
             continue
 
@@ -112,6 +113,10 @@ def _codes(texts: Texts, document: Document) -> Reading | None:
         wide = sum(len(cells) > 2 and cells[0] in codes for _, cells in document.head)
         if document.delimiter != "\t" and wide > (len(document.head) / 2 if parents else 0):
             return None  # a table without a header
+
+        seconds = [name.partition(" ")[0] for name in names]
+        if not (parents or document.format) and are_codes(seconds) and parents_by_prefix(seconds):
+            raise Unsettled(f"codes such as {seconds[-1]!r} nest, and stand after others", "put them first")
 
         named = zip(texts, codes, (name.partition("\t")[0] for name in names))
         entries = [Entry(f"line {number}", code, name, [parents.get(code, "")]) for (number, _), code, name in named]

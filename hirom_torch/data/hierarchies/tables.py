@@ -20,6 +20,7 @@ from .records import Entry, from_entries, from_paths, is_retired, meaning_of, su
 MOST_TITLES = 3  # lines above a header that are as wide as it
 FEWEST_FIELDS_OF_ITEMS = 8
 NESTED_SHARE = 0.25  # a column of paths has the separator in so many cells; one of names has it only by chance
+RENAME = "call it parent if it holds parents, or children if it holds those"
 GIVE_HEADER = "give it a header such as id,name,parent or Level 1,Level 2"
 
 Row = tuple[str, dict[str, Any]]
@@ -218,7 +219,7 @@ def _from_codes(rows: Sequence[Row], key: str, title: str | None, unused: list[s
     if not parents and document.format != "flat":
         for field in unused:
             if _may_hold_parents(rows, field, {*codes, *column_of(rows, title)} - {""}):
-                raise Unsettled(f"no header names a column of parents or levels, though {field!r} may be one")
+                raise Unsettled(f"no header names a column of parents or levels, though {field!r} may be one", RENAME)
     if not (title or is_id_field(key)):
         _refuse_lost(rows, codes, [key])
 
@@ -259,14 +260,15 @@ def _from_levels(
         _refuse_further_level(rows, fields[: fields.index(levels[-1].names)], used)
 
     tops, lasts = {path[0] for path in paths}, [path[-1] for path in paths]
-    if (
-        len(levels) > 1
-        and len(tops) > max(2, len(set(lasts)))
-        and len({tuple(path[:2]) for path in paths}) == len(tops)
-    ):
+    has_only_children = len(levels) > 1 and len({tuple(path[:2]) for path in paths}) == len(tops)
+    if has_only_children and len(tops) > max(2, len(set(lasts))):
         raise Unsettled(f"{levels[0].names!r} has more values than the levels below it")
 
     has_codes = are_codes(lasts)
+    name = None if has_codes or title or document.level_columns or not levels[1:] else pick(["name"], others)
+    if name and not set(column_of(rows, name)) <= {"", *lasts}:
+        raise Unsettled(f"no header says whether {name!r} is a level below {levels[-1].names!r}")
+
     title = title or (headers.name_field(others, "code") or _only_other(rows, others) if has_codes else None)
     if title and len(set(lasts)) == len(lasts) and {part for path in paths for part in path} == set(lasts):
         entries = [
