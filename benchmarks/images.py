@@ -19,7 +19,7 @@ from sklearn.preprocessing import normalize
 import hirom_torch as hr
 from hirom_torch.backbones import Views
 from hirom_torch.backbones.image import load_image_encoder
-from hirom_torch.data.holding_out import join_bursts
+from hirom_torch.data.copies import join_bursts
 from hirom_torch.data.targets import encode_targets, hierarchy_of
 from hirom_torch.hierarchy.counts import most_specific
 from hirom_torch.inputs import ImageKind, ImagePreprocessor

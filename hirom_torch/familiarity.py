@@ -16,12 +16,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._util.centres import centres_of
 from .data.rows import MAIN, Rows, Schema
 from .errors import InputWarning, some
 from .heads import Head
 from .inputs import kind_of
 from .inputs.hashing import BUCKETS, hash_ngrams
+from .scorers.network.rehearsing import centres_of
 from .scorers.nodes import Scores
 
 UNFAMILIAR = 0.05  # rows below it are never accepted

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._util.progress import log, progress
 from ..batch import Batch, Precomputed, as_sparse_batch, both_known, labelled_batch
-from ..data.holding_out import named_groups
+from ..data.copies import named_groups
 from ..data.provenance import Digest, fingerprint, handed_back, joined
 from ..data.rows import Rows, row_numbers
 from ..data.targets import encode_targets, encode_unknown

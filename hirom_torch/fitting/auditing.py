@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 
 from .._util.progress import log, progress
-from ..data.holding_out import hold_out
+from ..data.copies import hold_out
 from ..data.rows import Rows, excerpts
 from ..errors import InputError, InputWarning
 from ..evaluation.scoring import Scored

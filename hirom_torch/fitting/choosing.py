@@ -1,26 +1,30 @@
-"""What a fit chooses before it learns anything. Sizes and options decide, and never the labels' shape."""
+"""What a fit chooses before it learns anything, by sizes and options, and the model that it then starts with."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 import torch
+from torch import nn
 
 from .._util.devices import choose_device, device_numbers
 from .._util.processes import local_rank
 from .._util.progress import log
+from ..batch import Batch
 from ..data.label_tables import LabelCosts, read_label_costs
 from ..errors import InputError, some, suggest
+from ..functional import balance
 from ..heads import head_class
 from ..hierarchy import Hierarchy
-from ..hierarchy.counts import most_specific
+from ..hierarchy.counts import LabelCounts, most_specific
 from ..hierarchy.label_text import has_meaningful_names
-from ..inputs import BackboneChoice, CombinedPreprocessor, kind_of
+from ..inputs import BackboneChoice, CombinedPreprocessor, Preprocessor, kind_of
 from ..inputs.base import Vocabulary, report_cut
 from ..inputs.combined import FittedParts
 from ..inputs.fit_rows import TrainingRows
 from ..inputs.text import ON_NGRAMS
+from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
 from ..scorers import SCORERS
 from ..scorers.label_text import LabelText, Texts, texts_of
@@ -304,3 +308,50 @@ def _refuse_two_paths(rows: TrainingRows) -> None:
                 f"{labelled.places[found[0]]} has two paths ({names}), and an exclusive model takes one "
                 f"({len(found):,} such rows); mend them, or set exclusive to false"
             )
+
+
+class Learned(NamedTuple):
+    """A model that has yet to be calibrated.
+
+    Attributes:
+        held_out: `Precomputed` batches of the validation rows, or else of training rows that it did not learn from.
+        points: The dense features of some training rows, if it has any, and `point_rows` their numbers.
+        has_twin: The training rows that were held out while a near copy was learned, if any were.
+    """
+
+    model: HierarchicalClassifier
+    held_out: list[Batch]
+    points: torch.Tensor | None
+    point_rows: Any = slice(None)
+    has_twin: np.ndarray | None = None
+
+
+def new_model(
+    rows: TrainingRows, plan: Plan, backbone: nn.Module, preprocessor: Preprocessor, head: Any, counts: LabelCounts
+) -> HierarchicalClassifier:
+    """`counts` are those of the rows that it learns from."""
+    model = HierarchicalClassifier(
+        backbone,
+        plan.hierarchy,
+        plan.recipe.width,
+        preprocessor=preprocessor,
+        unknown_below=rows.unknown_below,
+        head=head,
+    )
+    model.schema = rows.train.schema
+    take_settings(model, plan.recipe, plan.label_costs, rows.seed)
+
+    model.label_counts.copy_(torch.stack([counts.positives, counts.eligible]))
+    model.miss_costs["balanced"] = balance(int(counts.positives.sum()), int(counts.known.sum()))
+    return model
+
+
+def take_settings(model: HierarchicalClassifier, recipe: Recipe, label_costs: LabelCosts, seed: int) -> None:
+    model.settings = {**recipe.as_settings(), "seed": seed}
+    if not isinstance(recipe.miss_cost, str):
+        model.miss_cost = recipe.miss_cost
+
+    costs, model.label_miss_costs = label_costs
+    model.resolve_miss_cost(None)  # which checks them
+    if costs:
+        model.costs = costs

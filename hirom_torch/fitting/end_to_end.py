@@ -33,8 +33,7 @@ from ..scorers.network.presets import dense_network, sparse_network
 from ..scorers.network.rehearsing import copy_weights, rehearsal_of, teach, with_new_rows
 from ..scorers.regression import NAME_WEIGHT
 from .calibration import calibrate_from, check_default_miss_cost, precomputed, record_scores
-from .choosing import Plan, device_of
-from .new_model import Learned, new_model, take_settings
+from .choosing import Learned, Plan, device_of, new_model, take_settings
 from .warm_start import WarmStart
 
 SAMPLED_ROWS = 3_000

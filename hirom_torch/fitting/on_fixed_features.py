@@ -12,7 +12,7 @@ import torch
 
 from .._util.progress import progress
 from ..batch import Batch, Precomputed
-from ..data.holding_out import half_dissolved, hold_out, join_bursts
+from ..data.copies import half_dissolved, hold_out, join_bursts
 from ..data.rows import relative_weights
 from ..errors import InputError, some
 from ..hierarchy.counts import LabelCounts, count_labels
@@ -22,14 +22,13 @@ from ..inputs.encoding import dense_views, prepare_views
 from ..inputs.fit_rows import TrainingRows
 from ..model import HierarchicalClassifier
 from ..scorers import SCORERS, Problem, Scorer, Scorers
+from ..scorers.base import Changes, Fold
 from ..scorers.names import MOST_LABELS
 from ..scorers.nodes import Nodes, Scores
-from ..scorers.problem import Changes, Fold
 from ..scorers.shared_head.head import ExclusiveSharedHead, SharedHead
 from ..scorers.shared_head.selecting import select_scorers
 from ..scorers.shared_head.stacking import fit_head, sample_endings
-from .choosing import Plan
-from .new_model import Learned, new_model
+from .choosing import Learned, Plan, new_model
 from .warm_start import WarmStart
 
 FOLDS = 5

@@ -29,9 +29,8 @@ from .calibration import (
     record_scores,
     split_by_twins,
 )
-from .choosing import Plan, choose, fit_inputs, without_stray_paths
+from .choosing import Learned, Plan, choose, fit_inputs, take_settings, without_stray_paths
 from .end_to_end import fit_on_loaders, train_end_to_end
-from .new_model import Learned, take_settings
 from .on_fixed_features import fit_scorers, update_scorers
 from .warm_start import WarmStart
 

@@ -11,7 +11,7 @@ import scipy.sparse
 
 from .._util.progress import log
 from ..data import copies
-from ..data.holding_out import find_groups, hold_out
+from ..data.copies import find_groups, hold_out
 from ..data.provenance import Digest, Provenance, fingerprint, row_digests
 from ..data.rows import Rows
 from ..data.stream import Stream

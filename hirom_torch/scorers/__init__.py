@@ -4,7 +4,7 @@ A new scorer is a subclass of `Scorer`, and a line in `SCORERS`.
 """
 
 from .backbone import Scorers
-from .base import Prior, Scorer
+from .base import Features, Prior, Problem, Scorer
 from .coverage import Coverage
 from .forest import Forest
 from .label_tree import LabelTree
@@ -12,7 +12,6 @@ from .linear import Linear
 from .names import Centroids, EmbeddedNames, Names
 from .neighbours import EmbeddedNeighbours, Neighbours
 from .network import Network
-from .problem import Features, Problem
 from .regression import Regression
 
 __all__ = ["SCORERS", "Features", "Prior", "Problem", "Scorer", "Scorers"]

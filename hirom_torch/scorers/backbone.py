@@ -12,9 +12,8 @@ from .._util.jit import kernel
 from ..backbones import MultiView, Views
 from ..hierarchy import Hierarchy
 from ..hierarchy.passes import LabelGraph
-from .base import Scorer
+from .base import Features, Scorer
 from .nodes import Nodes, Scores
-from .problem import Features
 
 ROWS_SCALE = 4.0  # brings the logarithm of a node's rows to the size of a score
 

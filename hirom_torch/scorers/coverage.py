@@ -10,10 +10,9 @@ from torch import Tensor
 
 from .._util.jit import in_threads, kernel
 from ..inputs import WordPreprocessor
-from .base import Prior, Scorer
+from .base import Changes, Features, Prior, Problem, Scorer
 from .names import can_compare_all_labels
 from .nodes import Nodes
-from .problem import Changes, Features, Problem
 from .sparse_weights import SparseWeights, check_numbers
 
 TYPICAL_RARITY = 15.0  # of all the words of a name together

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from .._util.jit import kernel
-from .base import LOG_ODDS_RANGE, Prior, Scorer, as_score
+from .base import LOG_ODDS_RANGE, Changes, Features, Prior, Problem, Scorer, as_score
 from .nodes import Nodes
-from .problem import Changes, Features, Problem
 from .sparse_weights import SparseWeights, check_numbers
 
 TREES = 120

@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..inputs.bags import as_bags
-from .base import Prior, Scorer
+from .base import Changes, Features, Fold, Prior, Problem, Scorer
 from .nodes import Nodes
-from .problem import Changes, Features, Fold, Problem
 from .sparse_weights import SparseWeights
 from .svm_solver import BIAS_FEATURE, PASSES, Svms, duals_by_gram, fit_svms
 

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from ..inputs.bags import heaviest
 from ..inputs.ngrams import unit_rows
-from .base import Cells, Prior, Scorer
+from .base import Cells, Changes, Features, Fold, Prior, Problem, Scorer
 from .nodes import Nodes
-from .problem import Changes, Features, Fold, Problem
 from .sparse_weights import SparseWeights
 
 MOST_LABELS = 10_000  # where the label tree is needed, comparing each row with more would take most of the time

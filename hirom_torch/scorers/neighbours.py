@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..inputs.bags import as_bags, heaviest
-from .base import Cells, Prior, Scorer
+from .base import Cells, Changes, Features, Prior, Problem, Scorer
 from .nodes import Nodes
-from .problem import Changes, Features, Problem
 from .sparse_weights import SparseWeights
 
 VOTERS = 10

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..hierarchy.passes import graph_of
-from .base import LOG_ODDS_RANGE, Prior, Scorer
-from .problem import Changes, Features, Problem
+from .base import LOG_ODDS_RANGE, Changes, Features, Prior, Problem, Scorer
 from .shared_head.head import NEVER
 
 NAME_WEIGHT = 14.0

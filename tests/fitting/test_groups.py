@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse
 
 import hirom_torch as hr
-from hirom_torch.data.holding_out import join_bursts
+from hirom_torch.data.copies import join_bursts
 
 from .. import samples, shop
 from ..samples import hirom

@@ -13,9 +13,8 @@ from torch import Tensor
 from ..._util.progress import log
 from ...batch import as_evidence
 from ...inputs.bags import as_bags
-from ..base import LOG_ODDS_RANGE, Cells, Prior, Scorer, as_score
+from ..base import LOG_ODDS_RANGE, Cells, Changes, Features, Fold, Prior, Problem, Scorer, as_score
 from ..nodes import Nodes
-from ..problem import Changes, Features, Fold, Problem
 from ..svm_solver import Svms
 from .descent import score_families
 from .families import fit_families

@@ -18,9 +18,8 @@ from ...heads.objective import parameter_groups, warm_up_and_decay
 from ...hierarchy.counts import count_labels
 from ...inputs.bags import commonest
 from ...recipe import Recipe
-from ..base import LOG_ODDS_RANGE, Prior, Scorer, as_score
+from ..base import LOG_ODDS_RANGE, Changes, Features, Fold, Prior, Problem, Scorer, as_score
 from ..nodes import Nodes
-from ..problem import Changes, Features, Fold, Problem
 from . import presets
 from .presets import dense_network, sparse_network
 from .rehearsing import rehearsal_of, teach, with_new_rows
