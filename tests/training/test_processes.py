@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import hirom_torch as hr
-from hirom_torch.evaluation.scoring import without_seen
+from hirom_torch.inputs.reading.training_rows import read_training_rows
 
 from .. import distributed_run, samples
 from ..samples import hirom
@@ -66,8 +66,8 @@ def test_two_processes_agree_with_each_other_and_with_one(tmp_path):
     assert hr.load(tmp_path / "image").miss_costs == first["image"][-1]
 
     model = hr.load(tmp_path / "table")
-    unseen, _ = without_seen(model, hr.read_data(tmp_path / "table_val.csv"), counts_calibration=False)
-    alone = hr.evaluate(model, unseen, include_seen=True)
+    rows = read_training_rows(str(tmp_path / "table.csv"), str(tmp_path / "table_val.csv")).grouped(model.preprocessor)
+    alone = hr.evaluate(model, rows.val.take(np.flatnonzero(~rows.val_has_twin)), include_seen=True)
     assert first["score"] == pytest.approx(alone["micro_ap"], abs=1e-5)
 
 
