@@ -21,8 +21,9 @@ from ..data.rows import Rows, Schema
 from ..data.targets import encode_targets, hierarchy_of
 from ..errors import InputError, some
 from ..hierarchy import Hierarchy
+from ..hierarchy.label_text import example_paths, labels_by_level
 from ..inputs.reading.files import read_data
-from ..inputs.reading.training_rows import columns_by_use, example_paths, hierarchy_from, labels_by_level
+from ..inputs.reading.training_rows import columns_by_use, hierarchy_from
 from .shared import read_options
 
 HIERARCHY_OPTIONS = ("subtree", "namespace", "path_names", "language")

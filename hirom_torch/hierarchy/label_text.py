@@ -2,6 +2,8 @@
 
 import re
 
+import numpy as np
+
 from .core import Hierarchy
 from .lookup import join_path, split_path
 
@@ -34,3 +36,13 @@ def whole_path(hierarchy: Hierarchy, label: int) -> str:
         label = int(hierarchy.structure.main_parent[label])
 
     return join_path(parts[::-1] if len(parts) < 12 else [*parts[:-6:-1], "...", *parts[4::-1]])
+
+
+def labels_by_level(hierarchy: Hierarchy) -> list[int]:
+    return np.diff(hierarchy.structure.level_start).tolist()
+
+
+def example_paths(hierarchy: Hierarchy) -> list[str]:
+    """To the first leaf and to the last, which is among the deepest."""
+    first_leaf = int(hierarchy.leaves.int().argmax())
+    return [whole_path(hierarchy, label) for label in dict.fromkeys([len(hierarchy) - 1, first_leaf])]

@@ -9,7 +9,8 @@ from ..._util.progress import log
 from ...errors import InputError
 from ...hierarchy import PATH_SEPARATOR, Hierarchy
 from ..arff import read_arff_hierarchy
-from .advice import check_hierarchy, with_advice
+from .advice import with_advice
+from .checks import check_hierarchy
 from .document import FAMILIES, Advised, Document, HoldsData, Reading, Unsettled
 from .headers import DIRECTED_PAIRS, pick
 from .lines import read_lines

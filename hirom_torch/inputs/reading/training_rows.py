@@ -27,7 +27,7 @@ from ...data.targets import encode_targets, hierarchy_of, warn_of_unseen
 from ...errors import InputError, InputWarning, some
 from ...hierarchy import Hierarchy
 from ...hierarchy.counts import most_specific
-from ...hierarchy.label_text import has_meaningful_names, whole_path
+from ...hierarchy.label_text import example_paths, has_meaningful_names, labels_by_level
 from ..fit_rows import TrainingRows
 from .files import read_chunks, read_data
 from .memory import make_rows
@@ -319,13 +319,3 @@ def columns_by_use(schema: Schema) -> dict[str, list[str]]:
     source = options.labels or options.label_columns or options.level_columns or options.label_column
     given = {"labels from": [source] if isinstance(source, str) else list(source)} if source else {}
     return given | {use: list(names) for use, names in uses.items()}
-
-
-def labels_by_level(hierarchy: Hierarchy) -> list[int]:
-    return np.diff(hierarchy.structure.level_start).tolist()
-
-
-def example_paths(hierarchy: Hierarchy) -> list[str]:
-    """To the first leaf and to the last, which is among the deepest."""
-    first_leaf = int(hierarchy.leaves.int().argmax())
-    return [whole_path(hierarchy, label) for label in dict.fromkeys([len(hierarchy) - 1, first_leaf])]
