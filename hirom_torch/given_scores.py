@@ -12,11 +12,10 @@ from .backbones import Linear
 from .data.options import ReadOptions
 from .data.rows import Schema
 from .errors import InputError
-from .heads.base import Head, HeldOut
+from .heads.base import Head, HeldOut, MarginalHead
 from .heads.sigmoid import platt_scaling
 from .heads.softmax import SoftmaxHead
 from .hierarchy import Hierarchy
-from .hierarchy.passes import by_label
 from .inputs.scores import SCORE_KINDS, ScoresPreprocessor, labels_of_columns
 from .model import HierarchicalClassifier
 
@@ -37,7 +36,7 @@ class GivenSoftmax(SoftmaxHead):
         del self.weight, self.bias
         self.width = width
         self.config = {"labels": list(labels)}
-        self.register_buffer("place", _places(hierarchy, labels), persistent=False)
+        self.keep(False, place=_places(hierarchy, labels))
         self.can_end.copy_(F.pad(self.place < width, (0, 1)))
 
     def member_outputs(self, features: Tensor) -> Tensor:
@@ -50,7 +49,7 @@ class GivenSoftmax(SoftmaxHead):
         """The temperature of least loss. A row whose label has no column is wrong at any, and is left out."""
         parts = []
         for part in held_out:
-            has_column = (self._true_endings(part.target, part.known) & self.can_end).any(1)
+            has_column = (self._true_endings(part.target, part.known) & self.can_end.bool()).any(1)
             parts.append(part._replace(weights=part.weights * has_column))
 
         if not any(part.weights.any() for part in parts):
@@ -58,40 +57,30 @@ class GivenSoftmax(SoftmaxHead):
         return Head.fit_calibration(self, parts)
 
 
-class GivenSigmoids(Head):
+class GivenSigmoids(MarginalHead):
     """Each column is a label's marginal. An inner label without one is on if any of its children is.
 
     Where a label scores above its parent, the two meet half way.
     """
 
     place: Tensor
-    given: Tensor
 
     def __init__(self, hierarchy: Hierarchy, width: int, members: int, labels: Sequence[int]) -> None:
         super().__init__(hierarchy, width)
         self.config = {"labels": list(labels)}
-        self.register_buffer("place", _places(hierarchy, labels), persistent=False)
-
-        parents = torch.tensor(self.hierarchy.structure.chain_parent).long() % (len(hierarchy) + 1)
-        self.register_buffer("given", parents, persistent=False)
+        self.keep(False, place=_places(hierarchy, labels))
 
     def member_outputs(self, features: Tensor) -> Tensor:
         return _by_label(features, self.place)[None]
 
-    def probs(self, outputs: Tensor) -> Tensor:
+    def marginals(self, outputs: Tensor) -> Tensor:
         own = outputs.sigmoid()
         any_below = 1 - self.graph.sum_below(F.logsigmoid(-outputs)).exp()
         filled = torch.where(self.place < self.width, own, any_below)
 
-        highest_below = self._highest_below(filled)
+        highest_below = self.graph.max_below(filled)
         lowest_above = self.graph.accumulate(torch.where(self.place < self.width, own, highest_below), torch.minimum)
-        marginals = (highest_below + lowest_above) / 2
-
-        parents = F.pad(marginals, (0, 1), value=1.0).index_select(-1, self.given)
-        return (marginals / parents.clamp(min=1e-30)).clamp(max=1)
-
-    def logits(self, outputs: Tensor) -> Tensor:
-        return self.probs(outputs).logit(eps=1e-7)
+        return (highest_below + lowest_above) / 2
 
     def fit_calibration(self, held_out: Sequence[HeldOut]) -> tuple[Tensor, Tensor]:
         slope, shift = platt_scaling(held_out, self._scored_cells, self.hierarchy)
@@ -100,14 +89,6 @@ class GivenSigmoids(Head):
 
     def _scored_cells(self, target: Tensor, known: Tensor | None) -> Tensor:
         return (self.place < self.width) & (torch.ones_like(target) if known is None else known)
-
-    def _highest_below(self, values: Tensor) -> Tensor:
-        graph = self.graph
-        highest = by_label(values)
-        for first, last in zip(graph.edge_starts[-2:0:-1], graph.edge_starts[::-1]):
-            parents = graph.edge_parent[first:last, None].expand(-1, highest.shape[1])
-            highest = highest.scatter_reduce(0, parents, highest[graph.edge_child[first:last]], "amax")
-        return highest.T.reshape(values.shape)
 
 
 HEADS: dict[str, type[Head]] = {"given_softmax": GivenSoftmax, "given_sigmoids": GivenSigmoids}
@@ -161,9 +142,6 @@ def from_scores(
         columns = {key: columns[key] for key in sorted(columns, key=int)}
 
     is_softmax = kind == "softmax" or (kind == "logits" and exclusive is not False)
-    if not is_softmax and not hierarchy.conditioning:
-        hierarchy = hierarchy.conditioned_on(hierarchy.close([]))
-
     names = list(map(str, columns))
     head = partial(GivenSoftmax if is_softmax else GivenSigmoids, labels=labels_of_columns(columns, hierarchy))
     preprocessor = ScoresPreprocessor(names, kind)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from . import backbones
 from ._util.checks import check_probabilities, checks_on_host_only
 from ._util.devices import full_precision, map_tensors, to_device
+from ._util.fixed import Fixed
 from .batch import Precomputed, both_known, check_known, check_weights
 from .costs import PerLabel, check_miss_cost, per_label
 from .decoding import decode, default_rule
@@ -23,9 +24,10 @@ from .decoding.rules import RuleOptions
 from .errors import InputError
 from .heads import Head, HeadChoice, make_head
 from .hierarchy import Hierarchy
+from .hierarchy.passes import graph_of
 
 
-class HierarchicalClassifier(nn.Module):
+class HierarchicalClassifier(Fixed):
     """Maps inputs to each label's probability given its parents, and those to label sets.
 
     Args:
@@ -96,7 +98,7 @@ class HierarchicalClassifier(nn.Module):
         self.register_buffer("slope", torch.ones(self.head.out_features))
         self.register_buffer("shift", torch.zeros(self.head.out_features))
         self.register_buffer("excess", torch.zeros(len(hierarchy)))
-        self.register_buffer("label_counts", torch.zeros(2, len(hierarchy), dtype=torch.int64))
+        self.keep(label_counts=torch.zeros(2, len(hierarchy), dtype=torch.int64))
 
         self.label_miss_costs: dict[str, float] = {}
         self.miss_costs: dict[str, float] = {}
@@ -245,7 +247,7 @@ class HierarchicalClassifier(nn.Module):
 
     def known(self, target: Tensor, mask: Tensor | None = None) -> Tensor | None:
         """Where a target's truth is known, by `unknown_below` and by a batch's own mask; None for everywhere."""
-        return both_known(self.head.graph_for(target).known(target) if self.unknown_below else None, mask)
+        return both_known(graph_of(self.hierarchy, target.device).known(target) if self.unknown_below else None, mask)
 
     @property
     def head(self) -> Head:

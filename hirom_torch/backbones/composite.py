@@ -102,8 +102,11 @@ class MultiView(Ensemble):
             bags = tuple(tensors[:3])
             tensors = tensors[3:]
 
-        embedding = self.encoder(tensors[0] if len(tensors) == 1 else tensors) if self.encoder else None
+        embedding = self.embedded(tensors[0] if len(tensors) == 1 else tensors) if self.encoder else None
         return Views(bags, embedding, table, words)
+
+    def embedded(self, x: Any) -> Tensor:
+        return self.encoder(x)
 
 
 class Composite(MultiView):

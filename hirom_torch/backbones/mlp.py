@@ -62,7 +62,6 @@ class MLP(Ensemble):
     torch.Size([5, 48])
     """
 
-    view_of: Tensor
     deviations: Tensor
 
     def __init__(
@@ -81,7 +80,6 @@ class MLP(Ensemble):
         self.members = members
         self.out_features = members * hidden[-1]
         self.layers = _layers([in_features // views, *hidden], members)
-        self.register_buffer("view_of", torch.arange(members) % views, persistent=False)
         self.register_buffer("deviations", torch.ones(in_features))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -95,7 +93,8 @@ class MLP(Ensemble):
         return features.transpose(0, 1).reshape(*x.shape[:-1], self.out_features)
 
     def _per_member(self, rows: Tensor) -> Tensor:
-        return rows.unflatten(1, (self.config["views"], -1)).transpose(0, 1).index_select(0, self.view_of)
+        view_of = torch.arange(self.members, device=rows.device) % self.config["views"]
+        return rows.unflatten(1, (self.config["views"], -1)).transpose(0, 1).index_select(0, view_of)
 
 
 class SparseMLP(Ensemble):

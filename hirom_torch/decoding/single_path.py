@@ -30,8 +30,7 @@ def best_one_path(gains: Tensor, probs: Tensor, graph: LabelGraph) -> Tensor:
         is_wanted |= chance_of_empty(probs, graph) == 0
 
     columns = torch.arange(gains.shape[-1], device=gains.device)
-    last_label = (columns == best_label) & is_wanted
-    return (graph.sum_below(last_label.float()) > 0).contiguous()
+    return graph.fill((columns == best_label) & is_wanted)
 
 
 def compiled_one_path(probs: Tensor, hierarchy: Hierarchy, miss: Tensor, false_alarm: Tensor) -> Tensor:

@@ -11,14 +11,14 @@ from torch import Tensor
 from .._util import limits
 from .._util.progress import progress
 from ..decoding import cssa_order, decode
-from ..decoding.predictions import DensePredictions
-from ..evaluation.scoring import MIN_MARGINAL, ScoredBatch
+from ..evaluation.scoring import ScoredBatch
 from ..hierarchy import Hierarchy
 from ..hierarchy.passes import graph_of
 from ..metrics import functions as metrics
 from ..metrics.accumulator import outcome_scores, where_known
 from .reports.figures import purity
 
+MIN_MARGINAL = 1e-3  # down to which a model with many labels is taken to have listed them
 F1_ROWS = 20_000  # the rule takes about a millisecond a row
 RELIABILITY_EDGES = [0, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.01]
 
@@ -50,7 +50,7 @@ def count_by_rule(
     batches: Sequence[ScoredBatch], hierarchy: Hierarchy, miss_costs: Sequence[float], own_rule: str
 ) -> Outcomes:
     """The single-path rules join in if every row has one path, and `f1` if it is affordable."""
-    if not isinstance(batches[0].predictions, DensePredictions):
+    if batches[0].predictions.columns is not None:
         return _count_listed(batches, hierarchy, miss_costs, own_rule)
 
     graph = graph_of(hierarchy, torch.device("cpu"))
@@ -67,7 +67,6 @@ def count_by_rule(
 
     outcomes: Outcomes = {}
     for predictions, _, target, known in progress("Comparing rules", batches):
-        assert isinstance(predictions, DensePredictions)
         probs = predictions.probs
         paths = ((rule, cost, decode(probs, hierarchy, cost, rule=rule)) for rule in path_rules for cost in miss_costs)
         for rule, cost, pred in itertools.chain(paper_rules(probs, hierarchy, miss_costs), paths):

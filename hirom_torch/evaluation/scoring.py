@@ -17,7 +17,7 @@ from ..data.copies import named_groups
 from ..data.provenance import Digest, fingerprint, handed_back, joined
 from ..data.rows import Rows, row_numbers
 from ..data.targets import encode_targets, encode_unknown
-from ..decoding.predictions import DensePredictions, ListedPredictions, Predictions
+from ..decoding.predictions import Predictions
 from ..errors import InputError
 from ..hierarchy.passes import graph_of
 from ..inference.predictor import Predictor
@@ -27,7 +27,6 @@ from ..metrics.accumulator import DEEPEST_RANK, where_known
 from ..model import HierarchicalClassifier
 
 KEPT_CELLS = 1 << 26
-MIN_MARGINAL = 1e-3  # where a model lists its labels, scores may take smaller marginals for 0
 
 Labelled = Rows | Iterable[Any]
 """What `read_data` or `make_rows` returns, or batches of `(inputs, target)`, such as a `DataLoader` gives."""
@@ -137,7 +136,7 @@ class Scored:
         self.model = model
         self.with_familiarity = with_familiarity
         self.familiarity: np.ndarray | None = None  # of all rows, after one pass
-        self.predictor = Predictor(model, k=DEEPEST_RANK, min_marginal=MIN_MARGINAL, **options)
+        self.predictor = Predictor(model, k=DEEPEST_RANK, **options)
         self.feed = Feed(self.predictor, source)
 
         is_large = isinstance(source, Rows) and len(source) * len(model.hierarchy) > KEPT_CELLS
@@ -157,9 +156,8 @@ class Scored:
         hierarchy = self.model.hierarchy
         start = 0
         for tensors in self._kept or self._compute():
-            kind: Any = ListedPredictions if len(tensors) > 2 else DensePredictions
-            predictions = kind(hierarchy, *tensors)
-            rows = self.target[start : start + len(tensors[0])]
+            predictions = Predictions(hierarchy, **tensors)
+            rows = self.target[start : start + len(predictions)]
             target = predictions.sets_in_places(rows)
             known = self.known_above_stops(predictions, rows)
             if (unknown := self.feed.unknown_cells) is not None:
@@ -197,7 +195,7 @@ class Scored:
         known = graph_of(self.model.hierarchy, torch.device("cpu")).known(torch.from_numpy(target.toarray()))
         return known if predictions.columns is None else known.gather(1, predictions.columns.clamp(min=0))
 
-    def _compute(self) -> Iterator[tuple[Tensor, ...]]:
+    def _compute(self) -> Iterator[dict[str, Tensor]]:
         total = len(self.feed.source) if isinstance(self.feed.source, Rows) else None
         familiarity: list[np.ndarray] = []
         with progress("Scoring", total=total, unit=" rows") as bar:
@@ -205,8 +203,8 @@ class Scored:
                 inputs = self.feed.last_inputs if self.with_familiarity else None
                 predictions = self.predictor(batch.inputs, batch.fold, inputs)
                 familiarity += [] if predictions.familiarity is None else [predictions.familiarity]
-                check_row_counts(len(predictions.tensors()[0]), batch)
-                yield predictions.including(batch.target).tensors()
+                check_row_counts(len(predictions), batch)
+                yield {name: own.cpu() for name, own in predictions.including(batch.target).tensors.items()}
                 bar.update(batch.target.shape[0])
 
         self.familiarity = np.concatenate(familiarity) if familiarity else None
@@ -233,20 +231,20 @@ class _Pairs:
 class _Spool:
     """Tensors in memory, or past `KEPT_CELLS` in a temporary file."""
 
-    def __init__(self, groups: Iterable[tuple[Tensor, ...]]) -> None:
+    def __init__(self, groups: Iterable[dict[str, Tensor]]) -> None:
         self.file = tempfile.SpooledTemporaryFile(4 * KEPT_CELLS + 1)  # noqa: SIM115
         weakref.finalize(self, self.file.close)
 
         self.places = []
         for tensors in groups:
-            self.places.append((self.file.tell(), len(tensors)))
-            for tensor in tensors:
+            self.places.append((self.file.tell(), list(tensors)))
+            for tensor in tensors.values():
                 np.save(self.file, tensor.numpy())
 
-    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
-        for start, count in self.places:
+    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        for start, names in self.places:
             self.file.seek(start)
-            yield tuple(torch.from_numpy(np.load(self.file)) for _ in range(count))
+            yield {name: torch.from_numpy(np.load(self.file)) for name in names}
 
 
 def without_seen(

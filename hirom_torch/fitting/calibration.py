@@ -109,7 +109,8 @@ def precomputed(model: HierarchicalClassifier, batches: Iterable[Batch]) -> list
     rows = 0
 
     for batch in progress("Calibrating", batches):
-        features = predictor.features(batch.inputs)
+        with evaluating(model):
+            features = predictor.features(batch.inputs)
         values = features if isinstance(features, Tensor) else features.values
         check_row_counts(len(values), batch)
 
@@ -215,7 +216,7 @@ def _held_out(model: HierarchicalClassifier, batch: Batch, weights: Tensor) -> A
 
 def _shift_inner_labels(model: HierarchicalClassifier, head: SharedHead, batches: list[Batch]) -> None:
     """So that the marginals add up to the true labels. Calibrating the endings, and each parent's cap, lose some."""
-    is_inner = ~head.nodes.is_ending[:-1]
+    is_inner = ~head.nodes.is_ending[:-1].to(model.device)
 
     def shortfall() -> float:
         scored = Scored(model, batches)

@@ -127,7 +127,7 @@ def scorer_model(
     preprocessor = (parts if backbone.config["has_words"] else replace(parts, words=None)).simplified()
 
     kind = ExclusiveSharedHead if plan.hierarchy.is_exclusive else SharedHead
-    head = partial(kind, sources=backbone.sources, lists_labels=backbone.config["candidates"] is not None)
+    head = partial(kind, sources=backbone.sources)
     return new_model(rows, plan, backbone, preprocessor, head, counts).eval()
 
 
@@ -155,9 +155,7 @@ def held_out_batches(backbone: Scorers, held: Problem, is_possible: np.ndarray |
             features = features._replace(positions=torch.from_numpy(held.positions[rows]))
 
         with torch.no_grad():
-            scores = (
-                backbone.of_candidates(features) if backbone.config["candidates"] else backbone.of_all_nodes(features)
-            )
+            scores = backbone.of_candidates(features)
         if is_possible is not None:
             scores = _only(scores, is_possible)
 

@@ -23,7 +23,7 @@ from ..inputs.fit_rows import TrainingRows, digests_of
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe
 from ..scorers import Scorers
-from ..scorers.sparse_weights import Fixed
+from ..scorers.sparse_weights import Solved
 
 INHERITED = "as in the earlier model"
 SET_BY_EARLIER = ("backbone", "encoder", "hidden", "members", "image_size", "freeze")
@@ -266,4 +266,4 @@ def _as_multi_view(backbone: Any) -> MultiView:
         return backbone
     if isinstance(backbone, TextEncoder | ImageEncoder):
         return Composite(backbone, is_frozen=False)
-    return Composite(network=None if isinstance(backbone, Fixed) else backbone)
+    return Composite(network=None if isinstance(backbone, Solved) else backbone)

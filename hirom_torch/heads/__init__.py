@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ..errors import InputError, suggest
 from ..hierarchy import Hierarchy
-from .base import Head, HeldOut, LinearHead
+from .base import Head, HeldOut, LinearHead, MarginalHead
 from .sigmoid import SigmoidHead
 from .softmax import SoftmaxHead
 
@@ -17,6 +17,7 @@ __all__ = [
     "HeadChoice",
     "HeldOut",
     "LinearHead",
+    "MarginalHead",
     "SigmoidHead",
     "SoftmaxHead",
     "make_head",

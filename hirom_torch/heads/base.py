@@ -5,16 +5,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+import scipy.sparse
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._util import limits
 from .._util.checks import can_look_at
+from .._util.fixed import Fixed
 from ..batch import Batch, both_known, check_target
-from ..errors import InputError
+from ..errors import InputError, some
 from ..functional import check_closed, masked_cross_entropy
 from ..hierarchy import Hierarchy
+from ..hierarchy.counts import most_specific
 from ..hierarchy.passes import LabelGraph, graph_of
 
 LOG_SLOPES = (-3.0, 3.0)  # the range in which calibration looks for a slope
@@ -29,7 +33,7 @@ class HeldOut(NamedTuple):
     weights: Tensor
 
 
-class Head(nn.Module, ABC):
+class Head(Fixed, ABC):
     """Turns features into outputs, and those into conditional probabilities and a loss.
 
     The model calibrates the outputs by a slope and a shift. By default there is one a label, which is its logit.
@@ -45,6 +49,7 @@ class Head(nn.Module, ABC):
     """
 
     is_exclusive: ClassVar[bool] = False  # whether it gives each row one path
+    anchor: Tensor
 
     def __init__(self, hierarchy: Hierarchy, width: int, members: int = 1) -> None:
         super().__init__()
@@ -52,11 +57,16 @@ class Head(nn.Module, ABC):
             hierarchy = hierarchy.replace(exclusive=self.is_exclusive)
 
         self.hierarchy = hierarchy
-        self.graph = LabelGraph(hierarchy)
         self.width = width
         self.members = members
         self.out_features = len(hierarchy)
         self.config: dict[str, Any] = {}
+        self.register_buffer("anchor", torch.zeros(()), persistent=False)
+
+    @property
+    def graph(self) -> LabelGraph:
+        """The hierarchy's tensor passes, on the head's device."""
+        return graph_of(self.hierarchy, self.anchor.device)
 
     @abstractmethod
     def member_outputs(self, features: Tensor) -> Tensor:
@@ -98,7 +108,7 @@ class Head(nn.Module, ABC):
     def checked(self, target: Any) -> Tensor:
         """A dense bool target that is closed, and that the head can learn."""
         target = check_target(target, len(self.hierarchy))
-        check_closed(target, self.graph_for(target))
+        check_closed(target, graph_of(self.hierarchy, target.device))
         self.check_target(target)
         return target
 
@@ -109,10 +119,8 @@ class Head(nn.Module, ABC):
 
     def check_target(self, target: Tensor) -> None:
         """Refuse a closed target that the head cannot learn."""
-
-    def graph_for(self, values: Tensor) -> LabelGraph:
-        """A target is checked where it is, which may be on the host."""
-        return self.graph if values.device == self.graph.main_parent.device else graph_of(self.hierarchy, values.device)
+        if self.is_exclusive and can_look_at(target):
+            _check_one_path(target, self.hierarchy)
 
     def learned(self, target: Tensor, known: Tensor | None) -> Tensor:
         """The labels of each row that the loss looks at."""
@@ -148,6 +156,25 @@ class Head(nn.Module, ABC):
         return f"width={self.width}, members={self.members}, out_features={self.out_features}"
 
 
+class MarginalHead(Head):
+    """A head that gives marginals. Its conditional probabilities are their ratios, so that every decoder applies."""
+
+    def __init__(self, hierarchy: Hierarchy, width: int, members: int = 1) -> None:
+        if not (self.is_exclusive or hierarchy.has_exact_chain_rule):  # ratios multiply back only along one chain
+            hierarchy = hierarchy.conditioned_on(hierarchy.close([]))
+        super().__init__(hierarchy, width, members)
+
+    @abstractmethod
+    def marginals(self, outputs: Tensor) -> Tensor:
+        """Each label's probability outright, which must never rise from a parent to its child."""
+
+    def probs(self, outputs: Tensor) -> Tensor:
+        return self.graph.conditionals(self.marginals(outputs))
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        return self.probs(outputs).logit(eps=1e-7)
+
+
 class LinearHead(Head):
     """One linear layer a member. It computes in float32 or wider, whatever the precision of its weights."""
 
@@ -180,3 +207,11 @@ class LinearHead(Head):
     def _widened(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
         return features.to(dtype), self.weight.to(dtype), self.bias.to(dtype)
+
+
+def _check_one_path(target: Tensor, hierarchy: Hierarchy) -> None:
+    sets = scipy.sparse.csr_array(target.reshape(-1, len(hierarchy)).cpu().numpy())
+    last_labels = most_specific(sets, hierarchy)
+    if len(rows := np.flatnonzero(np.diff(last_labels.indptr) > 1)):
+        names = some(hierarchy.names[label] for label in sorted(last_labels[rows[:1]].indices))
+        raise InputError(f"row {rows[0]} of target has two paths ({names}), and an exclusive model takes one")

@@ -7,15 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._util.fixed import Fixed
 from ..functional import masked_cross_entropy
-from ..hierarchy.passes import LabelGraph
+from ..hierarchy.passes import graph_of
 from .base import Head
 
 MARGINAL_LABELS = 700
 WARM_UP = 0.1
 
 
-class Objective(nn.Module):
+class Objective(Fixed):
     """The masked loss never shows a label the rows that lack its parents; the marginals' loss does.
 
     That term touches every row, so only the commonest labels get it. The others keep the masked loss.
@@ -38,10 +39,9 @@ class Objective(nn.Module):
         commonest = positives.cpu().argsort(descending=True, stable=True)
         columns = commonest[: MARGINAL_LABELS if marginal_weight else 0].sort().values
 
-        self.register_buffer("columns", columns, persistent=False)
-        self.register_buffer("is_common", torch.isin(torch.arange(len(hierarchy)), columns), persistent=False)
+        self.keep(False, columns=columns, is_common=torch.isin(torch.arange(len(hierarchy)), columns))
         if marginal_weight:
-            self.graph = LabelGraph(hierarchy.subset(hierarchy.names[column] for column in columns.tolist()))
+            self.common = hierarchy.subset(hierarchy.names[column] for column in columns.tolist())
 
     def forward(self, head: Head, outputs: Tensor, target: Tensor, known: Tensor | None) -> Tensor:
         """The loss of each member on each row."""
@@ -65,7 +65,7 @@ class Objective(nn.Module):
         log_probs = F.logsigmoid(logits)
         masked = ((1 - on) * logits - log_probs) * learned[..., self.columns]
 
-        log_marginals = self.graph.log_marginals(log_probs)
+        log_marginals = graph_of(self.common, logits.device).log_marginals(log_probs)
         of_marginals = -torch.addcmul(on * log_marginals, off, torch.log(1e-7 - torch.expm1(log_marginals)))
         if self.brier_weight:
             of_marginals = of_marginals + self.brier_weight * (on + off) * (log_marginals.exp() - on).square()

@@ -7,62 +7,44 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._util.checks import can_look_at
-from ..errors import InputError, some
 from ..hierarchy import Hierarchy
-from ..hierarchy.passes import LabelGraph
-from .base import LOG_SLOPES, HeldOut, LinearHead
+from .base import LOG_SLOPES, HeldOut, LinearHead, MarginalHead
 
 PRIOR_ROWS = 0.5  # added to each label's count for its starting rate
 TRUSTED_ROWS = 100
 
 
-class SoftmaxHead(LinearHead):
+class SoftmaxHead(MarginalHead, LinearHead):
     """The head for rows that have one path. A label's weights are the sum of those along its path, so rare
     leaves borrow from their ancestors, and an inner label's marginal is the sum of the endings below it.
 
     Attributes:
         can_end: For each label, and last for the empty path, whose logit is 0. Leaves always can; the others
-            can once a training row has ended there.
+            can once a training row has ended there. It holds floats, which weight averaging leaves above 0.
     """
 
     is_exclusive = True
     can_end: Tensor
-    given: Tensor
 
     def __init__(self, hierarchy: Hierarchy, width: int, members: int = 1) -> None:
         super().__init__(hierarchy, width, members)
-        self.register_buffer("can_end", F.pad(hierarchy.leaves, (0, 1)))
-
-        # The parent that each label's probability is conditional on. The last column stands for the root.
-        parents = self.hierarchy.structure.chain_parent
-        self.register_buffer("given", torch.tensor(parents).long() % (len(hierarchy) + 1), persistent=False)
+        self.register_buffer("can_end", F.pad(hierarchy.leaves, (0, 1)).float())
 
     def from_linear(self, linear: Tensor) -> Tensor:
         return self.graph.accumulate(linear, torch.add)
 
-    def probs(self, outputs: Tensor) -> Tensor:
-        endings = self._possible(outputs).softmax(-1)
-        marginals = self.graph.sum_below(endings[..., :-1])
-
-        parents = F.pad(marginals, (0, 1), value=1.0).index_select(-1, self.given)
-        return (marginals / parents.clamp(min=1e-30)).clamp(max=1)
-
-    def logits(self, outputs: Tensor) -> Tensor:
-        return self.probs(outputs).logit(eps=1e-7)
+    def marginals(self, outputs: Tensor) -> Tensor:
+        return self.graph.sum_below(self._possible(outputs).softmax(-1)[..., :-1])
 
     def loss(self, outputs: Tensor, target: Tensor, known: Tensor | None = None) -> Tensor:
         true_endings = self._true_endings(target, known)
         if torch.is_grad_enabled():
-            self.can_end |= true_endings.reshape(-1, len(self.can_end)).any(0)
+            self.can_end.masked_fill_(true_endings.reshape(-1, len(self.can_end)).any(0), 1)
 
         # A held-out row may end where no training row did, and must still get a finite loss.
         logits = F.pad(outputs, (0, 1))
-        everything = logits.masked_fill(~(self.can_end | true_endings), -torch.inf).logsumexp(-1)
+        everything = logits.masked_fill(~(self.can_end.bool() | true_endings), -torch.inf).logsumexp(-1)
         return everything - logits.masked_fill(~true_endings, -torch.inf).logsumexp(-1)
-
-    def check_target(self, target: Tensor) -> None:
-        check_one_path(target, self.graph_for(target), self.hierarchy)
 
     def start(self, positives: Tensor, eligible: Tensor) -> None:
         """Each ending starts at its share of the rows."""
@@ -72,11 +54,11 @@ class SoftmaxHead(LinearHead):
 
         # Rows in which a label's children are unknown are not eligible for them, and do not stop there.
         rows_with = F.pad(positives, (0, 1), value=float(eligible[0]))
-        says_more = rows_with.index_copy(0, self.given, eligible.to(rows_with)) == rows_with
-        self.can_end |= (stopping > 0.5) & says_more
+        says_more = rows_with.index_copy(0, self.graph.chain_parent, eligible.to(rows_with)) == rows_with
+        self.can_end.masked_fill_((stopping > 0.5) & says_more, 1)
 
-        log_counts = (torch.where(self.can_end, stopping, rows_with) + PRIOR_ROWS).log()
-        self.bias.data.copy_(log_counts[:-1] - log_counts[self.given])
+        log_counts = (torch.where(self.can_end.bool(), stopping, rows_with) + PRIOR_ROWS).log()
+        self.bias.data.copy_(log_counts[:-1] - log_counts[self.graph.chain_parent])
 
     def fit_calibration(self, held_out: Sequence[HeldOut]) -> tuple[Tensor, Tensor]:
         """The temperature at which the first answer is as sure as it is often right.
@@ -103,7 +85,7 @@ class SoftmaxHead(LinearHead):
 
     def _possible(self, outputs: Tensor) -> Tensor:
         """The logits of all endings."""
-        return F.pad(outputs, (0, 1)).masked_fill(~self.can_end, -torch.inf)
+        return F.pad(outputs, (0, 1)).masked_fill(self.can_end == 0, -torch.inf)
 
     def _true_endings(self, target: Tensor, known: Tensor | None) -> Tensor:
         """Where each row ends; or, if some labels are unknown, every ending where it may."""
@@ -114,16 +96,8 @@ class SoftmaxHead(LinearHead):
         # An ending is possible if its path has every label that is known to be on, and none that is known to be off.
         is_on = target & known
         has_all = self.graph.accumulate(is_on.float(), torch.add) == is_on.sum(-1, keepdim=True)
-        possible = self.graph.prune(target | ~known) & has_all & self.can_end[:-1]
+        possible = self.graph.prune(target | ~known) & has_all & self.can_end[:-1].bool()
 
         possible |= last_labels & ~possible.any(-1, keepdim=True)
-        can_be_empty = ~is_on.any(-1, keepdim=True) & (self.can_end[-1] | ~possible.any(-1, keepdim=True))
+        can_be_empty = ~is_on.any(-1, keepdim=True) & (self.can_end[-1].bool() | ~possible.any(-1, keepdim=True))
         return torch.cat([possible, can_be_empty], dim=-1)
-
-
-def check_one_path(target: Tensor, graph: LabelGraph, hierarchy: Hierarchy) -> None:
-    last_labels = graph.most_specific(target).reshape(-1, len(hierarchy))
-    if can_look_at(target) and (has_several := last_labels.sum(1) > 1).any():
-        row = int(has_several.nonzero()[0])
-        names = some(hierarchy.names_of(last_labels[row]))
-        raise InputError(f"row {row} of target has two paths ({names}), and an exclusive model takes one")

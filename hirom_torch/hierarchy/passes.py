@@ -31,6 +31,7 @@ class LabelGraph(nn.Module):
     edge_child: Tensor
     given_parent: Tensor
     given_child: Tensor
+    chain_parent: Tensor  # the last column stands for the root
     costs: Tensor  # only those from `graph_of` have them
 
     def __init__(self, hierarchy: Hierarchy) -> None:
@@ -50,6 +51,7 @@ class LabelGraph(nn.Module):
             edge_child=_owners(structure.parent_start),
             given_parent=given_parents,
             given_child=_owners(given_start),
+            chain_parent=structure.chain_parent % (len(hierarchy) + 1),
         )
 
         self.lineages = _Paths(structure.main_parent, structure.extra_start, structure.extras)
@@ -65,6 +67,14 @@ class LabelGraph(nn.Module):
     def sum_below(self, values: Tensor) -> Tensor:
         """Add to each label's value those of its descendants, each taken once."""
         return self.lineages.sum_upwards(values)
+
+    def max_below(self, values: Tensor) -> Tensor:
+        """The largest value at or below each label."""
+        largest = by_label(values)
+        for first, last in zip(self.edge_starts[-2:0:-1], self.edge_starts[::-1]):
+            parents = self.edge_parent[first:last, None].expand(-1, largest.shape[1])
+            largest = largest.scatter_reduce(0, parents, largest.index_select(0, self.edge_child[first:last]), "amax")
+        return largest.T.reshape(values.shape)
 
     def endings(self, totals: Tensor) -> Tensor:
         """The inverse of `sum_below`: from the marginals of rows with one path, the chance that it ends at a label."""
@@ -89,6 +99,11 @@ class LabelGraph(nn.Module):
 
         return self._chain_rule(probs.to(working), torch.mul).to(dtype).contiguous()
 
+    def conditionals(self, marginals: Tensor) -> Tensor:
+        """The inverse of `marginals` along one chain of parents, for marginals that never rise downwards."""
+        parents = nn.functional.pad(marginals, (0, 1), value=1.0).index_select(-1, self.chain_parent)
+        return (marginals / parents.clamp(min=1e-30)).clamp(max=1)
+
     def log_marginals(self, log_probs: Tensor) -> Tensor:
         """For deep hierarchies and for gradients, where the products would underflow."""
         return self._chain_rule(log_probs, torch.add)
@@ -106,12 +121,7 @@ class LabelGraph(nn.Module):
 
     def fill(self, sets: Tensor) -> Tensor:
         """Add the ancestors of every label."""
-        on = by_label(sets).to(torch.float32)
-        for first, last in zip(self.edge_starts[-2:0:-1], self.edge_starts[::-1]):
-            below = on.index_select(0, self.edge_child[first:last]).clamp_(max=1)
-            on.index_add_(0, self.edge_parent[first:last], below)
-
-        return (on > 0).T.reshape(sets.shape).contiguous()
+        return (self.sum_below(sets.float()) > 0).contiguous()
 
     def eligible(self, target: Tensor) -> Tensor:
         """Where the parents are on that a label's probability is conditional on."""
@@ -241,7 +251,8 @@ _graphs: dict[int, dict[torch.device, LabelGraph]] = {}
 
 def graph_of(hierarchy: Hierarchy, device: torch.device) -> LabelGraph:
     """The hierarchy's graph on a device, built once."""
-    if torch.compiler.is_exporting():  # tensors made while exporting are fake, and must not be kept
+    # Tensors made while exporting are fake, and must not be kept.
+    if torch.compiler.is_exporting() and device not in _graphs.get(id(hierarchy), ()):
         return LabelGraph(hierarchy).to(device)
 
     _keep_graph(hierarchy, device)

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._util.checks import check_count
 from ..costs import PerLabel, per_label
 from ..data.rows import take
-from ..decoding.acceptance import LEAST_RIVAL, Acceptance, Answers
+from ..decoding.acceptance import Acceptance, Answers
 from ..decoding.predictions import Labels, Predictions
 from ..errors import InputError, InputWarning
 from ..familiarity import HOW_TO_GET_IT, UNFAMILIAR
@@ -25,7 +25,6 @@ Likely = list[list[tuple[int, float]]]
 DOUBT = ""  # the field of a record's `Doubt`, which is never written
 MOST_PARTS = 5
 LEAST_SHARE = 0.1  # of the strongest part's effect
-MIN_MARGINAL = 1e-4  # down to which a label is followed as it loses its evidence
 
 
 class Doubt(NamedTuple):
@@ -107,11 +106,7 @@ class Answerer:
         self.explain = explain
         self.min_familiarity = checked_min_familiarity(model, min_familiarity)
 
-        needs: dict[str, Any] = {
-            "k": max(self.top_k, 1 + with_doubt),
-            "min_marginal": LEAST_RIVAL if model.acceptance else 1.0,
-        }
-        self.predictor = Predictor(model, only=only, exclude=exclude, **needs, **decoding)
+        self.predictor = Predictor(model, k=max(self.top_k, 1 + with_doubt), only=only, exclude=exclude, **decoding)
         self.decoding = self.predictor.decoding
         self.acceptance = self._acceptance()
 
@@ -224,6 +219,6 @@ def explanation(model: HierarchicalClassifier, row: Any, labels: list[int]) -> l
 def _log_odds(model: HierarchicalClassifier, inputs: Any, labels: list[int]) -> Tensor:
     marginals = [
         predictions.at(predictions.marginals, torch.tensor(labels).expand(len(predictions.marginals), -1))
-        for predictions in Predictor(model, 1.0, "hirom", min_marginal=MIN_MARGINAL).in_batches(inputs)
+        for predictions in Predictor(model, 1.0, "hirom").in_batches(inputs)
     ]
     return torch.cat(marginals).double().logit(eps=1e-9).sum(1)

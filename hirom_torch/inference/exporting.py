@@ -21,6 +21,7 @@ from ..backbones.hub import with_lora_merged
 from ..costs import PerLabel
 from ..decoding.threshold import RULES_ON_GRAPH, GraphDecoder, can_decode_on_graph
 from ..errors import InputError, require
+from ..hierarchy.passes import graph_of
 from ..inputs import Preprocessor, TokenPreprocessor
 from ..inputs.base import Example
 from ..model import HierarchicalClassifier
@@ -38,6 +39,7 @@ class _Graph(nn.Module):
         self.model = copy.deepcopy(with_lora_merged(model))
         self.decoder = GraphDecoder(model.hierarchy, miss_cost, model.rule, torch.device("cpu"))
         self.keys = keys
+        graph_of(self.model.hierarchy, torch.device("cpu"))  # built before the tracing, it is held once
         self.to("cpu", torch.float32, memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:

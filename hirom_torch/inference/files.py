@@ -107,7 +107,7 @@ def predict_file(
     predict: Callable[[Rows], Answered]
     write: Callable[[Iterator[Any]], None]
     if cafa:
-        predictor = Predictor(model, 1.0, "hirom", min_marginal=CAFA_LEAST_SCORE, batch_size=batch_size)
+        predictor = Predictor(model, 1.0, "hirom", batch_size=batch_size)
         predict = partial(_as_terms, predictor, least)
         write = partial(write_cafa, out)
     elif is_dense:

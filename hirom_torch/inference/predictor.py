@@ -14,17 +14,18 @@ from ..batch import Precomputed
 from ..costs import PerLabel
 from ..data.hugging_face import as_frame_if_table
 from ..data.rows import Rows, take
-from ..decoding.predictions import Branches, DensePredictions, Labels, Predictions
+from ..decoding.predictions import Branches, Labels, Predictions, goes_by_threshold
 from ..errors import InputError
 from ..inputs import kind_of
 from ..inputs.base import require_input
 from ..inputs.own import FunctionPreprocessor, Prepared, is_prepared
 from ..inputs.pretrained import find_preparation
 from ..model import HierarchicalClassifier
+from ..scorers.nodes import Scores
 from ..scorers.shared_head.head import SharedHead
 
 BATCH_CELLS = 1 << 21
-MOST_LISTED_MISS_COST = 1e6
+LISTED_LABELS = 1_000  # more than a row's candidates and their ancestors
 
 
 class Predictor:
@@ -33,7 +34,6 @@ class Predictor:
     Args:
         miss_cost: With `rule` and `options`, as in `model.decode`.
         k: How many ranked labels are needed.
-        min_marginal: Labels above it are needed, whatever the decoding.
         only: With `exclude`, the branches to answer from.
         needs_all: Whether every label's probability is needed.
 
@@ -49,7 +49,6 @@ class Predictor:
         rule: str | None = None,
         *,
         k: int = 0,
-        min_marginal: float = 1.0,
         only: Labels = None,
         exclude: Labels = None,
         batch_size: int | None = None,
@@ -60,13 +59,12 @@ class Predictor:
         self.k = min(check_count(k, "k"), len(model.hierarchy))
         self.branches = Branches(model.hierarchy, only, exclude) if only or exclude else None
         self.decoding: dict[str, Any] = {"miss_cost": model.resolve_miss_cost(miss_cost), "rule": rule or model.rule}
-
-        has_options = any(options[name] is not None for name in options.keys() - {"time_limit"})
-        is_plain = not (self.branches or needs_all or has_options)
-        self.lists_labels = is_plain and _can_list(model) and self._goes_by_threshold()
-        self.min_marginal = min(min_marginal, 1 / (1 + self.decoding["miss_cost"])) if self.lists_labels else 0.0
-
         self.decoding |= options
+
+        backbone: Any = model.backbone
+        self.scorers: Any = backbone if isinstance(model.head, SharedHead) else None
+        is_plain = not (self.branches or needs_all) and goes_by_threshold(model.hierarchy, **self.decoding)
+        self.lists_labels = bool(is_plain and self.scorers and self.scorers.config["candidates"])
         self.batch_size = batch_size or self._usual_batch_size()
 
     def __call__(self, x: Any, fold: Tensor | None = None, inputs: Any = None) -> Predictions:
@@ -77,38 +75,27 @@ class Predictor:
             inputs: The same rows as a reader returns them, if their familiarity is needed.
         """
         model = self.model
-        head = model.head
-        x, fold = to_device((x, head.checked_fold(fold)), model.device)
+        fold = model.head.checked_fold(fold)
         familiarity = None if inputs is None else model.familiarity
-        is_plain = fold is None and not isinstance(x, Precomputed) and not familiarity
 
-        found: Any
         with evaluating(model):
-            if isinstance(head, SharedHead):
-                features = self.features(x)
-                with full_precision(model.device):
-                    found = head.predictions(features, fold, model.slope, model.shift)
-                if head.lists_labels and not isinstance(x, Precomputed):
-                    found = self._past_candidates(found, x)
-            elif is_plain:  # through `forward`, which a subclass may have changed
-                found = DensePredictions(model.hierarchy, model(x))
+            if self.scorers is None and fold is None and not familiarity:  # a subclass may have changed `forward`
+                found = Predictions(model.hierarchy, probs=model(to_device(x, model.device)))
             else:
                 features = self.features(x)
-                outputs = model.calibrated(model.outputs(Precomputed(features), fold))
-                found = DensePredictions(model.hierarchy, head.probs(outputs))
+                found = self._from_scores(features, fold, x) if self.scorers else self._from_features(features, fold)
 
             found = found.within(self.branches) if self.branches else found
             if familiarity:
-                found.familiarity = familiarity(head, features, inputs)
+                found.familiarity = familiarity(model.head, features, inputs)
         return found
 
     def features(self, x: Any) -> Any:
-        """The backbone's output, for the labels that it lists if it can."""
-        backbone: Any = self.model.backbone
-        with evaluating(self.model):
-            if self.lists_labels and not isinstance(x, Precomputed):
-                return backbone.listed(x)
-            return self.model.features(to_device(x, self.model.device))
+        """The backbone's output. Scorers give only that of their candidates."""
+        if self.scorers is None or isinstance(x, Precomputed):
+            return self.model.features(x)
+        with full_precision(torch.device("cpu")):
+            return self.scorers.listed(x)
 
     def in_batches(self, inputs: Any, with_familiarity: bool = False) -> Iterator[Predictions]:
         """For inputs as a reader returns them."""
@@ -143,40 +130,37 @@ class Predictor:
             batches = [model(to_device(x, model.device)) for _, x in self.input_batches(inputs)]
         return torch.cat([model.slope.new_zeros(0, len(model.hierarchy)), *batches])
 
+    def _from_features(self, features: Tensor, fold: Tensor | None) -> Predictions:
+        model = self.model
+        outputs = model.outputs(Precomputed(features.to(model.device)), to_device(fold, model.device))
+        return Predictions(model.hierarchy, probs=model.head.probs(model.calibrated(outputs)))
+
+    def _from_scores(self, scores: Scores, fold: Tensor | None, x: Any) -> Predictions:
+        head: Any = self.model.head
+        found = head.predictions(scores, fold, self.model.slope, self.model.shift)
+        if scores.nodes is not None and (self.k or self.branches) and not isinstance(x, Precomputed):
+            found = self._past_candidates(found, x)
+        return found if self.lists_labels else found.dense()
+
     def _past_candidates(self, found: Predictions, x: Any) -> Predictions:
         """More labels may be asked for than a row has candidates, or those of a branch in which it has none."""
-        backbone: Any = self.model.backbone
         if self.branches:
-            return found.with_tail(*to_device(backbone.likeliest(x, len(found.hierarchy)), torch.device("cpu")))
+            return found.dense().with_tail(*self.scorers.likeliest(x, len(found.hierarchy)))
 
         is_candidate = (found.specific > 0) & found.in_places(found.hierarchy.leaves)
         if int(is_candidate.sum(1).min()) >= self.k:
             return found
 
         # Below every candidate, so that the ranking starts the same for any k.
-        probabilities, labels = to_device(backbone.likeliest(x, self.k), torch.device("cpu"))
+        probabilities, labels = self.scorers.likeliest(x, self.k)
         least = found.specific.masked_fill(~is_candidate, 1).amin(1, keepdim=True)
         return found.with_tail(probabilities * least, labels)
 
-    def _goes_by_threshold(self) -> bool:
-        hierarchy = self.model.hierarchy
-        rules = ["hirom", "non_empty", *["one_path"] * (hierarchy.is_exclusive and hierarchy.is_tree)]
-        miss_cost = self.decoding["miss_cost"]
-        return self.decoding["rule"] in rules and isinstance(miss_cost, float) and miss_cost < MOST_LISTED_MISS_COST
-
     def _usual_batch_size(self) -> int:
-        """A row lists at most a few labels for each time that `min_marginal` goes into 1."""
         model = self.model
         most = model.preprocessor.batch_size if model.preprocessor else 256
-        is_sparse = self.lists_labels and not model.backbone.scores_every_label
-
-        cells = 1 / self.min_marginal + self.k if is_sparse else len(model.hierarchy)
-        return max(1, min(most, int(BATCH_CELLS / cells)))
-
-
-def _can_list(model: HierarchicalClassifier) -> bool:
-    is_on_kernels = model.device.type == "cpu" and model.slope.dtype == torch.float32
-    return isinstance(model.head, SharedHead) and model.head.lists_labels and is_on_kernels
+        is_sparse = self.lists_labels and not self.scorers.scores_every_label
+        return max(1, min(most, BATCH_CELLS // (LISTED_LABELS + self.k if is_sparse else len(model.hierarchy))))
 
 
 def accept(model: HierarchicalClassifier, raw: Any) -> Any:

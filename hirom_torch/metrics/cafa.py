@@ -10,7 +10,7 @@ from torch import Tensor
 from .._util.checks import check_probabilities, check_same_shape, check_sets
 from ..costs import PerLabel, per_label
 from ..hierarchy import Hierarchy
-from ..hierarchy.passes import by_label, graph_of
+from ..hierarchy.passes import graph_of
 
 GO_ROOTS = tuple(f"GO{colon}{number}" for colon in ("", ":") for number in ("0003674", "0005575", "0008150"))
 THRESHOLDS = np.arange(1, 100) / 100 - 1e-7  # so that a float32 0.29 reaches 0.29
@@ -134,13 +134,8 @@ def _accumulated(
     check_same_shape(marginals=marginals, target=target)
 
     graph = graph_of(hierarchy, marginals.device)
-    scores = by_label(marginals).clone()
-    for first, last in zip(graph.edge_starts[-2:0:-1], graph.edge_starts[::-1]):
-        parents = graph.edge_parent[first:last, None].expand(-1, scores.shape[1])
-        scores.scatter_reduce_(0, parents, scores[graph.edge_child[first:last]], "amax")
-
     sums = CafaAccumulator(hierarchy, information, roots)
-    sums.add(scores.T, graph.fill(target.reshape(-1, len(hierarchy))))
+    sums.add(graph.max_below(marginals).reshape(-1, len(hierarchy)), graph.fill(target).reshape(-1, len(hierarchy)))
     return sums
 
 

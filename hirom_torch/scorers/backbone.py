@@ -1,25 +1,25 @@
 """The backbone of a model on fixed features: its scorers, side by side."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._util.devices import full_precision
+from .._util.devices import full_precision, map_tensors, to_device
+from .._util.fixed import Fixed
 from .._util.jit import kernel
 from ..backbones import MultiView, Views
-from ..hierarchy import Hierarchy
-from ..hierarchy.passes import LabelGraph
+from ..hierarchy import Hierarchy, Structure
 from .base import Features, Scorer
 from .nodes import Nodes, Scores
 
 ROWS_SCALE = 4.0  # brings the logarithm of a node's rows to the size of a score
 
 
-class Scorers(MultiView):
-    """Returns `Scores`.
+class Scorers(MultiView, Fixed):
+    """Returns `Scores`. The scorers stay on the host, where their kernels are, and only the encoder moves.
 
     Args:
         candidates: With many labels, how many endings each scorer proposes for a row. None scores every label.
@@ -32,6 +32,7 @@ class Scorers(MultiView):
     """
 
     members = 3  # of the head
+    scorers: Any
     row_counts: Tensor
     commonest: Tensor
 
@@ -47,12 +48,8 @@ class Scorers(MultiView):
         super().__init__(encoder, **options)
         self.config |= {"candidates": candidates, "table_views": table_views, "has_words": has_words}
         self.nodes = Nodes(hierarchy)
-        self.graph = LabelGraph(hierarchy) if candidates else None
-        self.scorers: Any = nn.ModuleDict()
         self.out_features = len(self.nodes)
-
-        self.register_buffer("row_counts", torch.zeros(len(self.nodes), dtype=torch.int64))
-        self.register_buffer("commonest", self.nodes.is_ending.long().argmax())
+        self.use({}, np.zeros(len(self.nodes), np.int64))
 
     @property
     def sources(self) -> int:
@@ -70,8 +67,16 @@ class Scorers(MultiView):
 
     def use(self, scorers: dict[str, Scorer], row_counts: np.ndarray) -> None:
         self.scorers = nn.ModuleDict(scorers)
-        self.row_counts = torch.from_numpy(row_counts)
-        self.commonest = ((self.row_counts + 1) * self.nodes.is_ending[:-1]).argmax()
+        self.keep(row_counts=row_counts)
+        self.keep(commonest=((self.row_counts + 1) * self.nodes.is_ending[:-1]).argmax())
+
+    def _apply(self, *args: Any, **options: Any) -> Self:
+        if self.encoder is not None:
+            self.encoder._apply(*args, **options)
+        return self
+
+    def embedded(self, x: Any) -> Tensor:
+        return _on_host(self.encoder(to_device(x, next(self.encoder.parameters()).device)))
 
     def features(self, views: Views) -> Features:
         dense = self.dense(views)
@@ -89,9 +94,16 @@ class Scorers(MultiView):
         return Features(views.bags, dense, standardized, embedding, table, views.words)
 
     def forward(self, x: Any) -> Scores:
-        return self.of_all_nodes(self.features(self.views(x)))
+        """Of all nodes, in tensor operations. Those that are no candidates are masked."""
+        features = self.features(self.views(map_tensors(_on_host, x)))
+        with full_precision(features.dense.device):
+            scores = [scorer(features) for scorer in self.scorers.values()]
+
+        is_listed = self._are_candidates(scores) if self.config["candidates"] else None
+        return self._of_all_nodes(scores, features)._replace(is_listed=is_listed)
 
     def listed(self, x: Any) -> Scores:
+        """The same for the candidates alone."""
         return self.of_candidates(self.features(self.views(x)))
 
     def likeliest(self, x: Any, k: int) -> tuple[Tensor, Tensor]:
@@ -100,94 +112,96 @@ class Scorers(MultiView):
         endings = self.nodes.ending[labels]
         return probabilities * ((endings == labels) | (self.row_counts[endings] > 0)), labels
 
-    def of_all_nodes(self, features: Features) -> Scores:
-        with full_precision(features.dense.device):
-            scores = [scorer(features).float() for scorer in self.scorers.values()]
+    def of_candidates(self, features: Features) -> Scores:
+        if not self.config["candidates"]:
+            return self._of_all_nodes([scorer(features) for scorer in self.scorers.values()], features)
 
+        count = len(self.nodes)
+        scorers = self.scorers.values()
+        scores = [scorer.cells(features) if scorer.lists_cells else scorer(features) for scorer in scorers]
+        cells = [self._best_endings(own).nonzero().T if isinstance(own, Tensor) else own for own in scores]
+        nodes = self._with_ancestors(len(features.dense), [(own[0].numpy(), own[1].numpy()) for own in cells])
+
+        places = nodes.clamp(max=count - 1)
+        values = [*_in_places(scores, nodes, places, count), _as_score(self.row_counts[places])[:, None]]
+        return Scores(torch.cat(values, dim=1), nodes, nodes < count, features.standardized)
+
+    def _of_all_nodes(self, scores: list[Tensor], features: Features) -> Scores:
         rows = _as_score(self.row_counts).expand(features.dense.shape[0], 1, -1)
-        values = torch.cat([*scores, rows], dim=1)
-        if self.graph is None:
-            return Scores(values, points=features.standardized)
+        return Scores(torch.cat([*scores, rows], dim=1).float(), points=features.standardized)
 
-        proposed = torch.arange(len(self.nodes), device=values.device) == self.commonest
+    def _are_candidates(self, scores: list[Tensor]) -> Tensor:
+        proposed = torch.arange(len(self.nodes)) == self.commonest
         for scorer, own in zip(self.scorers.values(), scores):
             proposed = proposed | ((own != 0).any(1) if scorer.lists_cells else self._best_endings(own))
 
         labels = len(self.nodes.hierarchy)
         by_label = proposed[:, :labels] | proposed.index_select(1, self.nodes.ending)
-        with_ancestors = self.graph.sum_below(by_label.float()) > 0
-        return Scores(
-            values, is_listed=torch.cat([with_ancestors, proposed[:, labels:]], dim=1), points=features.standardized
-        )
-
-    def of_candidates(self, features: Features) -> Scores:
-        """The same for the listed nodes alone, on a CPU."""
-        count = len(self.nodes)
-        rows = len(features.dense)
-        scores = [
-            scorer.cells(features) if scorer.lists_cells else scorer(features) for scorer in self.scorers.values()
-        ]
-        cells = [self._best_endings(own).nonzero().T if isinstance(own, Tensor) else own for own in scores]
-
-        proposed = [np.arange(rows) * count + int(self.commonest), *(_keys(own[0], own[1], count) for own in cells)]
-        lineages = self.nodes.lineages
-        nodes, above = _with_ancestors(
-            np.sort(np.concatenate(proposed)), rows, lineages.indptr, lineages.indices, self.nodes.parent.numpy()
-        )
-
-        listed = torch.from_numpy(nodes)
-        places = listed.clamp(max=count - 1)
-        values = [*_in_places(scores, listed, places, count), _as_score(self.row_counts[places])[:, None]]
-        return Scores(torch.cat(values, dim=1), listed, torch.from_numpy(above), listed < count, features.standardized)
+        return torch.cat([self.nodes.graph.fill(by_label), proposed[:, labels:]], dim=1)
 
     def _best_endings(self, scores: Tensor) -> Tensor:
         """Those that tie with the first to be left out are left out too, so that no order of labels decides."""
         totals = scores.sum(1) * self.nodes.is_ending[:-1]
-        best = totals.topk(min(self.config["candidates"] + 1, len(self.nodes))).values
-        return totals > best[:, -1:].clamp(min=0)
+        best = totals.topk(min(self.config["candidates"] + 1, len(self.nodes)), sorted=False).values
+        return totals > best.amin(1, keepdim=True).clamp(min=0)
+
+    def _with_ancestors(self, rows: int, proposals: list[tuple[np.ndarray, np.ndarray]]) -> Tensor:
+        """From rows and the nodes that are proposed for them to `Scores.nodes`."""
+        count = len(self.nodes)
+        keys = [np.arange(rows) * count + int(self.commonest), *(row * count + node for row, node in proposals)]
+        row, node = np.divmod(np.sort(np.concatenate(keys)), count)
+
+        closed = _closed_keys(row, node, self.nodes.label.numpy(), self.nodes.hierarchy.structure)
+        row, node = np.divmod(np.sort(closed), count)
+        places = np.arange(len(row)) - row.searchsorted(np.arange(rows))[row]
+
+        nodes = np.full((rows, places.max(initial=0) + 1), count)
+        nodes[row, places] = node
+        return torch.from_numpy(nodes)
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None)
 
 
 def _as_score(row_counts: Tensor) -> Tensor:
-    return (row_counts + 1.0).log().float() / ROWS_SCALE
+    return (row_counts + 1.0).log() / ROWS_SCALE
 
 
-def _keys(rows: Tensor, nodes: Tensor, count: int) -> np.ndarray:
-    return rows.numpy() * count + nodes.numpy()
-
-
-def _in_places(scores: list[Any], listed: Tensor, places: Tensor, count: int) -> Iterable[Tensor]:
-    listed_keys = _keys(torch.arange(len(listed))[:, None], listed, count + 1).ravel()
+def _in_places(scores: list[Any], nodes: Tensor, places: Tensor, count: int) -> Iterable[Tensor]:
+    keys = (np.arange(len(nodes))[:, None] * (count + 1) + nodes.numpy()).ravel()
     for own in scores:
         if isinstance(own, Tensor):
             yield own.gather(2, places[:, None].expand(-1, own.shape[1], -1))
             continue
 
-        values = np.zeros((listed.numel(), own.values.shape[1]), np.float32)
-        values[listed_keys.searchsorted(_keys(own.rows, own.nodes, count + 1))] = own.values.numpy()
-        yield torch.from_numpy(values.reshape(*listed.shape, -1)).mT
+        values = np.zeros((nodes.numel(), own.values.shape[1]), np.float32)
+        values[keys.searchsorted(own.rows.numpy() * (count + 1) + own.nodes.numpy())] = own.values.numpy()
+        yield torch.from_numpy(values.reshape(*nodes.shape, -1)).mT
 
 
 @kernel
-def _with_ancestors(
-    keys: np.ndarray, rows: int, starts: np.ndarray, lineages: np.ndarray, parent: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """From the sorted keys of the proposed cells to `Scores.nodes` and `Scores.above`."""
-    count = len(starts) - 1
-    bounds = np.searchsorted(keys, np.arange(rows + 1) * count)
+def _closed_keys(rows: np.ndarray, nodes: np.ndarray, label_of: np.ndarray, graph: Structure) -> np.ndarray:
+    """Each proposed node and each of its ancestors once, as its row times the number of nodes plus its own number."""
+    count = len(label_of) - 1
+    has_row = np.zeros(count, np.int32)  # the last row, from 1, that has the node,
+    has_lineage = np.zeros(count, np.int32)  # and that has all its ancestors too
 
-    listed = []
-    for row in range(rows):
-        found = [-1][:0]
-        for node in keys[bounds[row] : bounds[row + 1]] - row * count:
-            for ancestor in lineages[starts[node] : starts[node + 1]]:
-                found.append(ancestor)
-        listed.append(np.unique(np.array(found)))
+    found = [0][:0]
+    for proposal in range(len(rows)):
+        row = rows[proposal]
+        node = nodes[proposal]
+        while node >= 0 and has_lineage[node] <= row:
+            has_lineage[node] = row + 1
+            label = label_of[node]
+            for edge in range(graph.extra_start[label], graph.extra_start[label + 1] + 1):
+                own = graph.extras[edge] if edge < graph.extra_start[label + 1] else node
+                if has_row[own] <= row:
+                    has_row[own] = row + 1
+                    found.append(row * count + own)
+            node = graph.main_parent[node] if node == label else label
 
-    width = max([len(own) for own in listed])
-    nodes = np.full((rows, width), count)
-    above = np.full((rows, width), width)
-    for row, own in enumerate(listed):
-        nodes[row, : len(own)] = own
-        above[row, : len(own)] = np.where(parent[own] < count, np.searchsorted(own, parent[own]), width)
-
-    return nodes, above
+    keys = np.empty(len(found), np.int64)
+    for place in range(len(found)):
+        keys[place] = found[place]
+    return keys

@@ -21,7 +21,7 @@ from ..recipe import Recipe
 from .label_text import LabelText
 from .nodes import Nodes
 from .shared_head.head import log_odds
-from .sparse_weights import Fixed
+from .sparse_weights import Solved
 
 LOG_ODDS_RANGE = 12.0
 LEAST_GAIN = 0.005  # of the loss, for another setting to be taken; less is noise
@@ -204,7 +204,7 @@ class Cells(NamedTuple):
     values: Tensor
 
 
-class Scorer(Fixed, ABC):
+class Scorer(Solved, ABC):
     """Gives each node one or more scores: 0 where it sees nothing, and about 1 where it is sure.
 
     A subclass defines `fit`, which saves its tensors with `keep`, and `forward`, in tensor operations.

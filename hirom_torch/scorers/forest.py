@@ -66,7 +66,7 @@ class Forest(Scorer):
     def updated(self, problem: Problem, changes: Changes) -> Self:
         """The trees stay, and the rows join the leaves that they reach."""
         scorer = type(self)(problem.nodes, **self.config)
-        scorer.keep(**dict(self.named_buffers(recurse=False)))
+        scorer.keep(**self.kept())
 
         sizes = self.leaf_rows.numpy()
         node_map = changes.node_map()

@@ -11,10 +11,12 @@ import numpy as np
 import scipy.sparse
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from ..decoding.predictions import sets_at
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import most_specific
+from ..hierarchy.passes import LabelGraph, graph_of
 
 SATURATION = 10  # a score's second term flattens past a tenth: the first sign of a match says the most
 
@@ -29,14 +31,12 @@ class Scores(NamedTuple):
     Attributes:
         values: Of shape (rows, sources, places). The last source is the logarithm of the node's training rows.
         nodes: The node in each place, in rising order, and after those the number of nodes. None for all nodes.
-        above: The place of each node's parent; for a top label, the number of places. None for all nodes.
         is_listed: Which places count, if not all.
         points: The rows' dense features, if they have any, for their familiarity.
     """
 
     values: Tensor
     nodes: Tensor | None = None
-    above: Tensor | None = None
     is_listed: Tensor | None = None
     points: Tensor | None = None
 
@@ -47,19 +47,21 @@ class Scores(NamedTuple):
         """From values of shape (..., nodes + 1), as `Nodes` has them, to (rows or 1, ..., places)."""
         return per_node[None, ..., :-1] if self.nodes is None else per_node[..., self.nodes].movedim(-2, 0)
 
+    def above(self, nodes: "Nodes") -> Tensor:
+        """The place of each node's parent, of shape (rows or 1, places). A top label has the number of places."""
+        if self.nodes is None:
+            return nodes.parent[None, :-1]
+
+        parents = nodes.parent[self.nodes]
+        return torch.where(parents < len(nodes), torch.searchsorted(self.nodes, parents), self.nodes.shape[1])
+
     def sets_in_places(self, sets: scipy.sparse.csr_array) -> Tensor:
         """From sets of nodes."""
-        if self.nodes is None:
-            return torch.from_numpy(sets.toarray()).to(self.values.device)
-
-        width = sets.shape[1] + 1
-        rows, nodes = sets.nonzero()
-        keys = np.arange(len(self.nodes))[:, None] * width + self.nodes.numpy()
-        return torch.from_numpy(np.isin(keys, rows.astype(np.int64) * width + nodes))
+        return sets_at(sets, self.nodes)
 
 
-class Nodes(nn.Module):
-    """A hierarchy's nodes. Tables by node have a last entry for the root and for unused places.
+class Nodes:
+    """A hierarchy's nodes, on the host. Tables by node have a last entry for the root and for unused places.
 
     Attributes:
         label: Of each node.
@@ -67,52 +69,46 @@ class Nodes(nn.Module):
         ending: Of each label: the label itself or its stop.
     """
 
-    label: Tensor
-    parent: Tensor
-    ending: Tensor
-    is_ending: Tensor
-
     def __init__(self, hierarchy: Hierarchy) -> None:
-        super().__init__()
         self.hierarchy = hierarchy
         labels = torch.arange(len(hierarchy))
         inner = labels[~hierarchy.leaves]
         self.count = len(labels) + len(inner)
 
         parents = torch.tensor(hierarchy.structure.chain_parent).long() % (self.count + 1)
-        tables = {
-            "label": F.pad(torch.cat([labels, inner]), (0, 1), value=-1),
-            "parent": F.pad(torch.cat([parents, inner]), (0, 1), value=self.count),
-            "ending": labels.index_copy(0, inner, torch.arange(len(labels), self.count)),
-            "is_ending": F.pad(F.pad(hierarchy.leaves, (0, len(inner)), value=True), (0, 1)),
-        }
-        for name, table in tables.items():
-            self.register_buffer(name, table, persistent=False)
+        self.label = F.pad(torch.cat([labels, inner]), (0, 1), value=-1)
+        self.parent = F.pad(torch.cat([parents, inner]), (0, 1), value=self.count)
+        self.ending = labels.index_copy(0, inner, torch.arange(len(labels), self.count))
+        self.is_ending = F.pad(F.pad(hierarchy.leaves, (0, len(inner)), value=True), (0, 1))
+
+    @property
+    def graph(self) -> LabelGraph:
+        return graph_of(self.hierarchy, self.label.device)
 
     def __len__(self) -> int:
         return self.count
 
     def target(self, closed: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
         """From closed label sets to sets of nodes."""
-        stops = most_specific(closed, self.hierarchy)[:, self.label[len(self.hierarchy) : -1].cpu().numpy()]
+        stops = most_specific(closed, self.hierarchy)[:, self.label[len(self.hierarchy) : -1].numpy()]
         return scipy.sparse.hstack([closed, stops], format="csr")
 
     def of_labels(self, sets: Any) -> scipy.sparse.csr_array:
         """From sets of labels, dense or sparse, to those labels and their stops."""
         sets = scipy.sparse.csr_array(sets.cpu().numpy() if isinstance(sets, Tensor) else sets)
-        return sets[:, self.label[:-1].cpu().numpy()]
+        return sets[:, self.label[:-1].numpy()]
 
     def below_stops(self, target: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
         """For sets of nodes, those below the labels at which they stop. Under `unknown_below` they are unknown."""
         labels = len(self.hierarchy)
-        below = self.lineages[:, self.label[labels:-1].cpu().numpy()].T
+        below = self.lineages[:, self.label[labels:-1].numpy()].T
         return scipy.sparse.csr_array((target[:, labels:] @ below) > target)
 
     @cached_property
     def lineages(self) -> scipy.sparse.csr_array:
         """For each node, itself and all its ancestors."""
         structure = self.hierarchy.structure
-        own_labels = self.label[len(self.hierarchy) : -1].cpu().numpy()
+        own_labels = self.label[len(self.hierarchy) : -1].numpy()
         starts = np.append(structure.parent_start, len(structure.parents) + 1 + np.arange(len(own_labels)))
         parents = np.append(structure.parents, own_labels)
         edges = scipy.sparse.csr_array((np.ones(len(parents), bool), parents, starts), (self.count, self.count))

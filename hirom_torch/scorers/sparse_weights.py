@@ -1,4 +1,4 @@
-"""A fixed sparse linear map over bags of features: by a kernel on the CPU, and in tensor operations elsewhere."""
+"""A fixed sparse linear map over bags of features: by a kernel, and for an export in tensor operations."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._util.checks import is_capturing
+from .._util.fixed import Fixed
 from .._util.jit import in_threads, kernel, vectorised
 
 ENTRIES_AT_ONCE = 1 << 12  # of the bags, where tensor operations list every weight that they touch
@@ -17,7 +18,7 @@ LINE_ROWS = 64
 LINE_CELLS = 1 << 21
 
 
-class Fixed(nn.Module):
+class Solved(Fixed):
     """A module whose tensors were solved for and not trained. Loading a state gives them their sizes."""
 
     def __init__(self) -> None:
@@ -27,23 +28,18 @@ class Fixed(nn.Module):
     def check(self) -> None:
         """Kernels check no bounds, so the tensors of an altered folder must not reach them."""
 
-    def keep(self, **values: Tensor | np.ndarray) -> None:
-        """Make these attributes that are saved with the model and move with it."""
-        for name, value in values.items():
-            self.register_buffer(name, torch.as_tensor(value).contiguous())
-
     def __getattr__(self, name: str) -> Any:
         return super().__getattr__(name)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         for key, tensor in state.items():
             name = key.removeprefix(prefix)
-            if key.startswith(prefix) and "." not in name:
-                self.register_buffer(name, torch.empty_like(tensor))
+            if key.startswith(prefix) and "." not in name and (name in self._kept or not hasattr(self, name)):
+                self.keep(**{name: torch.empty_like(tensor, device=self.kept().get(name, torch.empty(0)).device)})
         super()._load_from_state_dict(state, prefix, *rest)
 
 
-class SparseWeights(Fixed):
+class SparseWeights(Solved):
     """From bags to (rows, columns). For each feature it holds its columns and their weights, as a CSR matrix does."""
 
     def __init__(self, matrix: Any = None, bias: np.ndarray | None = None) -> None:
@@ -153,7 +149,7 @@ def check_numbers(numbers: Tensor, count: int, length: int) -> None:
         raise ValueError("a table of numbers is out of range")
 
 
-def _check_loaded(module: Fixed, _: Any) -> None:
+def _check_loaded(module: Solved, _: Any) -> None:
     module.check()
 
 

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from .._util.devices import full_precision
 from ..backbones import Composite
 from ..heads import Head, LinearHead, SigmoidHead, SoftmaxHead
-from ..heads.softmax import check_one_path
 from ..hierarchy import Hierarchy
 from ..scorers.label_tree import TreeHead, TreeScores
 from ..scorers.nodes import saturated
@@ -47,6 +46,9 @@ class CompositeWithScores(Composite):
 class _WeighingScores(LinearHead):
     """The features end with `sources` scores for each label, which a few shared weights add to the outputs."""
 
+    ancestor_counts: Tensor
+    is_inner: Tensor
+
     def __init__(self, hierarchy: Hierarchy, width: int, members: int, sources: int) -> None:
         super().__init__(hierarchy, width - sources * len(hierarchy), members)
         self.config = {"sources": sources}
@@ -54,8 +56,7 @@ class _WeighingScores(LinearHead):
         self.evidence = nn.ParameterDict({"weight": torch.zeros(2, 2, sources), "bias": torch.zeros(2)})
 
         lineage_sizes = self.graph.accumulate(torch.ones(len(hierarchy), dtype=torch.int64), torch.add)
-        self.register_buffer("ancestor_counts", (lineage_sizes - 1).clamp(min=1), persistent=False)
-        self.register_buffer("is_inner", ~hierarchy.leaves, persistent=False)
+        self.keep(False, ancestor_counts=(lineage_sizes - 1).clamp(min=1), is_inner=~hierarchy.leaves)
 
     forward = Head.forward
 
@@ -87,9 +88,6 @@ class ExclusiveTreeHead(TreeHead):
         endings = self.graph.endings(self.graph.marginals(self.probs(outputs)))
         chance = (endings * self.graph.most_specific(target)).sum(-1) + (1 - endings.sum(-1)) * ~target.any(-1)
         return -chance.clamp(min=1e-12).log()
-
-    def check_target(self, target: Tensor) -> None:
-        check_one_path(target, self.graph, self.hierarchy)
 
     def node_probs(self, logits: Tensor) -> Tensor:
         family = self.parent % (self.width + 1)

@@ -50,6 +50,7 @@ def _from_version_3(saved: Description, tensors: dict[str, Tensor]) -> Descripti
         tensors.pop(name, None)
 
     head = saved["head"]
+    head["config"].pop("lists_labels", None)
     if head["type"] in ("sigmoid", "softmax") and head["config"].get("sources"):  # first saved in format 2
         labels = len(saved["hierarchy"]["names"])
         head["type"] += "_with_scores"

@@ -102,14 +102,8 @@ class Task(pl.LightningModule):
 
     @property
     def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
-        """DDP would broadcast every buffer at every step, and ours are constants but for the softmax's endings."""
-        ours = [
-            f"{path}.{name}"
-            for path, module in self.named_modules()
-            if type(module).__module__.startswith("hirom_torch.")
-            for name, _ in module.named_buffers(recurse=False)
-        ]
-        return [name for name in ours if not (name.endswith("can_end") and not self.model.training_rows)]
+        """DDP would broadcast the calibration at every step, though training never changes it."""
+        return [f"model.{name}" for name, _ in self.model.named_buffers(recurse=False)]
 
     def forward(self, x: Any) -> Tensor:
         return self.model(x)

@@ -11,7 +11,7 @@ import torch
 
 import hirom_torch as hr
 from hirom_torch.decoding.acceptance import Answers, choose_acceptance
-from hirom_torch.decoding.predictions import DensePredictions
+from hirom_torch.decoding.predictions import Predictions
 
 from .. import samples
 from ..samples import hirom
@@ -220,5 +220,5 @@ def test_no_label_out_of_thousands_is_not_a_sure_answer():
     probs = torch.full((2, len(h)), 0.002)
     probs[1, 7] = 0.9
 
-    sureness = Answers.of(DensePredictions(h, probs), probs > 0.5).sureness
+    sureness = Answers.of(Predictions(h, probs=probs), probs > 0.5).sureness
     assert sureness.tolist() == pytest.approx([0, 0.9])

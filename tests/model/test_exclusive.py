@@ -19,14 +19,14 @@ def cases(dag):
     for rng, h in oracles.cases(30, dag):
         model = hr.HierarchicalClassifier(hr.Linear(len(h)), h, head=SoftmaxHead).double()
         model.head.weight.data = torch.eye(len(h))[None].double()
-        model.head.can_end |= torch.tensor(rng.random(len(h) + 1) < 0.4)
+        model.head.can_end += torch.tensor(rng.random(len(h) + 1) < 0.4)
 
         scores = rng.normal(0, 1.5, len(h))
         yield (
             model,
             torch.tensor(scores),
             oracles.lineages(h),
-            oracles.softmax_over_endings(scores, model.head.can_end.numpy(), h),
+            oracles.softmax_over_endings(scores, model.head.can_end.bool().numpy(), h),
         )
 
 

@@ -1,5 +1,7 @@
 """What every scorer in the table must do."""
 
+import itertools
+
 import numpy as np
 import onnxruntime
 import pandas as pd
@@ -7,7 +9,7 @@ import pytest
 import torch
 
 import hirom_torch as hr
-from hirom_torch.inference.predictor import accept
+from hirom_torch.inference.predictor import Predictor, accept
 from hirom_torch.scorers import SCORERS
 
 from .. import samples
@@ -141,3 +143,17 @@ def test_the_compiled_head_gives_the_outputs_of_the_tensor_one(options):
         with torch.no_grad():
             compiled = model.head.member_outputs(scores)
         torch.testing.assert_close(compiled, model.head.member_outputs(scores), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"backbone": "tree"}])
+@pytest.mark.parametrize("hierarchy, most_labels", [(TREE, 1), (TREE, 2), (DAG, 2)])
+def test_predictions_from_the_kernels_are_those_of_forward(options, hierarchy, most_labels):
+    model = hr.fit(rows_for("linear", 120, 0, most_labels), hierarchy=hierarchy, **options)
+    texts = ["", "kitchen insulin jack", *rows_for("linear", 30, 1, 2)["text"]]
+    probs = model(model.prepare(texts)).detach()
+
+    [found] = Predictor(model).in_batches(accept(model, texts))
+    torch.testing.assert_close(found.dense().marginals, model.marginals(probs), atol=1e-4, rtol=0)
+    for miss_cost, rule in itertools.product([0.1, 1, 30], [None, "hirom", "non_empty", "leaf"]):
+        expected = hierarchy.names_of(model.decode(probs, miss_cost, rule=rule), most_specific=True)
+        assert model.predict(texts, miss_cost=miss_cost, rule=rule) == expected

@@ -139,31 +139,51 @@ def one_path_rows(
 
 
 @kernel
-def one_path_among(
+def keep_one_path(
+    pred: np.ndarray,
     columns: np.ndarray,
     marginals: np.ndarray,
-    needs_path: np.ndarray,
     parents: np.ndarray,
     costs: np.ndarray,
     threshold: float,
-) -> np.ndarray:
-    """The same among listed labels, at one miss cost. Those above the threshold come first, in rising order."""
-    out = np.zeros(columns.shape, np.bool_)
-    for row in range(len(columns)):
-        places = np.flatnonzero(marginals[row] > threshold)
-        if needs_path[row] and not len(places):
-            out[row, marginals[row].argmax()] = True
-            continue
+    rounding: float,
+) -> None:
+    """The same among the labels above the threshold, which `pred` marks. `columns` may have one row for all."""
+    places = np.empty(pred.shape[1], np.int64)
+    labels = np.empty(pred.shape[1], np.int64)
+    above = np.empty(pred.shape[1], np.int64)
+    path_gains = np.empty(pred.shape[1] + 1)
+    path_gains[-1] = 0
 
-        labels = columns[row][places]
-        above = np.where(parents[labels] < 0, -1, np.searchsorted(labels, parents[labels]))
-        path_gains = np.zeros(len(places) + 1)
-        for own, label in enumerate(labels):
-            path_gains[own] = path_gains[above[own]] + costs[label] * (marginals[row, places[own]] - threshold)
+    for row in range(len(pred)):
+        size = likeliest = 0
+        best = -1
+        chance_of_empty = 1.0
+        for place, label in enumerate(columns[row % len(columns)]):
+            if label >= 0 and parents[label] < 0:
+                chance_of_empty -= marginals[row, place]
+                likeliest = place if marginals[row, place] > marginals[row, likeliest] else likeliest
+            if not pred[row, place]:
+                continue
 
-        best = path_gains[:-1].argmax() if len(places) else -1
+            pred[row, place] = False
+            places[size] = place
+            labels[size] = label
+            above[size] = position_among(labels, 0, size, parents[label]) if parents[label] >= 0 else -1
+            path_gains[size] = path_gains[above[size]] + costs[label] * (marginals[row, place] - threshold)
+            best = size if best < 0 or path_gains[size] > path_gains[best] else best
+            size += 1
+
+        pred[row, likeliest] = not size and chance_of_empty <= rounding
         while best >= 0:
-            out[row, places[best]] = True
+            pred[row, places[best]] = True
             best = above[best]
 
-    return out
+
+@kernel
+def position_among(labels: np.ndarray, first: int, last: int, label: int) -> int:
+    """Within a run of rising labels that has it. NumPy's own search takes seconds to compile."""
+    while last - first > 1:
+        middle = (first + last) // 2
+        first, last = (middle, last) if labels[middle] <= label else (first, middle)
+    return first

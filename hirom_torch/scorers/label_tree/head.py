@@ -93,14 +93,11 @@ class TreeHead(Head):
         self.weight = nn.Parameter(torch.zeros(LEVELS, len(START), TRAITS))
         self.weight.data[..., 0] = torch.tensor(START)
 
-        self.register_buffer("parent", torch.zeros(width, dtype=torch.int64))
-        self.register_buffer("node_of_label", torch.zeros(len(hierarchy), dtype=torch.int64))
-        self.register_buffer("traits", torch.zeros(width, TRAITS))
-        self.register_buffer("can_stop", torch.zeros(width + 1, dtype=torch.bool))
-        self.register_buffer("level", torch.zeros(width, dtype=torch.int64), persistent=False)
-        self.register_buffer(
-            "chains", torch.zeros(group_depth + 1, len(hierarchy), dtype=torch.int64), persistent=False
-        )
+        by_node = torch.zeros(width, dtype=torch.int64)
+        chains = torch.zeros(group_depth + 1, len(hierarchy), dtype=torch.int64)
+        self.keep(parent=by_node, node_of_label=chains[0].clone())
+        self.keep(traits=torch.zeros(width, TRAITS), can_stop=torch.zeros(width + 1, dtype=torch.bool))
+        self.keep(False, level=by_node.clone(), chains=chains)
         self.register_load_state_dict_post_hook(_index_nodes)
 
     def set_nodes(self, parent: np.ndarray, node_of_label: np.ndarray) -> None:

@@ -15,30 +15,31 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._util.checks import is_capturing
-from ..._util.jit import kernel
+from ..._util.jit import in_threads
 from ...batch import Batch
-from ...decoding import kernels
-from ...decoding.predictions import UNRANKED, DensePredictions, ListedPredictions, Predictions
-from ...heads.base import Head, HeldOut
-from ...heads.softmax import check_one_path
+from ...decoding.predictions import UNRANKED, Predictions
+from ...heads.base import Head, HeldOut, MarginalHead
 from ...hierarchy import Hierarchy
 from ..nodes import Nodes, Scores
-from .terms import compiled_outputs, node_traits, term_count, terms_of
+from . import compiled
+from .compiled import NEVER
+from .terms import ANCESTORS, node_traits, term_count, terms_of
 
 HIDDEN = 16  # units for each member
-NEVER = -1e4  # a logit whose probability is 0, and with which arithmetic stays finite
+CELLS_PER_THREAD = 4_000
 CALIBRATED_ENDINGS = 128  # of each row
 LOG_SLOPES = (-2.0, 2.0)
 SHIFTS = (-3.0, 3.0)
 
 
-class SharedHead(Head):
+class SharedHead(MarginalHead):
     """Its outputs are one for each node: an ending's logit, or a correction to an inner label's log-odds.
+
+    It computes on the host, where the scores are, and only its results go to the model's device.
 
     Args:
         members: Each was fitted without a share of the held-out rows, which can so judge it.
         sources: The number of scores that a node has.
-        lists_labels: Whether only each row's candidates have a probability above 0.
 
     Attributes:
         empty_logit: The logarithm of the weight of the outcome that no ending is on.
@@ -46,15 +47,12 @@ class SharedHead(Head):
         inner_trust: For an inner label, the weight of the log-odds that any ending below it is on.
     """
 
-    traits: Tensor
-
-    def __init__(self, hierarchy: Hierarchy, width: int, members: int, sources: int, lists_labels: bool) -> None:
+    def __init__(self, hierarchy: Hierarchy, width: int, members: int, sources: int) -> None:
         super().__init__(hierarchy, width, members)
-        self.config = {"sources": sources, "lists_labels": lists_labels}
-        self.lists_labels = lists_labels
+        self.config = {"sources": sources}
         self.nodes = Nodes(self.hierarchy)
         self.out_features = len(self.nodes)
-        self.register_buffer("traits", node_traits(self.nodes), persistent=False)
+        self.traits = node_traits(self.nodes)
 
         terms = term_count(sources)
         self.linear_weight = nn.Parameter(torch.zeros(members, terms))
@@ -68,40 +66,46 @@ class SharedHead(Head):
         return features
 
     def member_outputs(self, features: Any) -> Tensor:
-        weights = torch.cat([self.hidden_weight, self.linear_weight, self.inner_weight[None]]).float()
-        if is_capturing() or torch.is_grad_enabled() or not kernels.preferred_for(features.values):
-            outputs = self._outputs(features, weights)
+        if is_capturing() or torch.is_grad_enabled():
+            outputs = self._traced_outputs(features)
         else:
-            outputs = compiled_outputs(features, self.nodes, self.traits, weights, self.output_weight)
+            outputs = torch.from_numpy(self._compiled_outputs(features))
+        return outputs.transpose(0, 1).to(self.anchor.device)
 
-        if features.is_listed is not None:
-            outputs = outputs.masked_fill(~features.is_listed[:, None], NEVER)
-        return outputs.transpose(0, 1)
+    def marginals(self, outputs: Tensor) -> Tensor:
+        """Endings go together, so an inner label's own scores correct their sum."""
+        graph = self.nodes.graph
+        own = outputs.cpu()
+        endings, rates, factor = self.ending_probabilities(own.masked_fill(~self.nodes.is_ending[:-1], NEVER))
+        below = graph.sum_below(rates.index_select(-1, self.nodes.ending))
+        if self.is_exclusive:
+            return below.to(outputs.device)
 
-    def probs(self, outputs: Tensor) -> Tensor:
-        return self._conditional(self._probabilities(outputs, None)[0])
+        labels = len(self.hierarchy)
+        inner = _sigmoid(self.inner_trust.cpu() * log_odds(_at_least_one(below) * factor) + own[..., :labels])
+        marginals = torch.where(self.nodes.is_ending[:labels], endings[..., :labels], inner)
+        return graph.accumulate(marginals.clamp(max=1), torch.minimum).to(outputs.device)
 
-    def logits(self, outputs: Tensor) -> Tensor:
-        return self.probs(outputs).logit(eps=1e-7)
-
-    def predictions(self, features: Any, fold: Tensor | None, slope: Tensor, shift: Tensor) -> Predictions:
+    def predictions(self, scores: Scores, fold: Tensor | None, slope: Tensor, shift: Tensor) -> Predictions:
         """Under the model's calibration. They rank the endings by more than `probs` show."""
-        nodes = features.nodes
-        if nodes is not None:
-            slope, shift = (values[nodes.clamp(max=len(values) - 1)] for values in (slope, shift))
-        marginals, endings = self._probabilities(torch.addcmul(shift, self(features, fold), slope), nodes)
+        by_member = self._compiled_outputs(scores)
+        outputs = by_member.mean(1) if fold is None else by_member[np.arange(len(fold)), fold.cpu().numpy()]
 
-        if nodes is not None:
-            return self._as_listed(features, marginals, endings)
-        return DensePredictions(
-            self.hierarchy, self._conditional(marginals), endings.index_select(-1, self.nodes.ending)
-        )
+        nodes = self._nodes_of(scores)
+        calibrated = outputs * _array(slope).take(nodes, mode="clip") + _array(shift).take(nodes, mode="clip")
+        return self._predictions(calibrated, scores, float(self.inner_trust))
+
+    def any_below(self, scores: Scores, fold: Tensor) -> Tensor:
+        """The probability that any ending at or below each label is on, before the label's own scores correct it."""
+        outputs = self(scores, fold).cpu() * scores.at_nodes(self.nodes.is_ending)
+        marginals = self._predictions(outputs.numpy(), scores, inner_trust=1.0).marginals
+        return F.pad(marginals, (0, outputs.shape[1] - marginals.shape[1]))
 
     def held_out(self, batch: Batch, unknown_below: bool) -> HeldOut:
         """Of each row's likeliest endings."""
         features = batch.inputs.features
         node_target = self.nodes.target(batch.target)
-        logits = self(features, batch.fold).masked_fill(~features.at_nodes(self.nodes.is_ending), NEVER)
+        logits = self(features, batch.fold).cpu().masked_fill(~features.at_nodes(self.nodes.is_ending), NEVER)
         logits = F.pad(logits, (0, max(0, CALIBRATED_ENDINGS - logits.shape[1])), value=NEVER)
         logits, places = logits.topk(CALIBRATED_ENDINGS)
 
@@ -114,7 +118,7 @@ class SharedHead(Head):
             logits, order = logits.sort(descending=True)
             places = places.gather(1, order)
             known = None if known is None else known.gather(1, order)
-        return HeldOut(logits, at_places(node_target), known, batch.weights)  # type: ignore[arg-type]
+        return HeldOut(logits, at_places(node_target), known, batch.weights.cpu())  # type: ignore[union-attr]
 
     def fit_calibration(self, held_out: Sequence[HeldOut]) -> tuple[Tensor, Tensor]:
         slope, shift = match_confidence(held_out, lambda logits: self.ending_probabilities(logits)[0])
@@ -126,63 +130,57 @@ class SharedHead(Head):
         rates = torch.where(logits < -15, logits.clamp(max=0).exp(), F.softplus(logits))
         total = rates.sum(-1, keepdim=True)
 
-        factor = 1 / (_at_least_one(total) + (self.empty_logit - total).exp()).clamp(min=1e-30)
+        factor = 1 / (_at_least_one(total) + (self.empty_logit.cpu() - total).exp()).clamp(min=1e-30)
         return _at_least_one(rates) * factor, rates, factor
 
-    def from_endings(self, outputs: Tensor, nodes: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The probability that any ending at or below each node is on, and that of each ending."""
-        endings, rates, factor = self.ending_probabilities(outputs.masked_fill(~self._is_ending(nodes), NEVER))
-        return _at_least_one(self._sum_below(rates, nodes)) * factor, endings
+    def _weights(self) -> Tensor:
+        return torch.cat([self.hidden_weight, self.linear_weight, self.inner_weight[None]]).cpu().float()
 
-    def _outputs(self, scores: Scores, weights: Tensor) -> Tensor:
+    def _traced_outputs(self, scores: Scores) -> Tensor:
         terms = terms_of(scores, self.nodes, self.traits)
-        hidden, linear, inner = (weights @ terms).split([len(self.hidden_weight), self.members, 1], dim=1)
+        hidden, linear, inner = (self._weights() @ terms).split([len(self.hidden_weight), self.members, 1], dim=1)
 
         by_member = hidden.relu().unflatten(1, (self.members, HIDDEN))
-        logits = linear + (self.output_weight.float()[:, None] @ by_member)[:, :, 0]
+        logits = linear + (self.output_weight.cpu().float()[:, None] @ by_member)[:, :, 0]
 
-        return torch.where(scores.at_nodes(self.nodes.is_ending)[:, None], logits, inner)
+        outputs = torch.where(scores.at_nodes(self.nodes.is_ending)[:, None], logits, inner)
+        return outputs if scores.is_listed is None else outputs.masked_fill(~scores.is_listed[:, None], NEVER)
 
-    def _probabilities(self, outputs: Tensor, nodes: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The marginals and the endings. Endings go together, so an inner label's own scores correct their sum."""
-        any_below, endings = self.from_endings(outputs, nodes)
-        inner = _sigmoid(self.inner_trust * log_odds(any_below) + outputs)
-        return torch.where(self._is_ending(nodes), endings, inner), endings
+    def _compiled_outputs(self, scores: Scores) -> np.ndarray:
+        is_listed = None if scores.is_listed is None else scores.is_listed.numpy()[:, None]
+        values = np.ascontiguousarray(_array(scores.values) if is_listed is None else _array(scores.values) * is_listed)
+        nodes = self._nodes_of(scores)
 
-    def _conditional(self, marginals: Tensor) -> Tensor:
+        tables = (self.nodes.parent.numpy(), self.traits.numpy(), self.nodes.is_ending.numpy())
+        weights = (_array(self._weights()).T.copy(), _array(self.output_weight))
+        shared = (*tables, min(ANCESTORS, self.hierarchy.depth), *weights)
+        out = np.empty((len(values), self.members, values.shape[2]), np.float32)
+
+        def work(rows: slice) -> None:
+            compiled.member_outputs(values[rows], nodes if len(nodes) == 1 else nodes[rows], *shared, out[rows])
+
+        in_threads(work, len(out), min(torch.get_num_threads(), out[:, 0].size // CELLS_PER_THREAD))
+        return out if is_listed is None else np.where(is_listed, out, np.float32(NEVER))
+
+    def _predictions(self, outputs: np.ndarray, scores: Scores, inner_trust: float) -> Predictions:
+        nodes = self._nodes_of(scores)
         labels = len(self.hierarchy)
-        capped = self.graph.accumulate(marginals[..., :labels].clamp(max=1), torch.minimum)
-        parents = F.pad(capped, (0, 1), value=1.0).index_select(-1, self.nodes.parent[:labels].clamp(max=labels))
-        return (capped / parents.clamp(min=1e-30)).clamp(max=1)
+        width = labels if scores.nodes is None else nodes.shape[1]
+        marginals, specific = np.zeros((2, len(outputs), width), np.float32)
 
-    def _as_listed(self, scores: Scores, marginals: Tensor, endings: Tensor) -> ListedPredictions:
-        assert scores.nodes is not None and scores.above is not None
-        is_label = scores.nodes < len(self.hierarchy)
-        capped = self._along_lineages(marginals.clamp(max=1), scores.nodes, upwards=False)
+        tables = (self.nodes.label.numpy(), self.nodes.is_ending.numpy(), self.hierarchy.structure)
+        settings = (self.is_exclusive, float(self.empty_logit), inner_trust)
+        compiled.probabilities(outputs, nodes, *tables, *settings, marginals, specific)
 
-        from_stops = F.pad(torch.zeros_like(endings), (0, 1)).scatter_add_(1, scores.above, endings * ~is_label)
-        specific = (endings + from_stops[:, :-1]).masked_fill(~is_label, UNRANKED)
+        found = {"marginals": marginals, "specific": specific}
+        if scores.nodes is not None:
+            specific[nodes >= labels] = UNRANKED
+            found["columns"] = np.where(nodes < labels, nodes, -1)
+        return Predictions(self.hierarchy, **{name: torch.from_numpy(array) for name, array in found.items()})
 
-        needs_path = torch.full((len(capped),), self.is_exclusive and float(self.empty_logit) <= NEVER)
-        return ListedPredictions(
-            self.hierarchy, torch.where(is_label, scores.nodes, -1), capped * is_label, specific, needs_path
-        )
-
-    def _is_ending(self, nodes: Tensor | None) -> Tensor:
-        return self.nodes.is_ending[:-1] if nodes is None else self.nodes.is_ending[nodes]
-
-    def _sum_below(self, values: Tensor, nodes: Tensor | None) -> Tensor:
-        if nodes is not None:
-            return self._along_lineages(values, nodes, upwards=True)
-
-        of_labels = self.graph.sum_below(values.index_select(-1, self.nodes.ending))
-        return torch.cat([of_labels, values[..., len(self.hierarchy) :]], dim=-1)
-
-    def _along_lineages(self, values: Tensor, nodes: Tensor, upwards: bool) -> Tensor:
-        lineages = self.nodes.lineages
-        return torch.from_numpy(
-            _along_lineages(values.numpy(), nodes.numpy(), lineages.indptr, lineages.indices, upwards)
-        )
+    def _nodes_of(self, scores: Scores) -> np.ndarray:
+        """All nodes are one case of candidates."""
+        return np.arange(len(self.nodes))[None] if scores.nodes is None else scores.nodes.numpy()
 
 
 class ExclusiveSharedHead(SharedHead):
@@ -191,16 +189,9 @@ class ExclusiveSharedHead(SharedHead):
     is_exclusive = True
 
     def ending_probabilities(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        empty = self.empty_logit.to(logits.dtype).expand(*logits.shape[:-1], 1)
+        empty = self.empty_logit.to(logits).expand(*logits.shape[:-1], 1)
         endings = torch.cat([logits, empty], dim=-1).softmax(-1)[..., :-1]
         return endings, endings, torch.ones_like(empty)
-
-    def check_target(self, target: Tensor) -> None:
-        check_one_path(target, self.graph_for(target), self.hierarchy)
-
-    def _probabilities(self, outputs: Tensor, nodes: Tensor | None) -> tuple[Tensor, Tensor]:
-        endings, *_ = self.ending_probabilities(outputs.masked_fill(~self._is_ending(nodes), NEVER))
-        return self._sum_below(endings, nodes), endings
 
 
 HEADS: dict[str, type[Head]] = {"shared": SharedHead, "exclusive_shared": ExclusiveSharedHead}
@@ -221,25 +212,8 @@ def _at_least_one(rates: Tensor) -> Tensor:
     return 2 * half / (1 + half)
 
 
-@kernel
-def _along_lineages(
-    values: np.ndarray, nodes: np.ndarray, starts: np.ndarray, lineages: np.ndarray, upwards: bool
-) -> np.ndarray:
-    """Add each listed node's value to its ancestors'; or, downwards, cap it at the least of theirs."""
-    out = np.zeros_like(values) if upwards else values.copy()
-    for row in range(len(nodes)):
-        for place, node in enumerate(nodes[row]):
-            if node == len(starts) - 1:
-                break
-
-            for ancestor in lineages[starts[node] : starts[node + 1]]:
-                above = np.searchsorted(nodes[row], ancestor)
-                if upwards:
-                    out[row, above] += values[row, place]
-                else:
-                    out[row, place] = min(out[row, place], values[row, above])
-
-    return out
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.float().numpy(force=True)
 
 
 def match_confidence(held_out: Sequence[HeldOut], probabilities: Callable[[Tensor], Tensor]) -> tuple[float, float]:

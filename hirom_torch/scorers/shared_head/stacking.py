@@ -346,7 +346,7 @@ def _inner_cells(head: SharedHead, batches: Sequence[Batch], unknown_below: bool
 
     found = []
     for scores, truth, unknown, is_marked, group, _, row_weights in _pieces(head, batches, unknown_below):
-        any_below, _ = head.from_endings(head(scores, group % head.members), scores.nodes)
+        any_below = head.any_below(scores, group % head.members)
         interest = (torch.maximum(any_below, truth.float()).sqrt() + 0.01) * (
             _counted(scores, is_inner) & ~unknown & ~is_marked
         )
