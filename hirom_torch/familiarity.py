@@ -71,13 +71,9 @@ class Familiarity:
         sums = self.sums(self.signals(head, features, inputs), inputs)
         return self.reference.searchsorted(sums + 1e-4, side="right") / len(self.reference)
 
-    def including(self, rows: Rows, groups: np.ndarray, points: Tensor | None) -> "Familiarity":
+    def including(self, rows: Rows, new_words: np.ndarray, points: Tensor | None) -> "Familiarity":
         """With the words, the ranges and the centres of more training rows."""
-        words = self.words
-        if kind_of(rows.schema).reads_text(rows.schema):
-            new = shared_words(rows, groups, FEWEST_GROUPS)
-            words = np.union1d(words, new[new < len(self._is_known)]) if len(words) else new
-
+        words = np.union1d(self.words, new_words[new_words < len(self._is_known)]) if len(self.words) else new_words
         return replace(self.with_centres(points), words=words, ranges=_widened(self.ranges, rows))
 
     def with_centres(self, points: Tensor | None) -> "Familiarity":
@@ -129,13 +125,15 @@ def word_hashes(texts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return buckets, np.repeat(np.arange(len(texts)), np.diff(starts))
 
 
-def shared_words(rows: Rows, groups: np.ndarray, fewest: int) -> np.ndarray:
-    """The hashes of those that so many groups of rows have."""
-    words, owners = word_hashes(texts_in(rows.inputs)[:MOST_TEXTS])
-    pairs = np.unique(words.astype(np.int64) * len(groups) + groups[owners])
+def shared_words(rows: Rows, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The hashes of those that several groups of rows have, and how many groups have each."""
+    if not kind_of(rows.schema).reads_text(rows.schema):
+        return np.zeros(0, np.int32), np.zeros(0, int)
 
-    distinct, counts = np.unique(pairs // len(groups), return_counts=True)
-    return distinct[counts >= fewest].astype(np.int32)
+    words, owners = word_hashes(texts_in(rows.inputs)[:MOST_TEXTS])
+    pairs = np.sort(words.astype(np.int64) * len(groups) + groups[owners])
+    counts = np.bincount(pairs[np.diff(pairs, prepend=-1) > 0] // len(groups))
+    return np.flatnonzero(counts >= FEWEST_GROUPS).astype(np.int32), counts[counts >= FEWEST_GROUPS]
 
 
 def as_table(words: np.ndarray) -> np.ndarray:

@@ -267,11 +267,9 @@ def fit_familiarity(
     is_reference = np.unique(rows.groups, return_inverse=True)[1] % 2 == 1
     if points is not None and is_halved:
         points = points[~is_reference[point_rows]]
-    familiarity = Familiarity(sources, is_angular, {}).including(rows.train, rows.groups, points)
-
-    known_words = None
-    if len(familiarity.words) and not rows.val:
-        known_words = as_table(shared_words(rows.train, rows.groups, FEWEST_GROUPS + 1))
+    words, groups_with = shared_words(rows.train, rows.groups)
+    familiarity = Familiarity(sources, is_angular, {}).including(rows.train, words, points)
+    known_words = as_table(words[groups_with > FEWEST_GROUPS]) if len(words) and not rows.val else None
 
     source = rows.val or rows.train
     numbers = np.concatenate([batch.inputs.row.numpy() for batch in held_out])

@@ -15,6 +15,7 @@ from .._util.progress import log
 from ..data.label_tables import read_label_costs
 from ..data.provenance import Provenance
 from ..errors import InputError, some
+from ..familiarity import shared_words
 from ..given_scores import from_scores
 from ..inputs.fit_rows import TrainingRows
 from ..model import HierarchicalClassifier
@@ -149,7 +150,7 @@ def _calibrate(learned: Learned, rows: TrainingRows, plan: Plan, warm_start: War
         model.familiarity = fit_familiarity(model, alone, learned.points, learned.point_rows, rows)
     elif earlier and (familiarity := earlier.model.familiarity):
         points = learned.points if len(familiarity.centres) else None
-        model.familiarity = familiarity.including(rows.train, rows.groups, points)
+        model.familiarity = familiarity.including(rows.train, shared_words(rows.train, rows.groups)[0], points)
     if earlier and not earlier.has_all_rows and earlier.model.rule == "hirom" and not model.exclusive:
         model.rule = "hirom"  # the earlier rows could be empty
 

@@ -164,3 +164,30 @@ class SparseKind(InputKind):
 
     def select(self, frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
         return frame
+
+
+@kernel
+def compacted(
+    rows: np.ndarray, starts: np.ndarray, features: np.ndarray, values: np.ndarray, number: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Some rows of a CSR matrix, with only the features that they use, and those. `number` is -1 throughout."""
+    own_starts = np.zeros(len(rows) + 1, np.int64)
+    own_starts[1:] = np.cumsum(starts[rows + 1] - starts[rows])
+    own_features = np.empty(own_starts[-1], np.uint32)
+    own_values = np.empty(own_starts[-1], np.float32)
+    used = np.empty(min(own_starts[-1], len(number)), np.int32)
+
+    count = size = 0
+    for row in rows:
+        for entry in range(starts[row], starts[row + 1]):
+            feature = np.uint32(features[entry])
+            if number[feature] < 0:
+                number[feature] = count
+                used[count] = feature
+                count += 1
+            own_features[size] = number[feature]
+            own_values[size] = values[entry]
+            size += 1
+
+    number[used[:count]] = -1
+    return own_starts, own_features, own_values, used[:count]

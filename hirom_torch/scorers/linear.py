@@ -13,10 +13,13 @@ from ..inputs.bags import as_bags
 from .base import Changes, Features, Fold, Prior, Problem, Scorer
 from .nodes import Nodes
 from .sparse_weights import SparseWeights
-from .svm_solver import BIAS_FEATURE, PASSES, Svms, duals_by_gram, fit_svms
+from .svm_solver import BIAS_FEATURE, BLOCK, Block, Settings, Svms, duals_by_gram, fit_svms
 
 NAME_WEIGHT = 2.0  # a row that is just a label's name starts on the margin of that label's rows
+PASSES = 5  # more changed no validation score
 PASSES_OF_UPDATE = 1
+SMALLEST_WEIGHT = 0.01  # dropping those below leaves a sixth of the weights, and the same validation scores
+SHARE_OF_LARGEST = 0.15
 USUAL_FEATURES = 2_000
 USUAL_COPIES = 100
 
@@ -97,13 +100,14 @@ class Linear(Scorer):
         if with_usual:
             x = scipy.sparse.vstack([x, *[self.usual_row.matrix().T] * USUAL_COPIES], format="csr")
 
-        target, unknown = (
-            None if sets is None else sets.tocsc()[:, nodes] for sets in (problem.target, problem.unknown)
-        )
-        for sets in (target, unknown):
-            if sets is not None:
-                sets.resize((x.shape[0], len(nodes)))
-        return fit_svms(x, target, costs, start, passes, unknown)
+        nothing = scipy.sparse.csr_array(problem.target.shape, dtype=bool)
+        both = (problem.target, nothing if problem.unknown is None else problem.unknown)
+        target, unknown = (sets.tocsc()[:, nodes] for sets in both)
+        unknown.resize((x.shape[0], len(nodes)))
+
+        size = min(BLOCK, len(nodes) // torch.get_num_threads() + 1)
+        blocks = [Block(None, first, min(first + size, len(nodes))) for first in range(0, len(nodes), size)]
+        return fit_svms(x, target, unknown, costs, blocks, Settings(passes, SMALLEST_WEIGHT, SHARE_OF_LARGEST), start)
 
     def _store(self, problem: Problem, blocks: list[Svms], column_of_node: np.ndarray) -> None:
         """A last column of zeros serves the nodes that have no SVM."""

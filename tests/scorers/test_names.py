@@ -11,7 +11,7 @@ import hirom_torch as hr
 from hirom_torch.inputs.bags import as_bags
 from hirom_torch.inputs.hashing import BUCKETS, hash_ngrams
 from hirom_torch.scorers.sparse_weights import SparseWeights
-from hirom_torch.scorers.svm_solver import Svms, fit_svms
+from hirom_torch.scorers.svm_solver import Block, Settings, fit_svms
 
 from .. import samples
 from ..samples import hirom
@@ -141,9 +141,10 @@ def test_svms_rank_like_scikit_learns():
     svms = fit_svms(
         scipy.sparse.csr_array(x),
         scipy.sparse.csc_array(target),
+        scipy.sparse.csc_array(target.shape, dtype=bool),
         np.full(600, 0.3),
-        Svms(scipy.sparse.csr_array((10, 3)), np.zeros(3)),
-        passes=30,
+        [Block(None, 0, 3)],
+        Settings(passes=30, smallest=0.01, share_of_largest=0.15),
     )
     for column in range(3):
         expected = LinearSVC(C=0.3).fit(x, target[:, column]).decision_function(x)

@@ -19,10 +19,9 @@ from ...data.labels import (
     parse_labels,
     require_label_columns,
     table_labels,
-    unknown_labels,
 )
 from ...data.options import ReadOptions
-from ...data.reviews import review_of, with_reviews_applied
+from ...data.reviews import with_reviews_applied
 from ...data.rows import Rows, Schema, object_array, row_numbers
 from ...data.targets import encode_targets
 from ...errors import InputError
@@ -74,14 +73,10 @@ def make_rows(
         schema = _schema_of(frame, names, options)
         schema = replace(schema, decimal=options.decimal or decimal_of(frame, schema))
 
-    chunk = Chunk(frame, places, schema.decimal)
-    rows = replace(table_rows(chunk, names, schema, options, SOURCE), ids=row_numbers(count), is_numbered=True)
+    label_columns = require_label_columns(frame, options, SOURCE) if labels is None else []
+    rows = table_rows(Chunk(frame, places, schema.decimal), label_columns, schema, options, SOURCE)
     require_input(kind_of(schema).lacks_input(rows.inputs, schema))
-    if labels is not None:
-        return rows
-
-    unknown = unknown_labels(chunk, require_label_columns(frame, options, SOURCE), options)
-    return with_reviews_applied(replace(rows, review=review_of(chunk, names, options), unknown=unknown))
+    return with_reviews_applied(replace(rows, labels=names, ids=row_numbers(count), is_numbered=True))
 
 
 def _own_labels(inputs: Any, places: list[str], options: ReadOptions) -> list[list[str]]:

@@ -61,11 +61,8 @@ def read_table(path: PathLike, options: ReadOptions, schema: Schema | None, labe
         schema = replace(schema, decimal=options.decimal or decimal) if is_first else schema
         chunk = chunk._replace(likely_decimal=decimal or chunk.likely_decimal)
 
-        labels: list[Any] = table_labels(chunk, label_columns, options) if has_labels else [None] * len(frame)
-        rows = table_rows(chunk, labels, schema, options, path)
-        review = review_of(chunk, labels, options) if has_labels else None
-        unknown = unknown_labels(chunk, label_columns, options) if has_labels else None
-        rows = replace(rows, review=review, unknown=unknown) if labelled else replace(rows, cells=frame)
+        rows = table_rows(chunk, label_columns if has_labels else [], schema, options, path)
+        rows = rows if labelled else replace(rows, cells=frame)
 
         if has_labels and len(kept := chunk.having(label_columns)) < len(rows):
             unlabelled += len(rows) - len(kept)
@@ -106,7 +103,9 @@ def infer_schema(frame: pd.DataFrame, label_columns: list[str], options: ReadOpt
     return replace(schema, left_out=left_out | unused | schema.left_out)
 
 
-def table_rows(chunk: Chunk, labels: list[Any], schema: Schema, options: ReadOptions, source: object) -> Rows:
+def table_rows(chunk: Chunk, label_columns: list[str], schema: Schema, options: ReadOptions, source: object) -> Rows:
+    """For a file's chunk and for a DataFrame alike."""
+    labels: list[Any] = table_labels(chunk, label_columns, options) if label_columns else [None] * len(chunk.frame)
     inputs = kind_of(schema).from_table(chunk, schema, options, source)
     id_column = find_column(options.id_column or "id", chunk.frame)
     if id_column is None:
@@ -115,6 +114,9 @@ def table_rows(chunk: Chunk, labels: list[Any], schema: Schema, options: ReadOpt
         ids = [unescaped(cell_text(cell)) for cell in chunk.frame[id_column].tolist()]
 
     rows = Rows(schema, inputs, labels, ids, chunk.places, is_numbered=id_column is None)
+    if label_columns:
+        rows.review = review_of(chunk, labels, options)
+        rows.unknown = unknown_labels(chunk, label_columns, options)
     return replace(rows, groups=group_names(chunk.frame, options), weights=row_weights(chunk, options))
 
 

@@ -1,6 +1,6 @@
 """The label tree as a scorer. Its time follows the true labels, and not all labels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -15,15 +15,17 @@ from ...batch import as_evidence
 from ...inputs.bags import as_bags
 from ..base import LOG_ODDS_RANGE, Cells, Changes, Features, Fold, Prior, Problem, Scorer, as_score
 from ..nodes import Nodes
-from ..svm_solver import Svms
+from ..svm_solver import BLOCK, Block, Settings, Svms, fit_svms
 from .descent import score_families
-from .families import fit_families
 from .head import TreeHead, TreeScores
 from .nodes import TreeNodes, build_nodes, moved_nodes, profiles
 
 LISTED = 30  # labels a row, and four for each that a training row has
 WEIGHED_ROWS = 500  # at a time
 MOST_WEIGHED_CELLS = 2_000_000
+COST = 0.5
+PASSES = 3
+SHARE_OF_LARGEST = 0.4
 
 # The least weight that is kept, in units of a typical feature's value. On validation texts, keeping three times as
 # many gained .002. A sequence's evidence is spread over many k-mers, and a text's limit lost it .03 of Fmax.
@@ -140,10 +142,10 @@ class LabelTree(Scorer):
         unknown = self._unknown_nodes(problem)
         unknown.resize(node_target.shape)
 
-        svms = fit_families(
-            x, node_target, self.head.child_start, smallest, row_weights, unknown, problem.unknown_below, start
-        )
-        self.scores = TreeScores(*svms)
+        settings = Settings(PASSES, smallest * (x.shape[0] / x.nnz) ** 0.5, SHARE_OF_LARGEST)
+        rows_of = node_target.tocsc()
+        blocks = list(_blocks(rows_of, self.head.child_start, problem.unknown_below))
+        self.scores = TreeScores(*fit_svms(x, rows_of, unknown.tocsc(), COST * row_weights, blocks, settings, start))
 
     def _unknown_nodes(self, problem: Problem) -> scipy.sparse.csr_array:
         """A group is not known if one of its members is not, unless another is on."""
@@ -171,6 +173,18 @@ class LabelTree(Scorer):
             parts.append((families, scores, evidence[start + row] * torch.from_numpy(is_known)))
 
         self.head.fit_weights(parts)
+
+
+def _blocks(rows_of: scipy.sparse.csc_array, child_start: np.ndarray, unknown_below: bool) -> Iterator[Block]:
+    """Each node learns from the rows that have its parent, so time follows the cells of the masked loss."""
+    for parent in (np.flatnonzero(np.diff(child_start)) - 1).tolist():
+        first, last = child_start[parent + 1 : parent + 3].tolist()
+        rows = None if parent < 0 else rows_of.indices[slice(*rows_of.indptr[parent : parent + 2])]
+        if unknown_below and parent >= 0:  # only the rows that go on below the parent
+            rows = np.unique(rows_of.indices[rows_of.indptr[first] : rows_of.indptr[last]])
+
+        size = last - first if last - first <= 2 * BLOCK and parent >= 0 else -(-(last - first) // 2)
+        yield from (Block(rows, start, min(start + size, last)) for start in range(first, last, size))
 
 
 def _with_names(problem: Problem, is_wanted: np.ndarray | None = None) -> tuple[Any, scipy.sparse.csr_array]:
