@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.data._utils.collate import default_collate, default_collate_fn_map
 
-from ._util.checks import as_tensor, check_range, check_same_shape, check_sets
+from ._util.checks import as_tensor, can_look_at, check_range, check_same_shape, check_sets, check_width
 from .errors import InputError, some
+from .functional import SOFT_ROUNDING
 from .hierarchy import Hierarchy
 from .hierarchy.counts import check_sparse_closed
 
@@ -28,7 +29,7 @@ class Batch(NamedTuple):
 
     Attributes:
         inputs: What the backbone takes.
-        target: Closed label sets of shape (rows, labels), dense or sparse.
+        target: Closed label sets of shape (rows, labels), dense or sparse. In training, also means of them.
         weights: Each row's weight in the loss and in the scores, of shape (rows,).
         fold: For each row, the ensemble member that does not learn from it, and alone predicts it in validation.
         known: Of the target's shape. Cells where it is False teach nothing, and count in no score.
@@ -63,10 +64,10 @@ class Precomputed(NamedTuple):
     group: Tensor | None = None
 
 
-def as_batch(batch: Any, labels: int) -> Batch:
-    """A checked `Batch` with a dense bool target."""
+def as_batch(batch: Any, labels: int, can_be_soft: bool = False) -> Batch:
+    """A checked `Batch` with a dense target."""
     batch = _named(batch)
-    target = check_target(batch.target, labels)
+    target = check_target(batch.target, labels, can_be_soft and batch.known is None)
     return _with_checked_extras(batch._replace(target=target), target)
 
 
@@ -154,7 +155,8 @@ def _first_key(batch: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
     return next((key for key in keys if key in batch), None)
 
 
-def check_target(target: Any, labels: int) -> Tensor:
+def check_target(target: Any, labels: int, can_be_soft: bool = False) -> Tensor:
+    """Label sets are bool. A soft target is a weighted mean of them, and stays floats."""
     if scipy.sparse.issparse(target):
         target = target.toarray()
     elif isinstance(target, Tensor):
@@ -165,6 +167,10 @@ def check_target(target: Any, labels: int) -> Tensor:
             f"target must have shape (rows, {labels}), one column per label; found {tuple(target.shape)}. "
             "For class numbers, take the rows of hierarchy.encode(class_names) at those numbers"
         )
+
+    target = check_width(target, "target", labels)
+    if can_be_soft and target.is_floating_point() and not (can_look_at(target) and (target == target.bool()).all()):
+        return check_range(target.float(), "target", 0, 1 + SOFT_ROUNDING, "lie in [0, 1]")
     return check_sets(target, "target", labels)
 
 

@@ -13,6 +13,7 @@ from .hierarchy import Hierarchy
 from .hierarchy.passes import LabelGraph, graph_of
 
 Reduction = Literal["mean", "sum", "none"]
+SOFT_ROUNDING = 1e-4  # by which a soft target may pass its parent's, or 1
 
 
 class LossParts(NamedTuple):
@@ -71,26 +72,35 @@ def masked_loss(logits: Tensor, target: Tensor, hierarchy: Hierarchy, reduction:
 
 
 def check_closed(target: Tensor, graph: LabelGraph) -> None:
-    if can_look_at(target) and (orphans := graph.orphans(target)).any():
-        place = orphans.nonzero()[0].tolist()
+    """It looks only at the labels that some row has, which in a large hierarchy are few."""
+    if not can_look_at(target):
+        return
+
+    rows = target.reshape(-1, target.shape[-1])
+    edges = rows.any(0).index_select(0, graph.edge_child).nonzero()[:, 0]
+    children = graph.edge_child[edges]
+    is_orphan = rows[:, children] > rows[:, graph.edge_parent[edges]] + SOFT_ROUNDING
+    if is_orphan.any():
+        row, edge = is_orphan.nonzero()[0].tolist()
+        place = [row, int(children[edge])]
         raise InputError(f"target has a label without its parents at {place}; hierarchy.encode adds them")
 
 
-def masked_cross_entropy(logits: Tensor, target: Tensor, mask: Tensor, weights: Tensor | None = None) -> Tensor:
-    """Per row, with optional `weights` per label. `logits` may have a leading dimension that `target` lacks."""
-    # Cells are selected, never multiplied by the mask: an infinite loss times zero is NaN.
+def masked_cross_entropy(logits: Tensor, target: Tensor, mask: Tensor) -> Tensor:
+    """Per row. `logits` may have a leading dimension that `target` lacks. A soft target has a soft mask."""
+    # Cells are selected, never only multiplied by the mask: an infinite loss times zero is NaN.
+    if target.is_floating_point():
+        shares = [(target, -logits), (mask.to(target.dtype) - target, logits)]
+        return torch.stack([share * F.softplus(own.where(share > 0, 0)) for share, own in shares]).sum((0, -1))
     if is_capturing() or not logits.is_cpu:
-        losses = F.softplus(torch.where(mask, torch.where(target, -logits, logits), -torch.inf))
-        return (losses if weights is None else losses * weights).sum(-1)
+        return F.softplus(torch.where(mask, torch.where(target, -logits, logits), -torch.inf)).sum(-1)
 
-    labels = target.shape[-1]
     cells = mask.flatten().nonzero()[:, 0]  # in a large hierarchy these are few
     leading = logits.shape[: logits.ndim - target.ndim]
     picked = logits.reshape(*leading, target.numel()).index_select(-1, cells)
 
     losses = F.softplus(picked * (1 - 2 * target.flatten()[cells].to(picked.dtype)))
-    losses = losses if weights is None else losses * weights[cells % labels]
-    totals = losses.new_zeros(*leading, target.shape[:-1].numel()).index_add(-1, cells // labels, losses)
+    totals = losses.new_zeros(*leading, target.shape[:-1].numel()).index_add(-1, cells // target.shape[-1], losses)
     return totals.reshape(logits.shape[:-1])
 
 

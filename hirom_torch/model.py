@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from . import backbones
 from ._util.checks import check_probabilities, checks_on_host_only
 from ._util.devices import full_precision, map_tensors, to_device
-from ._util.fixed import Fixed
 from .batch import Precomputed, both_known, check_known, check_weights
 from .costs import PerLabel, check_miss_cost, per_label
 from .decoding import decode, default_rule
@@ -25,9 +24,10 @@ from .errors import InputError
 from .heads import Head, HeadChoice, make_head
 from .hierarchy import Hierarchy
 from .hierarchy.passes import graph_of
+from .training_tools import TrainableModule
 
 
-class HierarchicalClassifier(Fixed):
+class HierarchicalClassifier(TrainableModule):
     """Maps inputs to each label's probability given its parents, and those to label sets.
 
     Args:
@@ -41,7 +41,7 @@ class HierarchicalClassifier(Fixed):
         exclusive: Whether each row has one path, for which the default head is a softmax.
         members: How many members' features the backbone returns side by side. Default: 1, or that of an `MLP`.
         prepare: In place of `preprocessor`, a function from a list of texts, images or records to what the backbone
-            takes. Default: the backbone's own `prepare`, or the tokenizer or processor of a Hugging Face model.
+            takes, or a Hugging Face tokenizer. Default: the backbone's own `prepare`, or what its checkpoint has.
 
     Attributes:
         miss_cost: The default. Set it to a dictionary or a vector to give labels their own, as `label_miss_costs`.
@@ -58,7 +58,7 @@ class HierarchicalClassifier(Fixed):
 
     >>> own = hr.HierarchicalClassifier(torch.nn.Linear(8, 16), h)
     >>> x = torch.randn(1, 8)
-    >>> own.loss(x, target).backward()
+    >>> own(x, target)["loss"].backward()
     >>> own.decode(own(x), miss_cost=5).shape
     torch.Size([1, 4])
     """
@@ -85,6 +85,7 @@ class HierarchicalClassifier(Fixed):
     ) -> None:
         super().__init__()
         self.backbone = backbone
+        self._note_backbone_tables()
         self.width = int(width or backbones.output_width(backbone))
         self.unknown_below = bool(unknown_below)
 
@@ -125,18 +126,23 @@ class HierarchicalClassifier(Fixed):
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
         pixel_values: Tensor | None = None,
+        *,
+        weights: Tensor | None = None,
+        known: Tensor | None = None,
     ) -> Any:
-        """Each label's probability given its parents.
+        """Each label's probability given its parents; and with a target, the loss.
 
         Args:
             x: What the backbone takes.
-            labels: With the arguments that follow it, what the `Trainer` of transformers passes: closed label sets.
+            labels: The target, as in `loss`. It has the name that the `Trainer` of transformers passes it by.
             input_ids: With `attention_mask` and `token_type_ids`, a tokenizer's tensors in place of `x`.
             pixel_values: An image processor's tensor in place of `x`.
+            weights: As in `loss`.
+            known: As in `loss`.
 
         Returns:
-            Calibrated `probs` of shape (..., labels), in float32 or wider. For the `Trainer`'s arguments, a dictionary
-            of `probs` and, if there are `labels`, the `loss`.
+            Calibrated `probs` of shape (..., labels), in float32 or wider. With `labels`, or with a tokenizer's or a
+            processor's tensors, a dictionary of the `loss`, if there is one, and `probs`.
         """
         if x is not None and labels is None:
             return self.head.probs(self.calibrated(self.outputs(x)))
@@ -145,28 +151,31 @@ class HierarchicalClassifier(Fixed):
         tokens = {name: tensor for name, tensor in tokens.items() if tensor is not None}
         features = Precomputed(self.features(next((own for own in (x, pixel_values) if own is not None), tokens)))
 
-        found = {} if labels is None else {"loss": self.loss(features, labels)}
+        found = {} if labels is None else {"loss": self.loss(features, labels, weights, known)}
         return found | {"probs": self.head.probs(self.calibrated(self.outputs(features)))}
 
     def loss(self, x: Any, target: Tensor, weights: Tensor | None = None, known: Tensor | None = None) -> Tensor:
         """The negative log-likelihood of the rows' label sets, averaged over rows and ensemble members.
 
+        DDP and `torch.compile` see only `forward`, so in a training loop call `model(x, target)["loss"]`.
+
         Args:
             x: What the backbone takes.
-            target: Closed label sets of shape (rows, labels), on the CPU or the model's device. On a device only
-                the first batch is checked, since each check makes the host wait.
+            target: Closed label sets of shape (rows, labels), or weighted means of them, as Mixup and smoothing make.
+                On a device only the first batch is checked, since each check makes the host wait.
             weights: Of shape (rows,).
             known: Of the target's shape. Cells where it is False teach nothing.
 
         Returns:
             One number, to call `backward` on.
         """
+        self._refuse_bypassing_ddp()
         features = self.features(x)
         with full_precision(self.device):
             outputs = self.calibrated(self.head.member_outputs(features))
 
         with checks_on_host_only() if self._has_checked_on_device else nullcontext():
-            target = self.head.checked(target)
+            target = self.head.checked(target, can_be_soft=known is None and not self.unknown_below)
             weights = None if weights is None else check_weights(weights, target)
             known = None if known is None else check_known(known, target)
         if not target.is_cpu:
@@ -232,6 +241,7 @@ class HierarchicalClassifier(Fixed):
         if self.slope.dtype != torch.float32:  # as after `model.bfloat16()`
             x = map_tensors(lambda part: part.to(self.slope.dtype) if part.is_floating_point() else part, x)
 
+        self._restore_backbone_tables()
         is_bare = backbones.is_from_transformers(self.backbone)
         features = backbones.bare_features(self.backbone, x) if is_bare else self.backbone(x)
         return self.head.checked_features(features)
@@ -403,7 +413,7 @@ class HierarchicalClassifier(Fixed):
 
         Args:
             raw: Texts, images or records.
-            augment: Whether images are cropped, mirrored and tinted at random, as for training.
+            augment: Whether images are cropped and tinted at random, as for training.
 
         Returns:
             A tensor or several, on the CPU. The model moves them to its device.

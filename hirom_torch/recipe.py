@@ -50,8 +50,8 @@ class Recipe:
         calibrate: Whether to calibrate the probabilities on held-out rows.
         miss_cost: The saved model's default: a number, balanced or best_f1.
         image_size: The side in pixels that images are resized to.
-        augment: Whether images are cropped, mirrored and tinted at random while fine-tuning.
-        max_tokens: How much of each text a transformer reads. Default: the encoder's own length, or 256.
+        augment: Whether images are cropped and tinted at random while fine-tuning.
+        max_tokens: How much of each text a transformer reads. Default: the encoder's own length, up to 512, or 256.
         brier_weight: The weight of the marginals' squared error, where their cross-entropy has 1.
         marginals: On a DAG, conditioning_parent, or the product over all ancestors.
         head: A name in hirom_torch.heads.HEADS, to train end to end under that head.
@@ -127,7 +127,7 @@ class Run:
     Attributes:
         trainer: The Trainer's arguments that were given.
         checkpoint: To resume from.
-        on_trainer: Is called with the Trainer before it starts.
+        on_trainer: Is called with the Trainer and the filled recipe before it starts.
     """
 
     out: Path | None = None

@@ -39,18 +39,6 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" or torch.compiler.is_exporting() else torch.float64
 
 
-def quick_inference(device: torch.device) -> AbstractContextManager[Any]:
-    """Mixed precision for a pretrained encoder that predicts on CUDA, unless the caller has chosen a precision."""
-    is_open = device.type == "cuda" and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cuda")
-    return torch.autocast("cuda", torch.bfloat16) if is_open and torch.cuda.is_bf16_supported(False) else nullcontext()
-
-
-def has_quick_bfloat16(device: torch.device) -> bool:
-    """A CPU with matrix units runs an encoder about three times as fast in it."""
-    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-    return device.type == "cpu" and bool(capabilities.get("amx_bf16"))
-
-
 def full_precision(device: torch.device) -> AbstractContextManager[Any]:
     """Switch off mixed precision for a while: bfloat16 logits change one answer in eight."""
     # The usual devices are named, since torch 2.11 cannot compile the question.

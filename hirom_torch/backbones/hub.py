@@ -71,7 +71,9 @@ def has_file(name: str, file: str) -> bool:
         return bool(hf_hub_download(name, file))
     except errors.RemoteEntryNotFoundError:
         return False
-    except errors.LocalEntryNotFoundError:
+    except errors.LocalEntryNotFoundError as error:
+        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:  # as a mirror may answer
+            return False
         raise InputError(f"the cache lacks {file} of {name!r}, and the hub cannot be reached; go online once") from None
 
 
@@ -157,6 +159,10 @@ def add_lora(encoder: Any, rank: int) -> None:
     parts = list(encoder.network.named_modules())
     linear = [name for name, part in parts if type(part) is nn.Linear or type(part).__name__ == "Conv1D"]
     convolutions = [name for name, part in parts if type(part) is nn.Conv2d and part.groups == 1]
+
+    for _, part in parts:
+        if hasattr(part, "qkv_bias_separate"):  # or timm's attention would read the weights past their adapter
+            part.qkv_bias_separate = True  # type: ignore[assignment]
 
     settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=linear or convolutions)
     peft.inject_adapter_in_model(settings, encoder.network)

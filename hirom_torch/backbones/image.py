@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from .._util import limits
-from .._util.devices import quick_inference
 from ..errors import InputError, require, suggest
 from . import hub
 
@@ -64,7 +63,7 @@ class ImageEncoder(nn.Module):
             with torch.no_grad():  # timm's num_features is not always the width that comes out
                 self.out_features = self.eval()(torch.zeros(1, 3, size, size)).shape[1]
 
-        self.train().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.train()
 
     @property
     def has_text_side(self) -> bool:
@@ -74,8 +73,7 @@ class ImageEncoder(nn.Module):
     def forward(self, x: Tensor | Sequence[Tensor]) -> Tensor:
         """For one image a row; or for any images, and each one's share in each row. A row without any gets zeros."""
         pixels, *shares = [x] if isinstance(x, Tensor) else x
-        with quick_inference(pixels.device):
-            features = self.network(pixels).flatten(1).to(pixels.dtype)
+        features = self.network(pixels).flatten(1).to(pixels.dtype)
         return shares[0].to(features.dtype) @ features if shares else features
 
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._util.devices import quick_inference
 from ..errors import InputError, require
 from . import hub
 
@@ -69,7 +68,7 @@ class TextEncoder(nn.Module):
             pieces = zip(ids.split(window, 1), mask.split(window, 1))
             tokens = torch.cat([self._window_tokens(*piece) for piece in pieces], dim=1)
         else:
-            tokens = self._tokens(ids, mask)
+            tokens = self._tokens(ids, mask, x.get("token_type_ids") if isinstance(x, Mapping) else None)
 
         pooled = [hub.pooled(tokens, mask, pooling) for pooling in self.config["pooling"].split("+")]
         return self.layers(torch.cat(pooled, dim=1))
@@ -83,9 +82,10 @@ class TextEncoder(nn.Module):
         tokens = self._tokens(ids[rows], mask[rows])
         return tokens.new_zeros(len(ids), *tokens.shape[1:]).index_copy(0, rows, tokens)
 
-    def _tokens(self, ids: Tensor, mask: Tensor) -> Tensor:
-        with quick_inference(ids.device):
-            output = self.network(input_ids=ids, attention_mask=mask)
+    def _tokens(self, ids: Tensor, mask: Tensor, types: Tensor | None = None) -> Tensor:
+        output = self.network(
+            input_ids=ids, attention_mask=mask, **({} if types is None else {"token_type_ids": types})
+        )
         if "last_hidden_state" not in output:
             raise InputError(f"a {type(self.network).__name__} gives no token vectors, so it cannot be a backbone")
         return output["last_hidden_state"].to(next(self.network.parameters()).dtype)

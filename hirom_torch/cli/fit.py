@@ -19,7 +19,7 @@ from ..fitting.arguments import read_arguments
 from ..fitting.steps import fit_own_data, fit_rows
 from ..inputs.fit_rows import FEWEST_UNSEEN, TrainingRows
 from ..model import HierarchicalClassifier
-from ..recipe import Recipe, Run
+from ..recipe import NETWORK_OPTIONS, Recipe, Run
 from ..storage.folder import LAST, claimed, find_checkpoint
 from .fit_options import Parsed, parse
 from .shared import as_option, importing_from_here, print_table
@@ -80,11 +80,15 @@ def checkpoint_of(options: Namespace) -> Path | None:
     return path
 
 
-def _save_config(parsed: Parsed, trainer: Any) -> None:
+def _save_config(parsed: Parsed, trainer: Any, recipe: Recipe) -> None:
+    """With the settings that the fit chose, where none were given."""
     from lightning.pytorch.cli import SaveConfigCallback
 
+    config = parsed.config.clone()
+    for name in (*NETWORK_OPTIONS, "backbone_lr"):
+        config.model[name] = getattr(recipe, name)
     if trainer.logger:
-        trainer.callbacks.append(SaveConfigCallback(parsed.parser, parsed.config, overwrite=True))
+        trainer.callbacks.append(SaveConfigCallback(parsed.parser, config, overwrite=True))
 
 
 def _print_result(model: HierarchicalClassifier, out: Path, backbone: Any) -> None:

@@ -17,7 +17,8 @@ from ..data.label_tables import read_label_costs
 from ..data.provenance import Provenance
 from ..data.rows import relative_weights
 from ..errors import InputError
-from ..heads import LinearHead
+from ..heads import LinearHead, MarginalHead, head_class
+from ..heads.baselines import FlatHead, FlatSoftmaxHead
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import LabelCounts, count_labels
 from ..inputs import CombinedPreprocessor, Preprocessor, TablePreprocessor
@@ -132,7 +133,9 @@ def _precomputed(splits: Any, split: Any, in_train: bool) -> list[Batch]:
 def _build(rows: TrainingRows, plan: Plan, fitted: FittedParts, warm_start: WarmStart | None) -> Network:
     """With `warm_start`, its network goes on learning, for a fraction of the epochs."""
     recipe = plan.recipe
-    if recipe.exclusive:  # its loss already compares all labels on every row
+    if (
+        issubclass(head_class(str(recipe.head)), MarginalHead) or recipe.exclusive
+    ):  # its loss already compares all labels on every row
         recipe = recipe.filled(marginal_weight=0.0)
 
     preprocessor, encoder = fitted.parts.simplified(), fitted.encoder
@@ -279,6 +282,8 @@ def start_from_names(
 def _against_rivals(names: Tensor, head: LinearHead) -> Tensor:
     """A softmax adds up the weights along a path, and a sigmoid tells a label from its siblings."""
     parents = torch.from_numpy(head.hierarchy.structure.main_parent.astype(np.int64)) + 1
+    if isinstance(head, FlatHead | FlatSoftmaxHead):
+        return names
     if head.is_exclusive:
         return names - torch.nn.functional.pad(names, (0, 0, 1, 0))[parents]
 

@@ -15,7 +15,7 @@ from ..data.label_tables import LabelCosts, renamed_path
 from ..data.provenance import Provenance, come_again
 from ..data.rows import Review
 from ..errors import InputError, at, some
-from ..heads import LinearHead
+from ..heads import HEADS, LinearHead
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import LabelCounts, count_labels
 from ..inputs import BackboneChoice, CombinedPreprocessor, Fitted, NgramPreprocessor, kind_of
@@ -25,6 +25,7 @@ from ..recipe import Recipe
 from ..scorers import Scorers
 from ..scorers.sparse_weights import Solved
 
+BASELINES = ("flat", "flat_softmax", "max_constraint")  # other heads follow from whether rows have one path
 INHERITED = "as in the earlier model"
 SET_BY_EARLIER = ("backbone", "encoder", "hidden", "members", "image_size", "freeze")
 MOST_ROWS = 0.98  # the share of the earlier model's rows from which they count as all, so that a few may be mended
@@ -133,6 +134,7 @@ class WarmStart:
             encoder=None,
             hidden=config.get("hidden"),
             members=self.model.head.members,
+            head=recipe.head or next((name for name in BASELINES if type(self.model.head) is HEADS[name]), None),
             freeze=bool(self.backbone.config["is_frozen"]),
         )
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from ..errors import InputError, suggest
 from ..hierarchy import Hierarchy
 from .base import Head, HeldOut, LinearHead, MarginalHead
+from .baselines import FlatHead, FlatSoftmaxHead, MaxConstraintHead
 from .sigmoid import SigmoidHead
 from .softmax import SoftmaxHead
 
@@ -27,6 +28,9 @@ __all__ = [
 HEADS: dict[str, type[Head]] = {
     "sigmoid": SigmoidHead,
     "softmax": SoftmaxHead,
+    "flat": FlatHead,
+    "flat_softmax": FlatSoftmaxHead,
+    "max_constraint": MaxConstraintHead,
 }
 
 HeadChoice = str | Head | Callable[[Hierarchy, int, int], Head]

@@ -16,7 +16,7 @@ from .._util.checks import can_look_at
 from .._util.fixed import Fixed
 from ..batch import Batch, both_known, check_target
 from ..errors import InputError, some
-from ..functional import check_closed, masked_cross_entropy
+from ..functional import SOFT_ROUNDING, check_closed, masked_cross_entropy
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import most_specific
 from ..hierarchy.passes import LabelGraph, graph_of
@@ -95,7 +95,10 @@ class Head(Fixed, ABC):
         return HeldOut(outputs, dense, known, batch.weights)  # type: ignore[arg-type]
 
     def loss(self, outputs: Tensor, target: Tensor, known: Tensor | None = None) -> Tensor:
-        """The negative log-likelihood of each row's target. `outputs` may have a leading dimension of members."""
+        """The negative log-likelihood of each row's target. `outputs` may have a leading dimension of members.
+
+        A soft target is of floats, and comes without `known`.
+        """
         return masked_cross_entropy(self.logits(outputs), target, self.learned(target, known))
 
     def checked_features(self, features: Any) -> Any:
@@ -105,9 +108,9 @@ class Head(Fixed, ABC):
             raise InputError(f"the backbone must return (rows, {self.width}); found {found}. Set width to match")
         return features.to(torch.promote_types(features.dtype, torch.float32))
 
-    def checked(self, target: Any) -> Tensor:
-        """A dense bool target that is closed, and that the head can learn."""
-        target = check_target(target, len(self.hierarchy))
+    def checked(self, target: Any, can_be_soft: bool = False) -> Tensor:
+        """A dense target that is closed, and that the head can learn."""
+        target = check_target(target, len(self.hierarchy), can_be_soft)
         check_closed(target, graph_of(self.hierarchy, target.device))
         self.check_target(target)
         return target
@@ -120,7 +123,7 @@ class Head(Fixed, ABC):
     def check_target(self, target: Tensor) -> None:
         """Refuse a closed target that the head cannot learn."""
         if self.is_exclusive and can_look_at(target):
-            _check_one_path(target, self.hierarchy)
+            _check_one_path(target > 0.5 + SOFT_ROUNDING if target.is_floating_point() else target, self.hierarchy)
 
     def learned(self, target: Tensor, known: Tensor | None) -> Tensor:
         """The labels of each row that the loss looks at."""

@@ -53,7 +53,7 @@ class Objective(Fixed):
         if len(self.columns) == target.shape[-1]:
             return self.of_common(logits, target, learned, known)
 
-        of_others = masked_cross_entropy(logits, target, learned & ~self.is_common)
+        of_others = masked_cross_entropy(logits, target * ~self.is_common, learned * ~self.is_common)
         return of_others + self.of_common(logits.index_select(-1, self.columns), target, learned, known)
 
     def of_common(self, logits: Tensor, target: Tensor, learned: Tensor, known: Tensor | None) -> Tensor:
@@ -63,7 +63,8 @@ class Objective(Fixed):
         if known is not None:
             on, off = (cells * known[..., self.columns] for cells in (on, off))
         log_probs = F.logsigmoid(logits)
-        masked = ((1 - on) * logits - log_probs) * learned[..., self.columns]
+        counted = learned[..., self.columns].to(logits.dtype)
+        masked = counted * (logits - log_probs) - torch.minimum(on, counted) * logits
 
         log_marginals = graph_of(self.common, logits.device).log_marginals(log_probs)
         of_marginals = -torch.addcmul(on * log_marginals, off, torch.log(1e-7 - torch.expm1(log_marginals)))
@@ -87,10 +88,19 @@ def parameter_groups(
     return [{"params": own, "lr": lr, "weight_decay": decay, "eps": eps} for (decay, eps), own in groups.items()]
 
 
+class _ForAllGroups(torch.optim.lr_scheduler.LambdaLR):
+    """A callback that thaws a backbone adds its weights to the optimizer as a new group, and sets their rate."""
+
+    def get_lr(self) -> list[Any]:
+        share = self.lr_lambdas[0](self.last_epoch)
+        added = self.optimizer.param_groups[len(self.base_lrs) :]
+        return [*(share * peak for peak in self.base_lrs), *(group["lr"] for group in added)]
+
+
 def warm_up_and_decay(optimizer: torch.optim.Optimizer, steps: float) -> torch.optim.lr_scheduler.LambdaLR:
     def share_of_peak(step: int) -> float:
         rising = (step + 1) / (WARM_UP * steps)
         falling = (1 - step / steps) / (1 - WARM_UP)
         return max(0, min(1, rising, falling))
 
-    return torch.optim.lr_scheduler.LambdaLR(optimizer, share_of_peak)
+    return _ForAllGroups(optimizer, share_of_peak)

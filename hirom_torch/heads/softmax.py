@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..functional import SOFT_ROUNDING
 from ..hierarchy import Hierarchy
 from .base import LOG_SLOPES, HeldOut, LinearHead, MarginalHead
 
@@ -37,13 +38,16 @@ class SoftmaxHead(MarginalHead, LinearHead):
         return self.graph.sum_below(self._possible(outputs).softmax(-1)[..., :-1])
 
     def loss(self, outputs: Tensor, target: Tensor, known: Tensor | None = None) -> Tensor:
-        true_endings = self._true_endings(target, known)
+        shares = self._ending_shares(target) if target.is_floating_point() else None
+        true_endings = self._true_endings(target, known) if shares is None else shares > 0
         if torch.is_grad_enabled():
             self.can_end.masked_fill_(true_endings.reshape(-1, len(self.can_end)).any(0), 1)
 
         # A held-out row may end where no training row did, and must still get a finite loss.
         logits = F.pad(outputs, (0, 1))
         everything = logits.masked_fill(~(self.can_end.bool() | true_endings), -torch.inf).logsumexp(-1)
+        if shares is not None:
+            return everything - (logits * shares).sum(-1)
         return everything - logits.masked_fill(~true_endings, -torch.inf).logsumexp(-1)
 
     def start(self, positives: Tensor, eligible: Tensor) -> None:
@@ -86,6 +90,12 @@ class SoftmaxHead(MarginalHead, LinearHead):
     def _possible(self, outputs: Tensor) -> Tensor:
         """The logits of all endings."""
         return F.pad(outputs, (0, 1)).masked_fill(self.can_end == 0, -torch.inf)
+
+    def _ending_shares(self, target: Tensor) -> Tensor:
+        """Of a soft target. Smoothing every label alike makes some negative, and those count as 0."""
+        endings = self.graph.endings(target)
+        shares = torch.cat([endings, 1 - endings.sum(-1, keepdim=True)], dim=-1)
+        return F.normalize(shares * (shares > SOFT_ROUNDING / 100), p=1, dim=-1)
 
     def _true_endings(self, target: Tensor, known: Tensor | None) -> Tensor:
         """Where each row ends; or, if some labels are unknown, every ending where it may."""

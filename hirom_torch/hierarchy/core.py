@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._util import limits
 from ..errors import InputError, at, some, suggest
-from .lookup import PATH_SEPARATOR, Lookup, declared_by_edges, declared_by_paths
+from .lookup import PATH_SEPARATOR, Lookup, declared_by_edges, declared_by_paths, in_order
 from .structure import Structure, build_structure, find_depths, share_costs
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Hierarchy:
         elsewhere: Iterable[str] = (),
         costs: Mapping[str, float] | None = None,
     ) -> None:
-        given = list(dict.fromkeys(names))
+        given = list(dict.fromkeys(in_order(names)))
         if not given:
             raise InputError("the hierarchy has no labels")
         limits.check("the number of labels", len(given), limits.LABELS)

@@ -99,10 +99,15 @@ class Lookup:
         return [whole, ends]
 
 
+def in_order(items: Iterable[Any]) -> Iterable[Any]:
+    """A set's own order differs from one process to the next, and with it the columns would."""
+    return sorted(items, key=repr) if isinstance(items, set | frozenset) else items
+
+
 def declared_by_edges(edges: Iterable[Sequence[Any]]) -> tuple[list[str], Edges]:
     names: dict[str, None] = {}
     pairs = []
-    for edge in edges:
+    for edge in in_order(edges):
         if isinstance(edge, str) or len(edge) != 2 or edge[1] is None:
             raise InputError(f"an edge is a (parent, child) pair; found {edge!r}")
 
@@ -126,7 +131,8 @@ def declared_by_paths(
         raise InputError(f"expected a list of paths; found the single text {paths!r}")
 
     split = [
-        split_path(path, separator) if isinstance(path, str) else [str(part).strip() for part in path] for path in paths
+        split_path(path, separator) if isinstance(path, str) else [str(part).strip() for part in path]
+        for path in in_order(paths)
     ]
     split = [parts for parts in split if parts]
     if {parts[0].casefold() for parts in split} == {"root"} and any(parts[1:] for parts in split):

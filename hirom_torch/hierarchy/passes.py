@@ -124,12 +124,12 @@ class LabelGraph(nn.Module):
         return (self.sum_below(sets.float()) > 0).contiguous()
 
     def eligible(self, target: Tensor) -> Tensor:
-        """Where the parents are on that a label's probability is conditional on."""
-        return ~_any_over_edges(~target, self.given_parent, self.given_child)
+        """Where the parents are on that a label's probability is conditional on; for a soft target, how far."""
+        if not target.is_floating_point():
+            return ~_any_over_edges(~target, self.given_parent, self.given_child)
 
-    def orphans(self, sets: Tensor) -> Tensor:
-        """The labels that are on and have a parent that is not."""
-        return sets & _any_over_edges(~sets, self.edge_parent, self.edge_child)
+        parents = target.index_select(-1, self.given_parent)
+        return torch.ones_like(target).scatter_reduce(-1, self.given_child.expand_as(parents), parents, "amin")
 
     def most_specific(self, sets: Tensor) -> Tensor:
         """The labels that are on and have no child on."""

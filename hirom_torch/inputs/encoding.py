@@ -14,7 +14,7 @@ import diskcache
 import numpy as np
 import torch
 
-from .._util.devices import evaluating, has_quick_bfloat16, to_device
+from .._util.devices import evaluating, to_device
 from .._util.processes import Launch, launch
 from .._util.progress import log, progress
 from ..backbones import Views
@@ -22,7 +22,6 @@ from ..data.datasets import cache_folder
 from .base import Preprocessor
 from .combined import CombinedPreprocessor, Parts
 
-MANY_ROWS = 300
 MOST_BYTES = 2 << 30  # past which the oldest features go
 KEPT_SECONDS = 30 * 24 * 3_600
 
@@ -36,10 +35,8 @@ def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: t
     home = next(encoder.parameters()).device
 
     lengths = preprocessor.lengths(inputs)
-    is_mixed = len(inputs) > MANY_ROWS and has_quick_bfloat16(device)
     with (
-        closing(FeatureCache(encoder, preprocessor, f"{device.type}, mixed: {is_mixed}")) as cache,
-        torch.autocast("cpu", torch.bfloat16, enabled=is_mixed),
+        closing(FeatureCache(encoder, preprocessor, device.type)) as cache,
         evaluating(encoder.to(device)),
         progress("Computing features", total=len(inputs), unit=" rows") as bar,
     ):
@@ -102,13 +99,13 @@ class FeatureCache:
     `HIROM_FEATURES` names another folder, or is `off`.
     """
 
-    def __init__(self, encoder: Any, preprocessor: Preprocessor, precision: str) -> None:
+    def __init__(self, encoder: Any, preprocessor: Preprocessor, device: str) -> None:
         self.store: Any = None
         folder = os.environ.get("HIROM_FEATURES") or cache_folder() / "features"
         if folder == "off" or not hasattr(encoder, "config"):
             return
 
-        self.encoder_key = _encoder_key(encoder, preprocessor, precision)
+        self.encoder_key = _encoder_key(encoder, preprocessor, device)
         self.path = Path(folder) / "vectors"
         with self._giving_up():
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -146,8 +143,8 @@ class FeatureCache:
             self.close()
 
 
-def _encoder_key(encoder: Any, preprocessor: Preprocessor, precision: str) -> bytes:
-    settings = json.dumps([encoder.config, asdict(preprocessor), precision], sort_keys=True, default=repr)
+def _encoder_key(encoder: Any, preprocessor: Preprocessor, device: str) -> bytes:
+    settings = json.dumps([encoder.config, asdict(preprocessor), device], sort_keys=True, default=repr)
     digest = hashlib.sha256(settings.encode())
     for tensor in encoder.state_dict().values():
         digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)

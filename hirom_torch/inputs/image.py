@@ -99,10 +99,11 @@ class ImagePreprocessor(Preprocessor):
 
     @cached_property
     def _augmentation(self) -> Any:
+        """It never mirrors, which would destroy a label such as an arrow's direction or a letter."""
         from torchvision.transforms import v2
 
         crop = v2.RandomResizedCrop(self.size, scale=(0.6, 1.0), ratio=(0.6, 1 / 0.6))
-        return v2.Compose([crop, v2.RandomHorizontalFlip(), v2.ColorJitter(brightness=0.2, contrast=0.2)])
+        return v2.Compose([crop, v2.ColorJitter(brightness=0.2, contrast=0.2)])
 
 
 class ImageKind(InputKind):

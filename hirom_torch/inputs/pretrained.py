@@ -1,23 +1,30 @@
 """The kind of input that a pretrained model reads, and its preparation, where there are no rows to show them."""
 
+import math
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..backbones import hub
+from ..backbones import TextEncoder, hub
 from ..backbones.hub import add_lora
 from ..backbones.image import TIMM_SOURCES
 from ..data.rows import Schema, object_array
-from ..errors import InputError, require
+from ..errors import InputError, InputWarning, require
 from ..hierarchy import Hierarchy
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe
 from . import KINDS
 from .base import BackboneChoice, Fitted
+from .tokens import TokenPreprocessor, tokens_for
 
 PRETRAINED_OPTIONS = ("kind", "pretrained", "image_size", "augment", "max_tokens", "pooling", "prefix", "tokenizer")
+OTHER_TOKENS = (
+    "tokens were added to the backbone, so its published tokenizer is not used. To predict from texts and to save "
+    "yours, set model.preprocessor = tokenizer, or give it as prepare=tokenizer"
+)
 
 
 def pretrained_input(backbone: str | nn.Module, kind: str | None = None, **options: Any) -> tuple[Schema, Any]:
@@ -46,6 +53,12 @@ def pretrained_model(kind: Any, name: str, hierarchy: Hierarchy, lora_rank: int 
 def find_preparation(model: HierarchicalClassifier) -> None:
     """For a Hugging Face model that was loaded by its name. Only when it is needed, since it may take a download."""
     module = model.backbone
+    if hasattr(tokenizer := getattr(model.preprocessor, "function", model.preprocessor), "backend_tokenizer"):
+        model.preprocessor = tokens_for(module, tokenizer)
+        model.schema = model.schema or Schema("text", {"text": "text"})
+    if isinstance(module, TextEncoder):
+        _follow_vocabulary(model, module)
+
     name = getattr(module, "name_or_path", "") if hub.is_from_transformers(module) and not model.preprocessor else ""
     files = ("tokenizer_config.json", "tokenizer.json", "preprocessor_config.json", "processor_config.json")
     if not name or (Path(name).is_absolute() and not Path(name).is_dir()):
@@ -54,7 +67,31 @@ def find_preparation(model: HierarchicalClassifier) -> None:
         return
 
     kind = "image" if module.main_input_name == "pixel_values" else "text"
-    model.schema, (model.preprocessor, _) = pretrained_input(module, kind)
+    published = require("transformers", "text").AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if kind == "text" and _tokens_in(module) > getattr(published, "vocab_size", math.inf):
+        warnings.warn(OTHER_TOKENS, InputWarning, stacklevel=3)
+    else:
+        model.schema, (model.preprocessor, _) = pretrained_input(module, kind)
+
+
+def _follow_vocabulary(model: HierarchicalClassifier, encoder: TextEncoder) -> None:
+    """After `resize_token_embeddings`, the model must be saved with its new size, and never with its old tokenizer."""
+    architecture = encoder.config["architecture"]
+    before = architecture.get("vocab_size", math.inf)
+    if _tokens_in(encoder.network) <= before:
+        return
+
+    architecture["vocab_size"] = _tokens_in(encoder.network)
+    tokens = model.preprocessor
+    if isinstance(tokens, TokenPreprocessor) and tokens.tokenizer.get_vocab_size() > before:
+        tokens.tokenizer_json = tokens.tokenizer.to_str()
+    elif isinstance(tokens, TokenPreprocessor):
+        warnings.warn(OTHER_TOKENS, InputWarning, stacklevel=4)
+        model.preprocessor = None
+
+
+def _tokens_in(network: Any) -> int:
+    return getattr(network.config, "vocab_size", 0)
 
 
 def _kind_of(name: Any) -> str:

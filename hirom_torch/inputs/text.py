@@ -20,6 +20,7 @@ from .tokens import TokenPreprocessor, for_own_module, load_transformer
 from .words import WordPreprocessor
 
 ON_NGRAMS = ("ngram", "svm", "tree", "mlp", "linear")
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 EXPLAINED_WORDS = 60  # each costs one prediction
 _WORD = re.compile(r"[\u2e80-\ud7af]{1,2}|[^\W\u2e80-\ud7af]+")  # scripts without spaces go by pairs of characters
 PROTEIN_KMERS = (3, 4)  # on validation rows without a close relative, these beat longer ones
@@ -41,13 +42,13 @@ class TextKind(InputKind):
         if choice.backbone not in ON_NGRAMS:
             if choice.recipe.encoder:
                 raise InputError("encoder adds to the n-grams; give either that or a pretrained backbone")
-            return load_transformer(str(choice.backbone), choice)
+            return transformer_for(inputs, str(choice.backbone), choice)
 
         ngrams = NgramPreprocessor.fit(inputs, choice.label_texts, choice.vocabulary)
         if not choice.recipe.encoder:
             return Fitted(ngrams)
 
-        tokens, encoder = load_transformer(choice.recipe.encoder, choice)
+        tokens, encoder = transformer_for(inputs, choice.recipe.encoder, choice)
         return Fitted(CombinedPreprocessor(bags=ngrams, encoded=tokens), encoder)
 
     def reads_text(self, schema: Schema) -> bool:
@@ -146,6 +147,15 @@ class SequenceKind(InputKind):
 
     def from_values(self, values: Any) -> np.ndarray:
         return object_array([checked_sequence(sequence) for sequence in values])
+
+
+def transformer_for(texts: np.ndarray, name: str, choice: BackboneChoice) -> Fitted:
+    fitted = load_transformer(name, choice)
+    if not fitted.preprocessor.can_read(texts):  # type: ignore[attr-defined]
+        raise InputError(
+            f"the tokenizer of {name} cannot read these texts; name an encoder for their language, as {MULTILINGUAL}"
+        )
+    return fitted
 
 
 def checked_sequence(cell: Any) -> str:

@@ -1,5 +1,6 @@
 """Texts as the tokens of a Hugging Face encoder."""
 
+import json
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +19,9 @@ from .base import BackboneChoice, Example, Fitted, Preprocessor
 from .hashing import text_signatures
 
 CHARACTERS_PER_TOKEN = 100  # at most; longer texts are cut before the tokenizer sees them
-USUAL_TOKENS = 256
+USUAL_TOKENS = 256  # for a tokenizer that states no length
+MOST_USUAL_TOKENS = 512
+MOST_UNKNOWN = 0.3  # the share of the characters that a tokenizer may be unable to read
 PROBE = "MKTAYIAKQRQISFVKSHFSRQLEERLGLIEVQ"
 
 
@@ -55,6 +58,17 @@ class TokenPreprocessor(Preprocessor):
         long_texts = (self.prefix + self._readable(text) for text in inputs if len(text) > self.max_tokens // 4)
         encodings = (encoding for texts in batched(long_texts, 256) for encoding in self.tokenizer.encode_batch(texts))
         return sum(bool(encoding.overflowing) for encoding in encodings)
+
+    def can_read(self, texts: np.ndarray) -> bool:
+        """Not if its tokenizer lacks their script, so that most words are one unknown token."""
+        model = json.loads(self.tokenizer_json)["model"]
+        unknown = self.tokenizer.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+        sample = [self._readable(text) for text in texts[:: len(texts) // 200 + 1]]
+
+        encodings = zip(sample, self.tokenizer.encode_batch(sample))
+        pieces = [(token, text[slice(*span)]) for text, own in encodings for token, span in zip(own.ids, own.offsets)]
+        unread = sum(len(piece) for token, piece in pieces if token == unknown and not piece.isascii())
+        return unread <= MOST_UNKNOWN * sum(len(piece) for _, piece in pieces)
 
     def signatures(self, inputs: np.ndarray) -> np.ndarray:
         return text_signatures(inputs, self.of_sequences)
@@ -108,10 +122,8 @@ def load_transformer(name: str, choice: BackboneChoice, windows: int = 1) -> Fit
             encoder, tokenizer, own_length, prefix = _load_plain(name, choice)
 
         architecture = encoder.config["architecture"]
-        positions = architecture.get("text_config", architecture).get("max_position_embeddings") or -1
-        possible = positions - 2 if positions > 2 else min(tokenizer.model_max_length, 10**9)
-        possible = max(possible, own_length or 0)
-        longest = min(choice.recipe.max_tokens or own_length or USUAL_TOKENS, possible)
+        positions = architecture.get("text_config", architecture).get("max_position_embeddings")
+        longest = _longest(tokenizer, positions, choice.recipe.max_tokens or own_length)
         encoder.config["window"] = longest if windows > 1 else None
 
         prefix = (prefix or _unstated_prefix(name)) if choice.recipe.prefix is None else choice.recipe.prefix
@@ -130,9 +142,19 @@ def for_own_module(choice: BackboneChoice) -> Fitted:
     with hub.setting_up(repr(name)):
         tokenizer = require("transformers", "text").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
-    positions = getattr(getattr(choice.backbone, "config", None), "max_position_embeddings", 10**9)
-    longest = min(choice.recipe.max_tokens or USUAL_TOKENS, positions - 2)
-    return Fitted(token_preprocessor(tokenizer, name, longest, choice.recipe.prefix or ""))
+    return Fitted(tokens_for(choice.backbone, tokenizer, choice.recipe.max_tokens, choice.recipe.prefix or ""))
+
+
+def tokens_for(module: Any, tokenizer: Any, max_tokens: int | None = None, prefix: str = "") -> TokenPreprocessor:
+    positions = getattr(getattr(getattr(module, "network", module), "config", None), "max_position_embeddings", None)
+    return token_preprocessor(tokenizer, tokenizer.name_or_path, _longest(tokenizer, positions, max_tokens), prefix)
+
+
+def _longest(tokenizer: Any, positions: int | None, wanted: int | None) -> int:
+    """Some models keep two positions for themselves, so all are used only where the tokenizer says so."""
+    stated = tokenizer.model_max_length if tokenizer.model_max_length < 10**6 else 0
+    possible = max(positions - 2, min(stated, positions)) if positions and positions > 2 else stated or 10**9
+    return min(wanted or min(stated, MOST_USUAL_TOKENS) or USUAL_TOKENS, possible)
 
 
 def token_preprocessor(

@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
@@ -15,6 +14,7 @@ from torchmetrics.utilities import dim_zero_cat
 
 from .. import functional
 from .._util.checks import check_probabilities, check_same_shape, check_scores, check_sets
+from .._util.devices import widest_float
 from ..costs import PerLabel, prices
 from ..hierarchy import Hierarchy
 from ..hierarchy.passes import graph_of
@@ -188,11 +188,11 @@ class MicroAP(_Separate):
         return torch.tensor(curve.average_precision(), dtype=torch.float32)
 
     def _merge(self) -> None:
-        distinct, places = np.unique(_coarse(torch.cat(self.scores)).cpu().numpy(), return_inverse=True)
-        sums = [np.bincount(places, torch.cat(state).cpu().numpy()) for state in (self.of_true, self.of_all)]
+        distinct, places = _coarse(torch.cat(self.scores)).unique(return_inverse=True)
+        zeros = torch.zeros_like(distinct, dtype=widest_float(distinct.device))
 
-        merged = ([torch.tensor(values, dtype=torch.float32, device=self.device)] for values in (distinct, *sums))
-        self.scores, self.of_true, self.of_all = merged
+        sums = [zeros.index_add(0, places, torch.cat(state).to(zeros)) for state in (self.of_true, self.of_all)]
+        self.scores, self.of_true, self.of_all = ([values.float()] for values in (distinct, *sums))
         self.is_coarse.fill_(1)
 
 

@@ -158,6 +158,11 @@ def _file_identity(path: Path) -> tuple[int, int] | None:
 
 
 def _read_manifest(folder: Path) -> Description:
+    if not (folder / MANIFEST).is_file() and (folder / "model.safetensors").is_file():
+        raise InputError(
+            "it holds only a state dict, as Trainer.save_model writes. Call model.save in its place, or build the "
+            "model again and give it these weights with load_state_dict"
+        )
     if not (folder / MANIFEST).is_file():
         raise InputError(f"{MANIFEST} is missing" if folder.is_dir() else "there is no such folder")
 

@@ -103,7 +103,8 @@ def run_trainer(
 ) -> None:
     length = duration(run, recipe.epochs or 1, asked_for.epochs is not None, steps_per_epoch)
     given = length | run.trainer | placement(_is_fine_tuning(recipe), run.trainer)
-    model.settings |= {"epochs": given["max_epochs"], "lr": recipe.lr}
+    recipe = replace(recipe, epochs=max(given["max_epochs"], 0) or None)
+    model.settings |= recipe.as_settings()
 
     callbacks: list[pl.Callback] = [SeedEachEpoch(model.provenance.seed or 0)]
     if not given.get("barebones"):  # which logs no scores
@@ -120,7 +121,7 @@ def run_trainer(
             raise InputError(str(error)) from None
 
         if run.on_trainer:
-            run.on_trainer(trainer)
+            run.on_trainer(trainer, recipe)
         try:
             with honest_exits(trainer):
                 trainer.fit(task, data, ckpt_path=run.checkpoint, weights_only=True)

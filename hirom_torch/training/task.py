@@ -16,7 +16,7 @@ from torch.utils.data import DistributedSampler
 from .._util.checks import checks_on_host_only
 from .._util.devices import full_precision
 from ..backbones import Composite
-from ..batch import as_batch, inputs_of
+from ..batch import Batch, as_batch, inputs_of
 from ..costs import prices
 from ..decoding.threshold import GraphDecoder, can_decode_on_graph
 from ..errors import InputError
@@ -27,6 +27,7 @@ from ..metrics.cafa import go_roots
 from ..metrics.classes import MicroAP
 from ..metrics.functions import weighted
 from ..model import HierarchicalClassifier
+from ..training_tools import LABEL_ORDER
 from . import checkpoints
 
 
@@ -105,6 +106,11 @@ class Task(pl.LightningModule):
         """DDP would broadcast the calibration at every step, though training never changes it."""
         return [f"model.{name}" for name, _ in self.model.named_buffers(recurse=False)]
 
+    @property
+    def backbone(self) -> nn.Module:
+        """Where `BackboneFinetuning` looks for it."""
+        return self.model.backbone
+
     def forward(self, x: Any) -> Tensor:
         return self.model(x)
 
@@ -115,6 +121,8 @@ class Task(pl.LightningModule):
     def on_fit_start(self) -> None:
         if not self.model.training:  # as `hr.load` and `hr.fit` return it
             self.model.train()
+        for logger in self.trainer.loggers:
+            logger.log_hyperparams(self.model.settings | self._options())
 
     def on_train_start(self) -> None:
         """All this belongs to the weights as they were."""
@@ -126,15 +134,13 @@ class Task(pl.LightningModule):
         """On the host, checking a batch costs the device no time."""
         is_for_our_step = self.training and type(self).training_step is Task.training_step
         if is_for_our_step and self.device.type != "cpu":
-            batch = as_batch(batch, len(self.model.hierarchy))
-            self.model.head.checked(batch.target)
+            batch = self._checked(batch)
         return batch
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         model = self.model
         with checks_on_host_only():
-            inputs, target, weights, fold, known = as_batch(batch, len(model.hierarchy))
-            model.head.checked(target)
+            inputs, target, weights, fold, known = self._checked(batch)
 
         with _running_statistics(model, rows=len(target)):
             outputs = self._member_outputs(model, inputs)
@@ -191,6 +197,11 @@ class Task(pl.LightningModule):
         scheduler = warm_up_and_decay(optimizer, steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
+    def _checked(self, batch: Any) -> Batch:
+        batch = as_batch(batch, len(self.model.hierarchy), can_be_soft=not self.model.unknown_below)
+        self.model.head.checked(batch.target, can_be_soft=True)
+        return batch
+
     def _parameter_groups(self) -> list[dict[str, Any]]:
         backbone = self.model.backbone
         encoder = backbone.encoder if isinstance(backbone, Composite) and backbone.encoder else backbone
@@ -230,7 +241,7 @@ class Task(pl.LightningModule):
         return {
             "labels": hierarchy["names"],
             "edges": hierarchy["edges"],
-            "layers": {name: list(tensor.shape) for name, tensor in self.model.state_dict().items()},
+            "layers": {name: list(own.shape) for name, own in self.model.state_dict().items() if name != LABEL_ORDER},
             "rules for marginals": hierarchy.get("conditioning"),
         }
 

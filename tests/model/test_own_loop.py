@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from fastapi.testclient import TestClient
+from PIL import Image
 
 import hirom_torch as hr
 from hirom_torch.serving import make_app
@@ -101,3 +102,53 @@ def test_a_model_of_plain_tensors_is_served():
     assert sorted(reply.json()["rows"][0]["labels"]) == model.predict([[1, 2, 3, 4]])[0]
     for row in ({"features": [1, 2]}, {"text": "woof"}, {}):
         assert client.post("/predict", json={"rows": [row]}).status_code == 422
+
+
+@pytest.mark.parametrize("how", ["from_pretrained", "auto_model"])
+def test_tokens_that_were_added_are_saved_or_asked_for(how, bert, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bert)
+    tokenizer.add_tokens(["sencha", "machete"])
+    model = built(how, bert).eval()
+    getattr(model.backbone, "network", model.backbone).resize_token_embeddings(len(tokenizer))
+    texts = ["sencha", "machete"]
+    expected = model(dict(tokenizer(texts, return_tensors="pt")))
+
+    with pytest.warns(hr.InputWarning, match="model.preprocessor = tokenizer"):
+        model.save(tmp_path)
+    with pytest.raises(hr.InputError, match="prepare="):
+        hr.load(tmp_path).predict(texts)
+    torch.testing.assert_close(hr.load(tmp_path, prepare=tokenizer).predict_probs(texts), expected)
+
+    model.preprocessor = tokenizer
+    model.save(tmp_path)
+    torch.testing.assert_close(hr.load(tmp_path).predict_probs(texts), expected)
+
+
+def test_a_pair_of_sentences_is_read_as_transformers_reads_it(bert):
+    pair = dict(transformers.AutoTokenizer.from_pretrained(bert)(["big jack"], ["red oolong"], return_tensors="pt"))
+    expected = transformers.AutoModel.from_pretrained(bert)(**pair).last_hidden_state.mean(1)
+    torch.testing.assert_close(built("from_pretrained", bert).eval().features(pair), expected)
+
+
+@pytest.mark.parametrize("stated, expected", [(32, 32), (20, 20), (int(1e30), 30)])
+def test_a_text_is_read_as_far_as_its_tokenizer_says(stated, expected, tmp_path):
+    folder = samples.write_transformer(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(folder, model_max_length=stated).save_pretrained(folder)
+    ids, _ = built("from_pretrained", str(folder)).prepare(["jack " * 99])
+    assert ids.shape == (1, expected)
+
+
+def test_an_encoder_that_cannot_read_the_script_is_refused(bert):
+    with pytest.raises(hr.InputError, match="cannot read these texts.*multilingual"):
+        hr.fit(["ชาเขียวร้อน", "มีดทำครัว"] * 5, ["Tea", "Knives"] * 5, backbone=bert)
+
+
+def test_a_set_of_paths_has_one_order():
+    assert hr.Hierarchy.from_paths(set(samples.PATHS)) == hr.Hierarchy.from_paths(sorted(samples.PATHS, key=repr))
+
+
+def test_augmentation_keeps_left_and_right():
+    model = hr.HierarchicalClassifier.from_pretrained("timm/test_resnet", HIERARCHY, pretrained=False, image_size=32)
+    bright_on_the_right = Image.linear_gradient("L").rotate(90).convert("RGB")
+    pixels = model.prepare([bright_on_the_right] * 30, augment=True)
+    assert (pixels[..., -1].mean((1, 2)) > pixels[..., 0].mean((1, 2))).all()

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...heads.base import Head, LinearHead
+from ...heads import HEADS, Head, LinearHead
 
 REHEARSED_ROWS = 1_500
 ITERATIONS = 30
@@ -35,9 +35,14 @@ def with_new_rows(rehearsal: np.ndarray, features: Tensor) -> np.ndarray:
 def copy_weights(old: Head, new: Head, old_label: np.ndarray) -> None:
     """New labels keep their starting values. Another kind of head means other things by its weights."""
     kept = np.flatnonzero(old_label >= 0)
-    if isinstance(new, LinearHead) and isinstance(old, type(new)):
+    if isinstance(new, LinearHead) and isinstance(old, LinearHead) and _mean_the_same(old, new):
         new.weight.data[..., kept] = old.weight.data[..., old_label[kept]]
         new.bias.data[..., kept] = old.bias.data[..., old_label[kept]]
+
+
+def _mean_the_same(old: Head, new: Head) -> bool:
+    kinds = [next((kind for kind in type(head).__mro__ if kind in HEADS.values()), type(head)) for head in (old, new)]
+    return kinds[0] is kinds[1]
 
 
 @torch.enable_grad()

@@ -1,0 +1,102 @@
+"""What PyTorch's own training tools, and those of transformers, expect of a model."""
+
+import hashlib
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ._util.checks import is_capturing
+from ._util.fixed import Fixed
+from .errors import InputError
+from .hierarchy import Hierarchy
+
+LABEL_ORDER = "label_order"
+
+
+class TrainableModule(Fixed):
+    """A state dict that knows its labels, a loss that cannot bypass DDP, safe averaging, and checkpointing."""
+
+    backbone: nn.Module
+    hierarchy: Hierarchy
+
+    def gradient_checkpointing_enable(self, *args: Any, **options: Any) -> None:
+        """Recompute the backbone's activations in the backward pass. The arguments are those of transformers."""
+        self._enable_checkpointing("gradient_checkpointing_enable", *args, **options)
+
+    def activation_checkpointing_enable(self, *args: Any, **options: Any) -> None:
+        """The same, by its name in later versions of transformers."""
+        self._enable_checkpointing("activation_checkpointing_enable", *args, **options)
+
+    def _enable_checkpointing(self, method: str, *args: Any, **options: Any) -> None:
+        for part in self.backbone.modules():
+            if hasattr(type(part), method):
+                return getattr(part, method)(*args, **options)
+            if hasattr(type(part), "set_grad_checkpointing"):  # timm's
+                return type(part).set_grad_checkpointing(part)  # type: ignore[attr-defined]
+
+        raise InputError(
+            "only backbones from transformers and timm can switch gradient checkpointing on; "
+            "in a module of your own, call torch.utils.checkpoint"
+        )
+
+    def _note_backbone_tables(self) -> None:
+        """Whole numbers such as BERT's positions, which weight averaging rounds down as it would ours."""
+        self._backbone_tables = [
+            (part, name)
+            for part in self.backbone.modules()
+            for name, table in part.named_buffers(recurse=False)
+            if name in part._non_persistent_buffers_set and not table.is_floating_point()
+            if type(part).__module__.startswith(("transformers.", "timm."))
+        ]
+        tables = enumerate(self._backbone_tables)
+        self.keep(False, **{f"_table_{number}": getattr(part, name).clone() for number, (part, name) in tables})
+
+    def _restore_backbone_tables(self) -> None:
+        for number, (part, name) in enumerate(() if is_capturing() else self._backbone_tables):
+            table, original = getattr(part, name), getattr(self, f"_table_{number}")
+            if table.shape == original.shape:
+                table.data.copy_(original)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "config":  # which the Trainer of transformers needs only to smooth class numbers
+            raise AttributeError(
+                "the model has no config. If you set label_smoothing_factor, leave it at 0 and smooth the labels "
+                "themselves, as in 0.9 * target + 0.1 * target.float().mean(0)"
+            )
+        return super().__getattr__(name)
+
+    @cached_property
+    def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
+        """The calibration, which training never changes. DDP asks for this when it wraps the model."""
+        return [name for name, _ in self.named_buffers(recurse=False)]
+
+    def _refuse_bypassing_ddp(self) -> None:
+        is_wrapped = "_ddp_params_and_buffers_to_ignore" in vars(self) and dist.is_initialized()
+        if is_wrapped and torch.is_grad_enabled() and DistributedDataParallel._get_active_ddp_module() is None:
+            raise InputError(
+                "DDP averages only the gradients that come through forward, so each process would train alone: "
+                'call the wrapped model, as in model(x, target)["loss"]'
+            )
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._save_to_state_dict(destination, prefix, *rest)
+        destination[prefix + LABEL_ORDER] = _digest(self.hierarchy)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        saved = state.pop(prefix + LABEL_ORDER, None)
+        if saved is not None and not torch.equal(saved.cpu(), _digest(self.hierarchy)):
+            raise InputError(
+                "these weights are for other labels, or for the same labels in another order. Build the model on "
+                f"the hierarchy that they were trained with, or if labels were only renamed, drop {LABEL_ORDER!r}"
+            )
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _digest(hierarchy: Hierarchy) -> Tensor:
+    names = "\0".join(hierarchy.names).encode(errors="surrogatepass")
+    digest = hashlib.sha256(names + hierarchy.structure.parents.astype("<i4").tobytes()).digest()
+    return torch.tensor(list(digest[:16]), dtype=torch.uint8)
