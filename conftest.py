@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+# No test reaches a hub, or depends on what this machine has downloaded. Their client reads these when it is imported.
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(Path(__file__).parent / ".pytest_cache/no_models")}
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tensor tests run, such as cuda or pretend")

@@ -34,7 +34,8 @@ class Recipe:
             or tree. Or a pretrained encoder: a Hugging Face name or folder, timm/NAME, torchvision/NAME, hf-hub:NAME
             or local-dir:FOLDER. Default: the scorers that gain on held-out rows.
         pretrained: Whether a named text or image backbone starts from its published weights.
-        freeze: Compute a pretrained backbone's features once and leave it unchanged. Default: without CUDA.
+        freeze: False fine-tunes a pretrained backbone as one network, and true never changes it. Default: held-out
+            rows choose, wherever fine_tuned is among the scorers.
         hidden: The width of each hidden layer.
         members: The number of networks in the ensemble.
         dropout: After each hidden layer.
@@ -56,10 +57,12 @@ class Recipe:
         marginals: On a DAG, conditioning_parent, or the product over all ancestors.
         head: A name in hirom_torch.heads.HEADS, to train end to end under that head.
         exclusive: Whether each row has one path. Default: if at most one training row in 100 has two.
-        encoder: A Hugging Face encoder to add, frozen, to the n-grams of texts.
+        encoder: A Hugging Face encoder to add to the n-grams of texts, or none. Default: a small sentence encoder,
+            if it clearly gains on held-out rows.
         pooling: How a transformer's tokens become one vector: mean, cls, last or max. Default: the encoder's own.
         prefix: What a transformer reads before each text, such as query: for E5. Default: the encoder's own.
-        scorers: The names in hirom_torch.scorers.SCORERS to choose among. Default: all that suit the rows.
+        scorers: The names in hirom_torch.scorers.SCORERS to choose among. Default: all that suit the rows,
+            but fine_tuned only with CUDA.
         lora_rank: Fine-tune a pretrained backbone by LoRA, at this rank. The saved model has the changes merged in.
         tokenizer: For a backbone of your own on texts, a Hugging Face tokenizer. Default: that of an AutoModel.
         width: The output width of a backbone of your own, if its last layer does not show it.

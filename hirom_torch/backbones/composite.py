@@ -52,7 +52,7 @@ class MultiView(Ensemble):
         if embedding is not None and embedding.any():
             std, mean = torch.std_mean(embedding[embedding.any(1)], dim=0, correction=0)
             self.mean[: len(mean)] = mean
-            self.std[: len(std)] = std + 0.1 * std.mean() + 1e-8
+            self.std[: len(std)] = std.square().mean().sqrt() + 1e-8  # a scale for each would lift the weak and noisy
 
         if table is not None:
             self.table_scale.fill_(TABLE_LENGTH / table.square().sum(1).mean().sqrt().clamp(min=1e-6))

@@ -169,6 +169,16 @@ def add_lora(encoder: Any, rank: int) -> None:
     encoder.config["lora_rank"] = rank
 
 
+@contextmanager
+def adapted(encoder: Any, lora_rank: int | None) -> Iterator[None]:
+    """With LoRA's adapters for a while, if there is a rank."""
+    if lora_rank:
+        add_lora(encoder, lora_rank)
+    yield
+    if lora_rank:
+        merge_lora(encoder)
+
+
 def with_lora_merged(model: Any) -> Any:
     """A copy that needs no peft, if the model has adapters: ours, or those of a PeftModel as its backbone."""
     is_peft = hasattr(type(model.backbone), "get_base_model")

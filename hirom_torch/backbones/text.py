@@ -5,7 +5,7 @@ sentence-transformers reads its own models, and their parts become a `TextEncode
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -73,6 +73,12 @@ class TextEncoder(nn.Module):
         pooled = [hub.pooled(tokens, mask, pooling) for pooling in self.config["pooling"].split("+")]
         return self.layers(torch.cat(pooled, dim=1))
 
+    def for_training(self) -> Self:
+        """A head learns slowly from vectors of length 1, so it stops normalizing them."""
+        if len(self.layers) and isinstance(self.layers[-1], Normalize):
+            del self.layers[-1], self.config["layers"][-1]
+        return self
+
     def _window_tokens(self, ids: Tensor, mask: Tensor) -> Tensor:
         """A row that has ended is skipped. On a device, where that would make the host wait, it attends to padding."""
         if not ids.is_cpu:
@@ -113,9 +119,6 @@ def load_sentence_model(name: str, pooling: str | None, is_frozen: bool) -> Pret
         raise InputError(f"{name!r} is not a transformer followed by a pooling, so it cannot be a backbone")
 
     layers = [] if pooling else [layer for module in others[1:] for layer in _layers_of(module, name)]
-    if not is_frozen and layers and isinstance(layers[-1], Normalize):  # a head learns slowly from vectors of length 1
-        layers.pop()
-
     architecture = json.loads(transformer.auto_model.config.to_json_string(use_diff=False))
     described = [[type(layer).__name__, *_arguments(layer)] for layer in layers]
     encoder = TextEncoder(architecture, transformer.auto_model, pooling or _pooling_of(others[0]), layers=described)
@@ -124,7 +127,7 @@ def load_sentence_model(name: str, pooling: str | None, is_frozen: bool) -> Pret
     prefix = model.prompts.get(model.default_prompt_name) or ""
     if prefix and not others[0].include_prompt:
         raise InputError(f"{name!r} leaves its prompt out of its pooling, which a backbone cannot")
-    return Pretrained(encoder, model.tokenizer, model.max_seq_length, prefix)
+    return Pretrained(encoder if is_frozen else encoder.for_training(), model.tokenizer, model.max_seq_length, prefix)
 
 
 def _pooling_of(module: Any) -> str:

@@ -42,7 +42,7 @@ _DATA = {
 }
 _MODEL = {
     "--model.backbone NAME": "svm, tree, ngram, mlp, linear, timm/NAME or a Hugging Face model; default: scorers",
-    "--model.encoder NAME": "a Hugging Face encoder to add to the n-grams",
+    "--model.encoder NAME": "an encoder to add to the n-grams, or none; default: a small one, if it gains",
     "--model.exclusive true|false": "one path a row; default: if hardly any training row has two",
 }
 _CONFIG = {"--config FILE": "a YAML file with these options"}
@@ -65,7 +65,7 @@ TRAINING_COMMANDS = {
             "--data.stream true": "keep the rows on disk, and train a network end to end",
             **_MODEL,
             "--model.lora_rank N": "fine-tune a pretrained backbone by LoRA",
-            "--model.freeze true|false": "leave a pretrained backbone unchanged; default: without CUDA",
+            "--model.freeze true|false": "false fine-tunes a pretrained backbone as one network",
             "--model.epochs N": "passes over the rows, for a network",
             "--model.miss_cost COST": "a number, balanced or best_f1 (the default)",
             "--init_from MODEL": "start from an earlier model, whose labels may have changed",

@@ -63,6 +63,8 @@ class Plan:
         is_end_to_end: Whether Lightning trains one network. Otherwise scorers learn from fixed features.
         is_large: Whether rows and labels are too many to score every pair of them.
         is_update: Whether an earlier model's weights go on learning.
+        tries_encoder: Whether the default sentence encoder may be tried beside the n-grams.
+        tries_tuning: Whether a fine-tuned encoder is among the candidates.
         label_costs: Some labels' own costs, and some labels' own miss costs.
     """
 
@@ -73,7 +75,12 @@ class Plan:
     is_end_to_end: bool
     is_large: bool
     is_update: bool
+    tries_encoder: bool
+    tries_tuning: bool
     label_costs: LabelCosts
+
+    def before_fork(self, run: Run) -> "Plan":
+        return replace(self, device=torch.device("cpu")) if run.forks else self
 
     def label_text(self, parts: CombinedPreprocessor, encoder: Any) -> LabelText:
         source = self.recipe.backbone if self.recipe.pretrained and isinstance(self.recipe.backbone, str) else None
@@ -85,14 +92,19 @@ def choose(rows: TrainingRows, recipe: Recipe, run: Run, warm_start: WarmStart |
     device = device_of(run)
     kind = kind_of(rows.train.schema)
     is_text = kind.reads_text(rows.train.schema)
+    leaves_encoder_open = recipe.encoder is None and recipe.backbone is None and recipe.pretrained
+    recipe = replace(recipe, encoder=None) if str(recipe.encoder).lower() == "none" else recipe
     _check_recipe(recipe, rows, is_text)
 
+    tries_tuning = "fine_tuned" in recipe.scorers if recipe.scorers else device.type == "cuda"
+    tries_tuning &= recipe.freeze is None and recipe.pretrained and not warm_start
     if warm_start:
         recipe = warm_start.continued(recipe, rows)
         is_end_to_end = warm_start.is_end_to_end
     else:
         recipe = _with_encoder(recipe, rows, device)
-        is_end_to_end = _is_end_to_end(recipe, run, rows)
+        tries_tuning &= bool(recipe.freeze or recipe.encoder or (is_text and leaves_encoder_open))
+        is_end_to_end = _is_end_to_end(recipe, run, rows, tries_tuning)
 
     recipe = with_exclusive(recipe, rows)
     if is_end_to_end:
@@ -102,7 +114,7 @@ def choose(rows: TrainingRows, recipe: Recipe, run: Run, warm_start: WarmStart |
         devices = str(run.trainer.get("devices", 1))
         if devices == "0":
             raise InputError("devices must be 1 or more")
-        if devices not in ("1", "auto"):
+        if devices not in ("1", "auto") and not tries_tuning:
             log.info("Scorers are fitted in one process. Several devices serve a network that is trained end to end.")
         recipe = recipe.filled(epochs=run.trainer.get("max_epochs"), scorers=SCORERS_OF_BACKBONE.get(recipe.backbone))  # type: ignore[arg-type]
 
@@ -116,7 +128,11 @@ def choose(rows: TrainingRows, recipe: Recipe, run: Run, warm_start: WarmStart |
 
     label_costs = read_label_costs(recipe.label_costs, hierarchy)
     label_costs = warm_start.label_costs() if warm_start and not recipe.label_costs else label_costs
-    return Plan(recipe, hierarchy, label_texts, device, is_end_to_end, is_large, is_update, label_costs)
+
+    has_use_for_one = any(SCORERS[name].reads_embedding for name in recipe.scorers or SCORERS)
+    tries_encoder = leaves_encoder_open and is_text and has_use_for_one and not (warm_start or recipe.backbone)
+    choices = (is_end_to_end, is_large, is_update, tries_encoder, tries_tuning)
+    return Plan(recipe, hierarchy, label_texts, device, *choices, label_costs)
 
 
 def fit_inputs(rows: TrainingRows, plan: Plan, warm_start: WarmStart | None) -> FittedParts:
@@ -135,8 +151,8 @@ def fit_inputs(rows: TrainingRows, plan: Plan, warm_start: WarmStart | None) -> 
     )
     report_cut(preprocessor.count_cut(rows.train.inputs), len(rows.train))
 
-    if encoder is not None and recipe.freeze is not False:
-        hint = "" if recipe.encoder else " --model.freeze false fine-tunes it, which is slow without a GPU."
+    if encoder is not None and recipe.freeze is not False and not plan.tries_tuning:
+        hint = "" if plan.is_end_to_end else " To try fine-tuning it too, list fine_tuned in --model.scorers."
         log.info("The encoder is frozen, and its features are computed once.%s", hint)
     return FittedParts(CombinedPreprocessor.of(preprocessor, encoder is not None), encoder)
 
@@ -204,7 +220,9 @@ def _check_recipe(recipe: Recipe, rows: TrainingRows, is_text: bool) -> None:
     if recipe.lora_rank and recipe.freeze:
         raise InputError("lora_rank fine-tunes a backbone, and freeze leaves it unchanged; give one of them")
     if recipe.encoder and recipe.freeze is False:
-        raise InputError("an encoder beside the n-grams stays frozen; to fine-tune it, give it as the backbone")
+        raise InputError("to fine-tune an encoder alone, give it as the backbone; beside n-grams, list fine_tuned")
+    if recipe.freeze and "fine_tuned" in (recipe.scorers or ()):
+        raise InputError("fine_tuned changes the encoder, and freeze leaves it unchanged; give one of them")
 
     for name in recipe.scorers or ():
         if name not in SCORERS:
@@ -232,12 +250,20 @@ def _with_encoder(recipe: Recipe, rows: TrainingRows, device: torch.device) -> R
             raise InputError("lora_rank needs a pretrained backbone by its name, as --model.backbone NAME")
         return recipe
 
-    is_slow = device.type in ("cpu", "mps") and not recipe.lora_rank
-    stays = not len(rows.train) or (recipe.pretrained and is_slow)
+    is_tuned_alone = recipe.lora_rank or (device.type not in ("cpu", "mps") and _need_one_network(recipe, rows))
+    stays = not len(rows.train) or (recipe.pretrained and not is_tuned_alone)
     return recipe.filled(backbone=backbone, freeze=stays)
 
 
-def _is_end_to_end(recipe: Recipe, run: Run, rows: TrainingRows) -> bool:
+def _need_one_network(recipe: Recipe, rows: TrainingRows) -> list[str]:
+    """The options that scorers cannot serve."""
+    is_product = recipe.marginals == "product" and not rows.hierarchy.is_tree
+    return [
+        name for name, value in [("stream", rows.stream), ("head", recipe.head), ("marginals", is_product)] if value
+    ]
+
+
+def _is_end_to_end(recipe: Recipe, run: Run, rows: TrainingRows, tries_tuning: bool) -> bool:
     backbone = recipe.backbone
     if not len(rows.train) or (isinstance(backbone, str) and backbone in SCORERS_OF_BACKBONE):
         return False
@@ -246,14 +272,12 @@ def _is_end_to_end(recipe: Recipe, run: Run, rows: TrainingRows) -> bool:
     if backbone is not None and recipe.freeze is False:
         return True
 
-    asked: dict[str, Any] = {name: run.trainer.get(name) for name in STEP_OPTIONS}
-    asked |= {"optimizer": run.optimizer, "lr_scheduler": run.lr_scheduler, "ckpt_path": run.checkpoint}
-    asked |= {
-        "stream": rows.stream,
-        "head": recipe.head,
-        "marginals": recipe.marginals == "product" and not rows.hierarchy.is_tree,
-    }
-    if reasons := [name for name, value in asked.items() if value]:
+    steering: dict[str, Any] = {name: run.trainer.get(name) for name in STEP_OPTIONS}
+    steering |= {"optimizer": run.optimizer, "lr_scheduler": run.lr_scheduler, "ckpt_path": run.checkpoint}
+    if tries_tuning:  # they steer the fine-tuning, if that was asked for or has begun
+        steering = {} if backbone or recipe.encoder or recipe.scorers else steering | {"ckpt_path": None}
+
+    if reasons := [name for name, value in steering.items() if value] + _need_one_network(recipe, rows):
         log.info("Because of %s, one network is trained end to end, in place of scorers.", some(reasons))
     return bool(reasons)
 

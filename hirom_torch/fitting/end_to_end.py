@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from .. import backbones
 from .._util.progress import log
 from ..backbones import SparseMLP
-from ..backbones.hub import add_lora, merge_lora
+from ..backbones.hub import adapted
 from ..batch import Batch, as_batch, as_sparse_batch
 from ..data.label_tables import read_label_costs
 from ..data.provenance import Provenance
 from ..data.rows import relative_weights
 from ..errors import InputError
-from ..heads import LinearHead, MarginalHead, head_class
+from ..heads import Head, LinearHead, MarginalHead, head_class
 from ..heads.baselines import FlatHead, FlatSoftmaxHead
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import LabelCounts, count_labels
@@ -55,38 +55,56 @@ class Network(NamedTuple):
 def train_end_to_end(
     rows: TrainingRows, plan: Plan, fitted: FittedParts, run: Run, warm_start: WarmStart | None
 ) -> Learned:
-    from ..training.running import Splits, train  # Lightning is slow to import
-
     rows.report_groups()
-    plan = replace(plan, device=torch.device("cpu")) if run.forks and plan.recipe.freeze else plan  # before a fork
-    network = _build(rows, plan, fitted, warm_start)
-    learn, *_ = divide(rows, backbones.members_of(network.backbone))
-
-    counts = warm_start.label_counts(plan.hierarchy) if warm_start else _count_labels(rows, learn, plan)
-    model = new_model(
-        rows, replace(plan, recipe=network.recipe), network.backbone, network.preprocessor, plan.recipe.head, counts
-    )
-    model.provenance = Provenance(rows.seed, salt=rows.salt)  # so that a checkpoint knows which rows were held out
-    model.head.start(counts.positives, counts.eligible)
-    splits = Splits(rows, model, plan.device, network.batch_size, network.prepared)
-
+    splits, recipe = _untrained(rows, plan, fitted, run, warm_start)
+    model = splits.model
     if warm_start and not warm_start.has_all_rows and plan.recipe.epochs is None:
         return _teach_head_alone(splits, warm_start)
     if warm_start:
         copy_weights(warm_start.model.head, model.head, warm_start.old_label)
-    elif plan.recipe.freeze is False and plan.recipe.pretrained and fitted.encoder is not None:
-        start_from_names(model, rows, plan, fitted, run)
-
-    if plan.recipe.lora_rank:
-        add_lora(fitted.encoder, plan.recipe.lora_rank)
-    train(model, splits, network.recipe, plan.recipe, run)
-    if plan.recipe.lora_rank:
-        merge_lora(fitted.encoder)
+    _train(splits, recipe, plan, fitted, run, is_fresh=not warm_start)
 
     sample = np.sort(np.random.default_rng(rows.seed).permutation(splits.train.rows)[:SAMPLED_ROWS])
     points, sample = _features(splits, sample)
     model.rehearsal = rehearsal_of(points, rows.count)
     return Learned(model, _precomputed(splits, splits.val, in_train=not rows.val), points, sample)
+
+
+def fine_tune(rows: TrainingRows, plan: Plan, fitted: FittedParts, run: Run) -> Head:
+    """Train the encoder in place, alone under a plain head, which is returned."""
+    head = "softmax" if plan.hierarchy.is_exclusive else "sigmoid"
+    plan = replace(plan, recipe=replace(plan.recipe, freeze=False, head=head, members=None))
+
+    splits, recipe = _untrained(rows, plan, fitted, run, None)
+    _train(splits, recipe, plan, fitted, run, is_fresh=True)
+    return splits.model.cpu().head
+
+
+def _untrained(
+    rows: TrainingRows, plan: Plan, fitted: FittedParts, run: Run, warm_start: WarmStart | None
+) -> tuple[Any, Recipe]:
+    """The model with its rows, and the recipe that was filled in for it."""
+    from ..training.running import Splits  # Lightning is slow to import
+
+    plan = plan.before_fork(run) if plan.recipe.freeze else plan
+    network = _build(rows, plan, fitted, warm_start)
+    learn, *_ = divide(rows, backbones.members_of(network.backbone))
+
+    counts = warm_start.label_counts(plan.hierarchy) if warm_start else _count_labels(rows, learn, plan)
+    filled = replace(plan, recipe=network.recipe)
+    model = new_model(rows, filled, network.backbone, network.preprocessor, plan.recipe.head, counts)
+    model.provenance = Provenance(rows.seed, salt=rows.salt)  # so that a checkpoint knows which rows were held out
+    model.head.start(counts.positives, counts.eligible)
+    return Splits(rows, model, plan.device, network.batch_size, network.prepared), network.recipe
+
+
+def _train(splits: Any, recipe: Recipe, plan: Plan, fitted: FittedParts, run: Run, is_fresh: bool) -> None:
+    from ..training.running import train
+
+    if is_fresh and recipe.freeze is False and recipe.pretrained and fitted.encoder is not None:
+        start_from_names(splits.model, splits.rows, plan.before_fork(run), fitted)
+    with adapted(fitted.encoder, recipe.lora_rank):
+        train(splits.model, splits, recipe, plan.recipe, run)
 
 
 def _count_labels(rows: TrainingRows, learn: np.ndarray, plan: Plan) -> LabelCounts:
@@ -256,11 +274,8 @@ def _dense_network(recipe: Recipe, features: torch.Tensor, views: int = 1) -> nn
     return dense_network(recipe, features, views)
 
 
-def start_from_names(
-    model: HierarchicalClassifier, rows: TrainingRows, plan: Plan, fitted: FittedParts, run: Run
-) -> None:
+def start_from_names(model: HierarchicalClassifier, rows: TrainingRows, plan: Plan, fitted: FittedParts) -> None:
     """A label's logit starts as a multiple of the cosine between the row and its names."""
-    plan = replace(plan, device=torch.device("cpu")) if run.forks else plan
     parts = fitted.parts
     label_text = plan.label_text(parts, fitted.encoder)
 
@@ -305,11 +320,8 @@ def fit_on_loaders(data: Any, hierarchy: Any, recipe: Recipe, run: Run, seed: in
     model.provenance = Provenance(seed)
 
     device = device_of(run)
-    if recipe.lora_rank:
-        add_lora(model.backbone, recipe.lora_rank)
-    run_trainer(model, data, _filled(recipe, model.backbone), recipe, run, device)
-    if recipe.lora_rank:
-        merge_lora(model.backbone)
+    with adapted(model.backbone, recipe.lora_rank):
+        run_trainer(model, data, _filled(recipe, model.backbone), recipe, run, device)
 
     scored = calibrate_from(model.to(device).eval(), own.batches("val"), recipe.calibrate)
     record_scores(model, scored.target, recipe, scored)

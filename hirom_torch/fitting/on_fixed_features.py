@@ -1,12 +1,11 @@
 """One way to fit: scorers learn from fixed features, and the shared head learns from their out-of-fold scores."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import scipy.sparse
 import torch
 
@@ -22,14 +21,13 @@ from ..inputs.encoding import dense_views, prepare_views
 from ..inputs.fit_rows import TrainingRows
 from ..model import HierarchicalClassifier
 from ..scorers import SCORERS, Problem, Scorer, Scorers
-from ..scorers.base import Changes, Fold
+from ..scorers.base import Fold
 from ..scorers.names import MOST_LABELS
-from ..scorers.nodes import Nodes, Scores
+from ..scorers.nodes import Scores
 from ..scorers.shared_head.head import ExclusiveSharedHead, SharedHead
-from ..scorers.shared_head.selecting import select_scorers
+from ..scorers.shared_head.selecting import Selection, select_scorers
 from ..scorers.shared_head.stacking import fit_head, sample_endings
 from .choosing import Learned, Plan, new_model
-from .warm_start import WarmStart
 
 FOLDS = 5
 HELD_ROWS = 4_000  # enough for the head,
@@ -40,9 +38,29 @@ CANDIDATES = 100
 CANDIDATES_WHEN_LARGE = 20
 BATCH_CELLS = 1 << 21
 LEAST_IN_COMPANY = 0.05
+COMMON_ROWS = 5
 
 
-def fit_scorers(rows: TrainingRows, plan: Plan, fitted: FittedParts) -> Learned:
+@dataclass
+class Trial:
+    """Scorers beside one encoder, or beside none.
+
+    Attributes:
+        by_fold: For each scorer that was tried, one for each fold.
+        held_out: For each fold, the batches of their scores.
+        selection: None until the scorers are tried, and if there are none to try or no rows to judge them on.
+    """
+
+    backbone: Scorers
+    problem: Problem
+    folds: list[Fold]
+    by_fold: dict[str, list[Scorer]] = field(default_factory=dict)
+    held_out: list[list[Batch]] = field(default_factory=list)
+    selection: Selection | None = None
+
+
+def first_trial(rows: TrainingRows, plan: Plan, fitted: FittedParts) -> tuple[TrainingRows, Trial]:
+    """It decides which rows are held out together, so the rows come back with their final groups."""
     parts = _parts(rows, plan, fitted)
     backbone = Scorers(plan.hierarchy, fitted.encoder, **_layout(rows, plan, fitted, parts))
     problem = training_problem(rows, plan, parts, backbone, fits_scales=True)
@@ -54,32 +72,67 @@ def fit_scorers(rows: TrainingRows, plan: Plan, fitted: FittedParts) -> Learned:
     units = half_dissolved(rows.groups, rows.train.groups, problem.weights, rows.seed)
     problem = replace(problem, positions=hold_out(units, rows.seed))
 
-    suitable = _suitable(problem, plan)
-    trial = replace(problem, is_trial=len(suitable) > 1)
-    folds = _folds(rows, problem, backbone)
-    allowed = [
-        name for name in suitable if plan.recipe.scorers or problem.keeps_whole_rows or not SCORERS[name].keeps_rows
-    ]
-    by_fold = {name: SCORERS[name].cross_fit(trial, folds) for name in suitable} if folds else {}
-    held_out = _out_of_fold(backbone, problem, folds, by_fold)
+    trial = Trial(backbone, problem, _folds(rows, problem, backbone))
+    _try_scorers(trial, rows, plan, _suitable(problem, plan))
+    return rows, trial
 
-    report = None
-    if folds:
-        model = scorer_model(rows, plan, backbone, parts, _counts(rows, plan))
-        kept, report = select_scorers(backbone, sample_endings(model, sum(held_out, []), problem), problem, allowed)
-        trials = [name for name in kept if by_fold[name][0].is_trial]
-        if trials or kept != list(by_fold):
-            by_fold = {name: by_fold[name] for name in kept}
-            by_fold |= {name: SCORERS[name].cross_fit(problem, folds) for name in trials}
+
+def further_trial(earlier: Trial, rows: TrainingRows, plan: Plan, fitted: FittedParts, tuned_head: Any = None) -> Trial:
+    """With another encoder, on the same folds. One that was fine-tuned has learned from all but the first."""
+    parts = replace(earlier.problem.parts, encoded=fitted.parts.encoded)
+    backbone = Scorers(plan.hierarchy, fitted.encoder, **earlier.backbone.config)
+    problem = training_problem(rows, plan, parts, backbone, fits_scales=True)
+    problem = replace(problem, positions=earlier.problem.positions, tuned_head=tuned_head)
+
+    folds = _folds(rows, problem, backbone)[: 1 if tuned_head else None]
+    kept = earlier.selection.kept if earlier.selection else []
+    unchanged = {name: earlier.by_fold[name][: len(folds)] for name in kept if not SCORERS[name].reads_embedding}
+    names = [name for name in _suitable(problem, plan) if name in unchanged or SCORERS[name].reads_embedding]
+
+    trial = Trial(backbone, problem, folds, unchanged)
+    _try_scorers(trial, rows, plan, names)
+    return trial
+
+
+def finished(trial: Trial, rows: TrainingRows, plan: Plan) -> Learned:
+    """The scorers that were kept learn from all rows, and the head from their out-of-fold scores."""
+    backbone, problem, folds, held_out = trial.backbone, trial.problem, trial.folds, trial.held_out
+    if trial.selection is None:
+        scorers = {name: SCORERS[name].fitted(problem) for name in _allowed(_required(problem, plan), problem)}
+    else:
+        by_fold = {name: trial.by_fold[name] for name in trial.selection.kept}
+        by_fold |= {name: SCORERS[name].cross_fit(problem, folds) for name, own in by_fold.items() if own[0].is_trial}
+        if by_fold != trial.by_fold:
             held_out = _out_of_fold(backbone, problem, folds, by_fold)
+        scorers = {name: own[0].refit(problem) for name, own in by_fold.items()}
 
-    backbone.use(_on_all_rows(problem, allowed, by_fold), problem.row_counts)
-    model = scorer_model(rows, plan, backbone, parts, _counts(rows, plan))
-    model.settings |= {"scorers": list(backbone.scorers), "scorer_accuracy": report}
+    backbone.use(scorers, problem.row_counts)
+    model = scorer_model(rows, plan, backbone, problem.parts, _counts(rows, plan))
+    model.settings["scorers"] = list(scorers)
 
     fit_head(model, sum(held_out, []), problem)
     judged = held_out[0] if rows.val and held_out else sum(held_out, [])
     return Learned(model, judged, problem.dense.standardized, problem.row_numbers, _with_twin(rows, folds))
+
+
+def _try_scorers(trial: Trial, rows: TrainingRows, plan: Plan, names: list[str]) -> None:
+    backbone, problem, folds = trial.backbone, trial.problem, trial.folds
+    if not (folds and names):
+        return
+
+    cheaply = replace(problem, is_trial=len(names) > 1)
+    trial.by_fold = {name: trial.by_fold.get(name) or SCORERS[name].cross_fit(cheaply, folds) for name in names}
+    trial.held_out = _out_of_fold(backbone, problem, folds, trial.by_fold)
+
+    model = scorer_model(rows, plan, backbone, problem.parts, _counts(rows, plan))
+    sample = sample_endings(model, sum(trial.held_out, []), problem)
+    trial.selection = select_scorers(backbone, sample, problem, _allowed(names, problem))
+
+
+def _allowed(names: list[str], problem: Problem) -> list[str]:
+    """The others are tried only to tell the user what they would gain."""
+    is_asked = problem.recipe.scorers or problem.keeps_whole_rows
+    return [name for name in names if is_asked or not SCORERS[name].keeps_rows]
 
 
 def _with_twin(rows: TrainingRows, folds: list[Fold]) -> np.ndarray:
@@ -212,16 +265,19 @@ def _counts(rows: TrainingRows, plan: Plan) -> LabelCounts:
 
 def _suitable(problem: Problem, plan: Plan) -> list[str]:
     names = [name for name in SCORERS if name in (plan.recipe.scorers or SCORERS)]
-    suitable = [
-        name for name in names if (len(problem) or not SCORERS[name].needs_rows) and SCORERS[name].suits(problem)
-    ]
+    return [name for name in names if (len(problem) or not SCORERS[name].needs_rows) and SCORERS[name].suits(problem)]
+
+
+def _required(problem: Problem, plan: Plan) -> list[str]:
+    suitable = _suitable(problem, plan)
     if not suitable and not len(problem):
         raise InputError(
             f"{plan.recipe.backbone} has no text side, so it cannot compare images with the labels' names; give "
             "--model.backbone google/siglip-base-patch16-224, or labelled images with --data.train"
         )
     if not suitable:
-        raise InputError(f"none of the scorers {some(names)} can learn from these rows; leave scorers and backbone out")
+        names = some(plan.recipe.scorers or SCORERS)
+        raise InputError(f"none of the scorers {names} can learn from these rows; leave scorers and backbone out")
     return suitable
 
 
@@ -252,12 +308,18 @@ def _out_of_fold(
     found = []
     for number, fold in enumerate(progress("Scoring held-out rows", folds)):
         row_counts = np.bincount(problem.target[fold.learn].indices, minlength=len(problem.nodes))
-        as_of_all_rows = row_counts * len(problem) / len(fold.learn)  # the head must meet the final model's scale
-        backbone.use({name: scorers[number] for name, scorers in by_fold.items()}, as_of_all_rows)
+        backbone.use({name: scorers[number] for name, scorers in by_fold.items()}, _shown(problem, fold, row_counts))
 
         is_possible = _possible_nodes(problem, row_counts)
         found.append(list(held_out_batches(backbone, fold.held, None if is_possible.all() else is_possible)))
     return found
+
+
+def _shown(problem: Problem, fold: Fold, row_counts: np.ndarray) -> np.ndarray:
+    """The row counts that the head sees. The fold's own would give away which labels the held-out rows have, since
+    it lacks those rows. Those of all rows give it away where a label has very few."""
+    is_common = (problem.row_counts >= COMMON_ROWS) & (row_counts > 0)
+    return np.where(is_common, problem.row_counts, row_counts * len(problem) / len(fold.learn))
 
 
 def _possible_nodes(problem: Problem, row_counts: np.ndarray) -> np.ndarray:
@@ -282,53 +344,3 @@ def _has_one_row_a_label(problem: Problem) -> bool:
 def _only(scores: Scores, is_possible: np.ndarray) -> Scores:
     mask = scores.at_nodes(torch.from_numpy(np.append(is_possible, False))).expand(len(scores.values), -1)
     return scores._replace(is_listed=mask)
-
-
-def _on_all_rows(problem: Problem, suitable: list[str], by_fold: dict[str, list[Scorer]]) -> dict[str, Scorer]:
-    if not by_fold:
-        return {name: SCORERS[name].fitted(problem) for name in suitable}
-    return {name: scorers[0].refit(problem) for name, scorers in by_fold.items()}
-
-
-def update_scorers(rows: TrainingRows, plan: Plan, fitted: FittedParts, warm_start: WarmStart) -> Learned:
-    earlier = warm_start.backbone
-    assert isinstance(earlier, Scorers)
-    parts = fitted.parts
-    if earlier.config["has_words"]:
-        names = plan.label_texts[0] if plan.label_texts else [[title] for title in plan.hierarchy.titles]
-        parts = replace(parts, words=WordPreprocessor.fit([name for own in names for name in own]))
-
-    backbone = Scorers(plan.hierarchy, fitted.encoder, **earlier.config)
-    warm_start.copy_scales(backbone)
-    problem = training_problem(rows, plan, parts, backbone, fits_scales=False)
-
-    old_node = _old_nodes(earlier.nodes, backbone.nodes, warm_start.old_label)
-    old_word = _old_words(warm_start.parts.words, parts.words)
-    earlier_features = warm_start.parts.bags.width if warm_start.parts.bags else 0
-    changes = Changes(old_node, warm_start.old_feature, old_word, len(earlier.nodes), earlier_features)
-
-    earlier_counts = (old_node >= 0) * earlier.row_counts.numpy()[old_node]
-    row_counts = problem.take(~warm_start.is_seen).row_counts + earlier_counts
-    backbone.use({name: scorer.updated(problem, changes) for name, scorer in earlier.scorers.items()}, row_counts)
-
-    model = scorer_model(rows, plan, backbone, parts, warm_start.label_counts(plan.hierarchy))
-    model.head.load_state_dict(warm_start.model.head.state_dict())
-    model.settings["scorers"] = list(backbone.scorers)
-
-    # Every ending has the same calibration, and so has every inner label.
-    an_ending, an_inner_label = int(earlier.commonest), int(earlier.nodes.is_ending[:-1].long().argmin())
-    for new, old in [(model.slope, warm_start.model.slope), (model.shift, warm_start.model.shift)]:
-        new.copy_(torch.where(backbone.nodes.is_ending[:-1], old[an_ending], old[an_inner_label]))
-
-    held = validation_fold(rows, problem, backbone, HELD_ROWS).held if rows.val else None
-    return Learned(model, list(held_out_batches(backbone, held)) if held else [], problem.dense.standardized)
-
-
-def _old_words(old: Any, new: Any) -> np.ndarray:
-    return pd.Index(old.vocabulary).get_indexer(new.vocabulary) if old else np.zeros(0, int)
-
-
-def _old_nodes(old: Nodes, new: Nodes, old_label: np.ndarray) -> np.ndarray:
-    """A label stays a label, and a stop takes its label's earlier ending."""
-    of_stops = old_label[new.label[len(old_label) : -1].numpy()]
-    return np.append(old_label, np.where(of_stops >= 0, old.ending.numpy()[of_stops], -1))

@@ -31,8 +31,9 @@ from .calibration import (
     split_by_twins,
 )
 from .choosing import Learned, Plan, choose, fit_inputs, take_settings, without_stray_paths
+from .encoders import fit_scorers
 from .end_to_end import fit_on_loaders, train_end_to_end
-from .on_fixed_features import fit_scorers, update_scorers
+from .updating import update_scorers
 from .warm_start import WarmStart
 
 
@@ -115,7 +116,7 @@ def _learn(rows: TrainingRows, recipe: Recipe, run: Run, warm_start: WarmStart |
     elif warm_start and plan.is_update:
         learned = update_scorers(rows, plan, fitted, warm_start)
     else:
-        learned = fit_scorers(rows, plan, fitted)
+        learned = fit_scorers(rows, plan, fitted, run)
 
     model = learned.model
     if any(scorer.keeps_rows for scorer in getattr(model.backbone, "scorers", {}).values()):

@@ -90,7 +90,10 @@ class WarmStart:
                 f"the earlier model {self._why_it_needs_its_rows}, so an update needs its "
                 f"{self.model.training_rows:,} rows too: give --data.train '[earlier.csv, new.csv]'"
             )
-        return self.is_end_to_end or not self.has_all_rows
+
+        # An encoder that was fine-tuned knows the earlier rows, so none of them could be held out from it.
+        is_tuned = "fine_tuned" in getattr(self.backbone, "scorers", ())
+        return self.is_end_to_end or is_tuned or not self.has_all_rows
 
     @property
     def _why_it_needs_its_rows(self) -> str | None:

@@ -1,6 +1,6 @@
 """The rows of one fit, and which of them belong together."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -13,12 +13,12 @@ from .._util.progress import log
 from ..data import copies
 from ..data.copies import find_groups, hold_out
 from ..data.provenance import Digest, Provenance, fingerprint, row_digests
-from ..data.rows import Rows
+from ..data.rows import Rows, Schema
 from ..data.stream import Stream
 from ..data.targets import encode_targets, encode_unknown
 from ..errors import InputError
 from ..hierarchy import Hierarchy
-from . import Preprocessor, kind_of
+from . import KINDS, Preprocessor, kind_of
 
 FEWEST_UNSEEN = 20
 FOLDS = 10
@@ -83,6 +83,20 @@ class TrainingRows:
     def take(self, picks: np.ndarray) -> "TrainingRows":
         """With only some of the training rows."""
         return replace(self, train=self.train.take(picks), target=self.target[picks])
+
+    def holding_out(self, held: np.ndarray) -> "TrainingRows":
+        """With these training rows as its validation rows."""
+        learn = np.setdiff1d(np.arange(len(self.train)), held)
+        return replace(self.take(learn), val=self.train.take(held), val_target=self.target[held])
+
+    def with_inputs(self, pick: Callable[[Any], Any]) -> "TrainingRows":
+        """With only the texts or the images of rows that may have several inputs."""
+        kind = kind_of(self.train.schema).main_kind(self.train.schema)
+        schema = Schema(next(name for name, own in KINDS.items() if type(own) is type(kind)))
+        train, val = (
+            rows and replace(rows, inputs=pick(rows.inputs), schema=schema) for rows in (self.train, self.val)
+        )
+        return replace(self, train=train, val=val)  # type: ignore[arg-type]
 
     def grouped(self, preprocessor: Preprocessor, earlier: Provenance | None = None) -> "TrainingRows":
         """With its near copies found. An `earlier` model's rows are twins too."""

@@ -149,11 +149,11 @@ class SequenceKind(InputKind):
         return object_array([checked_sequence(sequence) for sequence in values])
 
 
-def transformer_for(texts: np.ndarray, name: str, choice: BackboneChoice) -> Fitted:
+def transformer_for(texts: np.ndarray, name: str, choice: BackboneChoice, title: str = "") -> Fitted:
     fitted = load_transformer(name, choice)
     if not fitted.preprocessor.can_read(texts):  # type: ignore[attr-defined]
         raise InputError(
-            f"the tokenizer of {name} cannot read these texts; name an encoder for their language, as {MULTILINGUAL}"
+            f"the tokenizer of {title or name} cannot read these texts; name one for their language, as {MULTILINGUAL}"
         )
     return fitted
 

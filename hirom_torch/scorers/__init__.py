@@ -11,7 +11,7 @@ from .label_tree import LabelTree
 from .linear import Linear
 from .names import Centroids, EmbeddedNames, Names
 from .neighbours import EmbeddedNeighbours, Neighbours
-from .network import Network
+from .network import FineTuned, Network
 from .regression import Regression
 
 __all__ = ["SCORERS", "Features", "Prior", "Problem", "Scorer", "Scorers"]
@@ -22,6 +22,7 @@ SCORERS: dict[str, type[Scorer]] = {
     "linear": Linear,
     "label_tree": LabelTree,
     "centroids": Centroids,
+    "fine_tuned": FineTuned,
     "regression": Regression,
     "forest": Forest,
     "network": Network,

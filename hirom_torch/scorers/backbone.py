@@ -91,7 +91,7 @@ class Scorers(MultiView, Fixed):
             standardized = standardized[:, :-plain_width]
 
         embedding = dense[:, : self.embedding_width] if self.embedding_width else None
-        return Features(views.bags, dense, standardized, embedding, table, views.words)
+        return Features(views.bags, dense, standardized, embedding, table, views.words, views.embedding)
 
     def forward(self, x: Any) -> Scores:
         """Of all nodes, in tensor operations. Those that are no candidates are masked."""

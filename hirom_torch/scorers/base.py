@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..backbones import Views
 from ..batch import as_evidence
+from ..heads import Head
 from ..inputs import CombinedPreprocessor
 from ..inputs.combined import Parts
 from ..inputs.encoding import as_views, dense_views
@@ -39,6 +40,7 @@ class Features(NamedTuple):
         embedding: The encoder's part of `dense`, of length 1.
         table: Numbers, scaled, and categories, one-hot.
         words: The words of the labels' names in each sentence, as `WordPreprocessor` gives them.
+        encoded: The encoder's output as it is.
         positions: For held-out rows of a fit, as in `Fold`.
     """
 
@@ -48,6 +50,7 @@ class Features(NamedTuple):
     embedding: Tensor | None = None
     table: Tensor | None = None
     words: tuple[Tensor, ...] | None = None
+    encoded: Tensor | None = None
     positions: Tensor | None = None
 
 
@@ -63,6 +66,7 @@ class Problem:
         is_large: Whether rows and labels are too many to score every pair of them.
         keeps_whole_rows: Whether a model holds its training rows unasked, as it does sequences.
         is_trial: Whether a slow scorer may learn only enough to show if it is worth its time.
+        tuned_head: The head that the encoder was fine-tuned under, if it was.
         marked_unknown: The labels of each row that are marked as not known, if any are.
         unknown_below: Whether a row that stops at an inner label says nothing of the nodes below it.
     """
@@ -85,6 +89,7 @@ class Problem:
     seed: int
     device: torch.device
     is_trial: bool = False
+    tuned_head: Head | None = None
     marked_unknown: scipy.sparse.csr_array | None = None
 
     def __len__(self) -> int:
@@ -221,6 +226,7 @@ class Scorer(Solved, ABC):
         lists_cells: Whether it has `cells`.
         familiar_source: Which of its scores, if any, is low for every label in a row unlike those of training.
         reads_words: Whether it needs `Features.words`, which take time to find.
+        reads_embedding: False if its scores are the same beside any encoder.
     """
 
     priors: ClassVar[Sequence[Prior]] = [Prior(5.0)]
@@ -230,6 +236,7 @@ class Scorer(Solved, ABC):
     lists_cells: ClassVar[bool] = False
     familiar_source: ClassVar[int | None] = None
     reads_words: ClassVar[bool] = False
+    reads_embedding: ClassVar[bool] = True
 
     def __init__(self, nodes: Nodes, **config: Any) -> None:
         super().__init__()

@@ -36,6 +36,7 @@ class Coverage(Scorer):
     priors = [Prior(0.5), Prior(1.0), Prior(1.0), Prior(1.0)]
     needs_rows = False
     reads_words = True
+    reads_embedding = False
 
     def __init__(self, nodes: Nodes, **config: object) -> None:
         super().__init__(nodes, **config)

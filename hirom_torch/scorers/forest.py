@@ -31,6 +31,7 @@ class Forest(Scorer):
 
     priors = [Prior(LOG_ODDS_RANGE), Prior()]
     settings = [1, [3, 8]]
+    reads_embedding = False
 
     def __init__(self, nodes: Nodes, **config: object) -> None:
         super().__init__(nodes, **config)

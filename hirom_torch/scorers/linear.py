@@ -36,6 +36,7 @@ class Linear(Scorer):
 
     priors = [Prior(3, 2.2, 1.5)]
     familiar_source = 0
+    reads_embedding = False
     settings = [1.0, [4.0, 16.0], [1 / 4, 1 / 16, 1 / 64]]
 
     def __init__(self, nodes: Nodes, **config: object) -> None:

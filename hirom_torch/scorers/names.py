@@ -36,6 +36,7 @@ class Names(_FromNamesAlone):
     """The cosine of their n-grams."""
 
     priors = [Prior(1, 3, 0.5), Prior(4, 0.3)]
+    reads_embedding = False
 
     def __init__(self, nodes: Nodes, **config: object) -> None:
         super().__init__(nodes, **config)
@@ -83,6 +84,7 @@ class Centroids(Scorer):
 
     priors = [Prior(1, 0.5)]
     lists_cells = True
+    reads_embedding = False
 
     def __init__(self, nodes: Nodes, **config: object) -> None:
         super().__init__(nodes, **config)

@@ -115,6 +115,8 @@ class _Neighbours(Scorer):
 class Neighbours(_Neighbours):
     """By the cosine of their bags. Much of a text can be read back from the n-grams that it keeps."""
 
+    reads_embedding = False
+
     def __init__(self, nodes: Nodes, **config: object) -> None:
         super().__init__(nodes, **config)
         self.memory = SparseWeights()

@@ -39,6 +39,7 @@ class LabelTree(Scorer):
     priors = [Prior(LOG_ODDS_RANGE)]
     lists_cells = True
     familiar_source = 0
+    reads_embedding = False
 
     def __init__(self, nodes: Nodes, **config: Any) -> None:
         super().__init__(nodes, **config)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..._util.devices import to_device
 from ..._util.progress import progress
-from ...backbones import MLP, SparseMLP
+from ...backbones import MLP, Linear, SparseMLP, members_of
 from ...heads import SigmoidHead, SoftmaxHead
 from ...heads.objective import parameter_groups, warm_up_and_decay
 from ...hierarchy.counts import count_labels
@@ -38,11 +38,14 @@ class Network(Scorer):
     """Each member leaves out other held-out rows, so one fit gives both their scores and the final ensemble."""
 
     priors = [Prior(LOG_ODDS_RANGE)]
+    dense_layers: type[nn.Module] = MLP
 
     def __init__(self, nodes: Nodes, **config: Any) -> None:
         super().__init__(nodes, **config)
         if "layers" in config:
-            self._use((SparseMLP if config["is_sparse"] else MLP)(**config["layers"]), config["is_softmax"])
+            self._use(
+                (SparseMLP if config["is_sparse"] else self.dense_layers)(**config["layers"]), config["is_softmax"]
+            )
 
     @classmethod
     def suits(cls, problem: Problem) -> bool:
@@ -79,7 +82,7 @@ class Network(Scorer):
         """Only its head learns."""
         scorer = type(self)(problem.nodes, reach=0.0)
         scorer._use(copy.deepcopy(self.network), self.config["is_softmax"])
-        if problem.bags is not None:
+        if self.config["is_sparse"]:
             scorer.keep(
                 slots=np.where(changes.features >= 0, self.slots.numpy()[changes.features], -1).astype(np.int32)
             )
@@ -125,11 +128,11 @@ class Network(Scorer):
         members = self.network.members
         return (positions * members / max(self.config["reach"], 1e-12)).clamp(max=members).long()
 
-    def _use(self, network: MLP | SparseMLP, is_softmax: bool) -> None:
+    def _use(self, network: Any, is_softmax: bool) -> None:
         self.config |= {"layers": network.config, "is_sparse": isinstance(network, SparseMLP), "is_softmax": is_softmax}
         self.network = network
         self.head = (SoftmaxHead if is_softmax else SigmoidHead)(
-            self.nodes.hierarchy, network.out_features, network.members
+            self.nodes.hierarchy, network.out_features, members_of(network)
         )
 
     def _hidden(self, features: Features) -> Tensor:
@@ -205,11 +208,36 @@ class Network(Scorer):
         optimizer.zero_grad()
         if by_label is not None:
             head.weight.data.copy_(by_label.data.mT)
-        self.eval().cpu()
+        self.eval().cpu()._keep_rehearsal(problem)
 
+    def _keep_rehearsal(self, problem: Problem) -> None:
         with torch.no_grad():
             sample = np.random.default_rng(0).permutation(len(problem))[:SAMPLED_ROWS]
             self.keep(rehearsal=rehearsal_of(self._hidden(problem.features(sample)), len(problem)))
+
+
+class FineTuned(Network):
+    """The head under which Lightning has fine-tuned the model's encoder, on the rows that are not held out."""
+
+    dense_layers = Linear
+
+    @classmethod
+    def suits(cls, problem: Problem) -> bool:
+        return problem.tuned_head is not None
+
+    @classmethod
+    def cross_fit(cls, problem: Problem, folds: Sequence[Fold]) -> list[Self]:
+        return [cls.fitted(problem)]
+
+    def fit(self, problem: Problem) -> None:
+        assert problem.tuned_head is not None
+        self.config["reach"] = 0.0
+        self._use(Linear(problem.tuned_head.width), problem.tuned_head.is_exclusive)
+        self.head.load_state_dict(problem.tuned_head.state_dict())
+        self._keep_rehearsal(problem)
+
+    def _hidden(self, features: Features) -> Tensor:
+        return self.network(features.encoded)
 
 
 def _label_target(problem: Problem) -> Any:

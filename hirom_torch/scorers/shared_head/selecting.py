@@ -1,5 +1,7 @@
 """Which scorers stay. Linear heads are fitted on the held-out rows, each without one scorer."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -13,10 +15,23 @@ CHANCE_GAIN = 3.0  # what the weights of one score gain on any rows, in log-like
 NOTABLE_GAIN = 0.01  # of accuracy
 
 
-def select_scorers(
-    backbone: Scorers, sample: Sample, problem: Problem, allowed: list[str]
-) -> tuple[list[str], dict[str, float]]:
-    """The `allowed` scorers that gain something, and how often each one alone gets a row's first label right."""
+class Selection(NamedTuple):
+    """The scorers that gain something.
+
+    Attributes:
+        accuracies: How often each scorer alone gets a row's first label right.
+        losses: Those of each held-out row under the scorers that are kept, times the `row_weights`.
+        accuracy: Of the scorers that are kept.
+    """
+
+    kept: list[str]
+    accuracies: dict[str, float]
+    losses: Tensor
+    row_weights: Tensor
+    accuracy: float
+
+
+def select_scorers(backbone: Scorers, sample: Sample, problem: Problem, allowed: list[str]) -> Selection:
     all_rows = float(sample.row_weights.sum())
     kept = allowed
 
@@ -30,8 +45,8 @@ def select_scorers(
         if new := [names for names in dict.fromkeys([*alone, tuple(kept), *without]) if names not in judged]:
             judged |= dict(zip(new, zip(*_judge(backbone, new, sample, problem))))
 
-        whole = float(judged[tuple(kept)][0])
-        gains = [float(judged[names][0]) - whole for names in without]
+        whole = float(judged[tuple(kept)][0].sum())
+        gains = [float(judged[names][0].sum()) - whole for names in without]
         needed = [max(LEAST_GAIN * whole, chance_gain * len(backbone.scorers[name].priors)) for name in optional]
         idle = [place for place, gain in enumerate(gains) if gain < needed[place]]
         if not idle:
@@ -44,7 +59,7 @@ def select_scorers(
     if on_request := [name for name in backbone.scorers if name not in allowed]:
         [loss], [right] = _judge(backbone, [(*kept, *on_request)], sample, problem)
         gain = float(right - judged[tuple(kept)][1]) / all_rows
-        if gain > NOTABLE_GAIN and whole - loss > 2 * chance_gain * len(on_request):
+        if gain > NOTABLE_GAIN and whole - loss.sum() > 2 * chance_gain * len(on_request):
             log.info(
                 "Comparing with the nearest training rows would add %.1f points of accuracy, but the model would then "
                 "hold those rows. To allow that, give --model.scorers '[%s]'.",
@@ -52,12 +67,18 @@ def select_scorers(
                 ", ".join(kept + on_request),
             )
 
-    return kept, {name: float(judged[name,][1]) / all_rows for name in allowed}
+    accuracies = {name: float(judged[name,][1]) / all_rows for name in allowed}
+    losses, right = judged[tuple(kept)]
+    return Selection(kept, accuracies, losses, sample.row_weights, float(right) / all_rows)
 
 
 def _is_needed(backbone: Scorers, name: str, problem: Problem) -> bool:
-    """Only names can find a label that has no rows, whatever the held-out rows show."""
+    """Only names can find a label that has no rows, whatever the held-out rows show. An encoder that was
+    fine-tuned stands or falls with its own head."""
     scorer = backbone.scorers[name]
+    if name == "fine_tuned":
+        return True
+
     leaves = problem.nodes.hierarchy.leaves.numpy()
     has_unseen = (problem.row_counts[: len(leaves)][leaves] == 0).any()
     return bool(has_unseen) and not (scorer.needs_rows or scorer.reads_words or problem.is_large)
@@ -66,7 +87,7 @@ def _is_needed(backbone: Scorers, name: str, problem: Problem) -> bool:
 def _judge(
     backbone: Scorers, choices: list[tuple[str, ...]], sample: Sample, problem: Problem
 ) -> tuple[Tensor, Tensor]:
-    """For each choice of scorers, the loss of all rows and the weight of those whose first ending is true."""
+    """For each choice of scorers, each row's loss, and the weight of those whose first ending is true."""
     owners = [name for name, scorer in backbone.scorers.items() for _ in scorer.priors]
     sources = source_of_terms(len(owners))
     is_used = torch.stack([torch.tensor([*(owner in names for owner in owners), True])[sources] for names in choices])
@@ -81,4 +102,4 @@ def _judge(
     logits = weights.logits(sample.terms)
     first = logits.masked_fill(sample.weights == 0, -torch.inf).argmax(2)
     right = (sample.truth | sample.unknown).gather(1, first.T).T.float() @ sample.row_weights
-    return row_losses(logits, sample, weights.empty_logit, is_exclusive).sum(1), right
+    return row_losses(logits, sample, weights.empty_logit, is_exclusive), right

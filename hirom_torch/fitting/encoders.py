@@ -1,0 +1,143 @@
+"""A model has one encoder or none. Each candidate gets a trial, and must beat the cheaper ones on held-out rows."""
+
+import copy
+import importlib.util
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from .._util.progress import log
+from ..backbones import TextEncoder, hub
+from ..errors import InputError
+from ..inputs import BackboneChoice, CombinedPreprocessor
+from ..inputs.combined import FittedParts
+from ..inputs.fit_rows import TrainingRows
+from ..inputs.text import transformer_for
+from ..recipe import Run
+from ..scorers import SCORERS
+from ..scorers.shared_head.selecting import CHANCE_GAIN
+from .choosing import Learned, Plan
+from .end_to_end import fine_tune
+from .on_fixed_features import Trial, finished, first_trial, further_trial
+
+SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+ITS_FILES = ("modules.json", "tokenizer.json", "1_Pooling/config.json", "model.safetensors")
+ITS_CHARACTERS = 1_200  # that it reads of a text
+CHARACTERS_A_MINUTE = 1_500_000  # on two cores,
+CHARACTERS_A_TEXT = 12  # where a text's own first and last token count as so many
+
+CLEAR_GAIN = 0.04  # of the loss, for which an encoder may make prediction far slower
+STANDARD_ERRORS = 2.0
+SOLVED_ACCURACY = 0.99
+SOLVED_LOSS = 0.25  # a row, which also counts its labels after the first
+
+
+def fit_scorers(rows: TrainingRows, plan: Plan, fitted: FittedParts, run: Run) -> Learned:
+    on_device = plan
+    plan = plan.before_fork(run) if plan.tries_tuning else plan
+    rows, first = first_trial(rows, plan, fitted)
+    trials = [first]
+
+    if plan.tries_encoder and (found := _sentence_encoder(first, rows, on_device)):
+        fitted = found
+        if any(SCORERS[name].reads_embedding for name in set(plan.recipe.scorers or SCORERS) - {"fine_tuned"}):
+            trials.append(further_trial(first, rows, plan, fitted))
+    if plan.tries_tuning and fitted.encoder is not None and first.folds:
+        trials.append(_fine_tuned(first, rows, on_device, fitted, run))
+
+    best = first
+    for trial in trials[1:]:
+        best = trial if _is_better(trial, best) else best
+    if plan.tries_encoder and best is not first:
+        plan = replace(plan, recipe=replace(plan.recipe, encoder=SENTENCE_ENCODER))
+    elif plan.tries_encoder and trials[1:]:
+        log.info("The encoder brings no clear gain, so the model goes without it.")
+
+    learned = finished(best, rows, plan)
+    accuracies = [trial.selection.accuracies for trial in (*trials, best) if trial.selection]
+    learned.model.settings["scorer_accuracy"] = {name: own[name] for own in accuracies for name in own} or None
+    return learned
+
+
+def _sentence_encoder(on_ngrams: Trial, rows: TrainingRows, plan: Plan) -> FittedParts | None:
+    """Where it is not tried, one line says why. Scorers that were named and cannot do without it always get it."""
+    texts = on_ngrams.problem.parts.split(rows.train.inputs).bags
+    is_needed = bool(plan.recipe.scorers) and (plan.tries_tuning or on_ngrams.selection is None)
+    if not is_needed and (reason := _why_not_to_try(on_ngrams, texts, plan)):
+        log.info("No sentence encoder is tried, since %s. To add one: --model.encoder %s", reason, SENTENCE_ENCODER)
+        return None
+
+    try:
+        choice = BackboneChoice(SENTENCE_ENCODER, plan.recipe, plan.device)
+        tokens, encoder = transformer_for(texts, _fetched(), choice, SENTENCE_ENCODER)
+    except InputError as error:
+        if is_needed:
+            raise
+        log.info("No sentence encoder is tried: %s. --model.encoder takes another, a folder, or none.", error)
+        return None
+
+    log.info("Trying the sentence encoder %s. --model.encoder none turns this off.", SENTENCE_ENCODER)
+    return FittedParts(CombinedPreprocessor(encoded=tokens), encoder)
+
+
+def _why_not_to_try(on_ngrams: Trial, texts: np.ndarray, plan: Plan) -> str | None:
+    selection = on_ngrams.selection
+    if selection is None:
+        return "no held-out rows could show its gain"
+    if selection.accuracy >= SOLVED_ACCURACY and selection.losses.sum() < SOLVED_LOSS * selection.row_weights.sum():
+        return "the n-grams leave nothing to gain"
+
+    of_labels = [text for kind in plan.label_texts for own in kind for text in own]
+    of_val = on_ngrams.folds[0].held.row_numbers if len(on_ngrams.folds[0].learn) == len(texts) else ()
+    size = sum(min(len(text), ITS_CHARACTERS) + CHARACTERS_A_TEXT for text in (*texts, *of_labels))
+    if plan.device.type == "cpu" and size * (1 + len(of_val) / len(texts)) > CHARACTERS_A_MINUTE:
+        return "a CPU would take over a minute to encode these texts and the labels' names"
+    if importlib.util.find_spec("sentence_transformers") is None:
+        return "that needs pip install 'hirom_torch[text]'"
+    return None
+
+
+def _fetched() -> str:
+    """Its folder in the cache, or else its name. The hub's own downloads would wait long for a missing network."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+
+    cached = [try_to_load_from_cache(SENTENCE_ENCODER, file) for file in ITS_FILES]
+    if all(isinstance(path, str) for path in cached):
+        return str(Path(str(cached[0])).parent)
+
+    with hub.setting_up(SENTENCE_ENCODER):
+        get_hf_file_metadata(hf_hub_url(SENTENCE_ENCODER, ITS_FILES[0]), timeout=5)
+    log.info("Downloading %s (90 MB) from Hugging Face, once. None of your rows is sent.", SENTENCE_ENCODER)
+    return SENTENCE_ENCODER
+
+
+def _fine_tuned(first: Trial, rows: TrainingRows, plan: Plan, frozen: FittedParts, run: Run) -> Trial:
+    encoder = copy.deepcopy(frozen.encoder).requires_grad_(True)
+    encoder = encoder.for_training() if isinstance(encoder, TextEncoder) else encoder
+
+    # The network reads only what the encoder does. N-grams and tables stay with their own scorers.
+    tokens = CombinedPreprocessor(encoded=frozen.parts.encoded)
+    own_rows = rows if rows.val else rows.holding_out(first.folds[0].held.row_numbers)
+    own_rows = own_rows.with_inputs(lambda inputs: tokens.split(inputs).embedding)
+
+    head = fine_tune(own_rows, plan, FittedParts(tokens, encoder), run)
+    return further_trial(first, rows, plan, FittedParts(tokens, encoder.eval()), head)
+
+
+def _is_better(trial: Trial, earlier: Trial) -> bool:
+    """On the held-out rows that both have. A model's first encoder must gain clearly, and a tuned one just gain."""
+    if trial.selection is None or earlier.selection is None:
+        return trial.selection is not None
+
+    losses = trial.selection.losses
+    weights = trial.selection.row_weights
+    per_weight = (earlier.selection.losses / earlier.selection.row_weights.clamp(min=1e-12))[: len(losses)]
+    gains = per_weight * weights - losses
+
+    new_scorers = [SCORERS[name] for name in trial.selection.kept if SCORERS[name].reads_embedding]
+    needed = CHANCE_GAIN * sum(len(scorer.priors) for scorer in new_scorers)
+    if earlier.backbone.encoder is None:
+        noise = STANDARD_ERRORS * float(gains.std(correction=0)) * len(gains) ** 0.5
+        needed = max(needed, noise, CLEAR_GAIN * float(per_weight @ weights))
+    return bool(new_scorers) and float(gains.sum()) > needed

@@ -1,0 +1,62 @@
+"""An earlier model's scorers learn some new rows, and keep what they knew."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from ..inputs import WordPreprocessor
+from ..inputs.combined import FittedParts
+from ..inputs.fit_rows import TrainingRows
+from ..scorers import Scorers
+from ..scorers.base import Changes
+from ..scorers.nodes import Nodes
+from .choosing import Learned, Plan
+from .on_fixed_features import HELD_ROWS, held_out_batches, scorer_model, training_problem, validation_fold
+from .warm_start import WarmStart
+
+
+def update_scorers(rows: TrainingRows, plan: Plan, fitted: FittedParts, warm_start: WarmStart) -> Learned:
+    earlier = warm_start.backbone
+    assert isinstance(earlier, Scorers)
+    parts = fitted.parts
+    if earlier.config["has_words"]:
+        names = plan.label_texts[0] if plan.label_texts else [[title] for title in plan.hierarchy.titles]
+        parts = replace(parts, words=WordPreprocessor.fit([name for own in names for name in own]))
+
+    backbone = Scorers(plan.hierarchy, fitted.encoder, **earlier.config)
+    warm_start.copy_scales(backbone)
+    problem = training_problem(rows, plan, parts, backbone, fits_scales=False)
+
+    old_node = _old_nodes(earlier.nodes, backbone.nodes, warm_start.old_label)
+    old_word = _old_words(warm_start.parts.words, parts.words)
+    earlier_features = warm_start.parts.bags.width if warm_start.parts.bags else 0
+    changes = Changes(old_node, warm_start.old_feature, old_word, len(earlier.nodes), earlier_features)
+
+    earlier_counts = (old_node >= 0) * earlier.row_counts.numpy()[old_node]
+    row_counts = problem.take(~warm_start.is_seen).row_counts + earlier_counts
+    backbone.use({name: scorer.updated(problem, changes) for name, scorer in earlier.scorers.items()}, row_counts)
+
+    model = scorer_model(rows, plan, backbone, parts, warm_start.label_counts(plan.hierarchy))
+    model.head.load_state_dict(warm_start.model.head.state_dict())
+    model.settings["scorers"] = list(backbone.scorers)
+
+    # Every ending has the same calibration, and so has every inner label.
+    an_ending, an_inner_label = int(earlier.commonest), int(earlier.nodes.is_ending[:-1].long().argmin())
+    for new, old in [(model.slope, warm_start.model.slope), (model.shift, warm_start.model.shift)]:
+        new.copy_(torch.where(backbone.nodes.is_ending[:-1], old[an_ending], old[an_inner_label]))
+
+    held = validation_fold(rows, problem, backbone, HELD_ROWS).held if rows.val else None
+    return Learned(model, list(held_out_batches(backbone, held)) if held else [], problem.dense.standardized)
+
+
+def _old_words(old: Any, new: Any) -> np.ndarray:
+    return pd.Index(old.vocabulary).get_indexer(new.vocabulary) if old else np.zeros(0, int)
+
+
+def _old_nodes(old: Nodes, new: Nodes, old_label: np.ndarray) -> np.ndarray:
+    """A label stays a label, and a stop takes its label's earlier ending."""
+    of_stops = old_label[new.label[len(old_label) : -1].numpy()]
+    return np.append(old_label, np.where(of_stops >= 0, old.ending.numpy()[of_stops], -1))
