@@ -43,7 +43,7 @@ _MODULES = {
     "model": ["HierarchicalClassifier"],
     "given_scores": ["from_scores"],
     "storage": ["load"],
-    "evaluation": ["evaluate"],
+    "evaluation": ["compare", "evaluate"],
     "inference.answers": ["answer"],
     "inference.files": ["predict_file"],
     "inference.exporting": ["export"],

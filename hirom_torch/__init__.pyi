@@ -19,6 +19,7 @@ from .errors import TimeLimitWarning as TimeLimitWarning
 from .estimators import HiromClassifier as HiromClassifier
 from .estimators import PerLabelClassifier as PerLabelClassifier
 from .estimators import hmc_scorer as hmc_scorer
+from .evaluation import compare as compare
 from .evaluation import evaluate as evaluate
 from .fitting import audit as audit
 from .fitting import calibrate as calibrate

@@ -2,8 +2,10 @@
 
 import math
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,11 +13,33 @@ from torch import Tensor
 
 from ._util.checks import as_tensor, check_range
 from ._util.devices import widest_float
-from .errors import InputError, at
+from .errors import InputError, InputWarning, at
 from .hierarchy import Hierarchy
 
 PerLabel = float | Tensor | np.ndarray | Sequence[float] | Mapping[str, float]
 """One number for all labels, one per label in column order, or a mapping from some labels' names."""
+
+ConfusionCosts = Mapping[tuple[str, str], float]
+"""For some pairs of a true label and an answered one, what that answer costs besides its own mistakes."""
+
+BLIND_RULES = ("top_down", "leaf", "f1")
+
+
+class Confusions(NamedTuple):
+    """A sparse matrix of `ConfusionCosts`, by the labels' columns."""
+
+    true: Tensor
+    answered: Tensor
+    costs: Tensor
+
+    def of_answering(self, truth: Tensor) -> Tensor:
+        """What answering each label costs, given true label sets or their marginals."""
+        charges = truth.index_select(-1, self.true) * self.costs
+        return charges.new_zeros(truth.shape).index_add(-1, self.answered, charges)
+
+    def charged(self, pred: Tensor, truth: Tensor) -> Tensor:
+        """For each row."""
+        return (truth.index_select(-1, self.true) * pred.index_select(-1, self.answered) * self.costs).sum(-1)
 
 
 def per_label(value: PerLabel, name: str, hierarchy: Hierarchy, default: Tensor | float) -> Tensor:
@@ -66,3 +90,59 @@ def prices(
     label_costs = hierarchy.costs if costs is None else per_label(costs, "costs", hierarchy, hierarchy.costs)
     miss, false_alarm = ((weight * label_costs).to(device, widest_float(device)) for weight in weights)
     return miss, false_alarm
+
+
+def checked_confusion_costs(given: ConfusionCosts, hierarchy: Hierarchy) -> dict[tuple[str, str], float]:
+    """By the labels' own names."""
+    if not isinstance(given, Mapping) or not all(isinstance(pair, tuple) and len(pair) == 2 for pair in given):
+        raise InputError('confusion_costs maps a true label and an answered one to a cost, as {("toxic", "safe"): 50}')
+
+    found: dict[tuple[str, str], float] = {}
+    for pair, cost in given.items():
+        with at("confusion_costs"):
+            true, answered = (hierarchy.names[hierarchy.index(label)] for label in pair)
+        if not (isinstance(cost, Real) and 0 <= float(cost) < math.inf):
+            raise InputError(f"confusion_costs must be finite and not negative; found {cost!r} for {pair}")
+        if cost and answered in (true, *hierarchy.ancestors(true)):
+            raise InputError(f"confusion_costs: {answered!r} is right where {true!r} is true, so it is no confusion")
+        found[true, answered] = float(cost)
+    return found
+
+
+def confusions_of(hierarchy: Hierarchy, device: torch.device, given: ConfusionCosts | None = None) -> Confusions | None:
+    """The hierarchy's own, with those that are `given` in their place. None if nothing is charged."""
+    costs = hierarchy.confusion_costs | ({} if given is None else checked_confusion_costs(given, hierarchy))
+    costs = {pair: cost for pair, cost in costs.items() if cost}
+    if not costs:
+        return None
+
+    true, answered = torch.tensor([list(map(hierarchy.index, pair)) for pair in costs], device=device).T
+    return Confusions(true, answered, torch.tensor(list(costs.values()), dtype=widest_float(device), device=device))
+
+
+def warn_of_idle_costs(
+    rule: str,
+    miss_cost: float | Tensor,
+    costs: Tensor | None,
+    has_confusions: bool,
+    has_budget: bool = False,
+    is_exclusive: bool = False,
+) -> None:
+    """`costs` are the labels' costs if the user has changed them."""
+    given = {"costs": costs is not None, "miss costs by label": isinstance(miss_cost, Tensor)}
+    if rule in BLIND_RULES and (
+        names := [name for name in given if given[name]] + ["confusion_costs"] * has_confusions
+    ):
+        message = f"the rule {rule} looks at no costs, so {' and '.join(names)} change no answer; the rule hirom does"
+    elif rule == "h_loss" and has_confusions:
+        message = "confusion_costs change no answer of the rule h_loss; the rule hirom looks at them"
+    elif costs is None or not costs.all() or has_confusions or has_budget or isinstance(miss_cost, Tensor):
+        return
+    elif rule in ("hirom", "non_empty", "cssa") or (rule == "one_path" and is_exclusive and miss_cost <= 1):
+        message = (
+            f"under the rule {rule} a label's cost changes the HMC-loss and no answer, since it scales the label's "
+            "miss and false alarm alike. To change answers, give the label a miss_cost, or give confusion_costs"
+        )
+    else:
+        return
+    warnings.warn(message, InputWarning, stacklevel=4)

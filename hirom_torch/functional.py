@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._util.checks import can_look_at, check_floats, check_probabilities, check_same_shape, check_sets, is_capturing
-from .costs import PerLabel, prices
+from .costs import ConfusionCosts, Confusions, PerLabel, confusions_of, prices
 from .errors import InputError
 from .hierarchy import Hierarchy
 from .hierarchy.passes import LabelGraph, graph_of
@@ -17,7 +17,7 @@ SOFT_ROUNDING = 1e-4  # by which a soft target may pass its parent's, or 1
 
 
 class LossParts(NamedTuple):
-    """The two terms whose sum is HMC-loss."""
+    """The two terms whose sum is HMC-loss, but for any confusion costs."""
 
     false_negative: Tensor
     false_positive: Tensor
@@ -151,6 +151,7 @@ def hmc_loss(
     alpha: PerLabel | None = None,
     beta: PerLabel | None = None,
     costs: PerLabel | None = None,
+    confusion_costs: ConfusionCosts | None = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
     """The cost of all missed labels and all false alarms, which is highest near the top (Bi and Kwok, 2012).
@@ -163,6 +164,7 @@ def hmc_loss(
         alpha: The weight of misses. With `beta`, in place of `miss_cost`, which is `alpha / beta` at a sum of 2.
         beta: The weight of false alarms.
         costs: Label costs to use in place of `hierarchy.costs`.
+        confusion_costs: As in `decode`. The hierarchy's own count too.
         reduction: Over rows: `mean`, `sum` or `none`.
 
     Returns:
@@ -172,7 +174,8 @@ def hmc_loss(
     0.5
     """
     parts = hmc_loss_parts(pred, target, hierarchy, miss_cost, alpha=alpha, beta=beta, costs=costs, reduction=reduction)
-    return parts.false_negative + parts.false_positive
+    of_confusions = _of_confusions(*check_pair(pred, target, hierarchy), hierarchy, confusion_costs)
+    return parts.false_negative + parts.false_positive + reduce_rows(of_confusions, reduction)
 
 
 def h_loss(
@@ -210,7 +213,8 @@ def h_loss(
 
     pred = pred & charged
     target = target & charged
-    return hmc_loss(pred, target, hierarchy, miss_cost, alpha=alpha, beta=beta, costs=costs, reduction=reduction)
+    parts = hmc_loss_parts(pred, target, hierarchy, miss_cost, alpha=alpha, beta=beta, costs=costs, reduction=reduction)
+    return parts.false_negative + parts.false_positive
 
 
 def risk(
@@ -222,6 +226,7 @@ def risk(
     alpha: PerLabel | None = None,
     beta: PerLabel | None = None,
     costs: PerLabel | None = None,
+    confusion_costs: ConfusionCosts | None = None,
     reduction: Reduction = "mean",
 ) -> Tensor:
     """The HMC-loss that `pred` is expected to get if `marginals` are right (Bi and Kwok, 2012).
@@ -234,6 +239,7 @@ def risk(
         alpha: The weight of misses. With `beta`, in place of `miss_cost`, which is `alpha / beta` at a sum of 2.
         beta: The weight of false alarms.
         costs: Label costs to use in place of `hierarchy.costs`.
+        confusion_costs: As in `decode`. The hierarchy's own count too.
         reduction: Over rows: `mean`, `sum` or `none`.
 
     Returns:
@@ -247,11 +253,17 @@ def risk(
     check_same_shape(pred=pred, marginals=marginals)
     miss, false_alarm = prices(hierarchy, pred.device, miss_cost, costs, alpha, beta)
     marginals = marginals.to(miss.dtype)
-    return reduce_rows(_charge(marginals * ~pred, miss) + _charge((1 - marginals) * pred, false_alarm), reduction)
+    of_mistakes = _charge(marginals * ~pred, miss) + _charge((1 - marginals) * pred, false_alarm)
+    return reduce_rows(of_mistakes + _of_confusions(pred, marginals, hierarchy, confusion_costs), reduction)
 
 
 def gains(
-    marginals: Tensor, hierarchy: Hierarchy, miss_cost: PerLabel = 1.0, *, costs: PerLabel | None = None
+    marginals: Tensor,
+    hierarchy: Hierarchy,
+    miss_cost: PerLabel = 1.0,
+    *,
+    costs: PerLabel | None = None,
+    confusion_costs: ConfusionCosts | None = None,
 ) -> Tensor:
     """How much predicting each label lowers the risk. The best answer is the closed set of largest total gain.
 
@@ -260,6 +272,7 @@ def gains(
         hierarchy: The labels.
         miss_cost: How many times worse a miss is than a false alarm: one number, or one per label.
         costs: Label costs to use in place of `hierarchy.costs`.
+        confusion_costs: As in `decode`. The hierarchy's own count too.
 
     Returns:
         Gains of shape (..., labels), in float64 where the device has it.
@@ -268,12 +281,15 @@ def gains(
     tensor([[ 0.4000, -0.3000,  0.1100, -0.1150]])
     """
     marginals = check_probabilities(marginals, "marginals", len(hierarchy))
-    return gains_at(marginals, *prices(hierarchy, marginals.device, miss_cost, costs))
+    confusions = confusions_of(hierarchy, marginals.device, confusion_costs)
+    return gains_at(marginals, *prices(hierarchy, marginals.device, miss_cost, costs), confusions)
 
 
-def gains_at(marginals: Tensor, miss: Tensor, false_alarm: Tensor) -> Tensor:
+def gains_at(marginals: Tensor, miss: Tensor, false_alarm: Tensor, confusions: Confusions | None = None) -> Tensor:
     total = miss + false_alarm
     gains = torch.addcmul(-false_alarm, marginals.to(total.dtype), total)
+    gains = gains if confusions is None else gains - confusions.of_answering(marginals)
+
     # A tie must come out as exactly zero, or rounding would decide whether the label is predicted.
     return gains.masked_fill_(gains.abs() <= 4 * torch.finfo(total.dtype).eps * false_alarm, 0)
 
@@ -316,6 +332,11 @@ def reduce_rows(values: Tensor, reduction: Reduction) -> Tensor:
     if reduction == "none":
         return values
     return values.sum() / (max(values.numel(), 1) if reduction == "mean" else 1)
+
+
+def _of_confusions(pred: Tensor, truth: Tensor, hierarchy: Hierarchy, given: ConfusionCosts | None) -> Tensor:
+    confusions = confusions_of(hierarchy, pred.device, given)
+    return torch.zeros(pred.shape[:-1], device=pred.device) if confusions is None else confusions.charged(pred, truth)
 
 
 def _charge(cells: Tensor, price: Tensor) -> Tensor:

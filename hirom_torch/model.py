@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import cached_property
 from os import PathLike
+from types import MappingProxyType
 from typing import Any, Unpack
 
 import torch
@@ -16,7 +17,7 @@ from . import backbones
 from ._util.checks import check_probabilities, checks_on_host_only
 from ._util.devices import full_precision, map_tensors, to_device
 from .batch import Precomputed, both_known, check_known, check_weights
-from .costs import PerLabel, check_miss_cost, per_label
+from .costs import ConfusionCosts, PerLabel, check_miss_cost, checked_confusion_costs, per_label, warn_of_idle_costs
 from .decoding import decode, default_rule
 from .decoding.predictions import Labels
 from .decoding.rules import RuleOptions
@@ -46,6 +47,7 @@ class HierarchicalClassifier(TrainableModule):
     Attributes:
         miss_cost: The default. Set it to a dictionary or a vector to give labels their own, as `label_miss_costs`.
         costs: What each label's mistakes weigh. Set it to a dictionary or a vector to change them.
+        confusion_costs: Set it to `{(true, answered): cost}` to make particular mistakes dearer.
         miss_costs: Named miss costs. `fit` and `calibrate` store `balanced` and `best_f1`.
         excess: Under the product over all ancestors of a DAG, how much more often each label was true on
             held-out rows than its marginal said. Otherwise zero.
@@ -298,8 +300,26 @@ class HierarchicalClassifier(TrainableModule):
     def costs(self, value: PerLabel | None) -> None:
         shares = self.hierarchy.replace(costs=None).costs
         found = shares if value is None else per_label(value, "costs", self.hierarchy, shares)
-        self.hierarchy = self.head.hierarchy = self.hierarchy.replace(costs=_differing(found, shares, self.hierarchy))
+        self.change_hierarchy(costs=_differing(found, shares, self.hierarchy))
+        self.warn_of_idle_costs()
+
+    @property
+    def confusion_costs(self) -> ConfusionCosts:
+        return MappingProxyType(self.hierarchy.confusion_costs)
+
+    @confusion_costs.setter
+    def confusion_costs(self, value: ConfusionCosts | None) -> None:
+        self.change_hierarchy(confusion_costs=checked_confusion_costs(value or {}, self.hierarchy))
+
+    def change_hierarchy(self, **changes: Any) -> None:
+        """Only in what it says about decoding. The thresholds for accepting then no longer hold."""
+        self.hierarchy = self.head.hierarchy = self.hierarchy.replace(**changes)
         self.acceptance = None
+
+    def warn_of_idle_costs(self) -> None:
+        costs = self.costs if self.hierarchy.own_costs else None
+        has_confusions = any(self.confusion_costs.values())
+        warn_of_idle_costs(self.rule, self.resolve_miss_cost(None), costs, has_confusions, is_exclusive=self.exclusive)
 
     def resolve_miss_cost(self, miss_cost: PerLabel | str | None) -> float | Tensor:
         if miss_cost is None and not self.label_miss_costs:

@@ -66,7 +66,8 @@ class Recipe:
         lora_rank: Fine-tune a pretrained backbone by LoRA, at this rank. The saved model has the changes merged in.
         tokenizer: For a backbone of your own on texts, a Hugging Face tokenizer. Default: that of an AutoModel.
         width: The output width of a backbone of your own, if its last layer does not show it.
-        label_costs: A table with the column label, and cost or miss_cost or both. The model keeps them.
+        label_costs: A table with the column label, and cost or miss_cost or both; or with true, answered and cost.
+            The model keeps them.
     """
 
     backbone: str | nn.Module | None = None

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import some
 from ..evaluation.scores import evaluate
+from ..metrics.accumulator import DISTANCE_RANKS
 from ..model import HierarchicalClassifier
 from .shared import decoding_options, labelled_rows, open_model, print_table
 
@@ -14,22 +15,31 @@ SHOWN = {
     "hmc_loss": "HMC-loss",
     "false_negative_cost": "  from misses",
     "false_positive_cost": "  from false alarms",
+    "confusion_cost": "  from confusions",
     "risk": "  as predicted (risk)",
+    "balanced_hmc_loss": "HMC-loss at the balanced miss cost",
     "micro_f1": "micro-F1",
     "precision": "  precision",
     "recall": "  recall",
     "macro_f1": "macro-F1",
+    "written_f1": "F1 of the labels as written",
     "fmax": "Fmax",
     "exact_match": "rows exactly right",
     "labels_per_row": "labels per row",
     "calibration_error": "calibration error",
 }
 RANKING = {
+    "accuracy": "accuracy of the first",
+    "confidence": "  as predicted (confidence)",
     "precision_at_5": "precision at 5",
     "ndcg_at_5": "nDCG at 5",
     "ndcg_at_20": "nDCG at 20",
     "mrr": "mean reciprocal rank",
+    "mistake_severity": "mistake severity",
+    **{f"distance_at_{k}": f"distance at {k}" for k in DISTANCE_RANKS},
 }
+BY_LEVEL = {"accuracy": "accuracy", "macro_f1": "macro-F1", "micro_ap": "average precision"}
+TITLES = SHOWN | RANKING
 
 
 def run(options: Namespace) -> None:
@@ -40,10 +50,15 @@ def run(options: Namespace) -> None:
         print(json.dumps(scores, indent=2))
         return
     miss_cost = "per label" if scores["miss_cost"] is None else f"{scores['miss_cost']:.4g}"
-    print(f"{scores['rows']:,} rows, rule {scores['rule']}, miss cost {miss_cost}\n")
+    print(f"{scores['rows']:,} rows, rule {scores['rule']}, miss cost {miss_cost}")
     baseline = scores["baseline"] or {}
-    print_table(["", "model", "feature-blind baseline"], [[t, scores[k], baseline.get(k)] for k, t in SHOWN.items()])
-    _print_ranking(scores, baseline)
+    for heading, titles in [("", SHOWN), ("The ranked labels", RANKING)]:
+        lines = [
+            [title, scores[key], baseline.get(key)] for key, title in titles.items() if scores.get(key) is not None
+        ]
+        print()
+        print_table([heading, "model", "feature-blind baseline"], lines)
+    _print_levels(scores["by_level"], baseline.get("by_level") or [{}] * len(scores["by_level"]))
 
     if scores["seen_rows"]:
         print(f"\nLeft out as rows that the model saw: {scores['seen_rows']:,}")
@@ -62,14 +77,11 @@ def scores_by_options(model: HierarchicalClassifier, rows: Any, options: Any) ->
     return evaluate(model, rows, **decoding_options(options, model), **scoring, batch_size=batch_size)
 
 
-def _print_ranking(scores: dict[str, Any], baseline: dict[str, Any]) -> None:
-    rows = [["accuracy of the first", scores["accuracy"], baseline.get("accuracy")]]
-    rows.append(["  as predicted (confidence)", scores["confidence"], None])
-    blind = {level["level"]: level["accuracy"] for level in baseline.get("by_level", [])}
-    rows += [
-        [f"  at level {level['level']}", level["accuracy"], blind.get(level["level"])] for level in scores["by_level"]
+def _print_levels(levels: list[dict[str, Any]], blind: list[dict[str, Any]]) -> None:
+    header = ["", *(part for title in BY_LEVEL.values() for part in (title, "blind"))]
+    lines = [
+        [f"at level {own['level']}", *(side.get(key) for key in BY_LEVEL for side in (own, other))]
+        for own, other in zip(levels, blind)
     ]
-
-    rows += [[title, scores[key], baseline.get(key)] for key, title in RANKING.items()]
     print()
-    print_table(["The ranked labels", "model", "feature-blind baseline"], rows)
+    print_table(header, lines)

@@ -19,6 +19,7 @@ EXAMPLES = {
     "test": ["test --data.test test.csv --out model"],
     "audit": ["audit --data.train products.csv --out suspects.xlsx"],
     "evaluate": ["evaluate model test.csv"],
+    "compare": ["compare last_month model test.csv --out changed.csv", "compare 'runs/flat_*' 'runs/ours_*' test.csv"],
     "predict": [
         "predict model new.csv --out labelled.csv",
         "predict model new.csv --out review.xlsx --top_k 3 --keep_columns",

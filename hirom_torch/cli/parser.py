@@ -72,6 +72,18 @@ def build_parser(has_short_help: bool = False) -> argparse.ArgumentParser:
     _add_model_and_file(evaluate)
     add_scoring(evaluate)
 
+    compare = command("compare", "score two models on the same rows, and say which is better", "OLD NEW FILE")
+    compare.add_argument(
+        "old", metavar="OLD", help="a model folder, or a pattern such as 'runs/flat_*' for several seeds"
+    )
+    compare.add_argument("new", metavar="NEW", help="the same")
+    _add_backbone(compare)
+    _add_file(compare)
+    compare.add_argument("--miss_cost", type=miss_cost, help="a number, balanced or best_f1; default: that of OLD")
+    compare.add_argument("--rule", help="as in evaluate; default: each model's own")
+    compare.add_argument("--out", help="a table for the rows whose answer changed")
+    _add_json(compare)
+
     predict = command("predict", "label the rows of a file", "MODEL FILE --out FILE")
     _add_model_and_file(predict)
     predict.add_argument("--out", required=True, help="a .csv, .tsv, .xlsx, .jsonl, .parquet or .npz file")
@@ -175,14 +187,22 @@ def _add_tree(parser: _Parser) -> None:
 
 def _add_model(parser: _Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder that hirom fit or model.save wrote")
+    _add_backbone(parser)
+
+
+def _add_backbone(parser: _Parser) -> None:
     parser.add_argument("--backbone", help="for a module of your own, what builds it, as my_package.make_model")
 
 
 def _add_model_and_file(parser: _Parser) -> None:
     _add_model(parser)
+    _add_file(parser)
+    parser.add_argument("--batch_size", type=count, help="rows at a time")
+
+
+def _add_file(parser: _Parser) -> None:
     parser.add_argument("file", metavar="FILE", nargs="+", help="data files or image folders")
     parser.add_argument("--device", default="auto", help="default: a GPU if there is one")
-    parser.add_argument("--batch_size", type=count, help="rows at a time")
     _add_reading(parser)
 
 
@@ -213,9 +233,12 @@ def _add_decoding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max_labels", type=int, help="the most labels in a row, ancestors included")
     parser.add_argument(
         "--rule",
-        help="hirom, non_empty, one_path, cssa, top_down, h_loss, path, leaf or f1; default: the model's own",
+        help="hirom, non_empty, one_path, complete, cssa, cssa_baseline, top_down, h_loss, path, leaf or f1; "
+        "default: the model's own",
     )
-    parser.add_argument("--label_costs", help="a table with the column label, and cost or miss_cost or both")
+    parser.add_argument(
+        "--label_costs", help="a table with the column label, and cost or miss_cost; or true, answered and cost"
+    )
 
 
 def _add_json(parser: argparse.ArgumentParser) -> None:

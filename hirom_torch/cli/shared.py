@@ -52,11 +52,13 @@ def labelled_rows(options: Namespace, model: HierarchicalClassifier) -> Rows:
 
 def decoding_options(options: Namespace, model: HierarchicalClassifier) -> dict[str, Any]:
     """A table's costs take the place of the model's own for the labels that it names."""
-    costs, miss_costs = read_label_costs(options.label_costs, model.hierarchy)
+    costs, miss_costs, confusion_costs = read_label_costs(options.label_costs, model.hierarchy)
     miss_cost = model.resolve_miss_cost(options.miss_cost)
     if miss_costs:
         miss_cost = per_label(miss_costs, "miss_cost", model.hierarchy, miss_cost)
-    return {"miss_cost": miss_cost, "max_labels": options.max_labels, "rule": options.rule, "costs": costs or None}
+
+    prices = {"miss_cost": miss_cost, "costs": costs or None, "confusion_costs": confusion_costs or None}
+    return prices | {"max_labels": options.max_labels, "rule": options.rule}
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

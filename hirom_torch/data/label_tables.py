@@ -1,8 +1,12 @@
 """Users' tables about labels: a map from an earlier model's labels to today's, and some labels' own costs."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from .._util.files import PathLike
+from ..costs import checked_confusion_costs
 from ..errors import InputError, at
 from ..hierarchy import Hierarchy, join_path, split_path
 from .cells import cell_text, find_column, require_column
@@ -13,7 +17,14 @@ from .rows import Rows
 from .targets import hierarchy_of
 
 LabelMap = Sequence[tuple[str, str]]
-LabelCosts = tuple[dict[str, float], dict[str, float]]
+
+
+class LabelCosts(NamedTuple):
+    """By the labels' names."""
+
+    costs: dict[str, float]
+    miss_costs: dict[str, float]
+    confusion_costs: dict[tuple[str, str], float]
 
 
 def read_label_map(source: PathLike | Mapping[str, str | None] | None) -> list[tuple[str, str]]:
@@ -68,20 +79,40 @@ def renamed_path(name: str, renamed: Mapping[str, str]) -> str:
 
 
 def read_label_costs(path: PathLike | None, hierarchy: Hierarchy) -> LabelCosts:
-    """Each named label's `cost` and `miss_cost`. An empty cell leaves the default."""
-    if path is None:
-        return {}, {}
+    """Each row has a `label` with a `cost` or a `miss_cost`; or a `true` and an `answered` label with a `cost`.
 
-    found: dict[str, dict[str, float]] = {"cost": {}, "miss_cost": {}}
-    for frame, places, decimal, *_ in read_frames(path, ReadOptions(), ["label", *found]):
-        labels = frame[require_column("label", list(frame), path)].tolist()
-        types = {name: "number" for name in found if find_column(name, frame)}
-        for name, column in conform(frame, types, path, places.__getitem__, None, decimal).items():
-            for label, place, value in zip(labels, places, column.tolist()):
-                with at(place):
-                    known = hierarchy.names[hierarchy.index(cell_text(label))]
-                    if value == value and found[name].setdefault(known, value) != value:
-                        raise InputError(f"{known!r} already has another {name}")
-    if not any(found.values()):
+    An empty cell leaves the default.
+    """
+    found = LabelCosts({}, {}, {})
+    expected = ["label", "cost", "miss_cost", "true", "answered"]
+    for frame, places, decimal, *_ in read_frames(path, ReadOptions(), expected) if path else ():
+        has_pairs = find_column("true", frame) or find_column("answered", frame)
+        names = ["true", "answered", *["label"] * bool(find_column("label", frame))] if has_pairs else ["label"]
+        labels = {name: frame[require_column(name, list(frame), path)].tolist() for name in names}
+
+        types = {name: "number" for name in ("cost", "miss_cost") if find_column(name, frame)}
+        for kind, column in conform(frame, types, path, places.__getitem__, None, decimal).items():
+            for row in np.flatnonzero(column.notna()):
+                with at(places[row]):
+                    named = {name: text for name in names if (text := cell_text(labels[name][row]))}
+                    _add_cost(found, named, str(kind), float(column.iloc[row]), hierarchy)
+
+    if path and not any(found):
         raise InputError(f"{path} needs a column cost or miss_cost with a number in it")
-    return found["cost"], found["miss_cost"]
+    return found
+
+
+def _add_cost(found: LabelCosts, named: dict[str, str], kind: str, value: float, hierarchy: Hierarchy) -> None:
+    table: dict[Any, float]
+    key: Any
+    if named.keys() == {"label"}:
+        table = found.costs if kind == "cost" else found.miss_costs
+        key = hierarchy.names[hierarchy.index(named["label"])]
+    elif named.keys() == {"true", "answered"} and kind == "cost":
+        table = found.confusion_costs
+        [key] = checked_confusion_costs({(named["true"], named["answered"]): value}, hierarchy)
+    else:
+        raise InputError("a row needs a label with its cost or miss_cost, or else true and answered with a cost")
+
+    if table.setdefault(key, value) != value:
+        raise InputError(f"{key!r} already has another {kind}")

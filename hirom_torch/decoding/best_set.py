@@ -14,9 +14,10 @@ from .._util.checks import check_count, check_scores
 from .._util.devices import widest_float
 from ..errors import InputError, TimeLimitWarning, some
 from ..hierarchy import Hierarchy
-from ..hierarchy.passes import LabelGraph, by_label, graph_of
+from ..hierarchy.passes import graph_of
 from . import kernels
 from .batching import eager, in_chunks
+from .threshold import with_best_below
 
 TIME_LIMIT = 10.0
 SEARCH_WORK = 20_000_000  # table cells, or some tens of milliseconds, before the solver takes over a row
@@ -66,7 +67,8 @@ def best_set_of(
     def solve(chunk: Tensor, rows: slice) -> Tensor:
         gains = to_gains(chunk).to(widest_float(chunk.device))
         if budget >= len(hierarchy) and hierarchy.is_tree and not kernels.preferred_for(gains):
-            return _best_subtree(gains, graph_of(hierarchy, gains.device))
+            graph = graph_of(hierarchy, gains.device)
+            return graph.prune(with_best_below(gains, graph) > 0)
         if budget >= len(hierarchy):
             return kernels.run(kernels.best_set_rows, gains.cpu().double(), hierarchy).to(gains.device)
         pred, unproved = _within_budget(gains.cpu().double(), hierarchy, budget, time_limit)
@@ -78,13 +80,6 @@ def best_set_of(
         message = f"rows {some(late)} passed the time limit of {time_limit:g} s and got the best set found"
         warnings.warn(TimeLimitWarning(message, late), stacklevel=4)
     return pred
-
-
-def _best_subtree(gains: Tensor, graph: LabelGraph) -> Tensor:
-    worth = by_label(gains).clone()
-    for level in graph.levels[:0:-1]:
-        worth.index_add_(0, graph.main_parent[level], worth[level].clamp(min=0))
-    return graph.prune(worth.T > 0)
 
 
 def _within_budget(gains: Tensor, hierarchy: Hierarchy, budget: int, time_limit: float) -> tuple[Tensor, list[int]]:

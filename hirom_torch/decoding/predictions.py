@@ -69,7 +69,7 @@ class Predictions:
 
         # A label above the branches is no answer by itself.
         inside = pred & self.branches.inside
-        if self.hierarchy.is_exclusive or decoding["rule"] == "non_empty":
+        if self.hierarchy.is_exclusive or decoding["rule"] in ("non_empty", "complete"):
             inside |= torch.zeros_like(pred).scatter_(1, self.first(), ~inside.any(1, keepdim=True))
         return graph_of(self.hierarchy, pred.device).fill(inside)
 
@@ -127,6 +127,12 @@ class Predictions:
 
     def sets_in_places(self, sets: scipy.sparse.csr_array) -> Tensor:
         return sets_at(sets, self.columns)
+
+    def as_sets(self, pred: Tensor) -> scipy.sparse.csr_array:
+        """The inverse of `sets_in_places`."""
+        rows, places = np.nonzero(pred.numpy())
+        labels = places if self.columns is None else self.columns.numpy()[rows, places]
+        return scipy.sparse.csr_array((np.ones(len(rows), bool), (rows, labels)), (len(pred), len(self.hierarchy)))
 
     def at(self, values: Tensor, labels: Tensor) -> Tensor:
         """From values in these places, those of some `labels` for each row. One that has no place, as -1, gets 0."""
@@ -186,7 +192,8 @@ class Predictions:
 def goes_by_threshold(hierarchy: Hierarchy, miss_cost: Any, rule: str, time_limit: Any = None, **options: Any) -> bool:
     """Whether the answer lies among the labels whose marginals pass one threshold, and needs no others."""
     rules = ["hirom", "non_empty", *["one_path"] * (hierarchy.is_exclusive and hierarchy.is_tree)]
-    return rule in rules and isinstance(miss_cost, float) and all(value is None for value in options.values())
+    has_own_prices = hierarchy.confusion_costs or any(value is not None for value in options.values())
+    return rule in rules and isinstance(miss_cost, float) and not has_own_prices
 
 
 def sets_at(sets: scipy.sparse.csr_array, columns: Tensor | None) -> Tensor:

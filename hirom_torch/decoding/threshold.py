@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._util.checks import check_probabilities, is_capturing
 from .._util.devices import widest_float
-from ..costs import prices
+from ..costs import confusions_of, prices
 from ..functional import gains_at
 from ..hierarchy import Hierarchy
 from ..hierarchy.passes import LabelGraph, by_label, graph_of
@@ -46,40 +46,44 @@ def threshold_on_graph(probs: Tensor, graph: LabelGraph, miss_cost: float) -> Te
 
 
 class GraphDecoder(nn.Module):
-    miss: Tensor
-    false_alarm: Tensor
+    """It stays on the device that it was made for."""
 
     def __init__(self, hierarchy: Hierarchy, miss_cost: float | Tensor, rule: str, device: torch.device) -> None:
         super().__init__()
-        self.miss_cost = miss_cost if isinstance(miss_cost, float) else None
         self.rule = rule
-        if rule == "one_path" or self.miss_cost is None:
-            miss, false_alarm = prices(hierarchy, device, miss_cost)
-            self.register_buffer("miss", miss)
-            self.register_buffer("false_alarm", false_alarm)
+        self.prices = prices(hierarchy, device, miss_cost)
+        self.confusions = confusions_of(hierarchy, device)
+        self.miss_cost = miss_cost if isinstance(miss_cost, float) and not self.confusions else None
 
     def forward(self, probs: Tensor, graph: LabelGraph) -> Tensor:
         if self.rule != "one_path" and self.miss_cost is not None:
             pred = threshold_on_graph(probs, graph, self.miss_cost)
-        else:
-            gains = gains_at(graph.marginals(probs.to(widest_float(probs.device))), self.miss, self.false_alarm)
-            if self.rule == "one_path":
-                return best_one_path(gains, probs, graph)
-            pred = graph.prune((_with_best_below(gains, graph) if graph.is_tree else gains) > 0)
+            return never_empty(pred, probs, graph.levels[0].stop) if self.rule == "non_empty" else pred
 
-        return never_empty(pred, probs, graph.levels[0].stop) if self.rule == "non_empty" else pred
+        dtype = widest_float(probs.device)
+        miss, false_alarm = (price.to(dtype) for price in self.prices)
+        confusions = self.confusions and self.confusions._replace(costs=self.confusions.costs.to(dtype))
+        gains = gains_at(graph.marginals(probs.to(dtype)), miss, false_alarm, confusions)
+        if self.rule == "one_path":
+            return best_one_path(gains, probs, graph)
+
+        pred = graph.prune((with_best_below(gains, graph) if graph.is_tree else gains) > 0)
+        appeal = gains if confusions else probs
+        return never_empty(pred, appeal, graph.levels[0].stop) if self.rule == "non_empty" else pred
 
 
 def can_decode_on_graph(hierarchy: Hierarchy, miss_cost: float | Tensor, rule: str) -> bool:
     """On a DAG the labels of positive gain must be closed, as they are if no child has a higher miss cost."""
-    if isinstance(miss_cost, float) or hierarchy.is_tree or rule == "one_path":
+    if rule not in RULES_ON_GRAPH or hierarchy.is_tree or rule == "one_path":
         return rule in RULES_ON_GRAPH
+    if hierarchy.confusion_costs or isinstance(miss_cost, float):
+        return not hierarchy.confusion_costs
 
-    graph = LabelGraph(hierarchy)
-    return rule in RULES_ON_GRAPH and bool((miss_cost[graph.edge_child] <= miss_cost[graph.edge_parent]).all())
+    graph = graph_of(hierarchy, miss_cost.device)
+    return bool((miss_cost[graph.edge_child] <= miss_cost[graph.edge_parent]).all())
 
 
-def _with_best_below(gains: Tensor, graph: LabelGraph) -> Tensor:
+def with_best_below(gains: Tensor, graph: LabelGraph) -> Tensor:
     """On a tree, the most that each label's branch can gain if that label is on."""
     totals = by_label(gains)
     for level in graph.levels[:0:-1]:

@@ -13,7 +13,7 @@ from ..costs import check_miss_cost
 from ..decoding import default_rule
 from ..decoding.acceptance import CONFIDENCE, Acceptance, Answers, choose_acceptance, least_rows
 from ..errors import InputError, InputWarning
-from ..evaluation.scores import blind_prediction
+from ..evaluation.baseline import blind_prediction
 from ..evaluation.scoring import Labelled, Scored, ScoredBatch, one_of_each_group, without_seen
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import count_labels
@@ -161,6 +161,8 @@ def diagnose(
     hierarchy = model.hierarchy
     if sum(goal is not None for goal in (mean_labels, miss_rate, precision)) > 1:
         raise InputError("give one goal: mean_labels, miss_rate or precision")
+    if hierarchy.confusion_costs and (miss_rate or mean_labels):
+        raise InputError("mean_labels and miss_rate go by one threshold, which a model with confusion_costs does not")
     for cost in miss_costs:
         check_miss_cost(cost, hierarchy)
     needed = least_rows(USUAL_PRECISION if precision is None else precision, confidence)

@@ -1,5 +1,6 @@
 """A model's scores on labelled rows."""
 
+from .comparing import compare
 from .scores import evaluate
 
-__all__ = ["evaluate"]
+__all__ = ["compare", "evaluate"]

@@ -4,23 +4,22 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 import torch
 from torch import Tensor
 
-from ..costs import PerLabel, prices
-from ..decoding import decode_marginals
+from ..costs import ConfusionCosts, PerLabel, confusions_of, prices
 from ..decoding.predictions import UNRANKED
-from ..decoding.single_path import never_empty
-from ..functional import marginals as marginals_of
-from ..hierarchy.passes import graph_of
-from ..inference.predictor import BATCH_CELLS
+from ..functional import balance
 from ..metrics import functions as metrics
-from ..metrics.accumulator import RankAccumulator, ScoreAccumulator
+from ..metrics.accumulator import RankAccumulator, ScoreAccumulator, written_f1
 from ..metrics.cafa import CafaAccumulator, go_roots
+from ..metrics.curves import LevelCurves
 from ..model import HierarchicalClassifier, require_model
+from .baseline import blind_prediction, blind_ranking_of, known_and_exact
 from .scoring import Labelled, Scored, ScoredBatch, without_seen
 
-Prices = tuple[Tensor, Tensor]
+CPU = torch.device("cpu")
 
 
 def evaluate(
@@ -31,6 +30,7 @@ def evaluate(
     rule: str | None = None,
     *,
     costs: PerLabel | None = None,
+    confusion_costs: ConfusionCosts | None = None,
     ignore: Iterable[str] | None = None,
     batch_size: int | None = None,
     include_seen: bool = False,
@@ -45,6 +45,7 @@ def evaluate(
         max_labels: As in `model.decode`.
         rule: As in `model.decode`.
         costs: As in `model.decode`.
+        confusion_costs: As in `model.decode`. They are a part of `hmc_loss`, and `confusion_cost` is that part.
         ignore: The labels to leave out of average precision. Default: the three top Gene Ontology terms.
         batch_size: Rows to predict at a time, unless they come in batches.
         include_seen: Whether to score the model's own training rows too, which flatters it. Otherwise they are left
@@ -54,7 +55,9 @@ def evaluate(
         Scores by name. `risk` is the HMC-loss that the model expected. It allows for `model.excess`, which
         `hr.risk` and `risk_of_marginals` do not. `accuracy`, `by_level`, `precision_at_K`, `ndcg_at_K` and `mrr` judge
         `model.rank`, whatever the rule: `accuracy` is how often its first label is right, and `confidence` is that
-        label's mean probability. `exact_match` is how often the whole answer is right.
+        label's mean probability. `exact_match` is how often the whole answer is right, and `written_f1` the F1
+        of the most specific labels alone. `balanced_hmc_loss` is for answers at the balanced miss cost, and so can be
+        compared between models. `mistake_severity` and `distance_at_K` are None unless each row has one path.
 
     >>> scores = hr.evaluate(model, hr.make_rows(new_texts, new_paths))
     >>> scores["accuracy"], round(scores["baseline"]["accuracy"], 1)
@@ -62,7 +65,7 @@ def evaluate(
     """
     require_model(model)
     decoding: dict[str, Any] = {"miss_cost": model.resolve_miss_cost(miss_cost), "rule": rule or model.rule}
-    decoding |= {"max_labels": max_labels, "costs": costs}
+    decoding |= {"max_labels": max_labels, "costs": costs, "confusion_costs": confusion_costs}
     ignored = go_roots(model.hierarchy) if ignore is None else list(ignore)
 
     # A bad option fails before the long work.
@@ -70,74 +73,150 @@ def evaluate(
     metrics.kept_labels(model.hierarchy, ignored)
 
     rows, seen = (rows, 0) if include_seen else without_seen(model, rows)
-    return scores_of(Scored(model, rows, batch_size=batch_size, **decoding), decoding, ignored) | {"seen_rows": seen}
+    scored = Scored(model, rows, batch_size=batch_size, **decoding)
+
+    scores = scores_of(scored, decoding, ignored, also_at=_balanced(scored))
+    return scores | {"seen_rows": seen}
 
 
-def scores_of(scored: Scored, decoding: dict[str, Any], ignored: list[str]) -> dict[str, Any]:
+def scores_of(
+    scored: Scored, decoding: dict[str, Any], ignored: list[str], also_at: float | None = None
+) -> dict[str, Any]:
+    """`also_at` is the miss cost for `balanced_hmc_loss`."""
     model = scored.model
     hierarchy = model.hierarchy
-    miss_cost = decoding["miss_cost"]
-    price = prices(hierarchy, torch.device("cpu"), miss_cost, decoding.get("costs"))
-    kept = metrics.kept_labels(hierarchy, ignored)
+    levels = hierarchy.depths * metrics.kept_labels(hierarchy, ignored)
+    card, blind = (Scorecard(scored, decoding, also_at) for _ in range(2))
 
-    all_weights = np.ones(len(scored)) if scored.weights is None else scored.weights
+    true_cells = []
+    for rows, weights, batch in with_weights(scored):
+        card.add(batch, weights)
+        true_cells.append(_true_cells(batch, levels, card.weights[rows]))
 
-    sums = ScoreAccumulator(len(hierarchy))
-    bins = torch.zeros(3, metrics.CALIBRATION_BINS, dtype=torch.float64)
-    cafa = CafaAccumulator(hierarchy)
-    true_scores = []
-    true_weights = []
-    for rows, weights, batch in _with_weights(scored):
-        predictions, marginals, target, _ = batch
-        sums.add(marginals, batch.decode(**decoding), target, predictions.columns, weights)
-        cafa.add(marginals, target, predictions.columns, weights)
-        bins += metrics.reliability_bins(marginals, target, weights)
-
-        is_counted = (target & predictions.in_places(kept)).numpy()
-        true_scores.append(marginals.numpy()[is_counted])
-        true_weights.append(all_weights[rows].repeat(is_counted.sum(1)))
-
-    curve = metrics.PrecisionCurve(np.concatenate(true_scores), np.concatenate(true_weights))
-    ranks, blind_ranks = (
-        RankAccumulator(hierarchy, scored.target, scored.feed.unknown_per_row, all_weights) for _ in range(2)
-    )
-    blind_ranking = _blind_ranking(model)
+    curves = LevelCurves(levels, *map(np.concatenate, zip(*true_cells)))
+    blind_ranking = blind_ranking_of(model)
     confidence = 0.0
-    for rows, weights, (predictions, marginals, _, known) in _with_weights(scored):
-        curve.count((marginals * predictions.in_places(kept)).numpy(), weights)
-        confidence += float(predictions.specific.amax(1).numpy() @ all_weights[rows])
+    for rows, weights, (predictions, marginals, _, known) in with_weights(scored):
+        curves.count(marginals, predictions.in_places(levels), weights)
+        confidence += float(predictions.specific.amax(1).numpy() @ card.weights[rows])
 
         above_stops = scored.known_above_stops(predictions, scored.target[rows])
-        ranks.add(_rankable(predictions.specific, known, above_stops), predictions.columns, above_stops)
+        card.ranks.add(rankable(predictions.specific, known, above_stops), predictions.columns, above_stops)
         if known is not None:
-            blind = predictions.in_places(blind_ranking).expand_as(marginals)
-            blind_ranks.add(_rankable(blind, known, above_stops), predictions.columns, above_stops)
+            same = predictions.in_places(blind_ranking).expand_as(marginals)
+            blind.ranks.add(rankable(same, known, above_stops), predictions.columns, above_stops)
 
-    curve.reached[curve.thresholds == 0] = len(scored) * int(kept.sum())  # also the labels that were not listed
-    if not blind_ranks.rows:
-        blind_ranks.add_same_for_all(blind_ranking)
+    curves.count_unlisted(len(scored))
+    if not blind.ranks.rows:
+        blind.ranks.add_same_for_all(blind_ranking)
 
-    scores = _all_scores(sums, curve, bins, price)
+    scores = card.scores(curves)
     return {
         "rows": len(scored),
-        "miss_cost": miss_cost if isinstance(miss_cost, float) else None,
+        "miss_cost": decoding["miss_cost"] if isinstance(decoding["miss_cost"], float) else None,
         "rule": decoding["rule"],
         **scores,
-        "risk": max(0.0, scores["risk"] + _risk_of_excess(model, sums, price)),
+        "risk": max(0.0, scores["risk"] + card.risk_of_excess()),
         "risk_of_marginals": scores["risk"],
-        "fmax": cafa.fmax(),
-        **ranks.scores(),
         "confidence": confidence / len(scored),
-        "baseline": _baseline(scored, all_weights, kept, price, decoding) | blind_ranks.scores()
-        if model.training_rows
-        else None,
+        "balanced_miss_cost": also_at,
+        "baseline": blind.scores(blind.add_label_frequencies(levels)) if model.training_rows else None,
         "ignored_in_micro_ap": ignored,
         "unknown_labels": len(scored.feed.unknown),
         "unknown_label_uses": scored.feed.unknown.total(),
     }
 
 
-def _with_weights(scored: Scored) -> Iterator[tuple[slice, Tensor | None, ScoredBatch]]:
+class Scorecard:
+    """The sums behind every score of one way to answer the rows, at its own miss cost and perhaps at the balanced."""
+
+    def __init__(self, scored: Scored, decoding: dict[str, Any], balanced: float | None) -> None:
+        hierarchy = scored.model.hierarchy
+        confusions = confusions_of(hierarchy, CPU, decoding.get("confusion_costs"))
+        self.scored = scored
+        self.weights = np.ones(len(scored)) if scored.weights is None else scored.weights
+
+        self.decodings = [decoding, *([decoding | {"miss_cost": balanced}] if balanced else [])]
+        self.prices = [prices(hierarchy, CPU, own["miss_cost"], own.get("costs")) for own in self.decodings]
+        self.sums = [ScoreAccumulator(len(hierarchy), CPU, confusions) for _ in self.decodings]
+
+        self.answers: list[scipy.sparse.csr_array] = []
+        self.bins = torch.zeros(3, metrics.CALIBRATION_BINS, dtype=torch.float64)
+        self.cafa = CafaAccumulator(hierarchy)
+        self.ranks = RankAccumulator(hierarchy, scored.target, scored.feed.unknown_per_row, self.weights)
+
+    def add(self, batch: ScoredBatch, weights: Tensor | None) -> None:
+        predictions, marginals, target, _ = batch
+        preds = [batch.decode(**decoding) for decoding in self.decodings]
+        for sums, pred in zip(self.sums, preds):
+            sums.add(marginals, pred, target, predictions.columns, weights)
+
+        self.answers.append(predictions.as_sets(preds[0]))
+        self.cafa.add(marginals, target, predictions.columns, weights)
+        self.bins += metrics.reliability_bins(marginals, target, weights)
+
+    def add_label_frequencies(self, levels: Tensor) -> LevelCurves:
+        """The feature-blind baseline. Every row gets the same answer, so the label counts are enough."""
+        scored = self.scored
+        positives = torch.from_numpy(self.weights @ scored.target)
+        preds = []
+        for sums, decoding in zip(self.sums, self.decodings):
+            frequencies, pred = blind_prediction(scored.model, **decoding)
+            known, exact_rows = known_and_exact(pred, scored, self.weights)
+            sums.add_same_for_all(frequencies, pred, positives, known, len(scored), exact_rows)
+            preds.append(pred)
+
+        self.answers.append(scipy.sparse.csr_array(preds[0][None].numpy()))
+        self.cafa.add_same_for_all(frequencies, scored.target, self.weights)
+        self.bins.index_add_(1, metrics.bin_of(frequencies), torch.stack([known, known * frequencies, positives]))
+
+        is_true = positives > 0
+        curves = LevelCurves(levels, *(own[is_true].numpy() for own in (levels, frequencies, positives)))
+        curves.count_same_for_all(frequencies, known)
+        return curves
+
+    def scores(self, curves: LevelCurves) -> dict[str, Any]:
+        own, *balanced = (sums.scores(*price) for sums, price in zip(self.sums, self.prices))
+        ranking = self.ranks.scores()
+
+        f1 = metrics.f1_of(self.sums[0].outcomes)
+        depths = self.scored.model.hierarchy.depths
+        for level in ranking["by_level"]:
+            level["macro_f1"] = float(f1[depths == level["level"]].mean())
+            level["micro_ap"] = curves.average_precision(level["level"])
+
+        return (
+            own
+            | ranking
+            | {
+                "balanced_hmc_loss": balanced[0]["hmc_loss"] if balanced else None,
+                "written_f1": float(written_f1(scipy.sparse.vstack(self.answers, "csr"), self.ranks).at(self.weights)),
+                "micro_ap": curves.average_precision(),
+                "calibration_error": float(metrics.calibration_error_of(self.bins)),
+                "fmax": self.cafa.fmax(),
+            }
+        )
+
+    def risk_of_excess(self) -> float:
+        miss, false_alarm = self.prices[0]
+        predicted = self.sums[0].outcomes[:2].sum(0) / self.sums[0].rows
+        return float(self.scored.model.excess.cpu().double() @ ((1 - predicted) * miss - predicted * false_alarm))
+
+
+def _balanced(scored: Scored) -> float:
+    """A model that was never told its training rows takes that of these rows."""
+    of_these = balance(scored.target.nnz, len(scored) * len(scored.model.hierarchy))
+    return scored.model.miss_costs.get("balanced", of_these)
+
+
+def _true_cells(batch: ScoredBatch, levels: Tensor, row_weights: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The level, the marginal and the weight of each."""
+    levels = batch.predictions.in_places(levels).expand_as(batch.target)
+    weights = row_weights.repeat(batch.target.sum(1).numpy())
+    return levels[batch.target].numpy(), batch.marginals[batch.target].numpy(), weights
+
+
+def with_weights(scored: Scored) -> Iterator[tuple[slice, Tensor | None, ScoredBatch]]:
     """Each batch after its rows and their weights."""
     start = 0
     for batch in scored:
@@ -146,94 +225,8 @@ def _with_weights(scored: Scored) -> Iterator[tuple[slice, Tensor | None, Scored
         start = rows.stop
 
 
-def _rankable(scores: Tensor, known: Tensor | None, above_stops: Tensor | None) -> Tensor:
+def rankable(scores: Tensor, known: Tensor | None, above_stops: Tensor | None) -> Tensor:
     """A label that is marked as not known is passed over."""
     if known is None:
         return scores
     return scores.masked_fill(~known if above_stops is None else ~known & above_stops, UNRANKED)
-
-
-def blind_prediction(model: HierarchicalClassifier, rule: str = "hirom", **options: Any) -> tuple[Tensor, Tensor]:
-    """The label frequencies of the training rows, and the one label set that they decode to."""
-    positives, eligible = model.label_counts.cpu().double()
-    rates = positives / eligible.clamp(min=1)
-
-    # A share of all rows would count the rows in which a label is unknown against it.
-    frequencies = marginals_of(rates, model.hierarchy) if model.unknown_below else positives / model.training_rows
-
-    if rule in ("hirom", "non_empty"):
-        pred = decode_marginals(frequencies, model.hierarchy, **options)
-        top_labels = int(model.hierarchy.structure.level_start[1])
-        is_filled = rule == "non_empty" and options.get("max_labels") != 0
-        return frequencies, never_empty(pred, frequencies, top_labels) if is_filled else pred
-    return frequencies, model.decode(rates, rule=rule, **options)
-
-
-def _blind_ranking(model: HierarchicalClassifier) -> Tensor:
-    """By the training rows that surely ended at each label: those that its children cannot account for."""
-    positives = model.label_counts[0].cpu().double()
-    graph = graph_of(model.hierarchy, torch.device("cpu"))
-    return positives.index_add(0, graph.edge_parent, -positives[graph.edge_child]).clamp(min=0)
-
-
-def _all_scores(sums: ScoreAccumulator, curve: metrics.PrecisionCurve, bins: Tensor, price: Prices) -> dict[str, float]:
-    return sums.scores(*price) | {
-        "micro_ap": curve.average_precision(),
-        "calibration_error": float(metrics.calibration_error_of(bins)),
-    }
-
-
-def _risk_of_excess(model: HierarchicalClassifier, sums: ScoreAccumulator, price: Prices) -> float:
-    miss, false_alarm = price
-    predicted = sums.outcomes[:2].sum(0) / sums.rows
-    return float(model.excess.cpu().double() @ ((1 - predicted) * miss - predicted * false_alarm))
-
-
-def _baseline(
-    scored: Scored, weights: np.ndarray, kept: Tensor, price: Prices, decoding: dict[str, Any]
-) -> dict[str, float]:
-    """Every row gets the same answer, so the label counts are enough."""
-    model = scored.model
-    frequencies, pred = blind_prediction(model, **decoding)
-    positives = torch.from_numpy(weights @ scored.target)
-    known, exact_rows = _known_and_exact(pred, scored, weights)
-
-    sums = ScoreAccumulator(len(pred))
-    sums.rows += len(scored)
-    sums.exact_rows += exact_rows
-    sums.outcomes += metrics.constant_outcomes(pred, positives, known)
-    sums.expected += known * torch.stack([frequencies * ~pred, frequencies * pred])
-
-    bins = torch.zeros(3, metrics.CALIBRATION_BINS, dtype=torch.float64)
-    bins.index_add_(1, metrics.bin_of(frequencies), torch.stack([known, known * frequencies, positives]))
-
-    is_true = kept & (positives > 0)
-    curve = metrics.PrecisionCurve(frequencies[is_true].numpy(), positives[is_true].numpy())
-    curve.count_repeated(frequencies[kept].numpy(), known[kept].numpy())
-
-    cafa = CafaAccumulator(model.hierarchy)
-    cafa.add_same_for_all(frequencies, scored.target, weights)
-    return _all_scores(sums, curve, bins, price) | {"fmax": cafa.fmax()}
-
-
-def _known_and_exact(pred: Tensor, scored: Scored, weights: np.ndarray) -> tuple[Tensor, float]:
-    """The weight of the rows in which each label is known, and of those for which `pred` is wholly right."""
-    unknown = scored.feed.unknown_cells
-    if not scored.model.unknown_below and unknown is None:
-        agreement = scored.target @ np.where(pred.numpy(), 1, -1)
-        return torch.full(pred.shape, weights.sum(), dtype=torch.float64), weights @ (agreement == int(pred.sum()))
-
-    graph = graph_of(scored.model.hierarchy, torch.device("cpu"))
-    size = max(1, BATCH_CELLS // len(pred))
-    known_weight = np.zeros(len(pred))
-    exact_weight = 0.0
-    for start in range(0, len(scored), size):
-        rows = slice(start, start + size)
-        target = torch.from_numpy(scored.target[rows].toarray())
-        known = graph.known(target) if scored.model.unknown_below else torch.ones_like(target)
-        known &= True if unknown is None else torch.from_numpy(~unknown[rows].toarray())
-
-        known_weight += weights[rows] @ known.numpy()
-        exact_weight += weights[rows] @ ((pred & known) == target).all(1).numpy()
-
-    return torch.from_numpy(known_weight), exact_weight

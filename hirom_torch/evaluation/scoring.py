@@ -251,13 +251,26 @@ def without_seen(
     model: HierarchicalClassifier, rows: Labelled, counts_calibration: bool = True
 ) -> tuple[Labelled, int]:
     """The rows less any of its own that were handed back, and how many those are. Batches all stay."""
-    if not isinstance(rows, Rows) or not model.provenance.fitted_on:
+    if not isinstance(rows, Rows):
         return rows, 0
 
-    unseen = np.flatnonzero(~_are_seen(model, rows, counts_calibration))
+    unseen = unseen_by([model], [rows], counts_calibration)
+    return rows if len(unseen) == len(rows) else rows.take(unseen), len(rows) - len(unseen)
+
+
+def unseen_by(
+    models: list[HierarchicalClassifier], readings: list[Rows], counts_calibration: bool = True
+) -> np.ndarray:
+    """The numbers of the rows that are handed back to none of the models. Each has its own reading of them."""
+    rows = readings[0]
+    is_seen = np.zeros(len(rows), bool)
+    for model, own in zip(models, readings):
+        is_seen |= _are_seen(model, own, counts_calibration) if model.provenance.fitted_on else False
+
+    unseen = np.flatnonzero(~is_seen)
     left_out = len(rows) - len(unseen)
     if not left_out:
-        return rows, 0
+        return unseen
 
     found = f"{left_out:,} of these {len(rows):,} rows"
     if len(unseen) < min(FEWEST_UNSEEN, left_out):
@@ -267,7 +280,7 @@ def without_seen(
         )
 
     log.info("The model saw %s, far more than chance explains. Those are left out.", found)
-    return rows.take(unseen), left_out
+    return unseen
 
 
 def one_of_each_group(rows: Labelled, count: int) -> np.ndarray:

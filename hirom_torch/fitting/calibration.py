@@ -20,11 +20,11 @@ from ..evaluation.scoring import Feed, Labelled, Scored, check_row_counts, witho
 from ..familiarity import FEWEST_GROUPS, WORDS_WEIGHT, Familiarity, as_table, shared_words
 from ..functional import balance
 from ..hierarchy import Hierarchy
-from ..hierarchy.counts import count_labels
+from ..hierarchy.counts import count_labels, endings_of
 from ..inference.predictor import Predictor, adopt_schema
 from ..inputs.fit_rows import TrainingRows, digests_of
 from ..metrics.cafa import go_roots
-from ..metrics.functions import precision_curve
+from ..metrics.curves import precision_curve
 from ..metrics.miss_costs import best_f1_miss_cost
 from ..model import HierarchicalClassifier, require_model
 from ..recipe import Recipe
@@ -83,6 +83,7 @@ def calibrate_from(model: HierarchicalClassifier, batches: Labelled, corrects: b
         counts = count_labels(feed.target, model.hierarchy, model.unknown_below)
         model.label_counts.copy_(torch.stack([counts.positives, counts.eligible]))
         model.miss_costs["balanced"] = balance(int(counts.positives.sum()), int(counts.known.sum()))
+        model.change_hierarchy(row_endings=endings_of(feed.target, model.hierarchy, model.unknown_below))
 
     scored = calibrate_on(model, held_out, corrects)
     model.familiarity = model.familiarity or familiarity_among(model, held_out)
@@ -185,6 +186,7 @@ def record_scores(
     if not model.exclusive and (not has_empty_rows or (scored and _empty_answers_are_mostly_wrong(scored))):
         model.rule = "non_empty"
 
+    model.warn_of_idle_costs()
     if not scored:
         return
 

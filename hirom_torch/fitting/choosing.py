@@ -12,12 +12,13 @@ from .._util.devices import choose_device, device_numbers
 from .._util.processes import local_rank
 from .._util.progress import log
 from ..batch import Batch
+from ..costs import per_label
 from ..data.label_tables import LabelCosts, read_label_costs
 from ..errors import InputError, some, suggest
 from ..functional import balance
 from ..heads import head_class
 from ..hierarchy import Hierarchy
-from ..hierarchy.counts import LabelCounts, most_specific
+from ..hierarchy.counts import LabelCounts, endings_of, most_specific
 from ..hierarchy.label_text import has_meaningful_names
 from ..inputs import BackboneChoice, CombinedPreprocessor, Preprocessor, kind_of
 from ..inputs.base import Vocabulary, report_cut
@@ -65,7 +66,7 @@ class Plan:
         is_update: Whether an earlier model's weights go on learning.
         tries_encoder: Whether the default sentence encoder may be tried beside the n-grams.
         tries_tuning: Whether a fine-tuned encoder is among the candidates.
-        label_costs: Some labels' own costs, and some labels' own miss costs.
+        label_costs: The user's own prices.
     """
 
     recipe: Recipe
@@ -118,7 +119,7 @@ def choose(rows: TrainingRows, recipe: Recipe, run: Run, warm_start: WarmStart |
             log.info("Scorers are fitted in one process. Several devices serve a network that is trained end to end.")
         recipe = recipe.filled(epochs=run.trainer.get("max_epochs"), scorers=SCORERS_OF_BACKBONE.get(recipe.backbone))  # type: ignore[arg-type]
 
-    hierarchy = _model_hierarchy(recipe, rows)
+    hierarchy = _model_hierarchy(recipe, rows, warm_start)
     can_use_names = is_text or kind.reads_images(rows.train.schema)
     label_texts = (
         texts_of(hierarchy, as_captions=not is_text) if can_use_names and has_meaningful_names(hierarchy) else ()
@@ -303,11 +304,14 @@ def _is_large(recipe: Recipe, rows: TrainingRows) -> bool:
     )
 
 
-def _model_hierarchy(recipe: Recipe, rows: TrainingRows) -> Hierarchy:
-    """The rows' hierarchy, with the rule for marginals that the model will carry."""
-    hierarchy = rows.hierarchy
-    if hierarchy.is_exclusive != recipe.exclusive:
-        hierarchy = hierarchy.replace(exclusive=recipe.exclusive, conditioning=None)
+def _model_hierarchy(recipe: Recipe, rows: TrainingRows, warm_start: WarmStart | None) -> Hierarchy:
+    """The rows' hierarchy, with the rule for marginals that the model will carry, and where its rows end."""
+    targets = (target for _, target in rows.training_sets())
+    endings = [name for target in targets for name in endings_of(target, rows.hierarchy, rows.unknown_below)]
+    endings += warm_start.row_endings() if warm_start else []
+
+    changes = {} if rows.hierarchy.is_exclusive == recipe.exclusive else {"conditioning": None}
+    hierarchy = rows.hierarchy.replace(exclusive=recipe.exclusive, row_endings=endings, **changes)
 
     if recipe.marginals == "product":
         return hierarchy.conditioned_on(None)
@@ -375,7 +379,8 @@ def take_settings(model: HierarchicalClassifier, recipe: Recipe, label_costs: La
     if not isinstance(recipe.miss_cost, str):
         model.miss_cost = recipe.miss_cost
 
-    costs, model.label_miss_costs = label_costs
+    costs, model.label_miss_costs, confusion_costs = label_costs
     model.resolve_miss_cost(None)  # which checks them
-    if costs:
-        model.costs = costs
+    per_label(costs, "costs", model.hierarchy, 1.0)
+    if costs or confusion_costs:
+        model.change_hierarchy(costs=costs, confusion_costs=confusion_costs)

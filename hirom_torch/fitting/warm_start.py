@@ -1,5 +1,6 @@
 """Starting from an earlier model, whose labels may since have been added to, renamed or dropped."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -161,14 +162,22 @@ class WarmStart:
 
     def label_costs(self) -> LabelCosts:
         old = self.model.hierarchy
-        kept = [
-            (name, old.names[label]) for name, label in zip(self.rows.hierarchy.names, self.old_label) if label >= 0
-        ]
         costs, miss_costs = (
-            {name: given[old_name] for name, old_name in kept if old_name in given}
-            for given in (old.to_dict().get("costs") or {}, self.model.label_miss_costs)
+            {name: cost for old_name, cost in given.items() for name in self._new_names(old_name)}
+            for given in (old.own_costs, self.model.label_miss_costs)
         )
-        return costs, miss_costs
+        pairs = [(map(self._new_names, pair), cost) for pair, cost in old.confusion_costs.items()]
+        confusions: Any = {pair: cost for names, cost in pairs for pair in itertools.product(*names)}
+        return LabelCosts(costs, miss_costs, confusions)
+
+    def row_endings(self) -> list[str]:
+        """Those of the earlier rows, unless they are all here."""
+        earlier = () if self.has_all_rows else self.model.hierarchy.row_endings
+        return [name for old_name in earlier for name in (self._new_names(old_name) if old_name else [""])]
+
+    def _new_names(self, old_name: str) -> list[str]:
+        labels = np.flatnonzero(self.old_label == self.model.hierarchy.index(old_name))
+        return [self.rows.hierarchy.names[label] for label in labels]
 
     def copy_scales(self, backbone: MultiView) -> None:
         for name in ("mean", "std", "table_scale"):

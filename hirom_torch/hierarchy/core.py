@@ -36,6 +36,9 @@ class Hierarchy:
         obsolete: Retired ids, each with the labels that replace it, for messages about data that uses them.
         elsewhere: Ids of a namespace that was left out. Data that uses them is read without them.
         costs: The costs of some labels, in place of their shares of the root's.
+        confusion_costs: For some pairs of a true label and an answered one, what that costs besides.
+        row_endings: The inner labels at which training rows end, and an empty name if some rows have no label.
+            The rule `complete` ends only there and at leaves. Default: not known, so only the empty set counts.
 
     Hierarchies are equal if they have the same names, edges, costs and rule for marginals, and so decode alike.
 
@@ -61,6 +64,8 @@ class Hierarchy:
         obsolete: Mapping[str, Sequence[str]] | None = None,
         elsewhere: Iterable[str] = (),
         costs: Mapping[str, float] | None = None,
+        confusion_costs: Mapping[tuple[str, str], float] | Iterable[Sequence[Any]] = (),
+        row_endings: Iterable[str] = ("",),
     ) -> None:
         given = list(dict.fromkeys(in_order(names)))
         if not given:
@@ -88,7 +93,9 @@ class Hierarchy:
         self._descriptions = {name: text for name, text in (descriptions or {}).items() if name in number and text}
         self.obsolete = {name: list(successors) for name, successors in (obsolete or {}).items()}
         self.elsewhere = frozenset(elsewhere)
-        self._costs = {name: float(cost) for name, cost in (costs or {}).items() if name in number}
+        self.own_costs = {name: float(cost) for name, cost in (costs or {}).items() if name in number}
+        self.confusion_costs = _confusions_among(confusion_costs, number)
+        self.row_endings = tuple(name for name in dict.fromkeys(row_endings) if not name or name in number)
 
         # Exclusive parents are far from independent, so their product would be wrong. Any one of them will do.
         self._exclusive = bool(exclusive)
@@ -167,8 +174,10 @@ class Hierarchy:
             "exclusive": self._exclusive,
             "obsolete": dict(self.obsolete),
             "elsewhere": sorted(self.elsewhere),
-            "costs": dict(self._costs),
+            "costs": dict(self.own_costs),
+            "confusion_costs": [[*pair, cost] for pair, cost in self.confusion_costs.items()],
         }
+        data |= {} if self.row_endings == ("",) else {"row_endings": list(self.row_endings)}
         return data | {key: value for key, value in optional.items() if value}
 
     def replace(self, **changes: Any) -> "Hierarchy":
@@ -374,7 +383,7 @@ class Hierarchy:
     def cost_array(self) -> np.ndarray:
         """`costs` without a copy, for algorithms, which must not write to it."""
         costs = share_costs(self._structure)
-        costs[[self.index(name) for name in self._costs]] = list(self._costs.values())
+        costs[[self.index(name) for name in self.own_costs]] = list(self.own_costs.values())
         return costs
 
     @cached_property
@@ -396,7 +405,8 @@ class Hierarchy:
         return self is other or (
             isinstance(other, Hierarchy)
             and self.has_same_labels(other)
-            and (self._exclusive, self._costs) == (other._exclusive, other._costs)
+            and (self._exclusive, self.own_costs) == (other._exclusive, other.own_costs)
+            and self.confusion_costs == other.confusion_costs
             and np.array_equal(self._structure.conditioning_parent, other._structure.conditioning_parent)
         )
 
@@ -409,7 +419,13 @@ class Hierarchy:
     def __repr__(self) -> str:
         shape = f"{len(self):,} labels, {'tree' if self.is_tree else 'DAG'}, depth {self.depth}"
         rule = ", conditioning parents" * self._structure.is_conditioned + ", exclusive" * self._exclusive
-        return f"Hierarchy({shape}{rule}{', own costs' * bool(self._costs)})"
+        return f"Hierarchy({shape}{rule}{', own costs' * bool(self.own_costs or self.confusion_costs)})"
+
+
+def _confusions_among(costs: Any, names: Mapping[str, int]) -> dict[tuple[str, str], float]:
+    """From a mapping, or from the triples that JSON can hold."""
+    triples = ((*pair, cost) for pair, cost in costs.items()) if isinstance(costs, Mapping) else costs
+    return {(true, answered): float(cost) for true, answered, cost in triples if true in names and answered in names}
 
 
 def _as_labels(row: Iterable[str]) -> Iterable[str]:

@@ -47,6 +47,13 @@ def most_specific(target: scipy.sparse.csr_array, hierarchy: Hierarchy) -> scipy
     return scipy.sparse.csr_array(target > _parents_of(target, hierarchy))
 
 
+def endings_of(target: scipy.sparse.csr_array, hierarchy: Hierarchy, unknown_below: bool) -> list[str]:
+    """As `Hierarchy.row_endings`. Under `unknown_below`, a row that stops does not say where it ends."""
+    last_labels = np.unique(most_specific(target, hierarchy).indices)
+    inner = [hierarchy.names[label] for label in last_labels[~hierarchy.leaves.numpy()[last_labels]]]
+    return inner * (not unknown_below) + [""] * bool((np.diff(target.indptr) == 0).any())
+
+
 def check_sparse_closed(target: scipy.sparse.csr_array, hierarchy: Hierarchy) -> None:
     rows, _ = (_parents_of(target, hierarchy) > target).nonzero()
     if len(rows):

@@ -71,8 +71,8 @@ def export(
         raise InputError(f"cannot export to {path}: the name must end in .onnx, or in .pt2 for torch.export")
     if not can_decode_on_graph(model.hierarchy, cost, "hirom" if model.rule != "one_path" else model.rule):
         raise InputError(
-            "on a DAG, an exported graph needs miss costs that never rise from a parent to its child; "
-            "give the parents at least their children's, or export at one miss_cost"
+            "on a DAG, an exported graph takes no confusion_costs, and needs miss costs that never rise from a parent "
+            "to its child; give the parents at least their children's, or export at one miss_cost"
         )
     if model.rule not in RULES_ON_GRAPH:
         raise InputError(

@@ -1,6 +1,6 @@
 """Scores of label sets and of rankings, added up over batches, for training, `evaluate` and `diagnose`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -9,11 +9,26 @@ from torch import Tensor
 
 from .._util.devices import widest_float
 from .._util.jit import kernel
+from ..costs import Confusions
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import most_specific
+from ..hierarchy.passes import graph_of
 from . import functions as metrics
 
 DEEPEST_RANK = 20
+DISTANCE_RANKS = (1, 5, 20)
+DISTANCES = ("mistake_severity", *(f"distance_at_{k}" for k in DISTANCE_RANKS))
+
+
+class Ratio(NamedTuple):
+    """A score that is one sum over rows divided by another. Each row's share of both."""
+
+    part: np.ndarray
+    whole: np.ndarray
+
+    def at(self, row_weights: np.ndarray) -> np.ndarray:
+        """For weights of shape (..., rows). An empty denominator gives 0."""
+        return (row_weights @ self.part) / np.maximum(row_weights @ self.whole, 1e-12)
 
 
 class ScoreAccumulator:
@@ -23,13 +38,21 @@ class ScoreAccumulator:
         rows: Their total weight.
         outcomes: Hits, false alarms and misses, of shape (3, labels).
         expected: The marginals of the labels left out and of those predicted, of shape (2, labels).
+        confused: What the `confusions` have cost, and what they were expected to.
     """
 
-    def __init__(self, labels: int, device: str | torch.device = "cpu") -> None:
+    def __init__(self, labels: int, device: str | torch.device = "cpu", confusions: Confusions | None = None) -> None:
+        self.confusions = confusions
         self.rows = torch.zeros((), dtype=widest_float(torch.device(device)), device=device)
         self.exact_rows = torch.zeros_like(self.rows)
         self.outcomes = self.rows.new_zeros(3, labels)
         self.expected = self.rows.new_zeros(2, labels)
+        self.confused = self.rows.new_zeros(2)
+
+    @property
+    def totals(self) -> list[Tensor]:
+        """Which processes add up."""
+        return [self.rows, self.exact_rows, self.outcomes, self.expected, self.confused]
 
     def add(
         self, marginals: Tensor, pred: Tensor, target: Tensor, columns: Tensor | None, weights: Tensor | None
@@ -42,6 +65,20 @@ class ScoreAccumulator:
 
         marginals = metrics.weighted(marginals, weights)
         self.expected += torch.stack([metrics.label_sums(marginals * on, columns, labels) for on in (~pred, pred)])
+        if self.confusions:  # for which all labels are decoded
+            truths = torch.stack([metrics.weighted(target, weights).to(marginals), marginals])
+            self.confused += self.confusions.charged(pred, truths).sum(1)
+
+    def add_same_for_all(
+        self, marginals: Tensor, pred: Tensor, positives: Tensor, known: Tensor, rows: int, exact_rows: float
+    ) -> None:
+        """For rows that all get one answer, from the weight of those that have each label and that know it."""
+        self.rows += rows
+        self.exact_rows += exact_rows
+        self.outcomes += metrics.constant_outcomes(pred, positives, known)
+        self.expected += known * torch.stack([marginals * ~pred, marginals * pred])
+        if self.confusions:
+            self.confused += self.confusions.charged(pred, torch.stack([positives, known * marginals]))
 
     def scores(self, miss: Tensor, false_alarm: Tensor) -> dict[str, float]:
         """At these prices of each label's two mistakes."""
@@ -50,8 +87,13 @@ class ScoreAccumulator:
         left_out, predicted = self.expected.cpu().double()
         wrongly_predicted = outcomes[:2].sum(0) - predicted
 
-        return outcome_scores(outcomes, rows, miss, false_alarm) | {
-            "risk": float(left_out @ miss + wrongly_predicted @ false_alarm) / rows,
+        scores = outcome_scores(outcomes, rows, miss, false_alarm)
+        confused, expected = (self.confused / rows).tolist()
+        if self.confusions:
+            scores |= {"hmc_loss": scores["hmc_loss"] + confused, "confusion_cost": confused}
+
+        return scores | {
+            "risk": float(left_out @ miss + wrongly_predicted @ false_alarm) / rows + expected,
             "macro_f1": float(metrics.f1_of(outcomes).mean()),
             "exact_match": float(self.exact_rows) / rows,
         }
@@ -89,6 +131,9 @@ class RankAccumulator:
         target: The closed targets of all rows.
         unknown: How many labels each row lost because the model does not know them.
         weights: Of the rows, with a mean of 1.
+
+    Attributes:
+        leaves: If no row has two paths, each row's first ranked leaves, and then -1.
     """
 
     def __init__(
@@ -106,6 +151,11 @@ class RankAccumulator:
         self.rows = 0
         self.first = np.zeros(len(unknown), np.int64)
         self.ranks = np.full(self.endings.nnz, np.inf)
+
+        # What is left of a row's one unknown label is an ancestor, which is not the answer.
+        self.sizes = np.diff(self.endings.indptr)
+        self.is_stand_in = (unknown > 0) & (self.sizes == 1)
+        self.leaves = np.full((len(unknown), DEEPEST_RANK), -1) if (self.sizes <= 1).all() else None
 
     def add(self, scores: Tensor, columns: Tensor | None, known: Tensor | None) -> None:
         """The next rows' scores, for all labels or for `columns`. A negative score ranks nowhere.
@@ -127,31 +177,56 @@ class RankAccumulator:
         self.ranks[self.endings.indptr[rows.start] : self.endings.indptr[rows.stop]] = ranks
         self.rows += len(scores)
 
+        if self.leaves is not None:
+            labels = torch.arange(len(self.hierarchy)).expand_as(scores) if columns is None else columns
+            values, places = scores.where(self.hierarchy.leaves[labels], -1).topk(min(DEEPEST_RANK, scores.shape[1]))
+            self.leaves[rows, : places.shape[1]] = labels.gather(1, places).where(values >= 0, -1)
+
     def add_same_for_all(self, scores: Tensor) -> None:
         order = scores.argsort(descending=True, stable=True).numpy()
         self.first[:] = order[0]
         self.ranks = 1.0 + np.argsort(order)[self.endings.indices]
+        if self.leaves is not None:
+            leaves = order[self.hierarchy.leaves.numpy()[order]][:DEEPEST_RANK]
+            self.leaves[:, : len(leaves)] = leaves
 
-    def scores(self) -> dict[str, Any]:
-        sizes = np.diff(self.endings.indptr)
-        row = np.repeat(np.arange(len(sizes)), sizes)
-
-        # What is left of a row's one unknown label is an ancestor, which is not the answer.
-        ranks = np.where(((self.unknown > 0) & (sizes == 1))[row], np.inf, self.ranks)
-        best = np.full(len(sizes), np.inf)
+    def by_row(self) -> dict[str, Ratio]:
+        row = np.repeat(np.arange(len(self.sizes)), self.sizes)
+        ranks = np.where(self.is_stand_in[row], np.inf, self.ranks)
+        best = np.full(len(self.sizes), np.inf)
         np.minimum.at(best, row, ranks)
 
-        def ndcg(k: int) -> float:
-            ideal = np.cumsum(1 / np.log2(np.arange(k) + 2))[(sizes + self.unknown)[row].clip(max=k) - 1]
-            return float(((ranks <= k) / np.log2(ranks + 1) / ideal) @ self.weights[row] / len(sizes))
+        def discounted(k: int) -> np.ndarray:
+            ideal = np.cumsum(1 / np.log2(np.arange(k) + 2))[(self.sizes + self.unknown)[row].clip(max=k) - 1]
+            return (ranks <= k) / np.log2(ranks + 1) / ideal
 
-        return {
-            "accuracy": float(np.average(best == 1, weights=self.weights)),
-            **{f"precision_at_{k}": float((ranks <= k) @ self.weights[row] / k / len(sizes)) for k in (1, 3, 5)},
-            **{f"ndcg_at_{k}": ndcg(k) for k in (5, DEEPEST_RANK)},
-            "mrr": float(np.average(1 / best, weights=self.weights)),
-            "by_level": self._by_level(),
-        }
+        of_labels = {f"precision_at_{k}": (ranks <= k) / k for k in (1, 3, 5)}
+        of_labels |= {f"ndcg_at_{k}": discounted(k) for k in (5, DEEPEST_RANK)}
+        found = {name: np.bincount(row, values, len(best)) for name, values in of_labels.items()}
+        found = {"accuracy": best == 1, **found, "mrr": 1 / best}
+
+        means = {name: Ratio(values, np.ones(len(best))) for name, values in found.items()}
+        return means if self.leaves is None else means | self._distances(self.leaves, is_wrong=best != 1)
+
+    def scores(self) -> dict[str, Any]:
+        means = {name: float(ratio.at(self.weights)) for name, ratio in self.by_row().items()}
+        return dict.fromkeys(DISTANCES) | means | {"by_level": self._by_level()}
+
+    def _distances(self, leaves: np.ndarray, is_wrong: np.ndarray) -> dict[str, Ratio]:
+        """The height of the lowest ancestor that a label shares with the truth (Bertinetto et al., 2020)."""
+        depths = self.hierarchy.depths
+        heights = (graph_of(self.hierarchy, depths.device).max_below(depths) - depths).numpy()
+        root_height = self.hierarchy.depth
+        closeness = self.target.multiply(root_height - heights).tocsr()
+
+        distinct, numbers = np.unique(np.column_stack([self.first, leaves]).clip(min=0), return_inverse=True)
+        lineages = self.hierarchy.close(distinct[:, None].tolist())
+        first, *ranked = (root_height - closeness.multiply(lineages[own]).max(1).toarray().ravel() for own in numbers.T)
+
+        is_ranked = leaves >= 0
+        distances = np.column_stack(ranked) * is_ranked
+        at_ranks = (Ratio(distances[:, :k].sum(1), is_ranked[:, :k].sum(1)) for k in DISTANCE_RANKS)
+        return dict(zip(DISTANCES, [Ratio(first * is_wrong, is_wrong), *at_ranks]))
 
     def _by_level(self) -> list[dict[str, Any]]:
         labels = len(self.hierarchy)
@@ -164,6 +239,16 @@ class RankAccumulator:
 
         levels = enumerate(zip(reaching.sum(0).tolist(), accuracies.tolist()), start=1)
         return [{"level": level, "rows": rows, "accuracy": accuracy} for level, (rows, accuracy) in levels if rows]
+
+
+def written_f1(answers: scipy.sparse.csr_array, ranks: RankAccumulator) -> Ratio:
+    """Micro-F1 of the most specific labels alone, as users write and read them. `answers` are closed
+    sets: one for each row, or one for all."""
+    answered = most_specific(answers, ranks.hierarchy)
+    is_constant = answered.shape[0] == 1
+    hits = ranks.endings @ answered.toarray()[0].astype(int) if is_constant else answered.multiply(ranks.endings).sum(1)
+    hits = hits * ~ranks.is_stand_in
+    return Ratio(2 * hits, answered.sum(1) + ranks.sizes + ranks.unknown - ranks.is_stand_in)
 
 
 def best_ranks(scores: Tensor, truth: Tensor) -> Tensor:

@@ -15,10 +15,11 @@ from torchmetrics.utilities import dim_zero_cat
 from .. import functional
 from .._util.checks import check_probabilities, check_same_shape, check_scores, check_sets
 from .._util.devices import widest_float
-from ..costs import PerLabel, prices
+from ..costs import PerLabel, confusions_of, prices
 from ..hierarchy import Hierarchy
 from ..hierarchy.passes import graph_of
 from . import functions as metrics
+from .curves import PrecisionCurve
 
 EXACT_CELLS = 1 << 24
 
@@ -41,6 +42,7 @@ class _MeanCost(_Separate):
     rows: Tensor
     miss: Tensor
     false_alarm: Tensor
+    counts_confusions = True
 
     def __init__(self, hierarchy: Hierarchy, miss_cost: PerLabel = 1.0, **options: Any) -> None:
         pricing: dict[str, Any] = {name: options.pop(name) for name in ("alpha", "beta", "costs") if name in options}
@@ -53,6 +55,10 @@ class _MeanCost(_Separate):
         miss, false_alarm = prices(hierarchy, torch.device("cpu"), miss_cost, **pricing)
         self.register_buffer("miss", miss.float(), persistent=False)
         self.register_buffer("false_alarm", false_alarm.float(), persistent=False)
+
+    def _add_confusions(self, pred: Tensor, truth: Tensor, weights: Tensor | None) -> None:
+        if self.counts_confusions and (confusions := confusions_of(self.hierarchy, pred.device)):
+            self.total += metrics.weighted(confusions.charged(pred, truth)[..., None], weights).sum()
 
     def _add(self, missed: Tensor, wrong: Tensor, weights: Tensor | None) -> None:
         self.total += metrics.weighted(missed * self.miss + wrong * self.false_alarm, weights).sum()
@@ -71,10 +77,12 @@ class HMCLoss(_MeanCost):
         super().__init__(hierarchy, miss_cost, **options)
         if part is not None:
             {"false_negative": self.false_alarm, "false_positive": self.miss}[part].zero_()
+            self.counts_confusions = False
 
     def update(self, pred: Tensor, target: Tensor, weights: Tensor | None = None) -> None:
         pred, target = functional.check_pair(pred, target, self.hierarchy)
         self._add(target & ~pred, pred & ~target, weights)
+        self._add_confusions(pred, target, weights)
 
 
 class HLoss(_MeanCost):
@@ -95,6 +103,7 @@ class Risk(_MeanCost):
         marginals = check_probabilities(marginals, "marginals", len(self.hierarchy)).detach()
         check_same_shape(pred=pred, marginals=marginals)
         self._add(marginals * ~pred, (1 - marginals) * pred, weights)
+        self._add_confusions(pred, marginals, weights)
 
 
 class _Outcomes(Metric):
@@ -183,7 +192,7 @@ class MicroAP(_Separate):
         scores, of_true, of_all = (dim_zero_cat(state).cpu() for state in (self.scores, self.of_true, self.of_all))
         scores = _coarse(scores) if self.is_coarse else scores
 
-        curve = metrics.PrecisionCurve(scores[of_true > 0].numpy(), of_true[of_true > 0].numpy())
+        curve = PrecisionCurve(scores[of_true > 0].numpy(), of_true[of_true > 0].numpy())
         curve.count_repeated(scores.numpy(), of_all.numpy())
         return torch.tensor(curve.average_precision(), dtype=torch.float32)
 

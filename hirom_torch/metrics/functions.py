@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._util.checks import as_tensor, check_probabilities, check_same_shape, check_scores, check_sets
 from ..hierarchy import Hierarchy
+from .curves import PrecisionCurve
 
 LabelSets = Tensor | np.ndarray | Sequence[Sequence[str]]
 """Closed bool rows, or each row's label names."""
@@ -134,50 +135,6 @@ def calibration_error(marginals: Tensor, target: Tensor) -> Tensor:
     target = check_sets(target, "target", width)
     check_same_shape(marginals=marginals, target=target)
     return calibration_error_of(reliability_bins(marginals, target))
-
-
-class PrecisionCurve:
-    """Exact precision and recall in two passes: first the scores of the true cells, then all scores."""
-
-    def __init__(self, positive_scores: np.ndarray, weights: np.ndarray | None = None) -> None:
-        self.thresholds, places = np.unique(positive_scores, return_inverse=True)
-        self.positives = np.bincount(places, weights, len(self.thresholds))
-        self.reached = np.zeros(len(self.thresholds))  # cells at or above each threshold
-
-    def count(self, scores: np.ndarray, row_weights: Tensor | None = None) -> None:
-        if row_weights is not None:
-            self.count_repeated(scores.ravel(), row_weights.numpy().repeat(scores.shape[1]))
-            return
-        self.reached += scores.size - np.searchsorted(np.sort(scores, axis=None), self.thresholds)
-
-    def count_repeated(self, scores: np.ndarray, times: np.ndarray) -> None:
-        passed = np.searchsorted(self.thresholds, scores, side="right")
-        self.reached += np.bincount(passed, times, len(self.thresholds) + 1)[:0:-1].cumsum()[::-1]
-
-    @property
-    def hits(self) -> np.ndarray:
-        return self.positives[::-1].cumsum()[::-1]
-
-    def average_precision(self) -> float:
-        return float((self.positives * self.hits / self.reached.clip(min=1e-12)).sum() / (self.positives.sum() or 1))
-
-    def f1(self) -> np.ndarray:
-        """Micro-F1 of `score >= threshold`, for each threshold."""
-        return 2 * self.hits / (self.reached + self.positives.sum())
-
-
-def precision_curve(batches: Iterable[tuple[Tensor, Tensor]], row_weights: np.ndarray | None = None) -> PrecisionCurve:
-    """From pairs of marginals and target, which are read twice."""
-    true_cells = [(marginals[target].detach().cpu(), target.sum(-1).cpu()) for marginals, target in batches]
-    true_scores, sizes = (torch.cat(parts).numpy() for parts in zip(*true_cells))
-    curve = PrecisionCurve(true_scores, None if row_weights is None else row_weights.repeat(sizes))
-
-    start = 0
-    for marginals, _ in batches:
-        weights = None if row_weights is None else torch.from_numpy(row_weights[start : start + len(marginals)])
-        curve.count(marginals.detach().cpu().numpy(), weights)
-        start += len(marginals)
-    return curve
 
 
 def count_outcomes(

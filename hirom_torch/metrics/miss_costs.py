@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._util.checks import check_probabilities, check_same_shape, check_sets
 from ..errors import InputError
-from .functions import PrecisionCurve, precision_curve
+from .curves import PrecisionCurve, precision_curve
 
 Batches = Iterable[tuple[Tensor, Tensor]]
 

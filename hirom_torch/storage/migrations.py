@@ -49,6 +49,7 @@ def _from_version_3(saved: Description, tensors: dict[str, Tensor]) -> Descripti
     for name in ("provenance.learned", "provenance.calibrated"):
         tensors.pop(name, None)
 
+    saved["hierarchy"]["row_endings"] = _row_endings(saved, tensors)
     head = saved["head"]
     head["config"].pop("lists_labels", None)
     if head["type"] in ("sigmoid", "softmax") and head["config"].get("sources"):  # first saved in format 2
@@ -64,6 +65,21 @@ def _from_version_3(saved: Description, tensors: dict[str, Tensor]) -> Descripti
         if (slots := tensors.pop(f"{own}slots", None)) is not None:
             _take_rows(tensors, f"{own}memory.", slots)
     return saved
+
+
+def _row_endings(saved: Description, tensors: dict[str, Tensor]) -> list[str]:
+    """Scorers counted the rows that stop at each inner label. Otherwise, those that its children cannot account for."""
+    names = saved["hierarchy"]["names"]
+    rows_with = dict(zip(names, tensors["label_counts"][0].tolist()))
+    unexplained: dict[str, int] = {}
+    for parent, child in saved["hierarchy"]["edges"]:
+        unexplained[parent] = unexplained.get(parent, rows_with[parent]) - rows_with[child]
+
+    inner = [name for name in names if name in unexplained]
+    counted = tensors.get("backbone.row_counts") if saved["backbone"]["type"] == "scorers" else None
+    stopping = map(unexplained.__getitem__, inner) if counted is None else counted[len(names) :].tolist()
+    found = [name for name, rows in zip(inner, stopping) if rows > 0 and not saved["unknown_below"]]
+    return found + [""] * (saved["rule"] == "hirom")
 
 
 def _take_rows(tensors: dict[str, Tensor], matrix: str, rows: Tensor) -> None:

@@ -17,7 +17,7 @@ from .._util.checks import checks_on_host_only
 from .._util.devices import full_precision
 from ..backbones import Composite
 from ..batch import Batch, as_batch, inputs_of
-from ..costs import prices
+from ..costs import confusions_of, prices
 from ..decoding.threshold import GraphDecoder, can_decode_on_graph
 from ..errors import InputError
 from ..functional import check_closed
@@ -301,7 +301,7 @@ class HeldOutScores:
         miss_cost = model.resolve_miss_cost(None)
         self.model = model
         self.prices = prices(hierarchy, torch.device("cpu"), miss_cost)
-        self.sums = ScoreAccumulator(len(hierarchy), model.device)
+        self.sums = ScoreAccumulator(len(hierarchy), model.device, confusions_of(hierarchy, model.device))
         self.micro_ap = MicroAP(hierarchy, go_roots(hierarchy)).to(model.device)
         self.loss = torch.zeros((), device=model.device)
 
@@ -327,7 +327,7 @@ class HeldOutScores:
         self.micro_ap.update(marginals, target, weights)
 
     def compute(self, strategy: pl.strategies.Strategy) -> dict[str, float]:
-        for total in (self.loss, *vars(self.sums).values()):
+        for total in (self.loss, *self.sums.totals):
             total.copy_(strategy.reduce(total, reduce_op="sum"))
         if self.loss.isnan():
             raise InputError("training diverged: the model's output is NaN. Try a lower lr")

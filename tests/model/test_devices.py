@@ -135,5 +135,29 @@ def test_a_fitted_model_predicts_calibrates_and_scores_there_as_on_the_host(excl
         expected[0],
         pytest.approx(expected[1], abs=1e-5),
     )
+    model.load_state_dict(model.state_dict())
+    assert model(model.prepare(texts)).device.type == device.type
     hr.calibrate(model, rows).save(tmp_path)
     assert hr.load(tmp_path).predict(texts) == model.predict(texts)
+
+
+def test_an_encoder_is_fine_tuned_there_among_scorers_that_stay_on_the_host(device, tmp_path, monkeypatch):
+    options = {"encoder": str(samples.write_transformer(tmp_path)), "scorers": ["fine_tuned", "linear"], "epochs": 2}
+    trainer = {"accelerator": device.type}
+    if device.type == pretend_device.NAME:
+        trainer = {"accelerator": pretend_device.Accelerator(), "strategy": SingleDeviceStrategy(device)}
+    monkeypatch.setattr("hirom_torch.fitting.choosing.device_of", lambda run: device)
+    monkeypatch.setattr("hirom_torch.fitting.encoders._is_better", lambda *_: True)
+
+    rows = samples.texts(60)
+    model = hr.fit(rows, trainer=trainer, **options)
+    expected = model.predict_probs(rows)
+    model.to(device)
+
+    assert {weight.device.type for weight in model.backbone.encoder.parameters()} == {device.type}
+    assert all(tensor.is_cpu for tensor in model.backbone.scorers.state_dict().values())
+    torch.testing.assert_close(model.predict_probs(rows).cpu(), expected, atol=1e-3, rtol=0)
+
+    pretend_device.waits.clear()
+    model.predict(rows)
+    assert len(pretend_device.waits) < 20

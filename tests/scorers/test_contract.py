@@ -48,6 +48,9 @@ def name(request):
 def options(name, tmp_path_factory):
     if name == "network":
         return {"scorers": [name], "epochs": 30, "members": 5, "hidden": [16]}
+    if name == "fine_tuned":
+        bert = str(samples.write_transformer(tmp_path_factory.mktemp("bert")))
+        return {"scorers": [name], "backbone": bert, "epochs": 15, "backbone_lr": 0.01, "lr": 0.02}
     if name == "regression" or name.startswith("embedded"):
         return {"scorers": [name], "backbone": str(samples.write_transformer(tmp_path_factory.mktemp("bert")))}
     return {"scorers": [name]}
@@ -105,6 +108,7 @@ def test_no_held_out_row_is_scored_by_what_learned_it(name, options):
 @pytest.mark.slow
 def test_all_of_them_export_together(is_large, tmp_path, monkeypatch):
     monkeypatch.setattr("hirom_torch.scorers.shared_head.selecting._is_needed", lambda *_: True)
+    monkeypatch.setattr("hirom_torch.fitting.encoders._is_better", lambda *_: True)
     names = ["label_tree", "neighbours"] if is_large else [name for name in SCORERS if name != "label_tree"]
     more = {
         "encoder": str(samples.write_transformer(tmp_path / "bert")),

@@ -1,0 +1,8 @@
+# One network for comparing heads on yeast genes: add --model.head NAME.
+data:
+  dataset: eisen_FUN
+model:
+  backbone: mlp
+  members: 1
+  marginal_weight: 0
+out: runs/heads_yeast_tree
