@@ -81,13 +81,15 @@ def _min_hashes(items: np.ndarray, starts: np.ndarray, first: np.ndarray, second
     signatures = np.empty((len(starts) - 1, LENGTH), np.uint8)
     least = np.empty(LENGTH, np.uint32)
     for row in range(len(signatures)):
-        least[:] = 0xFFFFFFFF
+        for place in range(LENGTH):
+            least[place] = 0xFFFFFFFF
         for item in items[starts[row] : starts[row + 1]]:
             for place in range(LENGTH):
                 mixed = np.uint32((np.uint32(item) + second[place]) * first[place])
                 least[place] = min(least[place], np.uint32((mixed ^ (mixed >> np.uint32(15))) * second[place]))
 
-        signatures[row] = (least >> 4) & 0xFF
+        for place in range(LENGTH):
+            signatures[row, place] = (least[place] >> 4) & 0xFF
 
     return signatures
 

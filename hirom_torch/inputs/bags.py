@@ -79,23 +79,16 @@ def stack_rows(blocks: Iterable[Packed], width: int) -> scipy.sparse.csr_array:
     return scipy.sparse.csr_array(arrays, (len(start) - 1, width))
 
 
-@kernel
 def heaviest(
     values: np.ndarray, features: np.ndarray, starts: np.ndarray, is_wanted: np.ndarray, most: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Of each row's wanted features, at most so many, as CSR arrays."""
-    kept = np.empty(min(len(values), most * (len(starts) - 1)), np.int64)
-    kept_starts = np.zeros(len(starts), np.int64)
-    for row in range(len(starts) - 1):
-        own = starts[row] + np.flatnonzero(is_wanted[features[starts[row] : starts[row + 1]]])
-        if len(own) > most:
-            own = own[np.argsort(-np.abs(values[own]))[:most]]
+    wanted = np.flatnonzero(is_wanted[features])
+    rows = np.split(wanted, wanted.searchsorted(starts[1:-1]))
+    rows = [own if len(own) <= most else own[np.argpartition(-np.abs(values[own]), most)[:most]] for own in rows]
 
-        kept_starts[row + 1] = kept_starts[row] + len(own)
-        kept[kept_starts[row] : kept_starts[row + 1]] = own
-
-    kept = kept[: kept_starts[-1]]
-    return values[kept], features[kept], kept_starts
+    kept = np.concatenate(rows)
+    return values[kept], features[kept], np.cumsum([0, *map(len, rows)])
 
 
 @dataclass(eq=False, repr=False)

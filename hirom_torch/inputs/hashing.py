@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from .._util.jit import inlined, kernel
+from .._util.jit import helper, kernel
 from ..data import copies
 
 BUCKETS = 1 << 22  # for words, and as many again for characters
@@ -21,6 +21,7 @@ SIGNED_AT_ONCE = 2_000
 UNSPACED = ((0x0E00, 0x0EFF), (0x1000, 0x109F), (0x1780, 0x17FF), (0x2E80, 0xD7AF))  # Thai to Khmer; CJK
 
 _UNSEEN, _SPACE, _WORD, _SYMBOL = range(4)
+_IS_UNSPACED = 4  # added to the class
 _BLANK = ord(" ")
 
 _classes = np.zeros(sys.maxunicode + 1, np.uint8)  # filled in as characters are met
@@ -40,7 +41,14 @@ def hash_ngrams(
         _classes[new_codes] = _classes_of(new_codes.tolist())
         classes = _classes.take(codes)
 
-    return _hash_texts(codes, classes, ends, *runs, reads_all)
+    # A character ends at most a token, a pair and a run of each length, and with its word's last blank, another.
+    buckets = np.empty(2 * (3 + runs[1] - runs[0]) * len(codes), np.int32)
+    starts = np.zeros(len(ends) + 1, np.int64)
+    longest = max(map(len, cleaned), default=0)
+    scratch = np.empty(5 * longest + 8, np.uint8), np.empty(longest + 4, np.int64)
+
+    _hash_texts(codes, classes, ends, *runs, reads_all, *scratch, buckets, starts)
+    return buckets[: starts[-1]], starts
 
 
 def text_signatures(texts: np.ndarray, is_sequence: bool = False) -> np.ndarray:
@@ -54,108 +62,77 @@ def text_signatures(texts: np.ndarray, is_sequence: bool = False) -> np.ndarray:
 
 
 def _classes_of(codes: Sequence[int]) -> np.ndarray:
-    characters = map(chr, codes)
-    return np.array(
-        [_SPACE if c.isspace() else _WORD if c.isalnum() or c == "_" else _SYMBOL for c in characters], np.uint8
-    )
+    classes = [_SPACE if c.isspace() else _WORD if c.isalnum() or c == "_" else _SYMBOL for c in map(chr, codes)]
+    is_unspaced = [any(low <= code <= high for low, high in UNSPACED) for code in codes]
+    return np.array(classes) + _IS_UNSPACED * np.array(is_unspaced)
 
 
 @kernel
 def _hash_texts(
-    codes: np.ndarray, classes: np.ndarray, ends: np.ndarray, shortest_run: int, longest_run: int, has_singles: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    # A character ends at most a token, a pair and a run of each length, and with its word's last blank, another.
-    buckets = np.empty(2 * (3 + longest_run - shortest_run) * len(codes), np.int32)
-    starts = np.zeros(len(ends) + 1, np.int64)
-    longest = np.diff(np.concatenate((np.zeros(1, np.int64), ends))).max() if len(ends) else 0
-    utf8 = np.empty(5 * longest + 8, np.uint8)
-    offsets = np.empty(longest + 4, np.int64)
-
-    size = 0
-    for text in range(len(ends)):
-        own = slice(ends[text - 1] if text else 0, ends[text])
-        size = _add_words(codes[own], classes[own], utf8, buckets, size)
-        size = _add_runs(codes[own], classes[own], utf8, offsets, buckets, size, shortest_run, longest_run)
-        if has_singles:
-            size = _add_singles(codes[own], utf8, buckets, size)
-        starts[text + 1] = size
-
-    return buckets[:size], starts
-
-
-@kernel
-def _add_words(codes: np.ndarray, classes: np.ndarray, utf8: np.ndarray, buckets: np.ndarray, size: int) -> int:
-    """A token is a run of letters and digits, or one symbol. Each is written after the last and a blank."""
-    previous = -1
-    start = end = 0
-    for place in range(len(codes)):
-        if classes[place] == _SPACE:
-            continue
-        end = _append_utf8(utf8, end, codes[place])
-        if classes[place] == _WORD and place + 1 < len(codes) and classes[place + 1] == _WORD:
-            continue
-
-        buckets[size] = _bucket(utf8, start, end)
-        size += 1
-        if previous >= 0:
-            buckets[size] = _bucket(utf8, previous, end)
-            size += 1
-
-        utf8[end] = _BLANK
-        previous = start
-        start = end = end + 1
-
-    return size
-
-
-@kernel
-def _add_runs(
     codes: np.ndarray,
     classes: np.ndarray,
+    ends: np.ndarray,
+    shortest_run: int,
+    longest_run: int,
+    has_singles: bool,
     utf8: np.ndarray,
     offsets: np.ndarray,
     buckets: np.ndarray,
-    size: int,
-    shortest_run: int,
-    longest_run: int,
-) -> int:
-    """Runs of characters within each word, which has a blank on either side."""
-    utf8[0] = _BLANK
-    offsets[0] = 0
-    offsets[1] = 1
-    length = 1
-    for place in range(len(codes)):
-        if classes[place] == _SPACE:
-            continue
-        offsets[length + 1] = _append_utf8(utf8, offsets[length], codes[place])
-        length += 1
-        if place + 1 < len(codes) and classes[place + 1] != _SPACE:
-            continue
+    starts: np.ndarray,
+) -> None:
+    """It is one function because each further one that takes the arrays compiles for a second."""
+    size = first = np.int64(0)
+    for text in range(len(ends)):
+        last = ends[text]
 
-        offsets[length + 1] = _append_utf8(utf8, offsets[length], _BLANK)
-        length += 1
-        for run in range(shortest_run, min(longest_run, length) + 1):
-            for first in range(length - run + 1):
-                buckets[size] = BUCKETS + _bucket(utf8, offsets[first], offsets[first + run])
+        # A token is a run of letters and digits, or one symbol. Each is written after the last and a blank.
+        previous = start = end = np.int64(0)
+        for place in range(first, last):
+            kind = classes[place] % _IS_UNSPACED
+            if kind == _SPACE:
+                continue
+            end = _append_utf8(utf8, end, codes[place])
+            if kind == _WORD and place + 1 < last and classes[place + 1] % _IS_UNSPACED == _WORD:
+                continue
+
+            buckets[size] = _bucket(utf8, start, end)
+            buckets[size + 1] = _bucket(utf8, previous, end)
+            size += 1 + (start > 0)
+            utf8[end] = _BLANK
+            previous = start
+            start = end = end + 1
+
+        # Runs of characters within each word, which has a blank on either side.
+        utf8[0] = _BLANK
+        offsets[0] = 0
+        offsets[1] = length = 1
+        for place in range(first, last):
+            if classes[place] % _IS_UNSPACED == _SPACE:
+                continue
+            offsets[length + 1] = _append_utf8(utf8, offsets[length], codes[place])
+            length += 1
+            if place + 1 < last and classes[place + 1] % _IS_UNSPACED != _SPACE:
+                continue
+
+            utf8[offsets[length]] = _BLANK
+            offsets[length + 1] = offsets[length] + 1
+            for run in range(shortest_run, longest_run + 1):
+                for opening in range(length - run + 2):
+                    buckets[size] = BUCKETS + _bucket(utf8, offsets[opening], offsets[opening + run])
+                    size += 1
+            length = 1
+
+        # In a script without spaces, one character can be a word.
+        for place in range(first, last):
+            if has_singles and classes[place] >= _IS_UNSPACED:
+                buckets[size] = _bucket(utf8, np.int64(0), _append_utf8(utf8, np.int64(0), codes[place]))
                 size += 1
-        length = 1
 
-    return size
-
-
-@kernel
-def _add_singles(codes: np.ndarray, utf8: np.ndarray, buckets: np.ndarray, size: int) -> int:
-    """In a script without spaces, one character can be a word."""
-    for code in codes:
-        for low, high in UNSPACED:
-            if low <= code <= high:
-                buckets[size] = _bucket(utf8, 0, _append_utf8(utf8, 0, code))
-                size += 1
-
-    return size
+        starts[text + 1] = size
+        first = last
 
 
-@inlined
+@helper
 def _append_utf8(utf8: np.ndarray, end: int, code: int) -> int:
     if code < 0x80:
         utf8[end] = code
@@ -168,30 +145,26 @@ def _append_utf8(utf8: np.ndarray, end: int, code: int) -> int:
     return end + further + 1
 
 
-@inlined
+@helper
 def _bucket(utf8: np.ndarray, start: int, end: int) -> int:
     """MurmurHash3 (Appleby) in 32 bits with seed 0, read as a signed number and without its sign."""
-    state = 0
-    whole = end - (end - start) % 4
-    for place in range(start, whole, 4):
-        state = _rotate(state ^ _scrambled(utf8, place, place + 4), 13)
-        state = (state * 5 + 0xE6546B64) & 0xFFFFFFFF
+    state = block = filled = np.int64(0)
+    for place in range(start, end):
+        block |= utf8[np.uint64(place)] << filled
+        filled += 8
+        if filled == 32:
+            state ^= _scrambled(block)
+            state = (((state << 13) | (state >> 19)) * 5 + 0xE6546B64) & 0xFFFFFFFF
+            block = filled = 0
 
-    state ^= _scrambled(utf8, whole, end) ^ (end - start)
+    state ^= _scrambled(block) ^ (end - start)
     state = ((state ^ (state >> 16)) * 0x85EBCA6B) & 0xFFFFFFFF
     state = ((state ^ (state >> 13)) * 0xC2B2AE35) & 0xFFFFFFFF
     state ^= state >> 16
-    return min(state, (1 << 32) - state) & (BUCKETS - 1)
+    return (state if state < 1 << 31 else (1 << 32) - state) & (BUCKETS - 1)
 
 
-@inlined
-def _scrambled(utf8: np.ndarray, start: int, end: int) -> int:
-    block = np.int64(0)
-    for place in range(start, end):
-        block |= np.int64(utf8[np.uint64(place)]) << (8 * (place - start))
-    return (_rotate((int(block) * 0xCC9E2D51) & 0xFFFFFFFF, 15) * 0x1B873593) & 0xFFFFFFFF
-
-
-@inlined
-def _rotate(bits: int, by: int) -> int:
-    return ((bits << by) | (bits >> (32 - by))) & 0xFFFFFFFF
+@helper
+def _scrambled(block: int) -> int:
+    bits = (block * 0xCC9E2D51) & 0xFFFFFFFF
+    return (((bits << 15) | (bits >> 17)) * 0x1B873593) & 0xFFFFFFFF

@@ -17,7 +17,7 @@ from ..errors import InputError
 from .bags import MOST_FEATURES, BagPreprocessor, Bags, as_bags, bags_of, commonest, stack_rows
 from .base import Vocabulary
 from .hashing import BUCKETS, RUNS, UNSPACED, hash_ngrams, text_signatures
-from .weighting import Packed, concatenate, count_documents, tf_idf, unit_sums
+from .weighting import Packed, concatenate, count_documents, tf_idf, unit_sum
 
 FEWEST_NGRAMS = 40_000  # for a network, more are kept only where there are more rows than this
 MOST_NGRAMS = 1 << 19  # for sparse weights, which cost nothing where they are zero
@@ -148,7 +148,7 @@ class NgramPreprocessor(BagPreprocessor):
             return vectors[0]
 
         weights = [LEAD_WEIGHT if number == self.lead else 1.0 for number in range(len(columns))]
-        together = _unit_sum(vectors, weights)
+        together = unit_sum(vectors, weights)
         if not self.own_columns:
             return together
 
@@ -156,17 +156,17 @@ class NgramPreprocessor(BagPreprocessor):
         scale = (OWN_SHARE / sum(weights[number] ** 2 for number in self.own_columns)) ** 0.5
         blocks = [together, *(vectors[number] for number in self.own_columns)]
         block_weights = [1.0, *(scale * weights[number] for number in self.own_columns)]
-        return _unit_sum(blocks, block_weights, block_width=len(self.buckets))
+        return unit_sum(blocks, block_weights, block_width=len(self.buckets))
 
     def _of_column(self, texts: Sequence[str], number: int) -> Packed:
         whole = self._tf_idf(texts)
         if number not in self.long_columns:
             return whole
-        return _unit_sum([whole, self._tf_idf([text[:SHORT_COLUMN] for text in texts])], [1.0, 1.0])
+        return unit_sum([whole, self._tf_idf([text[:SHORT_COLUMN] for text in texts])], [1.0, 1.0])
 
     def _tf_idf(self, texts: Sequence[str]) -> Packed:
         hashed = hash_ngrams(texts, self.runs, self.reads_all)
-        return Packed(*tf_idf(*hashed, self._feature_of_bucket, self.idf, self._word_features))
+        return tf_idf(*hashed, self._feature_of_bucket, self.idf, self._word_features)
 
     @cached_property
     def _word_features(self) -> int:
@@ -220,8 +220,3 @@ def _document_counts(texts: Any, runs: Sequence[int]) -> np.ndarray:
     for chunk in _chunks(texts):
         count_documents(*hash_ngrams(chunk, runs, reads_all=True), counts)
     return counts
-
-
-def _unit_sum(blocks: list[Packed], weights: list[float], block_width: int = 0) -> Packed:
-    """With `block_width`, the blocks stand side by side."""
-    return Packed(*unit_sums(*concatenate(blocks), np.array(weights), block_width * np.arange(len(blocks))))

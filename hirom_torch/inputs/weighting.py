@@ -1,10 +1,11 @@
 """From hashed n-grams to rows of TF-IDF, in compiled code."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from .._util.jit import inlined, kernel, vectorised
+from .._util.jit import kernel, vectorised
 
 
 class Packed(NamedTuple):
@@ -34,101 +35,110 @@ def count_documents(buckets: np.ndarray, starts: np.ndarray, counts: np.ndarray)
             counts[bucket] = abs(counts[bucket])
 
 
-@kernel
 def tf_idf(
     buckets: np.ndarray, starts: np.ndarray, feature_of_bucket: np.ndarray, idf: np.ndarray, word_features: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+) -> Packed:
     """Words and characters get the same length, or the far more numerous characters would outweigh them."""
-    values = np.zeros(len(buckets), np.float32)
-    features = np.empty(len(buckets), np.int32)
-    row_starts = np.zeros(len(starts), np.int32)
-    table = _empty_table(starts, 1)
+    features = feature_of_bucket.take(buckets)
+    features -= 1
+    counts = _sums(Packed(np.ones(len(features), np.float32), features, starts.astype(np.int32)), 1)
 
-    # Looked up apart from the rest, so that the processor waits for many at once.
-    for place in range(len(buckets)):
-        features[place] = feature_of_bucket[np.uint32(buckets[place])] - 1
-
-    size = 0
-    for text in range(len(starts) - 1):
-        first = size
-        places = table[: _table_size(starts[text + 1] - starts[text])]
-        for feature in features[starts[text] : starts[text + 1]]:
-            if feature >= 0:
-                size = _add_to(feature, 1.0, values, features, places, first, size)
-
-        words = characters = 0.0
-        for place in range(first, size):
-            times = values[place]
-            values[place] = idf[features[place]] * (1 + np.log(times) if times > 1 else 1.0)
-            words += values[place] ** 2 * (features[place] < word_features)
-            characters += values[place] ** 2 * (features[place] >= word_features)
-
-        word_scale = 1 / np.sqrt(2 * words)
-        character_scale = 1 / np.sqrt(2 * characters)
-        for place in range(first, size):
-            values[place] *= word_scale if features[place] < word_features else character_scale
-        row_starts[text + 1] = size
-
-    return values[:size], features[:size], row_starts
+    _weigh(*counts, idf, word_features)
+    return counts
 
 
-@vectorised
-def unit_sums(
-    values: np.ndarray, features: np.ndarray, starts: np.ndarray, weights: np.ndarray, offsets: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows are blocks of equal height. Add up the blocks, each weighted and with an offset on its features."""
-    rows = (len(starts) - 1) // len(weights)
-    sums = np.zeros(len(values), np.float32)
-    sum_features = np.empty(len(values), np.int32)
-    sum_starts = np.zeros(rows + 1, np.int32)
-    table = _empty_table(starts, len(weights))
-    lengths = np.diff(starts).reshape(len(weights), rows).sum(0)
+def unit_sum(blocks: list[Packed], weights: list[float], block_width: int = 0) -> Packed:
+    """Blocks of equal height, weighted and added up to rows of length 1. With `block_width` they stand side by side."""
+    moved = [
+        Packed(np.float32(weight) * block.values, block.features + np.int32(number * block_width), block.starts)
+        for number, (block, weight) in enumerate(zip(blocks, weights))
+    ]
+    sums = _sums(concatenate(moved), len(blocks))
+    _normalize(sums.values, sums.starts)
+    return sums
 
+
+def _sums(entries: Packed, blocks: int) -> Packed:
+    """Of the entries with the same feature, in the same row of each block. The feature -1 is passed over."""
+    sums = np.zeros(len(entries.values), np.float32)
+    features = np.empty(len(sums), np.int32)
+    starts = np.zeros((len(entries.starts) - 1) // blocks + 1, np.int32)
+
+    longest = int((entries.starts[1:] - entries.starts[:-1]).max(initial=0))
+    table = np.zeros(8 * blocks * longest + 16, np.int32)
+    _add_up(*entries, blocks, table, sums, features, starts)
+    return Packed(sums[: starts[-1]], features[: starts[-1]], starts)
+
+
+@kernel
+def _add_up(
+    values: np.ndarray,
+    features: np.ndarray,
+    starts: np.ndarray,
+    blocks: int,
+    table: np.ndarray,
+    sums: np.ndarray,
+    sum_features: np.ndarray,
+    sum_starts: np.ndarray,
+) -> None:
+    """`table` is a hash table of places among the sums, counted from 1. Those of earlier rows are free slots.
+
+    A row uses only as much of it as it needs, which keeps that in the processor's cache.
+    """
+    rows = len(sum_starts) - 1
     size = 0
     for row in range(rows):
         first = size
-        places = table[: _table_size(lengths[row])]
-        for block in range(len(weights)):
-            for entry in range(starts[block * rows + row], starts[block * rows + row + 1]):
-                feature = features[entry] + offsets[block]
-                size = _add_to(feature, weights[block] * values[entry], sums, sum_features, places, first, size)
+        entries = 0
+        for own in range(row, blocks * rows, rows):
+            entries += starts[own + 1] - starts[own]
 
-        own = sums[first:size]
-        own *= np.float32(1 / max(np.sqrt((own * own).sum()), 1e-12))
+        mask = 15
+        while mask < 4 * entries:
+            mask = 2 * mask + 1
+
+        for own in range(row, blocks * rows, rows):
+            for entry in range(np.uint32(starts[own]), np.uint32(starts[own + 1])):
+                feature = features[entry]
+                if feature < 0:
+                    continue
+
+                slot = np.uint32(((feature * 2654435761) >> 15) & mask)
+                while table[slot] > first and sum_features[np.uint32(table[slot] - 1)] != feature:
+                    slot = np.uint32((slot + 1) & mask)
+                if table[slot] <= first:
+                    sum_features[np.uint32(size)] = feature
+                    size += 1
+                    table[slot] = size
+                sums[np.uint32(table[slot] - 1)] += values[entry]
+
         sum_starts[row + 1] = size
 
-    return sums[:size], sum_features[:size], sum_starts
-
 
 @kernel
-def _empty_table(starts: np.ndarray, rows_added: int) -> np.ndarray:
-    """A hash table of places. A row uses only as much of it as it needs, which keeps that in the processor's cache."""
-    longest = np.diff(starts).max() if len(starts) > 1 else 0
-    return np.full(_table_size(rows_added * longest), -1, np.int32)
+def _weigh(values: np.ndarray, features: np.ndarray, starts: np.ndarray, idf: np.ndarray, word_features: int) -> None:
+    for row in range(len(starts) - 1):
+        words = characters = 0.0
+        for place in range(starts[row], starts[row + 1]):
+            times = values[place]
+            value = idf[features[place]] * (1 + math.log(times) if times > 1 else 1.0)
+            values[place] = value
+            words += value * value * (features[place] < word_features)
+            characters += value * value * (features[place] >= word_features)
+
+        word_scale = 1 / math.sqrt(2 * words)
+        character_scale = 1 / math.sqrt(2 * characters)
+        for place in range(starts[row], starts[row + 1]):
+            values[place] *= word_scale if features[place] < word_features else character_scale
 
 
-@inlined
-def _table_size(entries: int) -> int:
-    size = 16
-    while size < 4 * entries:
-        size *= 2
-    return size
+@vectorised
+def _normalize(values: np.ndarray, starts: np.ndarray) -> None:
+    for row in range(len(starts) - 1):
+        squares = 1e-24
+        for place in range(np.uint32(starts[row]), np.uint32(starts[row + 1])):
+            squares += values[place] * values[place]
 
-
-@kernel
-def _add_to(
-    feature: int, value: float, values: np.ndarray, features: np.ndarray, places: np.ndarray, first: int, size: int
-) -> int:
-    """To the row from `first` to `size`, whose new end is returned. Places before `first` are free slots."""
-    mask = np.uint32(len(places) - 1)
-    slot = np.uint32((feature * 2654435761) >> 15) & mask
-    while places[slot] >= first and features[np.uint32(places[slot])] != feature:
-        slot = np.uint32(slot + 1) & mask
-
-    if places[slot] < first:
-        places[slot] = size
-        features[np.uint32(size)] = feature
-        size += 1
-
-    values[np.uint32(places[slot])] += value
-    return size
+        scale = 1 / math.sqrt(squares)
+        for place in range(np.uint32(starts[row]), np.uint32(starts[row + 1])):
+            values[place] *= scale

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._util.checks import is_capturing
 from .._util.fixed import Fixed
-from .._util.jit import in_threads, kernel, vectorised
+from .._util.jit import helper, in_threads, kernel, vectorised
 
 ENTRIES_AT_ONCE = 1 << 12  # of the bags, where tensor operations list every weight that they touch
 ENTRIES_PER_THREAD = 20_000
@@ -133,8 +133,14 @@ class SparseWeights(Solved):
         scores = self.bias.numpy()[None].repeat(len(bounds) - 1, axis=0)
         given = (*entries, *self.arrays())
 
-        threads = min(torch.get_num_threads(), bounds[-1] // ENTRIES_PER_THREAD)
-        in_threads(lambda rows: _multiply(bounds[rows.start :], *given, scores[rows]), len(scores), threads)
+        def work(rows: slice) -> None:
+            has_lines = rows.stop - rows.start >= LINE_ROWS
+            lines = np.zeros((has_lines * LINE_CELLS // scores.shape[1], scores.shape[1]), np.float32)
+            _multiply(
+                bounds[rows.start :], *given, scores[rows], lines, np.zeros(has_lines * len(self.starts), np.int32)
+            )
+
+        in_threads(work, len(scores), min(torch.get_num_threads(), bounds[-1] // ENTRIES_PER_THREAD))
         return torch.from_numpy(scores)
 
 
@@ -184,7 +190,7 @@ def _largest(
                 sums[column] = 0
 
 
-@kernel
+@helper
 def _insert(value: float, column: int, best: np.ndarray, best_columns: np.ndarray) -> float:
     """Into values in falling order, in place of the last. Returns the new last."""
     place = len(best) - 1
@@ -207,25 +213,21 @@ def _multiply(
     columns: np.ndarray,
     weights: np.ndarray,
     scores: np.ndarray,
+    lines: np.ndarray,
+    line_of: np.ndarray,
 ) -> None:
-    """A feature with weights in many columns is written out once, and then added a whole line at a time."""
+    """A feature with weights in many columns is written out once into `lines`, and then added a line at a time."""
     width = scores.shape[1]
-    lines = np.empty(
-        (min(bounds[len(scores)] - bounds[0], LINE_CELLS // width) * (len(scores) >= LINE_ROWS), width), np.float32
-    )
-    line_of = np.zeros((len(starts) - 1) * (len(lines) > 0), np.int32)
     written = 0
-
     for row in range(len(scores)):
-        own = scores[row]
-        features = indices[bounds[row] : bounds[row + 1]]
-        firsts = starts[features]  # looked up together, so that the processor waits for many at once
-        lasts = starts[features + 1]
+        for place in range(bounds[row], bounds[row + 1]):
+            feature = indices[place]
+            value = values[place]
+            first = np.uint32(starts[feature])
+            last = np.uint32(starts[feature + 1])
 
-        for feature, value, first, last in zip(features, values[bounds[row] : bounds[row + 1]], firsts, lasts):
             is_full = len(lines) > 0 and 5 * (last - first) > width
             if is_full and line_of[feature] == 0 and written < len(lines):
-                lines[written] = 0
                 for entry in range(first, last):
                     lines[written, columns[entry]] += weights[entry]
                 written += 1
@@ -234,7 +236,7 @@ def _multiply(
             if is_full and line_of[feature]:
                 line = line_of[feature] - 1
                 for column in range(width):
-                    own[column] += value * lines[line, column]
+                    scores[row, column] += value * lines[line, column]
             else:
-                for entry in range(np.uint32(first), np.uint32(last)):
-                    own[np.uint32(columns[entry])] += value * weights[entry]
+                for entry in range(first, last):
+                    scores[row, np.uint32(columns[entry])] += value * weights[entry]

@@ -5,11 +5,11 @@ the last of each array that has one for it.
 """
 
 import heapq
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._util.jit import inlined, kernel
+from ..._util.jit import helper, kernel
 from ...hierarchy import Structure
 from ..nodes import SATURATION
 
@@ -69,23 +69,24 @@ def descend_rows(
     chain[-1] = 1
     opened_in = np.zeros(nodes + 1, np.int32)
     stack = np.empty(tree.level[-1] + 2, np.int64)
+    long_features = np.empty(len(features), np.int64)
+    long_values = np.empty(len(features), np.float32)
 
     sizes = np.zeros(len(bounds) - 1, np.int64)
     lines = [(0.0, 0.0, 0.0)][:0]
     for number in range(len(sizes)):
         own = slice(bounds[number], bounds[number + 1])
-        long_features, long_values = _add_short_lists(features[own], values[own], weights, scores)
-        row = _Row(number + 1, long_features, long_values, scores, chain, opened_in, stack)
+        long = _add_short_lists(features[own], values[own], weights, scores, long_features, long_values)
+        row = _Row(number + 1, long_features[:long], long_values[:long], scores, chain, opened_in, stack)
 
-        listed = _descend(row, weights, tree, graph, k)
-        listed.sort()
-        lines.extend(listed)
-        sizes[number] = len(listed)
+        before = len(lines)
+        _descend(row, weights, tree, graph, k, lines)
+        sizes[number] = len(lines) - before
         _clear(features[own], weights, scores)
 
     table = np.empty((len(lines), 3), np.float32)  # exact for every label's number, which is below 2 ** 24
-    for place, line in enumerate(lines):
-        table[place] = line
+    for place in range(len(lines)):
+        table[place, 0], table[place, 1], table[place, 2] = lines[place]
     return sizes, table
 
 
@@ -108,9 +109,8 @@ def score_families(
     return scores
 
 
-@kernel
-def _descend(row: _Row, weights: Weights, tree: Tree, graph: Structure, k: int) -> list[tuple[float, float, float]]:
-    listed = [(0.0, 0.0, 0.0)][:0]
+@helper
+def _descend(row: _Row, weights: Weights, tree: Tree, graph: Structure, k: int, listed: list[Any]) -> None:
     waiting = [(-1.0, -1)]
     is_dag = len(graph.conditioning_parent) > 0
     best = [-1.0] * k + [np.inf]  # a heap of the k highest probabilities so far
@@ -129,10 +129,8 @@ def _descend(row: _Row, weights: Weights, tree: Tree, graph: Structure, k: int) 
             if row.chain[child] > best[0]:
                 heapq.heappush(waiting, (-row.chain[child], child))
 
-    return listed
 
-
-@inlined
+@helper
 def _specific(label: int, marginal: float, row: _Row, weights: Weights, tree: Tree, graph: Structure) -> float:
     """As `LabelGraph.specific`."""
     specific = marginal
@@ -146,7 +144,7 @@ def _specific(label: int, marginal: float, row: _Row, weights: Weights, tree: Tr
     return max(specific, 0.0)
 
 
-@kernel
+@helper
 def _marginal(label: int, row: _Row, weights: Weights, tree: Tree, graph: Structure) -> float:
     """On a DAG, no label is likelier than any of its ancestors."""
     marginal = _chain(tree.node_of_label[label], row, weights, tree)
@@ -160,7 +158,7 @@ def _marginal(label: int, row: _Row, weights: Weights, tree: Tree, graph: Struct
     return marginal
 
 
-@inlined
+@helper
 def _chain(node: int, row: _Row, weights: Weights, tree: Tree) -> float:
     """Opens whatever above the node is still closed."""
     closed = 0
@@ -175,7 +173,7 @@ def _chain(node: int, row: _Row, weights: Weights, tree: Tree) -> float:
     return row.chain[node]
 
 
-@kernel
+@helper
 def _open(node: int, row: _Row, weights: Weights, tree: Tree) -> None:
     """Score the node's children. Their logits are as in `TreeHead`."""
     if row.opened_in[node] == row.number:
@@ -184,7 +182,9 @@ def _open(node: int, row: _Row, weights: Weights, tree: Tree) -> None:
 
     first = tree.child_start[node + 1]
     last = tree.child_start[node + 2]
-    scores = row.scores[first:last].copy()
+    scores = np.empty(last - first, np.float32)
+    for place in range(last - first):
+        scores[place] = row.scores[first + place]
     _add_scores(row.features, row.values, weights, first, scores)
 
     weight = tree.weight[tree.level[first]]
@@ -199,10 +199,12 @@ def _open(node: int, row: _Row, weights: Weights, tree: Tree) -> None:
         row.chain[child] = row.chain[node] / (1 + np.exp(-logit))
 
 
-@kernel
+@helper
 def _add_scores(features: np.ndarray, values: np.ndarray, weights: Weights, first: int, scores: np.ndarray) -> None:
     """To the nodes from `first` on."""
-    scores += weights.bias[first : first + len(scores)]
+    for place in range(len(scores)):
+        scores[place] += weights.bias[first + place]
+
     for feature, value in zip(features, values):
         end = np.uint32(weights.starts[feature + 1])
         entry = np.uint32(weights.starts[feature])
@@ -218,26 +220,45 @@ def _add_scores(features: np.ndarray, values: np.ndarray, weights: Weights, firs
             entry = np.uint32(entry + 1)
 
 
-@kernel
+@helper
 def _add_short_lists(
-    features: np.ndarray, values: np.ndarray, weights: Weights, scores: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the other features and their values."""
-    is_long = weights.starts[features + 1] - weights.starts[features] > SHORT_LIST
-    for feature, value in zip(features[~is_long], values[~is_long]):
-        for entry in range(np.uint32(weights.starts[feature]), np.uint32(weights.starts[feature + 1])):
+    features: np.ndarray,
+    values: np.ndarray,
+    weights: Weights,
+    scores: np.ndarray,
+    long_features: np.ndarray,
+    long_values: np.ndarray,
+) -> int:
+    """The other features and their values are noted, and counted."""
+    long = 0
+    for feature, value in zip(features, values):
+        first = np.uint32(weights.starts[feature])
+        last = np.uint32(weights.starts[feature + 1])
+        if last - first > SHORT_LIST:
+            long_features[long] = feature
+            long_values[long] = value
+            long += 1
+            continue
+
+        for entry in range(first, last):
             scores[np.uint32(weights.nodes[entry])] += value * weights.values[entry]
 
-    return features[is_long], values[is_long]
+    return long
 
 
-@kernel
+@helper
 def _clear(features: np.ndarray, weights: Weights, scores: np.ndarray) -> None:
-    sizes = weights.starts[features + 1] - weights.starts[features]
-    if 16 * sizes[sizes <= SHORT_LIST].sum() > len(scores):
-        scores[:] = 0
+    touched = 0
+    for feature in features:
+        size = weights.starts[feature + 1] - weights.starts[feature]
+        touched += size * (size <= SHORT_LIST)
+
+    if 16 * touched > len(scores):
+        for node in range(len(scores)):
+            scores[node] = 0
         return
 
-    for feature in features[sizes <= SHORT_LIST]:
-        for entry in range(np.uint32(weights.starts[feature]), np.uint32(weights.starts[feature + 1])):
-            scores[np.uint32(weights.nodes[entry])] = 0
+    for feature in features:
+        if weights.starts[feature + 1] - weights.starts[feature] <= SHORT_LIST:
+            for entry in range(np.uint32(weights.starts[feature]), np.uint32(weights.starts[feature + 1])):
+                scores[np.uint32(weights.nodes[entry])] = 0

@@ -3,9 +3,11 @@
 They give what the tensor operations of `terms` and `head` do, which serve training and the export.
 """
 
+import math
+
 import numpy as np
 
-from ..._util.jit import kernel, vectorised
+from ..._util.jit import helper, kernel, vectorised
 from ...hierarchy import Structure
 from ..nodes import SATURATION
 
@@ -56,7 +58,7 @@ def member_outputs(
                     out[row, member, first + done] = logit if is_ending[own[first + done]] else weighed[-1]
 
 
-@kernel
+@helper
 def _note_places(nodes: np.ndarray, place_of: np.ndarray) -> int:
     """Returns the number of places that are used, which is also the place of the root."""
     size = 0
@@ -68,7 +70,7 @@ def _note_places(nodes: np.ndarray, place_of: np.ndarray) -> int:
     return size
 
 
-@vectorised
+@helper
 def _fill_terms(
     values: np.ndarray,
     nodes: np.ndarray,
@@ -92,7 +94,7 @@ def _fill_terms(
             best = max(best, np.float32(own[place] * is_ending[nodes[place]]))
             best_child[place] = 0
             best_child[above[place]] = max(best_child[above[place]], own[place])
-            flattened[place] = np.log(np.float32(SATURATION * own[place] + 1)) if own[place] > 0 else 0
+            flattened[place] = math.log(np.float32(SATURATION * own[place] + 1)) if own[place] > 0 else 0
 
         for place in range(places):
             ancestor = above[place]
@@ -146,12 +148,14 @@ def probabilities(
         total = 0.0
         for place in range(size):
             logit = float(logits[place]) if is_ending[own[place]] else -np.inf
-            chained[place] = np.exp(logit - top) if is_exclusive else logit if logit > 30 else np.log1p(np.exp(logit))
+            chained[place] = (
+                math.exp(logit - top) if is_exclusive else logit if logit > 30 else math.log1p(math.exp(logit))
+            )
             others[place] = 0
             total += chained[place]
 
         everything = (
-            total + np.exp(empty_logit - top) if is_exclusive else np.exp(empty_logit - total) - np.expm1(-total)
+            total + math.exp(empty_logit - top) if is_exclusive else math.exp(empty_logit - total) - math.expm1(-total)
         )
         factor = 1 / max(everything, 1e-30)
 
@@ -159,7 +163,7 @@ def probabilities(
             label = label_of[own[place]]
             rate = chained[place]
             if is_ending[own[place]]:
-                specific[row, place_of[label]] = factor * (rate if is_exclusive else -np.expm1(-rate))
+                specific[row, place_of[label]] = factor * (rate if is_exclusive else -math.expm1(-rate))
             if label != own[place]:
                 chained[place_of[label]] += rate
                 continue
@@ -174,10 +178,10 @@ def probabilities(
                 break
 
             rate = chained[place] + others[place]
-            marginal = factor * (rate if is_exclusive else -np.expm1(-rate))
+            marginal = factor * (rate if is_exclusive else -math.expm1(-rate))
             if not (is_exclusive or is_ending[label]):
-                logit = inner_trust * np.log(max(marginal, 1e-12) / max(1 - marginal, 1e-4)) + logits[place]
-                marginal = (logit > NEVER / 2) / (1 + np.exp(-max(logit, -40.0)))
+                logit = inner_trust * math.log(max(marginal, 1e-12) / max(1 - marginal, 1e-4)) + logits[place]
+                marginal = (logit > NEVER / 2) / (1 + math.exp(-max(logit, -40.0)))
 
             marginal = min(marginal, 1.0)
             for edge in range(graph.parent_start[label], graph.parent_start[label + 1]):
