@@ -5,6 +5,7 @@ the last of each array that has one for it.
 """
 
 import heapq
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,12 +39,16 @@ class Tree(NamedTuple):
 
 
 class _Row(NamedTuple):
-    """One row's state. A node's `chain` is the product of the probabilities down to it, once its parent is open."""
+    """One row's state. A node's `chain` is the product of the probabilities down to it, once its parent is open.
+
+    `resting` keeps for all rows the probability of a node whose score is its bias alone, as most nodes' is.
+    """
 
     number: int
     features: np.ndarray
     values: np.ndarray
     scores: np.ndarray
+    resting: np.ndarray
     chain: np.ndarray
     opened_in: np.ndarray
     stack: np.ndarray
@@ -65,6 +70,7 @@ def descend_rows(
     """
     nodes = len(tree.parent)
     scores = np.zeros(nodes, np.float32)
+    resting = np.zeros(nodes, np.float32)
     chain = np.empty(nodes + 1)
     chain[-1] = 1
     opened_in = np.zeros(nodes + 1, np.int32)
@@ -77,7 +83,7 @@ def descend_rows(
     for number in range(len(sizes)):
         own = slice(bounds[number], bounds[number + 1])
         long = _add_short_lists(features[own], values[own], weights, scores, long_features, long_values)
-        row = _Row(number + 1, long_features[:long], long_values[:long], scores, chain, opened_in, stack)
+        row = _Row(number + 1, long_features[:long], long_values[:long], scores, resting, chain, opened_in, stack)
 
         before = len(lines)
         _descend(row, weights, tree, graph, k, lines)
@@ -126,8 +132,15 @@ def _descend(row: _Row, weights: Weights, tree: Tree, graph: Structure, k: int, 
         if tree.child_start[node + 1] < tree.child_start[node + 2]:
             _open(node, row, weights, tree)
         for child in range(tree.child_start[node + 1], tree.child_start[node + 2]):
-            if row.chain[child] > best[0]:
-                heapq.heappush(waiting, (-row.chain[child], child))
+            marginal = row.chain[child]
+            if marginal <= best[0]:
+                continue
+
+            if is_dag or tree.child_start[child + 1] < tree.child_start[child + 2]:
+                heapq.heappush(waiting, (-marginal, child))
+            elif tree.label_of_node[child] >= 0:  # a leaf need not wait, and raises the bar for all that follow
+                listed.append((float(tree.label_of_node[child]), marginal, marginal))
+                heapq.heappushpop(best, marginal)
 
 
 @helper
@@ -190,13 +203,18 @@ def _open(node: int, row: _Row, weights: Weights, tree: Tree) -> None:
     weight = tree.weight[tree.level[first]]
     for place, score in enumerate(scores):
         child = first + place
-        saturated = np.log(1 + SATURATION * score) if score > 0 else 0.0
-        logit = 0.0
-        for trait in range(tree.traits.shape[1]):
-            logit += tree.traits[child, trait] * (
-                weight[0, trait] + weight[1, trait] * score + weight[2, trait] * saturated
-            )
-        row.chain[child] = row.chain[node] / (1 + np.exp(-logit))
+        is_resting = score == weights.bias[child]
+        probability = row.resting[child] * is_resting
+        if not probability:
+            saturated = math.log(1 + SATURATION * score) if score > 0 else 0.0
+            logit = 0.0
+            for trait in range(tree.traits.shape[1]):
+                of_score = weight[0, trait] + weight[1, trait] * score + weight[2, trait] * saturated
+                logit += tree.traits[child, trait] * of_score
+            probability = np.float32(1 / (1 + math.exp(-logit)))
+
+        row.resting[child] = probability if is_resting else row.resting[child]
+        row.chain[child] = row.chain[node] * probability
 
 
 @helper

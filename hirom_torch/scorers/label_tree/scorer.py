@@ -20,7 +20,7 @@ from .descent import score_families
 from .head import TreeHead, TreeScores
 from .nodes import TreeNodes, build_nodes, moved_nodes, profiles
 
-LISTED = 30  # labels a row, and four for each that a training row has
+LISTED = 6  # labels a row, and two for each that a training row has
 WEIGHED_ROWS = 500  # at a time
 MOST_WEIGHED_CELLS = 2_000_000
 COST = 0.5
@@ -128,7 +128,7 @@ class LabelTree(Scorer):
         return TreeNodes(self.head.parent.numpy(), self.head.node_of_label.numpy(), self.config["group_depth"])
 
     def _solve(self, problem: Problem, tree: TreeNodes, x: Any, target: Any, start: Svms | None = None) -> None:
-        listed = LISTED + 4 * problem.endings.nnz // len(problem)
+        listed = LISTED + 2 * problem.endings.nnz // len(problem)
         self.config |= {"width": len(tree.parent), "group_depth": tree.group_depth, "listed": listed}
         self.head = TreeHead(self.nodes.hierarchy, len(tree.parent), group_depth=tree.group_depth)
         self.head.set_nodes(tree.parent, tree.node_of_label)
