@@ -1,10 +1,11 @@
 """Ours beside Omikuji, napkinXC, fastText and scikit-learn, on the same rows and threads, each in its own process.
 
-Finished rows are kept under runs/, so this can be stopped and started again.
+`--earlier FOLDER` adds another checkout. Finished rows are kept under runs/, so this can be stopped and started again.
 """
 
 import argparse
 import json
+import sys
 import time
 import warnings
 from collections import Counter
@@ -25,6 +26,7 @@ FOR_FEW = ["fastText", "scikit-learn, SVM"]
 # The folder, the text columns, the label column, the hierarchy and the peers.
 SETS = {
     "gnd": ("tib_sid", ["title", "abstract"], "gnd", "gnd_subjects.tsv.gz", FOR_MANY),
+    "gnd_10k": ("tib_sid", ["title", "abstract"], "gnd", "gnd_subjects.tsv.gz", ["Omikuji", "fastText"]),
     "bk": ("tib_sid", ["title", "abstract"], "bk", "bk_hierarchy.tsv.gz", FOR_MANY),
     "mwpd": ("mwpd", ["name", "category_text", "description"], "labels", "hierarchy.tsv", FOR_FEW),
     "mwpd_names": ("mwpd", ["name"], "labels", "hierarchy.tsv", FOR_FEW),
@@ -44,7 +46,10 @@ class Blind:
 
 
 class Ours:
-    def __init__(self, name):
+    """On n-grams alone, as the peers are."""
+
+    def __init__(self, name, earlier=None):
+        sys.path[:0] = [earlier] if earlier else []
         import torch
 
         import hirom_torch as hr
@@ -52,19 +57,29 @@ class Ours:
         torch.set_num_threads(THREADS)
         folder, self.columns, _, file, _ = SETS[name]
         self.fit_on = partial(hr.fit, hierarchy=data_folder() / folder / file, text_columns=self.columns)
+        self.options = {} if earlier else {"encoder": "none"}
 
     def fit(self, texts, labels):
-        self.model = self.fit_on(pd.DataFrame([text.columns for text in texts], columns=self.columns), labels)
+        self.model = self.fit_on(
+            pd.DataFrame([text.columns for text in texts], columns=self.columns), labels, **self.options
+        )
 
     def rank(self, texts, k):
-        records = [dict(zip(self.columns, text.columns)) for text in texts]
-        return [[label for label, _ in row] for row in self.model.rank(records, k)]
+        return [[label for label, _ in row] for row in self.model.rank(self.records(texts), k)]
+
+    def answer(self, texts):
+        return self.model.predict(self.records(texts))
+
+    def records(self, texts):
+        return [dict(zip(self.columns, text.columns)) for text in texts]
 
 
 def read(name, part):
     folder, columns, label_column, _, _ = SETS[name]
     table = pd.read_csv(data_folder() / folder / f"{part}.csv.gz", dtype=str, keep_default_na=False)
     table = table[table[label_column] != ""]
+    if part == "train" and name.endswith("10k"):
+        table = table.sample(10_000, random_state=0)
     if part == "test":
         table = table.sample(min(TEST_ROWS, len(table)), random_state=0)
 
@@ -80,8 +95,10 @@ def ndcg(ranked, truth):
     return gain / discounts[: len(set(truth))].sum()
 
 
-def measure(name, tool_name):
-    tool = Ours(name) if tool_name == "Ours" else {**PEERS, "Blind": Blind}[tool_name]()
+def measure(name, tool_name, earlier):
+    ours = {"Ours": partial(Ours, name), "Earlier": partial(Ours, name, earlier)}
+    tool = {**PEERS, **ours, "Blind": Blind}[tool_name]()
+    answer = getattr(tool, "answer", partial(tool.rank, k=1))
     train = read(name, "train")
     texts, labels = read(name, "test")
 
@@ -89,9 +106,10 @@ def measure(name, tool_name):
     tool.fit(*train)
     fit_seconds = time.perf_counter() - started
 
-    tool.rank(texts[:2], K)
-    started = time.perf_counter()
     ranked = tool.rank(texts, K)
+    answer(texts[:2])
+    started = time.perf_counter()
+    answer(texts)
     rate = len(texts) / (time.perf_counter() - started)
 
     single_rows = cycle(texts)
@@ -100,12 +118,12 @@ def measure(name, tool_name):
         "ndcg": float(np.mean([ndcg(row, truth) for row, truth in zip(ranked, labels)])),
         "fit_seconds": fit_seconds,
         "rate": rate,
-        "latency": median_seconds(lambda: tool.rank([next(single_rows)], 1), seconds=1),
+        "latency": median_seconds(lambda: answer([next(single_rows)]), seconds=1),
     }
 
 
-def in_own_process(name, tool):
-    run = python("-m", "benchmarks.many_labels", name, "--measure", tool)
+def in_own_process(name, tool, earlier):
+    run = python("-m", "benchmarks.many_labels", name, "--measure", tool, "--earlier", earlier)
     return json.loads(run.output.splitlines()[-1]) | {"gigabytes": run.gigabytes}
 
 
@@ -113,21 +131,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sets", nargs="*", default=list(SETS))
     parser.add_argument("--tools", nargs="*", help="leave the others for a later run")
+    parser.add_argument("--earlier", default="", help="a checkout of another commit")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     if options.measure:
-        print(json.dumps(measure(options.sets[0], options.measure)))
+        print(json.dumps(measure(options.sets[0], options.measure, options.earlier)))
         return
 
     table = []
     for name in options.sets:
-        for tool in ["Blind", *SETS[name][-1], "Ours"]:
+        for tool in ["Blind", *SETS[name][-1], *["Earlier"] * bool(options.earlier), "Ours"]:
             if options.tools and tool not in options.tools:
                 continue
 
             code = None if tool == "Ours" else [ROOT / "benchmarks/peers.py"]
-            run = kept(f"many_labels/{name}-{tool}", partial(in_own_process, name, tool), code)
+            run = kept(f"many_labels/{name}-{tool}", partial(in_own_process, name, tool, options.earlier), code)
             costs = [f"{run['fit_seconds']:.0f}", f"{run['rate']:,.0f}", f"{1000 * run['latency']:.2f}"]
             costs.append(f"{run['gigabytes']:.1f}")
             table.append([name, tool, run["precision_at_1"], run["ndcg"], *([None] * 4 if tool == "Blind" else costs)])

@@ -9,6 +9,7 @@ from .batches import batched
 LABELS = 2_000_000
 DEPTH = 10_000
 PATH_DEPTH = 500  # of a label that is written as a path
+COLUMNS = 65_000  # of a table, which is room for every human gene
 CELL = 10_000_000  # characters
 LINE = 50_000_000
 WHOLE_FILE = 500_000_000  # bytes of JSON, YAML or RDF
@@ -29,6 +30,13 @@ BYTES_PER_CELL = 8  # a float32 result, and the parts that it is joined from
 def check(what: str, found: float, limit: int) -> None:
     if found > limit:
         raise InputError(f"{what} is {found:,.0f}, above the limit of {limit:,}")
+
+
+def check_columns(count: int) -> None:
+    if count > COLUMNS:
+        raise InputError(
+            f"the table has {count:,} columns, above the limit of {COLUMNS:,}; give fewer, or a sparse matrix or LIBSVM file"
+        )
 
 
 def check_dense(rows: int, labels: int) -> None:

@@ -20,6 +20,8 @@ from ..errors import InputError, InputWarning, Terminated, TimeLimitWarning
 from .help import TRAINING_COMMANDS
 from .parser import build_parser
 
+RESEND_SECONDS = 0.05
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command. A user's mistake gives one message and a non-zero exit status."""
@@ -30,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
 
     try:
-        with _notices_shown(), _sigterm_raises():
+        with _notices_shown(), _stopped_by_signals():
             _run(arguments, owns_process)
     except BrokenPipeError:
         return 1
@@ -94,21 +96,41 @@ def _notices_shown() -> Iterator[None]:
 
 
 @contextmanager
-def _sigterm_raises() -> Iterator[None]:
-    """So that a command which is told to stop removes its scratch files, as it does on Ctrl-C."""
+def _stopped_by_signals() -> Iterator[None]:
+    """SIGTERM raises as Ctrl-C does, so that a command removes its scratch files.
 
-    def terminate(*_: Any) -> NoReturn:
-        raise Terminated
-
+    Compiled code turns what a signal raises into a SystemError, or swallows it. Either way the stop must come out.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
 
-    before = signal.signal(signal.SIGTERM, terminate)
+    stops: list[BaseException] = []
+
+    def stop(number: int, _: Any) -> NoReturn:
+        stops.append(Terminated() if number == signal.SIGTERM else KeyboardInterrupt())
+        raise stops[-1]
+
+    def send_again(lost: Any) -> None:
+        if lost.exc_value in stops:
+            number = signal.SIGTERM if isinstance(lost.exc_value, Terminated) else signal.SIGINT
+            threading.Timer(RESEND_SECONDS, signal.raise_signal, [number]).start()
+        else:
+            report_lost(lost)
+
+    heeded = [number for number in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(number) != signal.SIG_IGN]
+    handlers = {number: signal.signal(number, stop) for number in heeded}
+    report_lost, sys.unraisablehook = sys.unraisablehook, send_again
     try:
         yield
+    except Exception:
+        if stops:
+            raise stops[-1] from None
+        raise
     finally:
-        signal.signal(signal.SIGTERM, before)
+        sys.unraisablehook = report_lost
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:

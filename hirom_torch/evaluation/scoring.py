@@ -73,10 +73,8 @@ class Feed:
         return fingerprint(self.target, self._digest)
 
     def _from_rows(self, rows: Rows) -> Iterator[Batch]:
-        size = self.predictor.batch_size
-        for number, (raw, inputs) in enumerate(self.predictor.input_batches(rows.inputs)):
+        for own, (raw, inputs) in zip(self.predictor.slices(rows.inputs), self.predictor.input_batches(rows.inputs)):
             self.last_inputs = raw
-            own = slice(number * size, (number + 1) * size)
             yield labelled_batch(inputs, own, self.target, self.weights, self.unknown_cells)
 
     def _from_batches(self, batches: Iterable[Any]) -> Iterator[Batch]:

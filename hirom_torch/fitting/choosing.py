@@ -48,7 +48,7 @@ STRAY_SHARE = 0.01  # of the rows; allowing several paths costs the others about
 
 # Past any of these, scoring every label for every row takes minutes, and the label tree stands in.
 MOST_CHARACTERS = 20_000_000  # their n-grams take about 100 bytes each
-MOST_WORK = 2e10  # characters times the labels that have rows
+MOST_WORK = 4e9  # characters times the labels that have rows; there the flat SVMs take twice the tree's time
 MOST_LABELS = 200_000
 CHARACTERS_PER_FEATURE = 0.3
 

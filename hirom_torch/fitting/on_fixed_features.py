@@ -22,7 +22,7 @@ from ..inputs.fit_rows import TrainingRows
 from ..model import HierarchicalClassifier
 from ..scorers import SCORERS, Problem, Scorer, Scorers
 from ..scorers.base import Fold
-from ..scorers.names import MOST_LABELS
+from ..scorers.names import are_worth_comparing
 from ..scorers.nodes import Scores
 from ..scorers.shared_head.head import ExclusiveSharedHead, SharedHead
 from ..scorers.shared_head.selecting import Selection, select_scorers
@@ -33,7 +33,8 @@ FOLDS = 5
 HELD_ROWS = 4_000  # enough for the head,
 HELD_CELLS = 12_000_000  # and a bound on their memory
 ENOUGH_VAL_ROWS = 2_000  # with fewer, the head also learns from folds of the training rows
-ALL_NODES = 10_000  # up to which the head sees every node of every row
+ALL_NODES = (1_000, 10_000)  # up to which the head sees every node of every row: at least, and at most
+NODES_PER_LABEL = 250  # of a row. With many labels a row, the unlikely ones hold much of the probability.
 CANDIDATES = 100
 CANDIDATES_WHEN_LARGE = 20
 BATCH_CELLS = 1 << 21
@@ -230,7 +231,7 @@ def _parts(rows: TrainingRows, plan: Plan, fitted: FittedParts) -> CombinedPrepr
         return replace(parts, table=parts.table.with_views(rows.train.inputs, keeps_plain=True))
 
     has_words = kind_of(rows.train.schema).reads_text(rows.train.schema)
-    if has_words and plan.label_texts and (not plan.is_large or len(plan.hierarchy) <= MOST_LABELS):
+    if has_words and plan.label_texts and (not plan.is_large or are_worth_comparing(rows.count, len(plan.hierarchy))):
         words = WordPreprocessor.fit([name for names in plan.label_texts[0] for name in names])
         return replace(parts, words=words if words.vocabulary else None)
     return parts
@@ -243,7 +244,9 @@ def _layout(rows: TrainingRows, plan: Plan, fitted: FittedParts, parts: Combined
 
     plain_width = fitted.parts.table_width
     return {
-        "candidates": candidates if plan.is_large or nodes > ALL_NODES else None,
+        "candidates": candidates
+        if plan.is_large or nodes > np.clip(NODES_PER_LABEL * labels_a_row, *ALL_NODES)
+        else None,
         "table_views": parts.table_width // max(1, plain_width) - bool(plain_width),
         "has_bags": parts.bags is not None,
         "table_width": parts.table_width,
@@ -282,7 +285,7 @@ def _required(problem: Problem, plan: Plan) -> list[str]:
 
 
 def _folds(rows: TrainingRows, problem: Problem, backbone: Scorers) -> list[Fold]:
-    """Only as many as give the head enough rows."""
+    """Only as many as give the head enough rows, and fewer as each takes longer."""
     if not len(problem):
         return []
 
@@ -292,7 +295,7 @@ def _folds(rows: TrainingRows, problem: Problem, backbone: Scorers) -> list[Fold
         return folds
 
     share = min(1, most / len(problem))
-    count = max(1, round(share * FOLDS))
+    count = max(1, round(min(share * FOLDS, problem.affordable_fits)))
     bounds = np.linspace(0, min(share, count / FOLDS), count + 1)
     for low, high in zip(bounds, bounds[1:]):
         is_held = (problem.positions >= low) & (problem.positions < high)

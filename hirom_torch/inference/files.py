@@ -135,7 +135,8 @@ def predict_file(
                 records = _with_blank_rows(records, fields)
             write_records(out, records, fields, schema.options.label_separator)
 
-    return _predict_and_write(model, _batches(chunks, predictor.batch_size), predict, write)
+    batches = (chunk.take(rows) for chunk in chunks for rows in predictor.slices(chunk.inputs))
+    return _predict_and_write(model, batches, predict, write)
 
 
 def _predict_and_write(
@@ -223,12 +224,6 @@ def _check_dense_output(model: HierarchicalClassifier) -> None:
             f"an .npz file would hold {len(model.hierarchy):,} marginals a row, above the limit of "
             f"{limits.NPZ_LABELS:,}; write .parquet, .jsonl or .csv, with top_k for the best labels"
         )
-
-
-def _batches(chunks: Iterator[Rows], size: int) -> Iterator[Rows]:
-    for chunk in chunks:
-        for start in range(0, len(chunk), size):
-            yield chunk.take(slice(start, start + size))
 
 
 def _shared_out(predict: Callable[[Rows], Any], batches: Iterator[Rows]) -> Iterator[Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from .._util.devices import evaluating, full_precision, to_device
 from ..batch import Precomputed
 from ..costs import PerLabel
 from ..data.hugging_face import as_frame_if_table
-from ..data.rows import Rows, take
+from ..data.rows import MAIN, Rows, take
 from ..decoding.predictions import Branches, Labels, Predictions, goes_by_threshold
 from ..errors import InputError
 from ..inputs import kind_of
@@ -25,6 +26,7 @@ from ..scorers.nodes import Scores
 from ..scorers.shared_head.head import SharedHead
 
 BATCH_CELLS = 1 << 21
+BATCH_CHARACTERS = 2_000_000
 LISTED_LABELS = 1_000  # more than a row's candidates and their ancestors
 
 
@@ -104,12 +106,25 @@ class Predictor:
     def input_batches(self, inputs: Any) -> Iterator[tuple[Any, Any]]:
         """Some of the inputs at a time, and what the backbone takes for them."""
         preprocessor = self.model.preprocessor
-        for start in range(0, inputs.shape[0], self.batch_size):
-            part = take(inputs, slice(start, start + self.batch_size))
+        for part in (take(inputs, rows) for rows in self.slices(inputs)):
             if isinstance(part, Prepared) or preprocessor is None:
                 yield part, Prepared.of(part, self.model.slope.dtype).x
             else:
                 yield part, preprocessor.of_inputs(part)
+
+    def slices(self, inputs: Any) -> Iterator[slice]:
+        """Of at most `batch_size` rows, and of fewer where their texts are long."""
+        count = inputs.shape[0]
+        cells = inputs.get(MAIN, ()) if isinstance(inputs, pd.DataFrame) else inputs
+        has_texts = count > 1 and isinstance(cells, np.ndarray | pd.Series) and cells.dtype == object
+        ends = np.cumsum([0, *(len(cell) if isinstance(cell, str) else 0 for cell in cells)]) if has_texts else None
+
+        start = 0
+        while start < count:
+            fitting = count if ends is None else int(ends.searchsorted(ends[start] + BATCH_CHARACTERS, "right")) - 1
+            stop = min(start + self.batch_size, max(start + 1, fitting))
+            yield slice(start, stop)
+            start = stop
 
     def names(self, raw: Any, most_specific: bool) -> list[list[str]]:
         batches = self.in_batches(accept(self.model, raw))

@@ -1,5 +1,6 @@
 """The interface of a scorer, with what it learns from and what it scores."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +28,8 @@ from .sparse_weights import Solved
 LOG_ODDS_RANGE = 12.0
 LEAST_GAIN = 0.005  # of the loss, for another setting to be taken; less is noise
 JUDGED_CELLS = 1 << 23
+SPARE_WORK = 2e10  # entries of the bags times labels, which is about half a minute on one core
+FITS_FOR_SETTINGS = 4
 SLOPES = (2, 3, 4.5, 7, 10, 15, 22, 33)
 
 
@@ -67,6 +70,7 @@ class Problem:
         keeps_whole_rows: Whether a model holds its training rows unasked, as it does sequences.
         is_trial: Whether a slow scorer may learn only enough to show if it is worth its time.
         tuned_head: The head that the encoder was fine-tuned under, if it was.
+        gram: The inner products of the rows' bags, if a scorer has computed them for all its folds.
         marked_unknown: The labels of each row that are marked as not known, if any are.
         unknown_below: Whether a row that stops at an inner label says nothing of the nodes below it.
     """
@@ -90,6 +94,7 @@ class Problem:
     device: torch.device
     is_trial: bool = False
     tuned_head: Head | None = None
+    gram: Tensor | None = None
     marked_unknown: scipy.sparse.csr_array | None = None
 
     def __len__(self) -> int:
@@ -97,7 +102,8 @@ class Problem:
 
     def take(self, rows: Any) -> "Problem":
         by_row = ("target", "prepared", "positions", "row_numbers", "weights", "marked_unknown")
-        return replace(self, **{name: own[rows] for name in by_row if (own := getattr(self, name)) is not None})
+        taken = {name: own[rows] for name in by_row if (own := getattr(self, name)) is not None}
+        return replace(self, **taken, gram=None if self.gram is None else self.gram[rows][:, rows])
 
     def fold(self, is_held: np.ndarray) -> "Fold":
         """A new text loses the n-grams that training never had, and the rest grow. So must a held-out row."""
@@ -123,6 +129,20 @@ class Problem:
     def row_weights(self) -> np.ndarray:
         """At which a fold's rows pull against a penalty as all rows do, so that its scores have the final scale."""
         return self.weights * self.all_rows / self.weights.sum()
+
+    @property
+    def has_few_long_rows(self) -> bool:
+        """Their SVMs are quicker to find from the rows' inner products."""
+        return self.bags is not None and self.bags.nnz > len(self) ** 2 and self.dense.table is None
+
+    @property
+    def affordable_fits(self) -> float:
+        """How often one SVM for each label can be fitted for folds and settings, in the time set aside for that."""
+        if self.bags is None or self.is_large:
+            return math.inf
+
+        entries = len(self) ** 2 if self.has_few_long_rows else self.bags.nnz
+        return SPARE_WORK / max(1, entries * np.count_nonzero(self.row_counts))
 
     def features(self, rows: Any = slice(None)) -> Features:
         return self.as_features(as_views(self.parts, self.prepared[rows]))
@@ -270,7 +290,8 @@ class Scorer(Solved, ABC):
     def cross_fit(cls, problem: Problem, folds: Sequence[Fold]) -> list[Self]:
         """One for each fold, which has not seen its held-out rows. The first fold chooses the setting."""
         first_rows = problem.take(folds[0].learn)
-        best = cls._best_setting(lambda setting: cls.fitted(first_rows, setting=setting), folds[0].held)
+        settings = cls.settings[: None if problem.affordable_fits >= FITS_FOR_SETTINGS else 1]
+        best = cls._best_setting(lambda setting: cls.fitted(first_rows, setting=setting), folds[0].held, settings)
         return [best, *(cls.fitted(problem.take(fold.learn), setting=best.config["setting"]) for fold in folds[1:])]
 
     def refit(self, problem: Problem) -> Self:
@@ -289,9 +310,9 @@ class Scorer(Solved, ABC):
         return scorer.eval()
 
     @classmethod
-    def _best_setting(cls, fit_with: Callable[[Any], Self], held: Problem) -> Self:
+    def _best_setting(cls, fit_with: Callable[[Any], Self], held: Problem, settings: Sequence[Any]) -> Self:
         """Follows each run while that helps, up to the first run that does."""
-        usual, *runs = cls.settings
+        usual, *runs = settings
         best = fit_with(usual)
         best_loss = best._loss_on(held) if runs else 0.0
 

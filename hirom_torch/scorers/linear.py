@@ -1,6 +1,7 @@
 """One linear SVM for each node, on the bags and the table."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -50,9 +51,11 @@ class Linear(Scorer):
 
     @classmethod
     def cross_fit(cls, problem: Problem, folds: Sequence[Fold]) -> list[Any]:
-        assert problem.bags is not None
-        has_few_long_rows = cls is Linear and problem.bags.nnz > len(problem) ** 2 and problem.dense.table is None
-        return _ByGram.cross_fit(problem, folds) if has_few_long_rows else super().cross_fit(problem, folds)
+        if cls is not Linear or not problem.has_few_long_rows:
+            return super().cross_fit(problem, folds)
+
+        bags: Any = problem.bags
+        return _ByGram.cross_fit(replace(problem, gram=SparseWeights(bags.T).product(as_bags(bags))), folds)
 
     def fit(self, problem: Problem) -> None:
         asked, column_of_node = _distinct_columns(problem.target.tocsc())
@@ -62,10 +65,10 @@ class Linear(Scorer):
 
     def forward(self, features: Features) -> Tensor:
         assert features.bags is not None
-        scores = self.weights.product(features.bags)
-        if len(self.table_weights):
-            scores = scores + features.dense[:, -len(self.table_weights) :].float() @ self.table_weights.float()
-        return scores.index_select(1, self.column_of_node)[:, None] / 2
+        scores = self.weights.product(features.bags, self.column_of_node)
+        if width := self.table_weights.shape[0]:
+            scores = scores + (features.dense[:, -width:] @ self.table_weights).index_select(1, self.column_of_node)
+        return scores.unsqueeze(1) / 2
 
     def updated(self, problem: Problem, changes: Changes) -> Self:
         """The earlier SVMs take one pass over the rows, which moves them only as far as those need."""
@@ -134,8 +137,9 @@ class _ByGram(Linear):
         if problem.unknown is not None:
             signs[problem.unknown[:, asked].toarray()] = 0
 
-        gram, start_scores = (weights.product(as_bags(bags)) for weights in (self.rows, self.weights))
-        duals = duals_by_gram(gram, torch.from_numpy(signs), start_scores, self.config["setting"] * problem.row_weights)
+        assert problem.gram is not None
+        costs = self.config["setting"] * problem.row_weights
+        duals = duals_by_gram(problem.gram, torch.from_numpy(signs), self.weights.product(as_bags(bags)), costs)
         self.keep(duals=duals, column_of_node=column_of_node)
 
     def forward(self, features: Features) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 import scipy.sparse
+import torch
 from torch import Tensor
 
 from ..inputs.bags import heaviest
@@ -14,18 +15,32 @@ from .nodes import Nodes
 from .sparse_weights import SparseWeights
 
 MOST_LABELS = 10_000  # where the label tree is needed, comparing each row with more would take most of the time
+MOST_LABELS_IF_RARE = 200_000
+LABELS_A_ROW = 5
 LISTED = 20  # endings a row
 KEPT_FEATURES = 200  # of an ending
 LONGEST_LIST = 300  # a feature that more endings have says little, and would take most of the time
 FEWEST_ROWS = 2  # the mean of one row would be a record of it
 
 
+def are_worth_comparing(rows: int, labels: int) -> bool:
+    """Beside the label tree. Names matter most where rows are far fewer than labels."""
+    return labels <= MOST_LABELS or (labels <= MOST_LABELS_IF_RARE and LABELS_A_ROW * rows <= labels)
+
+
 def can_compare_all_labels(problem: Problem) -> bool:
-    return not problem.is_large or not len(problem) or len(problem.nodes.hierarchy) <= MOST_LABELS
+    labels = len(problem.nodes.hierarchy)
+    return not problem.is_large or not len(problem) or are_worth_comparing(problem.all_rows, labels)
 
 
 class _FromNamesAlone(Scorer):
+    """Its columns are the labels' names, and then their descriptions. A stop has its label's texts."""
+
     needs_rows = False
+
+    def __init__(self, nodes: Nodes, **config: object) -> None:
+        super().__init__(nodes, **config)
+        self._columns = torch.cat([nodes.label[:-1], nodes.label[:-1] + len(nodes.hierarchy)])
 
     @classmethod
     def cross_fit(cls, problem: Problem, folds: Sequence[Fold]) -> list[Self]:
@@ -51,7 +66,7 @@ class Names(_FromNamesAlone):
 
     def forward(self, features: Features) -> Tensor:
         assert features.bags is not None
-        return _for_nodes(self.weights.product(features.bags), self.nodes)
+        return self.weights.product(features.bags, self._columns).unflatten(1, (2, -1))
 
 
 class EmbeddedNames(_FromNamesAlone):
@@ -68,12 +83,7 @@ class EmbeddedNames(_FromNamesAlone):
 
     def forward(self, features: Features) -> Tensor:
         assert features.embedding is not None
-        return _for_nodes(features.embedding.float() @ self.weights.float(), self.nodes)
-
-
-def _for_nodes(cosines: Tensor, nodes: Nodes) -> Tensor:
-    """A stop has its label's texts."""
-    return cosines.unflatten(1, (2, -1)).index_select(2, nodes.label[:-1])
+        return (features.embedding @ self.weights).index_select(1, self._columns).unflatten(1, (2, -1))
 
 
 class Centroids(Scorer):

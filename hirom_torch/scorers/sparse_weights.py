@@ -63,16 +63,18 @@ class SparseWeights(Solved):
         arrays = (self.entry_weights.numpy(), self.entry_columns.numpy(), self.starts.numpy())
         return scipy.sparse.csr_array(arrays, (len(self.starts) - 1, len(self.bias)))
 
-    def product(self, bags: Sequence[Tensor]) -> Tensor:
+    def product(self, bags: Sequence[Tensor], columns: Tensor | None = None) -> Tensor:
+        """By default in all columns."""
         if self.can_use_kernel():
-            return self._by_kernel(bags)
+            found = self._by_kernel(bags)
+            return torch.from_numpy(found if columns is None else found.take(columns.numpy(), axis=1))
 
         rows = bags[1].shape[0]
         width = self.bias.shape[0]
         scores = self.bias.float().repeat(rows)
         for row, column, value in self.entries(bags):
             scores = scores.scatter_add(0, row * width + column, value)
-        return scores.reshape(-1, width)
+        return scores.reshape(-1, width) if columns is None else scores.reshape(-1, width).index_select(1, columns)
 
     def largest(self, bags: Sequence[Tensor], k: int) -> tuple[Tensor, Tensor]:
         """Each row's `k` largest products, in falling order, and their columns. No product may be negative."""
@@ -113,13 +115,13 @@ class SparseWeights(Solved):
     def checked_arrays(self, indices: Tensor, starts: Tensor, values: Tensor) -> tuple[np.ndarray, ...]:
         """Where each row starts and the last ends, the features, and their values. Kernels check no bounds."""
         features = indices.numpy()
-        if len(features) and not 0 <= features.min() <= features.max() < len(self.starts) - 1:
+        if features.astype(np.uint64).max(initial=0) >= max(1, self.starts.numel() - 1):
             raise IndexError("a feature's number is out of range")
-        if len(values) != len(features):
+        if values.numel() != len(features):
             raise IndexError("there must be one value for each feature")
 
         bounds = np.concatenate([starts.numpy(), [len(features)]])
-        return bounds, features, values.detach().numpy().astype(np.float32, copy=False)
+        return bounds, features, values.numpy(force=True).astype(np.float32, copy=False)
 
     def extra_repr(self) -> str:
         return f"{len(self.entry_weights):,} weights"
@@ -127,7 +129,7 @@ class SparseWeights(Solved):
     def arrays(self) -> tuple[np.ndarray, ...]:
         return self.starts.numpy(), self.entry_columns.numpy(), self.entry_weights.numpy()
 
-    def _by_kernel(self, bags: Sequence[Tensor]) -> Tensor:
+    def _by_kernel(self, bags: Sequence[Tensor]) -> np.ndarray:
         """In NumPy, whose steps take a fraction of the time of torch's for one row."""
         bounds, *entries = self.checked_arrays(*bags)
         scores = self.bias.numpy()[None].repeat(len(bounds) - 1, axis=0)
@@ -137,11 +139,11 @@ class SparseWeights(Solved):
             has_lines = rows.stop - rows.start >= LINE_ROWS
             lines = np.zeros((has_lines * LINE_CELLS // scores.shape[1], scores.shape[1]), np.float32)
             _multiply(
-                bounds[rows.start :], *given, scores[rows], lines, np.zeros(has_lines * len(self.starts), np.int32)
+                bounds[rows.start :], *given, scores[rows], lines, np.zeros(has_lines * self.starts.numel(), np.int32)
             )
 
         in_threads(work, len(scores), min(torch.get_num_threads(), bounds[-1] // ENTRIES_PER_THREAD))
-        return torch.from_numpy(scores)
+        return scores
 
 
 def _run_of_each(starts: Tensor, total: int) -> Tensor:

@@ -5,7 +5,7 @@ import json
 import socket
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -21,7 +21,7 @@ from ..errors import InputError
 from ..inference.answers import Answerer
 from ..model import HierarchicalClassifier
 from .batching import Batcher
-from .requests import Reader, reply_model
+from .requests import Reader, example_of, reply_model
 
 SMALL_BYTES = 20_000  # such a body is read at once, and is never refused for the room that others take
 MOST_WAITING = 1_000
@@ -29,6 +29,7 @@ LARGEST_WAITING = 5  # the room for other bodies, in the largest that are allowe
 BODY_SECONDS = 60
 POLL_SECONDS = 0.1
 STOP_SECONDS = 5
+MOST_WARM_RANKS = 50  # more than a row's candidates
 REFUSALS = {
     408: "The body came too slowly.",
     413: "The body is too large.",
@@ -87,6 +88,7 @@ def make_app(model: HierarchicalClassifier, max_bytes: int = REQUEST_BYTES) -> F
     hierarchy = model.hierarchy
     reader = Reader(model)
     batcher = Batcher(reader)
+    _warm_up(reader, batcher)
     room = WaitingRoom(max_bytes)
     app = FastAPI(docs_url=None, redoc_url=None)  # those pages would load scripts from elsewhere
 
@@ -143,6 +145,15 @@ def serve(
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms for its second half
         log.info("Listening on http://%s:%d", f"[{host}]" if is_ipv6 else host, listener.getsockname()[1])
         uvicorn.Server(config).run([listener])
+
+
+def _warm_up(reader: Reader, batcher: Batcher) -> None:
+    """Kernels are compiled and libraries loaded by the first row, which so must not be a client's."""
+    if reader.schema is not None:
+        row = {name: example_of(kind) for name, kind in reader.kinds.items()}
+        body = {"rows": [row], "top_k": MOST_WARM_RANKS}
+        with suppress(InputError):  # a model may need what no made-up row has, such as scores that add up to 1
+            batcher.submit(reader.read(json.dumps(body).encode())).result()
 
 
 async def _while_connected(reply: Future[str], request: Request) -> str:

@@ -9,6 +9,7 @@ import pandas as pd
 import scipy.sparse
 import torch
 
+from ..._util import limits
 from ...batch import check_known, check_weights
 from ...data.cells import cell_text, find_column
 from ...data.frames import Chunk
@@ -91,6 +92,7 @@ def _claim(values: Any, options: ReadOptions) -> Schema | None:
 
 
 def _schema_of(frame: pd.DataFrame, labels: list[list[str]], options: ReadOptions) -> Schema:
+    limits.check_columns(frame.shape[1])
     label_columns = [find_column(name, frame) for name in label_column_names(frame, options)]
 
     # As in `make_rows(frame, frame["category"])`.

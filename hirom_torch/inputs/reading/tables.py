@@ -4,11 +4,13 @@ import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ..._util import limits
 from ..._util.files import PathLike
 from ...data.cells import as_numbers, cell_text, column_key, decimal_shown, find_column, require_column, unescaped
 from ...data.frames import Chunk, read_frames
@@ -84,6 +86,7 @@ def decimal_of(frame: pd.DataFrame, schema: Schema) -> str | None:
 
 
 def infer_schema(frame: pd.DataFrame, label_columns: list[str], options: ReadOptions, source: object) -> Schema:
+    limits.check_columns(frame.shape[1])
     others = frame.loc[:, ~frame.columns.isin([*label_columns, find_column(options.id_column or "id", frame)])]
     left_out = _no_features(others, label_columns, options, source)
     for name, reason in [
@@ -165,8 +168,9 @@ def _counts_rows(name: str, column: pd.Series) -> bool:
     if re.fullmatch(r"Unnamed: 0(\.\d+)?", name):
         return True
 
-    texts = list(map(cell_text, column.head(1_000).tolist()))
-    if len(texts) < 3 or not all(text.isascii() and text.isdecimal() and len(text) < 18 for text in texts):
+    cells = column.array[:1_000]
+    texts = list(takewhile(lambda text: text.isascii() and text.isdecimal() and len(text) < 18, map(cell_text, cells)))
+    if len(texts) < max(3, len(cells)):
         return False
 
     numbers = np.array(texts, dtype=np.int64)

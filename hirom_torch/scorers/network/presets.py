@@ -39,12 +39,16 @@ def for_dense(recipe: Recipe, x: np.ndarray, target: scipy.sparse.csr_array, bat
     # Many features that explain nothing are what a network overfits most easily.
     uninformative = _ramp(explained, 0, -0.03) * _ramp(features / rows, 0.05, 0.15)
 
+    # Few columns and labels need less width, and so fewer steps.
+    width = int(np.clip(32 * round(2 + (features + labels) / 24), 96, 256))
     recipe = recipe.filled(
-        hidden=[256, 256],
+        hidden=[width, width],
         dropout=round(0.15 + noisy * (0.35 - 0.15 * wide) + 0.3 * uninformative, 2),
         input_dropout=round(0.1 + 0.3 * noisy * wide, 2),
         input_noise=round(0.5 * noisy, 2),
-        epochs=_epochs(rows, batch_size, steps=400 if noisy > 0.5 else 1_600, least=min(40, 1_000_000 // rows)),
+        epochs=_epochs(
+            rows, batch_size, steps=400 if noisy > 0.5 else 25 * width // 4, least=min(40, 1_000_000 // rows)
+        ),
         lr=8e-3,
         weight_decay=round(0.3 + 2 * uninformative, 2),
         marginal_weight=round(0.5 + 0.3 * uninformative, 1),
@@ -53,7 +57,7 @@ def for_dense(recipe: Recipe, x: np.ndarray, target: scipy.sparse.csr_array, bat
 
     # As many members as two processor cores train in twenty seconds, or forty for a large hierarchy.
     hidden = recipe.hidden or [1]
-    work = rows * (recipe.epochs or 1) * max(hidden) * (features + 600 + labels)
+    work = rows * (recipe.epochs or 1) * max(*hidden, 256) * (features + 600 + labels)
     affordable = (5e11 if labels > 1_000 else 2.2e11) / work
     return recipe.filled(members=_members(affordable, MOST_MEMBERS, hidden[-1] * labels))
 
@@ -97,8 +101,8 @@ def explained_share(x: np.ndarray, target: scipy.sparse.csr_array) -> float:
     It takes a second, and tells noisy problems (gene function, under 0.1) from clean ones (images, over 0.4).
     """
     rows = np.random.default_rng(0).permutation(len(x))[:2_000]
-    points = torch.from_numpy(x[rows]).double()
-    labels = target[rows].astype(float)
+    points = torch.from_numpy(x[rows]).float()
+    labels = target[rows].astype(np.float32)
 
     distances = torch.cdist(points, points)
     similarity = torch.exp(-3 * (distances / distances.mean().clamp(min=1e-9)) ** 2)

@@ -58,7 +58,7 @@ class Network(Scorer):
         recipe = _filled(problem)
         left_out = [fold for fold in folds if len(fold.learn) < len(problem)]
         steps = (recipe.epochs or 1) * len(problem) / _batch_size(problem)
-        is_trial = problem.is_trial and steps > 3 * TRIAL_STEPS and not problem.recipe.network_options()
+        is_trial = problem.is_trial and steps > 4 * TRIAL_STEPS and not problem.recipe.network_options()
         if is_trial:
             recipe = replace(recipe, epochs=math.ceil(TRIAL_STEPS / steps * (recipe.epochs or 1)), members=1)
         if problem.recipe.members is None:

@@ -89,7 +89,9 @@ class SharedHead(MarginalHead):
     def predictions(self, scores: Scores, fold: Tensor | None, slope: Tensor, shift: Tensor) -> Predictions:
         """Under the model's calibration. They rank the endings by more than `probs` show."""
         by_member = self._compiled_outputs(scores)
-        outputs = by_member.mean(1) if fold is None else by_member[np.arange(len(fold)), fold.cpu().numpy()]
+        outputs = (
+            by_member.sum(1) / self.members if fold is None else by_member[np.arange(len(fold)), fold.cpu().numpy()]
+        )
 
         nodes = self._nodes_of(scores)
         calibrated = outputs * _array(slope).take(nodes, mode="clip") + _array(shift).take(nodes, mode="clip")
