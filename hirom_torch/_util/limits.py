@@ -35,7 +35,8 @@ def check(what: str, found: float, limit: int) -> None:
 def check_columns(count: int) -> None:
     if count > COLUMNS:
         raise InputError(
-            f"the table has {count:,} columns, above the limit of {COLUMNS:,}; give fewer, or a sparse matrix or LIBSVM file"
+            f"the table has {count:,} columns, above the limit of {COLUMNS:,}; "
+            "give fewer, or a sparse matrix or LIBSVM file"
         )
 
 

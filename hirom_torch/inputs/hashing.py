@@ -155,7 +155,7 @@ def _bucket(utf8: np.ndarray, start: int, end: int) -> int:
         if filled == 32:
             state ^= _scrambled(block)
             state = (((state << 13) | (state >> 19)) * 5 + 0xE6546B64) & 0xFFFFFFFF
-            block = filled = 0
+            block = filled = np.int64(0)
 
     state ^= _scrambled(block) ^ (end - start)
     state = ((state ^ (state >> 16)) * 0x85EBCA6B) & 0xFFFFFFFF
