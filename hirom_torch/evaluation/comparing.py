@@ -96,6 +96,7 @@ def comparison(
     """`sources` has the same rows as each model reads them."""
     models = olds + news
     common = _common_labels(models)
+    have_same_labels = all(len(model.hierarchy) == len(common) for model in models)
     sources = _unseen(models, sources)
 
     price = olds[0].resolve_miss_cost(miss_cost)
@@ -104,7 +105,7 @@ def comparison(
     for model, rows in zip(models, sources):
         own_price = price if by_name is None else {name: by_name[name] for name in common.names}
         decoding: dict[str, Any] = {"miss_cost": model.resolve_miss_cost(own_price), "rule": rule or model.rule}
-        scores.append(RowScores(Scored(model, rows, **decoding), decoding, common, own_price))
+        scores.append(RowScores(Scored(model, rows, **decoding), decoding, common, own_price, have_same_labels))
 
     rows = sources[0]
     groups = named_groups(rows.groups if isinstance(rows, Rows) else None, len(scores[0].weights))

@@ -24,20 +24,25 @@ STEPS = 256  # of the precision curve under resampling. Its value on the rows th
 class RowScores:
     """On the `common` labels, at their costs and at the `miss_cost`.
 
+    Args:
+        misses_unknown: Whether a label that the model lacks counts as missed. If another model may have it, it is
+            just not among the common ones.
+
     Attributes:
         answers: With `target`, closed sets of those labels.
     """
 
-    def __init__(self, scored: Scored, decoding: dict[str, Any], common: Hierarchy, miss_cost: PerLabel) -> None:
+    def __init__(
+        self, scored: Scored, decoding: dict[str, Any], common: Hierarchy, miss_cost: PerLabel, misses_unknown: bool
+    ) -> None:
         own = scored.model.hierarchy
         columns = np.array([own.index(name) for name in common.names])
         self.ids = scored.ids
         self.weights = np.ones(len(scored)) if scored.weights is None else scored.weights
         self.target = scored.target[:, columns].sorted_indices()
 
-        # Where the labels differ, one that a model lacks is just not among the common ones.
         is_same = common.has_same_labels(own)
-        ranks = RankAccumulator(common, self.target, scored.feed.unknown_per_row * is_same, self.weights)
+        ranks = RankAccumulator(common, self.target, scored.feed.unknown_per_row * misses_unknown, self.weights)
         kept = kept_labels(common, go_roots(common))
 
         answers = []

@@ -16,6 +16,7 @@ from ..inputs.bags import compacted
 
 BLOCK = 64  # labels that are fitted together, so that one pass over a row's features serves them all
 SMALLEST_STEP = 0.05
+LAST_PACE = 0.2  # of heavy rows in the last pass: where two contradict each other, the later must not just win
 GRAM_STEPS = 60
 BIAS_FEATURE = 0.1  # squared
 
@@ -87,7 +88,8 @@ def fit_svms(
 
         visits = np.maximum(costs[rows] / costs.mean() + 0.5, 1).astype(np.int64)  # heavy rows settle slowly
         order = np.repeat(np.arange(len(rows)), visits)
-        _solve_duals(begins, ends, features, values, signs, weights, bias[columns], costs[rows], order, settings.passes)
+        of_rows = (costs[rows], visits, order)
+        _solve_duals(begins, ends, features, values, signs, weights, bias[columns], *of_rows, settings.passes)
 
         if earlier is not None:
             weights[earlier.coords] -= earlier.data
@@ -135,6 +137,7 @@ def _solve_duals(
     weights: np.ndarray,
     bias: np.ndarray,
     costs: np.ndarray,
+    visits: np.ndarray,
     active: np.ndarray,
     passes: int,
 ) -> None:
@@ -166,12 +169,13 @@ def _solve_duals(
                 for column in range(width):
                     scores[column] += value * weights[feature, column]
 
+            pace = LAST_PACE if visits[row] > 1 and 0 < done == passes - 1 else 1.0
             largest = 0.0
             for column in range(width):
                 sign = np.float32(signs[row, column])
                 gradient = sign * (scores[column] - 1) - sign * sign + ridge * duals[row, column]
                 change = max(-gradient / curvature, -duals[row, column])
-                steps[column] = sign * change
+                steps[column] = pace * sign * change
                 largest = max(largest, abs(change))
             if largest < SMALLEST_STEP * min(costs[row], 1.0):
                 continue

@@ -85,7 +85,8 @@ def test_a_deep_chain_and_a_wide_star(name, backend, shape):
         with pytest.raises(hr.InputError, match="above the limit"):
             DECODERS[name](probs, h)
     else:
-        assert checked(name, probs, h)[0].any()
+        has_no_answer = (name, shape) == ("complete-budget", "chain")  # its only leaf lies past the budget
+        assert checked(name, probs, h)[0].any() != has_no_answer
 
 
 @pytest.mark.parametrize("rule", RULES)
