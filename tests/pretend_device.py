@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 from lightning.pytorch.accelerators import CPUAccelerator
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -42,6 +43,9 @@ class DeviceTensor(torch.Tensor):
 
     def tolist(self):
         return self.cpu().tolist()
+
+    def __format__(self, spec):
+        return format(self.cpu(), spec)
 
     def __repr__(self):
         return f"DeviceTensor({self.held})"
@@ -114,6 +118,7 @@ def install():
 
         return made
 
+    _device_constructors()  # cached: `with torch.device(...)` must go on knowing the real two
     torch.tensor = by_way_of_host(torch.tensor)
     torch.as_tensor = by_way_of_host(torch.as_tensor)
 

@@ -15,6 +15,8 @@ from ..errors import InputError, require, some
 POOLINGS = ("mean", "cls", "last", "max", "weightedmean", "mean_sqrt_len")
 
 # These keys could make transformers import or fetch code.
+# On a GPU, transformers would fetch kernels from the hub, which are code, and which a saved model goes without.
+AS_SAVED = {"dtype": "float32", "use_kernels": False}
 _RISKY = ("auto_map", "implementation", "custom_", "quantization", "name_or_path", "kernel_config")
 _UNUSED = ("pooler", "decoder", "contact_head", "mask_token")
 
@@ -39,7 +41,7 @@ def load_network(name: str, pretrained: bool) -> tuple[dict[str, Any], nn.Module
         if not pretrained:
             return architecture, None
 
-        options = {"trust_remote_code": False, "dtype": torch.float32, "output_loading_info": True}
+        options = {"trust_remote_code": False, "output_loading_info": True, **AS_SAVED}
         network, report = transformers.AutoModel.from_pretrained(name, **options)
 
     if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in _UNUSED)):

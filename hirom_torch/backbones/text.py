@@ -113,7 +113,7 @@ def is_sentence_model(name: str) -> bool:
 def load_sentence_model(name: str, pooling: str | None, is_frozen: bool) -> Pretrained:
     """With another `pooling`, the layers after its own no longer fit, and are left off."""
     library = require("sentence_transformers", "text")
-    model = library.SentenceTransformer(name, device="cpu", trust_remote_code=False, model_kwargs={"dtype": "float32"})
+    model = library.SentenceTransformer(name, device="cpu", trust_remote_code=False, model_kwargs=dict(hub.AS_SAVED))
     transformer, *others = model.children()
     if [type(module).__name__ for module in (transformer, *others[:1])] != ["Transformer", "Pooling"]:
         raise InputError(f"{name!r} is not a transformer followed by a pooling, so it cannot be a backbone")

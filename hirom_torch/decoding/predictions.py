@@ -149,7 +149,7 @@ class Predictions:
 
     def chosen(self, pred: Tensor, most_specific: bool = True) -> list[list[tuple[int, float]]]:
         """Each row's labels in the hierarchy's order, with their marginals."""
-        rows, places = np.nonzero(pred.numpy())
+        rows, places = np.array(np.nonzero(pred.numpy()))  # one layout, or the kernel would be compiled twice
         labels = places if self.columns is None else self.columns.numpy()[rows, places]
         structure = self.hierarchy.structure
         kept = _have_no_child(rows, labels, structure.parent_start, structure.parents) if most_specific else slice(None)

@@ -140,3 +140,22 @@ def test_the_final_model_expects_as_many_labels_as_new_rows_have():
     model = hr.fit(*noisy(600, 0), scorers=["forest"])
     x, labels = noisy(2_000, 1)
     assert float(model.marginals(model.predict_probs(x)).sum()) == pytest.approx(sum(map(len, labels)), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "constant, other_side",
+    [
+        ("fitting.choosing.MOST_WORK", 1),
+        ("fitting.on_fixed_features.ALL_NODES", (5, 5)),
+        ("fitting.on_fixed_features.HELD_ROWS", 240),
+        ("scorers.base.SPARE_WORK", 1),
+        ("scorers.base.Problem.has_few_long_rows", True),
+    ],
+)
+def test_both_sides_of_a_threshold_score_alike(constant, other_side, unchanged, monkeypatch):
+    rows, before = unchanged
+    monkeypatch.setattr(f"hirom_torch.{constant}", other_side)
+    after = hr.evaluate(hr.fit(rows), hr.make_rows(TEST))
+
+    assert after["accuracy"] == pytest.approx(before["accuracy"], abs=0.015)
+    assert after["confidence"] == pytest.approx(before["confidence"], abs=0.1)  # one fold has only 120 rows

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import hirom_torch as hr
+from hirom_torch._util import limits
 from hirom_torch.data.targets import encode_targets, hierarchy_of
 from hirom_torch.inputs import TablePreprocessor
 
@@ -131,3 +132,14 @@ def test_rows_become_closed_targets(tmp_path):
     assert not encode_targets(read(tmp_path, "text,labels\nx,p > new\n"), h, strict=False).closed.nnz
     with pytest.raises(hr.InputError, match=r"new.csv, line 3: the label 'B > r > s'.*nearest is 'B > q'"):
         encode_targets(new, h, strict=True)
+
+
+def test_too_many_columns_are_refused_before_they_are_read(tmp_path):
+    width = limits.COLUMNS + 1
+    with pytest.raises(hr.InputError, match="columns, above the limit of 65,000"):
+        hr.fit(np.zeros((4, width)), ["a", "b"] * 2)
+
+    header = ",".join(["labels", *(f"x{number}" for number in range(width))])
+    (tmp_path / "wide.csv").write_text(f"{header}\na{',1' * width}\nb{',2' * width}\n")
+    with pytest.raises(hr.InputError, match="columns, above the limit of 65,000"):
+        hr.read_data(tmp_path / "wide.csv")

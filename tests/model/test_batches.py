@@ -11,7 +11,9 @@ from torchmetrics import MetricCollection
 import hirom_torch as hr
 from hirom_torch import training
 from hirom_torch.hierarchy.counts import count_labels
+from hirom_torch.inference import predictor
 
+from .. import samples
 from ..model.test_model import QUIET, H, pets
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(workers|treespec|eval mode|logger|val_dataloader)")
@@ -167,3 +169,16 @@ def test_evaluate_scores_what_a_subclass_predicts():
 
     _, target = pets(20)
     assert hr.evaluate(Echo(hr.Linear(5), H), [(target.float(), target)])["exact_match"] == 1
+
+
+def test_a_batch_of_long_texts_has_fewer_rows_and_the_same_answers(monkeypatch):
+    rows = samples.texts(60)
+    model = hr.fit(rows)
+    texts = [f"{text} " * (1 + 40 * (row % 3)) for row, text in enumerate(rows["text"])]
+    expected = model.predict(texts)
+
+    monkeypatch.setattr(predictor, "BATCH_CHARACTERS", 1_000)
+    batches = [part for part, _ in predictor.Predictor(model).input_batches(np.array(texts, object))]
+
+    assert all(len(batch) == 1 or sum(map(len, batch)) <= 1_000 for batch in batches)
+    assert [text for batch in batches for text in batch] == texts and model.predict(texts) == expected

@@ -215,7 +215,7 @@ def _at_least_one(rates: Tensor) -> Tensor:
 
 
 def _array(tensor: Tensor) -> np.ndarray:
-    return tensor.float().numpy(force=True)
+    return tensor.detach().cpu().float().numpy()
 
 
 def match_confidence(held_out: Sequence[HeldOut], probabilities: Callable[[Tensor], Tensor]) -> tuple[float, float]:
