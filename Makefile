@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test slow docs gpu lowest
+.PHONY: demo test slow docs notebooks gpu lowest
 
 demo: .venv/installed
 	$(BIN)/hirom demo
@@ -18,6 +18,9 @@ slow: .venv/installed
 
 docs: .venv/installed
 	$(BIN)/mkdocs build --strict
+
+notebooks: .venv/installed
+	PATH=$(CURDIR)/$(BIN):$$PATH $(BIN)/python notebooks/refresh.py
 
 gpu: .venv/installed
 	$(BIN)/pytest -q --device cuda tests

@@ -51,6 +51,7 @@ nav:
       - gene-function.md
       - penalties.md
       - production.md
+      - recipes.md
       - switching.md
   - Reference:
       - files.md

@@ -4,6 +4,7 @@ Finished sets are kept under runs/, so this can be stopped and started again.
 """
 
 import argparse
+import itertools
 import warnings
 
 import numpy as np
@@ -59,10 +60,11 @@ def measure(name, jobs):
         POWERS, key=lambda p: hr.hmc_loss(hr.decode(probs_of(p, rest, X[held]), h, balanced), y[held], h, balanced)
     )
     probs = probs_of(power, np.arange(len(y)), X_test)
-    table = [
-        {"rule": rule, "miss_cost": cost, **curves.scores_of(count_outcomes(pred, target), h.costs, cost, len(target))}
-        for rule, cost, pred in curves.paper_rules(probs, h, [*MISS_COSTS, balanced])
-    ]
+    table = []
+    for rule, cost in itertools.product(RULES if h.is_tree else RULES[:-1], [*MISS_COSTS, balanced]):
+        outcomes = count_outcomes(hr.decode(probs, h, cost, rule=rule), target)
+        table.append({"rule": rule, "miss_cost": cost, **curves.scores_of(outcomes, h.costs, cost, len(target))})
+
     blind = hr.decode_marginals(y.double().mean(0), h, balanced).expand_as(target)
     result = {"labels": len(h), "power": power, "balanced": balanced, "table": table}
     result["blind"] = float(hr.hmc_loss(blind, target, h, balanced))

@@ -7,7 +7,7 @@ probabilities, `marginals` their ancestor products, and label sets are bool.
 import importlib
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 
 # Names are imported on first use, so that `hirom --help` loads no torch and prediction no Lightning.
 _MODULES = {

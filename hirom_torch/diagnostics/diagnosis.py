@@ -114,7 +114,7 @@ class Diagnosis:
         return plots.costliest_labels(self.labels.head(count))
 
     def plot_row(self, row_id: str) -> Figure:
-        return plots.row_on_hierarchy(self.examples[row_id], self.hierarchy, f"Row {row_id}")
+        return plots.row_on_hierarchy(self.examples[row_id], self.hierarchy, self.examples[row_id].attrs["caption"])
 
     def __repr__(self) -> str:
         return f"Diagnosis({self.all_rows:,} rows, goal={self.goal[0]}, miss_cost={self.miss_cost:.4g})"
@@ -296,6 +296,8 @@ def _examples(scored: Scored, rows: list[int], miss_cost: float, rule: str) -> d
     tables = dict(
         zip(in_order, (table for batch in batches for table in _row_tables(scored.model, batch, miss_cost, rule)))
     )
+    for row, table in tables.items():
+        table.attrs["caption"] = mistakes.row_captions(scored, [row])
     return {scored.ids[row]: tables[row] for row in rows}
 
 

@@ -16,6 +16,7 @@ from ..decoding.acceptance import Answers
 from ..evaluation.scoring import Scored
 from ..familiarity import UNFAMILIAR
 from ..hierarchy.counts import most_specific
+from ..hierarchy.label_text import distinct_titles
 from ..inputs import kind_of
 from .reports.page import Picture
 
@@ -84,7 +85,7 @@ def weakest_branches(scored: Scored, judged: Judged) -> pd.DataFrame:
     found = np.bincount(scored.target.multiply(judged.pred).nonzero()[1], minlength=len(hierarchy))[branches]
     rows = rows[branches]
 
-    names = [hierarchy.titles[branch] for branch in branches]
+    names = np.array(distinct_titles(hierarchy), object)[branches]
     table = pd.DataFrame({"branch": names, "rows": rows, "wholly right": right / rows, "branch found": found / rows})
     order = np.argsort((right + PRIOR_ROWS * is_right.mean()) / (rows + PRIOR_ROWS), kind="stable")
     return table.iloc[order[(right < rows)[order]][:LISTED]].reset_index(drop=True)
@@ -92,9 +93,9 @@ def weakest_branches(scored: Scored, judged: Judged) -> pd.DataFrame:
 
 def confusions(scored: Scored, judged: Judged) -> pd.DataFrame:
     """Pairs of a most specific true label that was missed and one that was given in the same row, with examples."""
-    titles = scored.model.hierarchy.titles
+    titles = distinct_titles(scored.model.hierarchy)
     listed = [
-        (titles[true], titles[false], len(rows), _examples(scored, rows[:2]))
+        (titles[true], titles[false], len(rows), row_captions(scored, rows[:2]))
         for (true, false), rows in _confused_pairs(scored, judged)
     ]
     return pd.DataFrame(listed, columns=["true label", "taken for", "rows", "examples"])
@@ -109,7 +110,7 @@ def pictures(scored: Scored, judged: Judged) -> dict[str, list[Picture]]:
     def shown(caption: str, rows: Any) -> Picture:
         return Picture(caption, thumbnails(take(source.inputs, np.array(rows[:SHOWN_IMAGES], int))))
 
-    titles = scored.model.hierarchy.titles
+    titles = distinct_titles(scored.model.hierarchy)
     by_label = scored.target.tocsc()
     pairs = []
     for (true, false), rows in _confused_pairs(scored, judged):
@@ -144,7 +145,8 @@ def needing_rows(scored: Scored, judged: Judged) -> pd.DataFrame:
     )
     trained = scored.model.label_counts[0].cpu().numpy()
 
-    table = pd.DataFrame({"label": hierarchy.titles, "training rows": trained, "rows here": rows, "missed": missed})
+    titles = distinct_titles(hierarchy)
+    table = pd.DataFrame({"label": titles, "training rows": trained, "rows here": rows, "missed": missed})
     table = table[(trained < FEW_ROWS) & (missed > 0) & bool(scored.model.training_rows)]
     return table.sort_values(["missed", "training rows"], ascending=[False, True], ignore_index=True).head(LISTED)
 
@@ -180,11 +182,13 @@ def least_familiar(scored: Scored, judged: Judged) -> pd.DataFrame:
     if scored.familiarity is None or not len(rows):
         return pd.DataFrame()
 
+    shown = distinct_titles(hierarchy)
+
     def titles(sets: scipy.sparse.csr_array) -> list[str]:
         endings = _per_row(most_specific(sets[rows], hierarchy))
-        return [", ".join(hierarchy.titles[label] for label in labels[:PAIRED_LABELS]) for labels in endings]
+        return [", ".join(shown[label] for label in labels[:PAIRED_LABELS]) for labels in endings]
 
-    examples = [_examples(scored, [row]) for row in rows.tolist()]
+    examples = [row_captions(scored, [row]) for row in rows.tolist()]
     columns = {"familiarity": scored.familiarity[rows], "true labels": titles(scored.target)}
     return pd.DataFrame({"row": examples, **columns, "answer": titles(judged.pred)})
 
@@ -201,7 +205,7 @@ def _per_row(sets: scipy.sparse.csr_array) -> list[list[int]]:
     return [labels.tolist() for labels in np.split(sets.indices, sets.indptr[1:-1])]
 
 
-def _examples(scored: Scored, rows: list[int]) -> str:
+def row_captions(scored: Scored, rows: list[int]) -> str:
     source = scored.feed.source
     texts = excerpts(take(source.inputs, np.array(rows))) if isinstance(source, Rows) else [""] * len(rows)
     return "\n".join(f"Row {scored.ids[row]}" + (f": {text}" if text else "") for row, text in zip(rows, texts))

@@ -1,5 +1,6 @@
 """Pictures of a hierarchical model's behaviour."""
 
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,19 +11,17 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from ..hierarchy import PATH_SEPARATOR, Hierarchy
-from .reports.figures import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY, new_figure, shortened
+from .reports.figures import BLUE, GREEN, GREY, ORANGE, RED, new_figure, shortened
 
-RULE_STYLES: dict[str, dict[str, Any]] = {
-    "hirom": {"label": "HIROM", "color": BLUE, "marker": "o"},
-    "one_path": {"label": "one path", "color": "#332288", "marker": "o", "mfc": "white"},
-    "cssa_baseline": {"label": "CSSA, blind to costs", "color": GREEN, "marker": "s", "ls": "--"},
-    "top_down": {"label": "top-down", "color": RED, "marker": "^", "ls": "-."},
-    "h_loss": {"label": "least H-loss", "color": ORANGE, "marker": "D", "ls": "--"},
-    "f1": {"label": "best expected F1", "color": PINK, "marker": "v", "ls": ":"},
-    "path": {"label": "best path", "color": SKY, "marker": "P", "ls": "-."},
-    "leaf": {"label": "most probable leaf", "color": "black", "marker": "x", "ls": ":"},
+RULE_STYLES: dict[str, dict[str, Any]] = {  # a plot shows the model's own, and the first of the others
     "blind": {"label": "ignoring the features", "color": "0.6", "lw": 2},
+    "top_down": {"label": "top-down", "color": RED, "marker": "^", "ls": "-."},
+    "leaf": {"label": "most probable leaf", "color": "black", "marker": "x", "ls": ":"},
+    "cssa_baseline": {"label": "CSSA, blind to costs", "color": GREEN, "marker": "s", "ls": "--"},
+    "h_loss": {"label": "least H-loss", "color": ORANGE, "marker": "D", "ls": "--"},
 }
+OWN_RULES = {"hirom": "HIROM", "non_empty": "HIROM, never empty", "one_path": "HIROM, one path"}
+MOST_CURVES = 4
 OUTCOME_STYLES = {"hit": (BLUE, "o"), "miss": (RED, "X"), "false alarm": (ORANGE, "^")}
 DRAWN_LABELS = 45
 
@@ -31,18 +30,15 @@ def against_miss_cost(
     table: pd.DataFrame, titles: Mapping[str, str], chosen: float | None = None, own_rule: str = "hirom"
 ) -> Figure:
     """A panel for each column in `titles`, with a line per rule. That of `own_rule` is thick."""
+    own_style = {"label": OWN_RULES[own_rule], "color": BLUE, "marker": "o", "lw": 3, "zorder": 5}
+    others = [pair for pair in RULE_STYLES.items() if pair[0] in set(table["rule"])]
+
     figure, panels = new_figure(len(titles), (11, 4))
     for axes, (column, title) in zip(panels, titles.items()):
-        for rule in filter(set(table["rule"]).__contains__, RULE_STYLES):
+        for rule, style in [(own_rule, own_style), *others][:MOST_CURVES]:
             rows = table[table["rule"] == rule]
-            emphasis: dict[str, Any] = {"lw": 3, "zorder": 5} if rule == own_rule else {}
             values = rows[column].where(rows["labels_per_row"] > 0) if column == "precision" else rows[column]
-            axes.plot(
-                rows["miss_cost"],
-                values,
-                ms=3.5,
-                **RULE_STYLES[rule] | emphasis,
-            )
+            axes.plot(rows["miss_cost"], values, ms=3.5, **style)
         if chosen:
             axes.axvline(chosen, color="#F5D76E", lw=5, alpha=0.6, zorder=0, label="recommended")
         axes.set(title=title, xlabel="Miss cost", xscale="log")
@@ -132,7 +128,7 @@ def row_on_hierarchy(table: pd.DataFrame, hierarchy: Hierarchy, title: str) -> F
         places[name] = depth, len(places)
         stack += [(child, depth + 1) for child in reversed(below.get(name, []))]
 
-    figure, (axes,) = new_figure(1, (9, 0.9 + 0.23 * max(len(places), 2)))
+    figure, (axes,) = new_figure(1, (9, 1.1 + 0.23 * max(len(places), 2)))
     for name, (x, y) in places.items():
         *others, main = hierarchy.parents(name) or [name]
         axes.plot([places[main][0], places[main][0], x], [places[main][1], y, y], color="0.6", lw=1)
@@ -149,9 +145,8 @@ def row_on_hierarchy(table: pd.DataFrame, hierarchy: Hierarchy, title: str) -> F
         axes.text(x + 0.35, y, text, va="center", fontsize=9, parse_math=False, bbox=box)
 
     cut = f" (the top {len(rows)} of {len(table)} labels)" if len(table) > len(rows) else ""
-    axes.set_title(
-        shortened(title, 60) + (cut if places else ": no label is true or predicted"), loc="left", parse_math=False
-    )
+    lines = textwrap.wrap(shortened(title, 220) + (cut if places else " (no label is true or predicted)"), 90)
+    axes.set_title("\n".join(lines), loc="left", parse_math=False, fontsize=10)
     axes.set(xlim=(-2, max((x for x, _ in places.values()), default=0) + 20), ylim=(max(len(places), 2), -1))
     axes.set_axis_off()
     handles = [Line2D([], [], ls="", color=c, marker=m, label=name) for name, (c, m) in OUTCOME_STYLES.items()]

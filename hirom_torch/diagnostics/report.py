@@ -21,7 +21,7 @@ def decision(diagnosis: Diagnosis) -> list[str]:
 
     if acceptance.threshold:
         lines = [
-            f"{acceptance.share:.0%} of rows can be left to the machine, at {precision} precision.",
+            f"{acceptance.share:.0%} of rows can be left to the machine, with {precision} of them wholly right.",
             f"These are the rows that it is surest of. With {percent(acceptance.confidence)} confidence, at least "
             f"{precision} of such rows from the same source get exactly the right labels. {overall}",
         ]
@@ -29,7 +29,10 @@ def decision(diagnosis: Diagnosis) -> list[str]:
         remedy = "Even its surest answers are not right that often: ask for less, or improve the model."
         if acceptance.rows_needed:
             remedy = f"These rows are too few to prove it; about {acceptance.rows_needed:,} would be needed."
-        lines = [f"No row can be left to the machine at {precision} precision.", f"{remedy} {overall}"]
+        lines = [
+            f"No row can be left to the machine, if {precision} of them must be wholly right.",
+            f"{remedy} {overall}",
+        ]
 
     if diagnosis.seen_rows:
         lines.append(f"{diagnosis.seen_rows:,} more rows are left out: the model saw them.")

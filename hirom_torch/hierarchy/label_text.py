@@ -1,6 +1,7 @@
 """What a hierarchy says in words about its labels."""
 
 import re
+from collections import Counter
 
 import numpy as np
 
@@ -36,6 +37,14 @@ def whole_path(hierarchy: Hierarchy, label: int) -> str:
         label = int(hierarchy.structure.main_parent[label])
 
     return join_path(parts[::-1] if len(parts) < 12 else [*parts[:-6:-1], "...", *parts[4::-1]])
+
+
+def distinct_titles(hierarchy: Hierarchy) -> list[str]:
+    """Each label's display name, or its whole path where another label has the same one."""
+    counts = Counter(hierarchy.titles)
+    return [
+        whole_path(hierarchy, label) if counts[title] > 1 else title for label, title in enumerate(hierarchy.titles)
+    ]
 
 
 def labels_by_level(hierarchy: Hierarchy) -> list[int]:

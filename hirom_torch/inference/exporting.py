@@ -1,5 +1,6 @@
 """A model and its default decoder as one graph, for runtimes that do not have this package."""
 
+import base64
 import copy
 import json
 import logging
@@ -25,10 +26,12 @@ from ..hierarchy.passes import graph_of
 from ..inputs import Preprocessor, TokenPreprocessor
 from ..inputs.base import Example
 from ..model import HierarchicalClassifier
+from .examples import made_up_rows
 
 ONNX_BYTES = 2_000_000_000
 ONNX_OPSET = 20
 OUTPUTS = ["probs", "marginals", "labels"]
+SHOWN_MARGINALS = 5  # of each example
 
 
 class _Graph(nn.Module):
@@ -59,8 +62,8 @@ def export(
         example: For a model without a preprocessor, a batch: a tensor, or a tuple or dictionary of them.
 
     Returns:
-        The path of a JSON file beside it, with the label names and the preprocessing. A transformer's tokenizer
-        is written beside it too.
+        The path of a JSON file beside it, with the label names, the preprocessing, and three made-up examples with
+        their answers. A transformer's tokenizer is written beside it too.
 
     >>> hr.export(hr.HierarchicalClassifier(hr.Linear(4), h), "model.pt2").name
     'model.pt2.json'
@@ -95,6 +98,7 @@ def export(
         "outputs": OUTPUTS,
         "columns": model.schema and model.schema.columns,
         "preprocessor": _described(model.preprocessor),
+        "examples": _answered_examples(model, graph, inputs, is_given=example is not None),
     }
     texts = {"json": json.dumps(description)}
     if isinstance(tokens := getattr(model.preprocessor, "encoded", model.preprocessor), TokenPreprocessor):
@@ -166,6 +170,39 @@ def _given_inputs(example: Any) -> Example:
     axes = ["rows", "tokens"] if "input_ids" in tensors else ["rows"]
     rows = {name: torch.cat([tensor[:1]] * 3).cpu() for name, tensor in tensors.items()}
     return {name: (x.float() if x.is_floating_point() else x, axes[: x.ndim]) for name, x in rows.items()}
+
+
+def _answered_examples(
+    model: HierarchicalClassifier, graph: _Graph, inputs: dict[str, Tensor], is_given: bool
+) -> dict[str, Any]:
+    """As `rows` where the model has columns, and otherwise as the graph's `inputs`. None of them is a user's."""
+    schema = None if is_given else model.schema
+    kinds = schema and (schema.columns or ({"image": "image"} if schema.kind == "image" else None))
+
+    given: dict[str, Any]
+    if kinds and model.preprocessor:
+        rows = made_up_rows(kinds, model.hierarchy)
+        raw = [
+            {name: base64.b64decode(own) if kinds[name] == "image" else own for name, own in row.items()}
+            for row in rows
+        ]
+        x = model.prepare(raw)
+        given, tensors = {"rows": rows}, list(x) if isinstance(x, tuple) else [x]
+    else:
+        tensors = [_made_up_like(x) if is_given or x.is_floating_point() else x for x in inputs.values()]
+        given = {"inputs": {name: x.tolist() for name, x in zip(inputs, tensors)}}
+
+    with torch.no_grad():
+        _, marginals, labels = graph(*tensors)
+
+    values, columns = marginals.topk(min(SHOWN_MARGINALS, len(model.hierarchy)))
+    names = np.array(model.hierarchy.names, object)[columns.numpy()]
+    likeliest = [dict(zip(*row)) for row in zip(names.tolist(), values.tolist())]
+    return given | {"labels": model.hierarchy.names_of(labels), "marginals": likeliest}
+
+
+def _made_up_like(x: Tensor) -> Tensor:
+    return (torch.arange(x.numel()) % 5 / 4).view(x.shape) if x.is_floating_point() else torch.ones_like(x)
 
 
 def _described(value: Any) -> Any:

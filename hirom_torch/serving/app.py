@@ -19,9 +19,10 @@ from .._util.limits import REQUEST_BYTES
 from .._util.progress import log
 from ..errors import InputError
 from ..inference.answers import Answerer
+from ..inference.examples import made_up_rows
 from ..model import HierarchicalClassifier
 from .batching import Batcher
-from .requests import Reader, example_of, reply_model
+from .requests import Reader, reply_model
 
 SMALL_BYTES = 20_000  # such a body is read at once, and is never refused for the room that others take
 MOST_WAITING = 1_000
@@ -150,8 +151,7 @@ def serve(
 def _warm_up(reader: Reader, batcher: Batcher) -> None:
     """Kernels are compiled and libraries loaded by the first row, which so must not be a client's."""
     if reader.schema is not None:
-        row = {name: example_of(kind) for name, kind in reader.kinds.items()}
-        body = {"rows": [row], "top_k": MOST_WARM_RANKS}
+        body = {"rows": made_up_rows(reader.kinds, reader.model.hierarchy), "top_k": MOST_WARM_RANKS}
         with suppress(InputError):  # a model may need what no made-up row has, such as scores that add up to 1
             batcher.submit(reader.read(json.dumps(body).encode())).result()
 

@@ -117,15 +117,6 @@ def _type_of(kind: str, schema: Schema | None) -> Any:
     return Annotated[Any, PlainValidator(convert, json_schema_input_type=str | float | list[str] | None)]
 
 
-def example_of(kind: str) -> Any:
-    """A value that a field of this kind takes."""
-    if kind == "image":
-        file = io.BytesIO()
-        Image.new("RGB", (32, 32)).save(file, "PNG")
-        return base64.b64encode(file.getvalue()).decode()
-    return {"number": 0.0, "sparse": {"1": 1.0}, "sequence": "ACGTACGTACGT"}.get(kind, "an example")
-
-
 def _cell(value: Any) -> str:
     if isinstance(value, list | dict):
         raise ValueError("must be a text, a number or null")

@@ -53,7 +53,7 @@ def test_tables_agree_with_direct_counts(fitted):
     found = hr.diagnose(model, rows, miss_costs=[0.05, 30], batch_size=64, examples=["r3"])
     h, probs = model.hierarchy, model.predict_probs(rows.inputs)
     target = h.encode(rows.labels)
-    for row in found.rules[found.rules["rule"].isin(["hirom", "top_down", "h_loss", "f1"])].itertuples():
+    for row in found.rules[found.rules["rule"].isin(["hirom", "top_down", "h_loss"])].itertuples():
         pred = model.decode(probs, row.miss_cost, rule=row.rule)
         assert row.hmc_loss == pytest.approx(float(hr.hmc_loss(pred, target, h, row.miss_cost)))
         assert row.recall == pytest.approx(sk.recall_score(target, pred, average="micro"))
@@ -101,7 +101,7 @@ def test_a_dag_is_diagnosed_without_h_loss():
     h = hr.Hierarchy.from_edges(oracles.PETS)
     X, y = np.arange(40.0)[:, None], [["beagle"], ["bird"]] * 20
     found = hr.diagnose(hr.HierarchicalClassifier(hr.Linear(1), h), hr.make_rows(X, y))
-    assert set(found.rules["rule"]) == {"hirom", "cssa_baseline", "top_down", "path", "leaf", "f1"}
+    assert set(found.rules["rule"]) == {"hirom", "cssa_baseline", "top_down", "leaf"}
     assert all(isinstance(found.plot_row(row), Figure) for row in found.examples)
 
 

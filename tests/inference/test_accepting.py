@@ -86,7 +86,7 @@ def test_accepted_rows_and_safe_labels_are_right_on_new_rows(folder, tmp_path):
     model = shutil.copytree(folder / "model", tmp_path / "model")
     before = hr.load(model).miss_cost
     result = hirom("diagnose", model, folder / "held.csv", "--precision", 0.9, "--save", "--out", tmp_path / "r.html")
-    assert "of rows can be left to the machine, at 90% precision" in result.out.splitlines()[0]
+    assert "of rows can be left to the machine, with 90% of them wholly right" in result.out.splitlines()[0]
     assert hr.load(model).miss_cost == before
 
     answers = predicted(model, folder / "new.csv", tmp_path / "out.jsonl")

@@ -1,3 +1,5 @@
+import base64
+import io
 import json
 from pathlib import Path
 
@@ -51,12 +53,33 @@ def test_exported_graphs_match_the_model(kind, suffix, fitted, tmp_path):
         for found, expected in zip(outputs, [probs, model.marginals(probs), model.decode(probs)]):
             np.testing.assert_allclose(found, expected, atol=1e-4)
 
+    check_own_examples(path)
     assert str(Path(hr.__file__).parent).encode() not in path.read_bytes()
     if suffix == "onnx":
         graph = onnx.load(path)
         types = {value.type.tensor_type.elem_type for value in graph.graph.value_info}
         assert onnx.TensorProto.DOUBLE not in types and graph.opset_import[0].version == 20
         np.testing.assert_allclose(probs_without_us(path, plain_rows(test, raw)), probs, atol=1e-4)
+
+
+def check_own_examples(path):
+    """As a port would, from the exported files alone."""
+    description = json.loads(Path(f"{path}.json").read_text())
+    examples = description["examples"]
+    if "rows" in examples:
+        rows = [
+            row | {"image": Image.open(io.BytesIO(base64.b64decode(row["image"])))} if "image" in row else row
+            for row in examples["rows"]
+        ]
+        inputs = exported_input.build(description, rows, f"{path}.tokenizer.json")
+    else:
+        inputs = examples["inputs"]
+
+    _, marginals, labels = run_exported(path, [torch.tensor(inputs[name]) for name in description["inputs"]])
+    names = np.array(description["names"])
+    assert [names[row].tolist() for row in labels] == examples["labels"] and len(labels) == 3
+    for found, expected in zip(marginals, examples["marginals"]):
+        assert {name: found[names == name][0] for name in expected} == pytest.approx(expected, abs=1e-4)
 
 
 def plain_rows(test, raw):
@@ -77,6 +100,7 @@ def test_the_specification_covers_records_with_several_columns(tmp_path):
     model = hr.fit(table, text_columns=["text", "about"], feature_columns="price")
     hr.export(model, tmp_path / "m.onnx")
 
+    check_own_examples(tmp_path / "m.onnx")
     found = probs_without_us(tmp_path / "m.onnx", table.head(5).to_dict("records"))
     np.testing.assert_allclose(found, model.predict_probs(table.head(5)), atol=1e-4)
 

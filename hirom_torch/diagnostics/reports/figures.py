@@ -16,7 +16,6 @@ RED = "#D55E00"
 GREEN = "#009E73"
 ORANGE = "#E69F00"
 PINK = "#CC79A7"
-SKY = "#56B4E9"
 GREY = "#666666"
 MEASURE_STYLES: dict[str, dict[str, Any]] = {
     "LCP": {"color": PINK, "ls": ":", "label": "LCP: leaves that are pure"},
