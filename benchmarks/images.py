@@ -71,12 +71,12 @@ def validation_accuracy(backbone, name):
     rows = rows_of(name, "train")
     rows = rows.take(slice(None, None, 3)) if name == "caltech101" else rows
     hierarchy = hierarchy_of(rows)
-    endings = most_specific(encode_targets(rows, hierarchy, strict=True).closed, hierarchy)
-    groups = join_bursts(np.arange(len(rows)), centred(features_of(RESNET, rows)), endings)
+    terminals = most_specific(encode_targets(rows, hierarchy, strict=True).closed, hierarchy)
+    groups = join_bursts(np.arange(len(rows)), centred(features_of(RESNET, rows)), terminals)
 
     simple = LogisticRegression(C=100, tol=1e-3)
     features = centred(features_of(backbone, rows))
-    return cross_val_score(simple, features, endings.indices, groups=groups, cv=GroupKFold(4)).mean()
+    return cross_val_score(simple, features, terminals.indices, groups=groups, cv=GroupKFold(4)).mean()
 
 
 def measure_encoder(backbone):

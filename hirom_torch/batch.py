@@ -224,6 +224,6 @@ def labelled_batch(inputs: Any, rows: Any, target: Any, weights: np.ndarray | No
 
 def sparse_target(target: scipy.sparse.csr_array) -> Tensor:
     """The form in which targets travel: it costs memory for the true labels only."""
-    places = torch.from_numpy(np.stack(target.nonzero())).long()
-    ones = torch.ones(places.shape[1], dtype=torch.bool)
-    return torch.sparse_coo_tensor(places, ones, target.shape, check_invariants=False)
+    indices = torch.from_numpy(np.stack(target.nonzero())).long()
+    ones = torch.ones(indices.shape[1], dtype=torch.bool)
+    return torch.sparse_coo_tensor(indices, ones, target.shape, check_invariants=False)

@@ -62,16 +62,16 @@ def draw_examples(
         panels[0].text(
             -0.5, height - 0.8, f"miss cost\n{miss_cost:g}", ha="right", va="center", color=GREY, fontsize=11
         )
-    for place, (name, look) in enumerate(LOOKS.items()):
-        figure.text(0.42 + 0.08 * place, 0.03, name, fontsize=11, **look)
+    for index, (name, look) in enumerate(LOOKS.items()):
+        figure.text(0.42 + 0.08 * index, 0.03, name, fontsize=11, **look)
     return figure
 
 
 def _draw_labels(axes: Axes, height: float, pred: Tensor, truth: Tensor, hierarchy: Hierarchy) -> None:
     for level, spacing in [(1, 3.9), (2, 1.7)]:
         shown = ((pred | truth) & (hierarchy.depths == level)).nonzero()[:, 0].tolist()
-        for place, label in enumerate(shown):
+        for index, label in enumerate(shown):
             outcome = "hit" if pred[label] and truth[label] else "miss" if truth[label] else "false alarm"
-            x = 8 + (place - (len(shown) - 1) / 2) * spacing
+            x = 8 + (index - (len(shown) - 1) / 2) * spacing
             y = height - 1.6 * (level - 1)
             axes.text(x, y, hierarchy.names[label], ha="center", va="center", fontsize=11, **LOOKS[outcome])

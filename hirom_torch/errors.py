@@ -9,7 +9,7 @@ from types import ModuleType
 
 
 class InputError(ValueError):
-    """A mistake in a file or an argument. The message names the place and, if known, the remedy.
+    """A mistake in a file or an argument. The message names the location and, if known, the remedy.
 
     >>> h.index("plnat")
     Traceback (most recent call last):
@@ -49,12 +49,12 @@ class Terminated(SystemExit):
 
 
 @contextmanager
-def at(place: object) -> Iterator[None]:
-    """Put `place` in front of any InputError raised inside."""
+def at(location: object) -> Iterator[None]:
+    """Put `location` in front of any InputError raised inside."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"{place}: {error}") from None
+        raise InputError(f"{location}: {error}") from None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -95,6 +95,6 @@ def require(module: str, extra: str) -> ModuleType:
         ) from None
 
 
-def decimals(value: float, places: int) -> str:
-    """With so many places, or two digits where those would hide it, as they do the HMC-loss over many labels."""
-    return f"{value:.2g}" if 0 < abs(value) < 10 ** (1 - places) else f"{value:.{places}f}"
+def decimals(value: float, digits: int) -> str:
+    """With so many decimals, or two digits where those would hide it, as they do the HMC-loss over many labels."""
+    return f"{value:.2g}" if 0 < abs(value) < 10 ** (1 - digits) else f"{value:.{digits}f}"

@@ -153,9 +153,9 @@ def _known_share(inputs: Any, is_known: np.ndarray) -> np.ndarray:
 
 def _best_scores(head: Any, features: Any, sources: list[int]) -> list[Tensor]:
     if isinstance(features, Scores):
-        is_ending = features.at_nodes(head.nodes.is_ending)
-        is_ending = is_ending if features.is_listed is None else is_ending & features.is_listed
-        return [(features.values[:, source] * is_ending).amax(1) for source in sources]
+        is_terminal = features.at_nodes(head.nodes.is_terminal)
+        is_terminal = is_terminal if features.is_candidate is None else is_terminal & features.is_candidate
+        return [(features.values[:, source] * is_terminal).amax(1) for source in sources]
 
     # A held-out row has only one member of an ensemble to judge it, whose outputs are not like those of them all.
     return [head(features).detach().amax(1)] if head.members == 1 else []

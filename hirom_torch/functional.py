@@ -82,8 +82,8 @@ def check_closed(target: Tensor, graph: LabelGraph) -> None:
     is_orphan = rows[:, children] > rows[:, graph.edge_parent[edges]] + SOFT_ROUNDING
     if is_orphan.any():
         row, edge = is_orphan.nonzero()[0].tolist()
-        place = [row, int(children[edge])]
-        raise InputError(f"target has a label without its parents at {place}; hierarchy.encode adds them")
+        index = [row, int(children[edge])]
+        raise InputError(f"target has a label without its parents at {index}; hierarchy.encode adds them")
 
 
 def masked_cross_entropy(logits: Tensor, target: Tensor, mask: Tensor) -> Tensor:

@@ -23,33 +23,33 @@ NO_SCORE = -30.0
 
 
 class GivenSoftmax(SoftmaxHead):
-    """Each column is an ending, and an inner label's marginal is the sum of those below it.
+    """Each column is a terminal, and an inner label's marginal is the sum of those below it.
 
     Args:
         labels: Of each column.
     """
 
-    place: Tensor
+    column: Tensor
 
     def __init__(self, hierarchy: Hierarchy, width: int, members: int, labels: Sequence[int]) -> None:
         super().__init__(hierarchy, 0)
         del self.weight, self.bias
         self.width = width
         self.config = {"labels": list(labels)}
-        self.keep(False, place=_places(hierarchy, labels))
-        self.can_end.copy_(F.pad(self.place < width, (0, 1)))
+        self.keep(False, column=_score_columns(hierarchy, labels))
+        self.can_end.copy_(F.pad(self.column < width, (0, 1)))
 
     def member_outputs(self, features: Tensor) -> Tensor:
         return self(features)[None]
 
     def forward(self, features: Tensor, fold: Tensor | None = None) -> Tensor:
-        return _by_label(features.log_softmax(-1), self.place)
+        return _by_label(features.log_softmax(-1), self.column)
 
     def fit_calibration(self, held_out: Sequence[HeldOut]) -> tuple[Tensor, Tensor]:
         """The temperature of least loss. A row whose label has no column is wrong at any, and is left out."""
         parts = []
         for part in held_out:
-            has_column = (self._true_endings(part.target, part.known) & self.can_end.bool()).any(1)
+            has_column = (self._true_terminals(part.target, part.known) & self.can_end.bool()).any(1)
             parts.append(part._replace(weights=part.weights * has_column))
 
         if not any(part.weights.any() for part in parts):
@@ -63,46 +63,46 @@ class GivenSigmoids(MarginalHead):
     Where a label scores above its parent, the two meet half way.
     """
 
-    place: Tensor
+    column: Tensor
 
     def __init__(self, hierarchy: Hierarchy, width: int, members: int, labels: Sequence[int]) -> None:
         super().__init__(hierarchy, width)
         self.config = {"labels": list(labels)}
-        self.keep(False, place=_places(hierarchy, labels))
+        self.keep(False, column=_score_columns(hierarchy, labels))
 
     def member_outputs(self, features: Tensor) -> Tensor:
-        return _by_label(features, self.place)[None]
+        return _by_label(features, self.column)[None]
 
     def marginals(self, outputs: Tensor) -> Tensor:
         own = outputs.sigmoid()
         any_below = 1 - self.graph.sum_below(F.logsigmoid(-outputs)).exp()
-        filled = torch.where(self.place < self.width, own, any_below)
+        filled = torch.where(self.column < self.width, own, any_below)
 
         highest_below = self.graph.max_below(filled)
-        lowest_above = self.graph.accumulate(torch.where(self.place < self.width, own, highest_below), torch.minimum)
+        lowest_above = self.graph.accumulate(torch.where(self.column < self.width, own, highest_below), torch.minimum)
         return (highest_below + lowest_above) / 2
 
     def fit_calibration(self, held_out: Sequence[HeldOut]) -> tuple[Tensor, Tensor]:
         slope, shift = platt_scaling(held_out, self._scored_cells, self.hierarchy)
-        has_column = self.place.cpu() < self.width
+        has_column = self.column.cpu() < self.width
         return torch.where(has_column, slope, 1.0), shift * has_column
 
     def _scored_cells(self, target: Tensor, known: Tensor | None) -> Tensor:
-        return (self.place < self.width) & (torch.ones_like(target) if known is None else known)
+        return (self.column < self.width) & (torch.ones_like(target) if known is None else known)
 
 
 HEADS: dict[str, type[Head]] = {"given_softmax": GivenSoftmax, "given_sigmoids": GivenSigmoids}
 
 
-def _places(hierarchy: Hierarchy, labels: Sequence[int]) -> Tensor:
+def _score_columns(hierarchy: Hierarchy, labels: Sequence[int]) -> Tensor:
     """Each label's column, or the number of columns."""
-    places = torch.full((len(hierarchy),), len(labels))
-    places[list(labels)] = torch.arange(len(labels))
-    return places
+    indices = torch.full((len(hierarchy),), len(labels))
+    indices[list(labels)] = torch.arange(len(labels))
+    return indices
 
 
-def _by_label(logits: Tensor, places: Tensor) -> Tensor:
-    return F.pad(logits, (0, 1), value=NO_SCORE).index_select(-1, places)
+def _by_label(logits: Tensor, indices: Tensor) -> Tensor:
+    return F.pad(logits, (0, 1), value=NO_SCORE).index_select(-1, indices)
 
 
 def from_scores(

@@ -151,7 +151,7 @@ def lineages(h):
     return sets
 
 
-def softmax_over_endings(scores, can_end, h):
+def softmax_over_terminals(scores, can_end, h):
     """The probability of each of `lineages`: its labels' scores added up, among those at which a path can end."""
     weights = np.exp(lineages(h) @ scores) * can_end
     return weights / weights.sum()

@@ -85,9 +85,9 @@ def check_range(values: Tensor, name: str, low: float, high: float, must: str) -
         least, most = (float(end) for end in torch.aminmax(values.detach()))
         if not (low <= least and most <= high):
             wide = values.detach().cpu().double()
-            place = (~((wide >= low) & (wide <= high))).nonzero()[0].tolist()
-            found = f"{float(wide[tuple(place)]):.9g}".replace("nan", "NaN")
-            raise InputError(f"{name} must {must}; found {found}" + (f" at {place}" if place else ""))
+            index = (~((wide >= low) & (wide <= high))).nonzero()[0].tolist()
+            found = f"{float(wide[tuple(index)]):.9g}".replace("nan", "NaN")
+            raise InputError(f"{name} must {must}; found {found}" + (f" at {index}" if index else ""))
     return values
 
 

@@ -159,9 +159,9 @@ def _from_timm_source(source: str, size: int | None, pretrained: bool) -> ImageE
     import timm
     from huggingface_hub import hf_hub_download
 
-    kind, _, place = source.partition(":")
-    repository, _, revision = place.partition("@")
-    file = Path(place, "config.json")
+    kind, _, index = source.partition(":")
+    repository, _, revision = index.partition("@")
+    file = Path(index, "config.json")
     if kind != "local-dir":
         file = Path(hf_hub_download(repository, "config.json", revision=revision or None))
 

@@ -53,9 +53,9 @@ def _run(arguments: list[str], owns_process: bool) -> None:
     command = arguments[0] if arguments else None
     wants_short_help = not {"-h", "--help"}.isdisjoint(arguments)
     arguments = ["--help" if argument == "--help_all" else argument for argument in arguments]
-    for place in reversed(range(len(arguments) - 1)):  # a separator such as -> would be taken for an option
-        if re.fullmatch(r"--[\w.]*separator", arguments[place]):
-            arguments[place : place + 2] = ["=".join(arguments[place : place + 2])]
+    for index in reversed(range(len(arguments) - 1)):  # a separator such as -> would be taken for an option
+        if re.fullmatch(r"--[\w.]*separator", arguments[index]):
+            arguments[index : index + 2] = ["=".join(arguments[index : index + 2])]
 
     has_config = any(argument.partition("=")[0] in ("-c", "--config", "--ckpt_path") for argument in arguments)
     if (command in TRAINING_COMMANDS or (command == "predict" and has_config)) and not wants_short_help:

@@ -20,7 +20,7 @@ from ..fitting.steps import fit_own_data, fit_rows
 from ..inputs.fit_rows import FEWEST_UNSEEN, TrainingRows
 from ..model import HierarchicalClassifier
 from ..recipe import NETWORK_OPTIONS, Recipe, Run
-from ..storage.folder import LAST, claimed, find_checkpoint
+from ..storage.folder import LAST, find_checkpoint, locked_for_fit
 from .fit_options import Parsed, parse
 from .shared import as_option, importing_from_here, print_table
 
@@ -34,7 +34,7 @@ def run(arguments: list[str]) -> None:
     if parsed.has_own_data and options.init_from:
         raise InputError("init_from takes rows from files; with a DataModule, go on from a checkpoint by ckpt_path")
 
-    with claimed(options.out):
+    with locked_for_fit(options.out):
         out = None if parsed.trainer.get("fast_dev_run") else storage.check_writable(options.out)
         if checkpoint := checkpoint_of(options):
             log.info("Resuming from %s", checkpoint)

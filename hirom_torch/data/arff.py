@@ -69,21 +69,21 @@ def read_arff(path: PathLike, options: ReadOptions, schema: Schema | None, label
 
     done = 0
     for batch in batched(lines, chunk_rows(len(names)) if len(names) <= DENSE_ATTRIBUTES else CHUNK_ROWS // 10):
-        places = [place for place, _ in batch]
-        rows = [_read_row(text, len(names), place, first_index) for place, text in batch]
+        locations = [location for location, _ in batch]
+        rows = [_read_row(text, len(names), location, first_index) for location, text in batch]
         if schema is None:
             categorical = {require_column(name, names, path) for name in as_list(options.categorical)}
             types = {names[i]: "category" if names[i] in categorical else attributes[i].kind for i in features}
             sparse = batch[0][1][0] == "{" and len(types) > DENSE_ATTRIBUTES and "category" not in types.values()
             schema = Schema("sparse", {}, options) if sparse else Schema("table", types, options)
         if schema.kind == "sparse":
-            inputs = _sparse(rows, features, places)
+            inputs = _sparse(rows, features, locations)
         else:
-            frame = pd.DataFrame({names[i]: _column(rows, i, attributes[i], places) for i in features}, dtype=object)
-            inputs = conform(frame, schema.columns, path, places.__getitem__)
+            frame = pd.DataFrame({names[i]: _column(rows, i, attributes[i], locations) for i in features}, dtype=object)
+            inputs = conform(frame, schema.columns, path, locations.__getitem__)
         ids = [row.get(role.get("id", -1), str(number)) for number, row in enumerate(rows, start=1)]
         labels = [_labels(row.get(role["labels"], ""), hierarchy) if labelled else None for row in rows]
-        yield Rows(schema, inputs, labels, ids, places, hierarchy, is_numbered="id" not in role)
+        yield Rows(schema, inputs, labels, ids, locations, hierarchy, is_numbered="id" not in role)
         done += len(rows)
 
 
@@ -100,7 +100,7 @@ def _opened(path: PathLike, encoding: str) -> Opened:
     head = list(itertools.islice(lines, FIRST_LOOK))
     label_index = next((i for i, attribute in enumerate(attributes) if attribute.kind == "labels"), -1)
 
-    rows = [(text[0] == "{", _read_row(text, len(attributes), place, None)) for place, text in head]
+    rows = [(text[0] == "{", _read_row(text, len(attributes), location, None)) for location, text in head]
     with at(declared_at):
         entries = _fields(declared[len("hierarchical") :].strip(" \t{}"))
     first_index = _first_index([row for is_sparse, row in rows if is_sparse], len(attributes), label_index, entries)
@@ -129,12 +129,12 @@ def _read_header(lines: Lines, path: PathLike) -> tuple[list[Attribute], str, st
     """The attributes, and the place and the type of the hierarchical one."""
     attributes: dict[str, Attribute] = {}
     declared_at = declared = ""
-    for place, text in lines:
+    for location, text in lines:
         if text.lower().startswith("@data"):
             return list(attributes.values()), declared_at, declared
         if text.lower().startswith("@relation"):
             continue
-        with at(place):
+        with at(location):
             match = _ATTRIBUTE.fullmatch(text)
             if match is None:
                 raise InputError(f"expected @RELATION, @ATTRIBUTE or @DATA; found {text[:60]!r}")
@@ -145,7 +145,7 @@ def _read_header(lines: Lines, path: PathLike) -> tuple[list[Attribute], str, st
                     raise InputError("a second hierarchical attribute; only one is supported")
                 if declared:
                     continue
-                declared_at = place
+                declared_at = location
                 declared = kind
             unique = name
             copies = 0
@@ -207,10 +207,10 @@ def _unquote(field: str) -> str:
     return re.sub(r"\\(.)", r"\1", field[1:-1]) if field[:1] in ("'", '"') else field
 
 
-def _read_row(text: str, width: int, place: str, first_index: int | None) -> dict[int, str]:
+def _read_row(text: str, width: int, location: str, first_index: int | None) -> dict[int, str]:
     """Without `first_index`, a sparse row keeps its own numbers."""
     allowed = range(first_index or 0, width + (first_index != 0))
-    with at(place):
+    with at(location):
         if not text.startswith("{"):
             cells = list(map(_unquote, _fields(text))) if re.search(r"""['"%\s]""", text) else text.split(",")
             if len(cells) != width:
@@ -229,22 +229,22 @@ def _read_row(text: str, width: int, place: str, first_index: int | None) -> dic
         return row
 
 
-def _column(rows: list[dict[int, str]], index: int, attribute: Attribute, places: list[str]) -> list[Any]:
+def _column(rows: list[dict[int, str]], index: int, attribute: Attribute, locations: list[str]) -> list[Any]:
     left_out = "0" if attribute.kind == "number" else next(iter(attribute.levels), "?")
     cells = [row.get(index, left_out) for row in rows]
     if attribute.levels and (odd := set(cells) - {*attribute.levels, "?"}):
         row = min(map(cells.index, odd))
         raise InputError(
-            f"{places[row]}: {cells[row]!r} is not among the values of {attribute.name!r} ({some(attribute.levels)})"
+            f"{locations[row]}: {cells[row]!r} is not among the values of {attribute.name!r} ({some(attribute.levels)})"
         )
     return cells
 
 
-def _sparse(rows: list[dict[int, str]], features: list[int], places: list[str]) -> scipy.sparse.csr_array:
+def _sparse(rows: list[dict[int, str]], features: list[int], locations: list[str]) -> scipy.sparse.csr_array:
     column_of = {index: column for column, index in enumerate(features)}
     cells = [(r, column_of[i], value) for r, row in enumerate(rows) for i, value in row.items() if i in column_of]
     frame = pd.DataFrame(cells, columns=["row", "column", "value"], dtype=object)
-    values = conform(frame, {"value": "number"}, place=lambda cell: places[cells[cell][0]])["value"]
+    values = conform(frame, {"value": "number"}, location=lambda cell: locations[cells[cell][0]])["value"]
     coordinates = tuple(frame[name].to_numpy(np.int32) for name in ("row", "column"))
     return scipy.sparse.csr_array((values.fillna(0).to_numpy(np.float32), coordinates), (len(rows), len(features)))
 

@@ -26,7 +26,7 @@ _SPELLINGS = {
     ",": re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][+-]?\d+)?"),
 }
 
-Place = Callable[[int], str]
+Location = Callable[[int], str]
 
 
 class Shown(str):
@@ -135,7 +135,7 @@ def share_of_numbers(column: pd.Series) -> float:
     return sum(bool(_readings(text)) for text in texts) / len(texts) if texts else 1.0
 
 
-def as_numbers(column: pd.Series, place: Place, decimal: str | None, likely: str | None) -> np.ndarray:
+def as_numbers(column: pd.Series, location: Location, decimal: str | None, likely: str | None) -> np.ndarray:
     """`decimal` is the user's word, and `likely` settles what the column itself does not."""
     if pd.api.types.is_numeric_dtype(column):
         return column.to_numpy(float, na_value=np.nan)
@@ -157,7 +157,7 @@ def as_numbers(column: pd.Series, place: Place, decimal: str | None, likely: str
     for row, (text, readings) in enumerate(zip(texts, options)):
         own_mark = "," if mark == AFTER_SEMICOLONS and "," in text else mark
         choices = [readings[own_mark]] if own_mark in readings else [] if decimal else list(readings.values())
-        where = f"{place(row)}: {text!r} in the column {column.name!r}" if len(choices) != 1 else ""
+        where = f"{location(row)}: {text!r} in the column {column.name!r}" if len(choices) != 1 else ""
         if not choices:
             raise InputError(f"{where} is not a number; correct it, or name the column as categorical")
         if len(choices) > 1 and choices[0] != choices[1] and text != "nan":

@@ -81,15 +81,15 @@ def _min_hashes(items: np.ndarray, starts: np.ndarray, first: np.ndarray, second
     signatures = np.empty((len(starts) - 1, LENGTH), np.uint8)
     least = np.empty(LENGTH, np.uint32)
     for row in range(len(signatures)):
-        for place in range(LENGTH):
-            least[place] = 0xFFFFFFFF
+        for index in range(LENGTH):
+            least[index] = 0xFFFFFFFF
         for item in items[starts[row] : starts[row + 1]]:
-            for place in range(LENGTH):
-                mixed = np.uint32((np.uint32(item) + second[place]) * first[place])
-                least[place] = min(least[place], np.uint32((mixed ^ (mixed >> np.uint32(15))) * second[place]))
+            for index in range(LENGTH):
+                mixed = np.uint32((np.uint32(item) + second[index]) * first[index])
+                least[index] = min(least[index], np.uint32((mixed ^ (mixed >> np.uint32(15))) * second[index]))
 
-        for place in range(LENGTH):
-            signatures[row, place] = (least[place] >> 4) & 0xFF
+        for index in range(LENGTH):
+            signatures[row, index] = (least[index] >> 4) & 0xFF
 
     return signatures
 
@@ -99,10 +99,10 @@ def _like_in_band(signatures: np.ndarray, keys: np.ndarray, order: np.ndarray) -
     """Each row is compared with the first few that share its key, and with the one before it."""
     pairs = [0][:0]
     first = 0
-    for place, row in enumerate(order):
-        first = first if keys[row] == keys[order[first]] else place
-        for rank in range(min(COMPARED, place - first)):
-            other = order[place - 1 if rank == COMPARED - 1 else first + rank]
+    for index, row in enumerate(order):
+        first = first if keys[row] == keys[order[first]] else index
+        for rank in range(min(COMPARED, index - first)):
+            other = order[index - 1 if rank == COMPARED - 1 else first + rank]
             equal = 0
             for byte in range(LENGTH):
                 equal += signatures[row, byte] == signatures[other, byte]
@@ -146,12 +146,12 @@ def half_dissolved(groups: np.ndarray, named: np.ndarray | None, weights: np.nda
     return np.where(is_dissolved[groups], named_groups(named, len(groups)), groups)
 
 
-def join_bursts(groups: np.ndarray, embeddings: np.ndarray, endings: scipy.sparse.csr_array) -> np.ndarray:
+def join_bursts(groups: np.ndarray, embeddings: np.ndarray, terminals: scipy.sparse.csr_array) -> np.ndarray:
     """Photos of one scene share no pixels, but their embeddings are close, and they have the same label.
 
     No burst takes more than half of its label's rows, or a label whose photos are all alike could not be learned.
     """
-    by_label = endings.tocsc()
+    by_label = terminals.tocsc()
     for rows in np.split(by_label.indices, by_label.indptr[1:-1]):
         found = [np.zeros((0, 3))]
         for start in range(0, len(rows), COMPARED_AT_ONCE):

@@ -14,7 +14,7 @@ from ..errors import InputError, some
 from .cells import (
     MARKS,
     MISSING,
-    Place,
+    Location,
     as_numbers,
     cell_text,
     column_key,
@@ -48,7 +48,7 @@ def conform(
     frame: pd.DataFrame,
     types: Mapping[str, str],
     source: object = "the data",
-    place: Place = "row {}".format,
+    location: Location = "row {}".format,
     decimal: str | None = None,
     likely_decimal: str | None = None,
 ) -> pd.DataFrame:
@@ -59,14 +59,14 @@ def conform(
         raise InputError(f"decimal must be '.' or ','; found {decimal!r}")
 
     if any(name.endswith("[0]") and name not in frame for name in types):
-        frame = with_vectors_spread(frame, keep=types, place=place)
+        frame = with_vectors_spread(frame, keep=types, location=location)
     found = {name: frame[column] for name, column in zip(types, require_columns(types, list(frame), source))}
     likely = decimal_shown(found[name] for name, kind in types.items() if kind == "number") or likely_decimal
 
     columns = {}
     for name, column in found.items():
         if types[name] == "number":
-            columns[name] = pd.Series(as_numbers(column, place, decimal, likely))
+            columns[name] = pd.Series(as_numbers(column, location, decimal, likely))
         else:
             texts = [cell_text(value) for value in column.tolist()]
             columns[name] = pd.Series([None if text.lower() in MISSING else text for text in texts], dtype=object)
@@ -74,13 +74,15 @@ def conform(
     return pd.DataFrame(columns)
 
 
-def with_vectors_spread(frame: pd.DataFrame, keep: Iterable[str] = (), place: Place = "row {}".format) -> pd.DataFrame:
+def with_vectors_spread(
+    frame: pd.DataFrame, keep: Iterable[str] = (), location: Location = "row {}".format
+) -> pd.DataFrame:
     """A column `e` whose cells are lists of numbers, as embeddings are, becomes `e[0]`, `e[1]` and so on."""
     kept = set(keep)
     names = [name for name, column in frame.items() if name not in kept and _holds_vectors(column)]
     if not names:
         return frame
-    return pd.concat([frame.drop(columns=names), *(_spread(frame[name], place) for name in names)], axis=1)
+    return pd.concat([frame.drop(columns=names), *(_spread(frame[name], location) for name in names)], axis=1)
 
 
 def _holds_vectors(column: pd.Series) -> bool:
@@ -106,7 +108,7 @@ def _vector(cell: Any) -> np.ndarray | None:
     return None
 
 
-def _spread(column: pd.Series, place: Place) -> pd.DataFrame:
+def _spread(column: pd.Series, location: Location) -> pd.DataFrame:
     vectors = list(map(_vector, column))
     width = next(len(vector) for vector in vectors if vector is not None)
 
@@ -115,7 +117,7 @@ def _spread(column: pd.Series, place: Place) -> pd.DataFrame:
         if vector is not None and len(vector) == width:
             values[row] = vector
         elif cell_text(cell).lower() not in MISSING:
-            raise InputError(f"{place(row)}: the column {column.name!r} must hold {width} numbers in every row")
+            raise InputError(f"{location(row)}: the column {column.name!r} must hold {width} numbers in every row")
 
     return pd.DataFrame(values, column.index, [f"{column.name}[{number}]" for number in range(width)])
 
@@ -141,17 +143,17 @@ def level_digest(key: str, salt: str) -> str:
 
 def level_numbers(cells: Sequence[str | None], levels: Sequence[str], salt: str = "") -> np.ndarray:
     """Each cell's place in `levels`, or -1. With `salt`, the levels are the digests of their keys."""
-    number = {} if salt else {level_key(level): place for place, level in enumerate(levels)}
-    number |= {level: place for place, level in enumerate(levels)}
+    number = {} if salt else {level_key(level): index for index, level in enumerate(levels)}
+    number |= {level: index for index, level in enumerate(levels)}
 
-    def place_of(cell: str) -> int:
+    def index_of(cell: str) -> int:
         key = level_key(cell)
         spellings = (cell, key, key.upper(), key.lower(), key.title())
         found = (number.get(level_digest(spelling, salt) if salt else spelling) for spelling in spellings)
-        return next((place for place in found if place is not None), -1)
+        return next((index for index in found if index is not None), -1)
 
-    places = {cell: place_of(cell) for cell in set(cells) if cell}
-    return np.array([places[cell] if cell else -1 for cell in cells], dtype=int)
+    indices = {cell: index_of(cell) for cell in set(cells) if cell}
+    return np.array([indices[cell] if cell else -1 for cell in cells], dtype=int)
 
 
 def guessed_uses(frame: pd.DataFrame, categorical: Iterable[str], source: object) -> dict[str, str]:

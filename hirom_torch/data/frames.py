@@ -55,7 +55,7 @@ class Chunk(NamedTuple):
     """
 
     frame: pd.DataFrame
-    places: list[str]
+    locations: list[str]
     likely_decimal: str | None = None
     steps: Sequence[int] = ()
     records: Sequence[dict[str, Any]] = ()
@@ -118,7 +118,7 @@ def read_frames(
 def _within_limit(chunk: Chunk) -> Chunk:
     for name, column in chunk.frame.select_dtypes(exclude="number").items():
         longest = max((len(cell) for cell in column.tolist() if isinstance(cell, str)), default=0)
-        limits.check(f"{chunk.places[0]} or after: the length of a cell in {name!r}", longest, limits.CELL)
+        limits.check(f"{chunk.locations[0]} or after: the length of a cell in {name!r}", longest, limits.CELL)
     return chunk
 
 
@@ -132,11 +132,11 @@ def _grid(records: Iterator[Record], path: PathLike, expected: Expected, unit: s
     start = find_header([cells for _, cells in head], expected)
     header_line, header_cells = head[start]
     header = [cell_text(cell) for cell in header_cells]
-    named = [place for place, name in enumerate(header) if name]
-    names = [header[place] for place in named]
+    named = [index for index, name in enumerate(header) if name]
+    names = [header[index] for index in named]
     if len(set(names)) < len(names):
         raise InputError(f"{path} has two columns called {Counter(names).most_common(1)[0][0]!r}")
-    unnamed = [place for place, name in enumerate(header) if place and not name]  # the first may number the rows
+    unnamed = [index for index, name in enumerate(header) if index and not name]  # the first may number the rows
 
     def named_cells(line: int, cells: Sequence[Any]) -> Sequence[Any]:
         if len(cells) == len(header) == len(named):
@@ -145,11 +145,11 @@ def _grid(records: Iterator[Record], path: PathLike, expected: Expected, unit: s
             raise InputError(
                 f"{path}, {unit} {line}: expected {len(header)} cells as in the header; found {len(cells)}"
             )
-        if stray := next((place for place in unnamed if place < len(cells) and cell_text(cells[place])), None):
+        if stray := next((index for index in unnamed if index < len(cells) and cell_text(cells[index])), None):
             raise InputError(
                 f"{path}, {unit} {line}: column {stray + 1} has a value and no header; name it, or delete it"
             )
-        return [cells[place] if place < len(cells) else None for place in named]
+        return [cells[index] if index < len(cells) else None for index in named]
 
     # Files that were joined end to end repeat their header.
     body = (record for record in records if record[0] > header_line and (every_row or record[1] != header_cells))
@@ -242,12 +242,12 @@ def _json_values(path: PathLike, encoding: str, lines: bool) -> Iterator[tuple[s
 def _objects(values: Iterable[tuple[str, Any]]) -> Iterator[Chunk]:
     names: dict[str, None] = {}
     for batch in batched(values, CHUNK_ROWS):
-        for place, value in batch:
+        for location, value in batch:
             if not isinstance(value, dict):
-                raise InputError(f"{place}: expected an object with named fields; found {type(value).__name__}")
+                raise InputError(f"{location}: expected an object with named fields; found {type(value).__name__}")
             names.update(dict.fromkeys(value))
 
         limits.check("the number of fields times records", len(names) * len(batch), 100 * CHUNK_CELLS)
-        places, records = zip(*batch)
+        locations, records = zip(*batch)
         table = [[record.get(name) for name in names] for record in records]
-        yield Chunk(pd.DataFrame(table, columns=list(names), dtype=object), list(places), records=records)
+        yield Chunk(pd.DataFrame(table, columns=list(names), dtype=object), list(locations), records=records)

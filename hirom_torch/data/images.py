@@ -46,8 +46,8 @@ def read_image_folder(path: PathLike, options: ReadOptions, schema: Schema | Non
     ):
         within = [file.relative_to(top) for file in files]
         labels: list[Any] = [[join_path(file.parent.parts)] if file.parent.parts else None for file in within]
-        places = list(map(str, files))
-        yield Rows(schema, object_array(places), labels, list(map(path_as_id, within)), places)
+        locations = list(map(str, files))
+        yield Rows(schema, object_array(locations), labels, list(map(path_as_id, within)), locations)
 
 
 def splits_of(folder: Any) -> dict[str, Path]:
@@ -70,11 +70,11 @@ def images_in(item: Any) -> tuple[Any, ...]:
     return item if isinstance(item, tuple) else (item,)
 
 
-def readable_rows(items: Any, places: list[str], skip: bool) -> list[int]:
+def readable_rows(items: Any, locations: list[str], skip: bool) -> list[int]:
     """Open each header, so that a bad file is named before the long work. With `skip`, decode and drop."""
     good = []
     bad = []
-    for row, (item, place) in enumerate(zip(items, places)):
+    for row, (item, location) in enumerate(zip(items, locations)):
         try:
             for file in images_in(item):
                 with _opened(file) as image:
@@ -83,8 +83,8 @@ def readable_rows(items: Any, places: list[str], skip: bool) -> list[int]:
             good.append(row)
         except InputError as error:
             if not skip:
-                raise InputError(str(error) if place == item else f"{place}: {error}") from None
-            bad.append(item if isinstance(item, str) else place)
+                raise InputError(str(error) if location == item else f"{location}: {error}") from None
+            bad.append(item if isinstance(item, str) else location)
 
     if bad:
         warnings.warn(f"skipped {len(bad):,} unreadable images: {some(bad)}", InputWarning, stacklevel=2)

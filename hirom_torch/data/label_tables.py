@@ -85,15 +85,15 @@ def read_label_costs(path: PathLike | None, hierarchy: Hierarchy) -> LabelCosts:
     """
     found = LabelCosts({}, {}, {})
     expected = ["label", "cost", "miss_cost", "true", "answered"]
-    for frame, places, decimal, *_ in read_frames(path, ReadOptions(), expected) if path else ():
+    for frame, locations, decimal, *_ in read_frames(path, ReadOptions(), expected) if path else ():
         has_pairs = find_column("true", frame) or find_column("answered", frame)
         names = ["true", "answered", *["label"] * bool(find_column("label", frame))] if has_pairs else ["label"]
         labels = {name: frame[require_column(name, list(frame), path)].tolist() for name in names}
 
         types = {name: "number" for name in ("cost", "miss_cost") if find_column(name, frame)}
-        for kind, column in conform(frame, types, path, places.__getitem__, None, decimal).items():
+        for kind, column in conform(frame, types, path, locations.__getitem__, None, decimal).items():
             for row in np.flatnonzero(column.notna()):
-                with at(places[row]):
+                with at(locations[row]):
                     named = {name: text for name in names if (text := cell_text(labels[name][row]))}
                     _add_cost(found, named, str(kind), float(column.iloc[row]), hierarchy)
 

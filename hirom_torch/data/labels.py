@@ -114,17 +114,17 @@ def table_labels(chunk: Chunk, columns: list[str], options: ReadOptions) -> list
 
     rows = zip(*(chunk.frame[column].tolist() for column in columns))
     if options.label_columns:
-        return [_marked(cells, columns, options, place) for cells, place in zip(rows, chunk.places)]
+        return [_marked(cells, columns, options, location) for cells, location in zip(rows, chunk.locations)]
     if options.level_columns:
-        return [_path_of_levels(cells, columns, place) for cells, place in zip(rows, chunk.places)]
+        return [_path_of_levels(cells, columns, location) for cells, location in zip(rows, chunk.locations)]
 
     labels = [
-        [label for cell in cells for label in parse_labels(cell, options, place)]
-        for cells, place in zip(rows, chunk.places)
+        [label for cell in cells for label in parse_labels(cell, options, location)]
+        for cells, location in zip(rows, chunk.locations)
     ]
     _check_answers(chunk, labels)
     if labels and not options.literal_labels:
-        check_not_indicators(labels, chunk.places[0])
+        check_not_indicators(labels, chunk.locations[0])
     return labels
 
 
@@ -163,37 +163,38 @@ def label_lists(labels: Iterable[Any], options: ReadOptions | None = None) -> li
 def _check_answers(chunk: Chunk, labels: list[list[str]]) -> None:
     """Prodigy writes the labels that an annotator turned down like the others, with `"answer": "reject"`."""
     answers = list(map(cell_text, chunk.frame["answer"].tolist())) if "answer" in chunk.frame else []
-    for place, answer, own in zip(chunk.places, answers if set(answers) <= PRODIGY_ANSWERS else (), labels):
+    for location, answer, own in zip(chunk.locations, answers if set(answers) <= PRODIGY_ANSWERS else (), labels):
         if answer == "ignore" or (answer == "reject" and own):
             raise InputError(
-                f"{place}: its answer is {answer}, so its labels are not true. Keep the rejected records, which teach "
-                "what a label is not, and make their labels an empty list; leave out only the ignored ones"
+                f"{location}: its answer is {answer}, so its labels are not true. "
+                "Keep the rejected records, which teach what a label is not, "
+                "and make their labels an empty list; leave out only the ignored ones"
             )
 
 
-def _marked(cells: tuple[Any, ...], columns: list[str], options: ReadOptions, place: str) -> list[str]:
+def _marked(cells: tuple[Any, ...], columns: list[str], options: ReadOptions, location: str) -> list[str]:
     marks = [cell_text(cell).lower() for cell in cells]
     for mark, column in zip(marks, columns):
         if mark not in (*YES, *NO, UNKNOWN):
             raise InputError(
-                f"{place}: {column!r} is among the label_columns, so it must hold 0 or 1, or ? if unknown; "
+                f"{location}: {column!r} is among the label_columns, so it must hold 0 or 1, or ? if unknown; "
                 f"found {mark[:40]!r}"
             )
 
-    return parse_labels([column for mark, column in zip(marks, columns) if mark in YES], options, place)
+    return parse_labels([column for mark, column in zip(marks, columns) if mark in YES], options, location)
 
 
-def _path_of_levels(cells: tuple[Any, ...], columns: list[str], place: str) -> list[str]:
+def _path_of_levels(cells: tuple[Any, ...], columns: list[str], location: str) -> list[str]:
     parts = [cell_text(cell) for cell in cells]
     while parts and not parts[-1]:
         parts.pop()
     if "" in parts and not all(part.lower() in MISSING for part in parts[parts.index("") :]):
-        raise InputError(f"{place}: {columns[parts.index('')]!r} is empty, but a level below it is not")
+        raise InputError(f"{location}: {columns[parts.index('')]!r} is empty, but a level below it is not")
 
     path = ""
     for part in filter(None, parts):
         if ">" in part and join_path(split_path(part)) != part:
-            raise InputError(f"{place}: the level {part!r} would be cut in two at '>'; write that sign as a word")
+            raise InputError(f"{location}: the level {part!r} would be cut in two at '>'; write that sign as a word")
         is_whole_path = part.startswith(join_path([path, ""]))  # as Algolia's levels are
         path = join_path([path, part]) if path and not is_whole_path else part
 
@@ -204,14 +205,14 @@ def _is_matrix(labels: Any) -> bool:
     return getattr(labels, "ndim", 1) == 2 and np.asarray(labels).dtype.kind in "bif" and labels.shape[1] > 1
 
 
-def parse_labels(cell: Any, options: ReadOptions, place: str) -> list[str]:
+def parse_labels(cell: Any, options: ReadOptions, location: str) -> list[str]:
     if isinstance(cell, str):
-        cell = _items(unescaped(cell.strip()), options, place)
+        cell = _items(unescaped(cell.strip()), options, location)
     elif isinstance(cell, dict) and all(mark in (0, 1, None) for mark in cell.values()):  # as spaCy's `cats`
         cell = [label for label, mark in cell.items() if mark]
     if isinstance(cell, dict) or (isinstance(cell, list) and any(isinstance(item, dict) for item in cell)):
         raise InputError(
-            f"{place}: labels must be text or a list of texts, or a 0 or 1 for each label; found an object"
+            f"{location}: labels must be text or a list of texts, or a 0 or 1 for each label; found an object"
         )
 
     items = cell if isinstance(cell, list | tuple | np.ndarray) else [cell]
@@ -231,7 +232,7 @@ def _reads_back(text: str, labels: list[str], separator: str) -> bool:
     return not _LIST.fullmatch(text) and unescaped(text).split(separator) == labels
 
 
-def _items(text: str, options: ReadOptions, place: str) -> Any:
+def _items(text: str, options: ReadOptions, location: str) -> Any:
     if text[:1] == "<" and _URIS.fullmatch(text):
         return re.findall("<[^>]+>", text)
     if text[:1] not in "[({" or not _LIST.fullmatch(text) or (options.literal_labels and text[1:2] not in "'\"]"):
@@ -241,7 +242,7 @@ def _items(text: str, options: ReadOptions, place: str) -> Any:
         return ast.literal_eval(text) if text[1:].lstrip()[:1] in "[{(" else _flat_list(text[1:-1].strip())
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise InputError(
-            f"{place}: cannot read {text[:80]!r} as a list of labels; if it is one name, set literal_labels"
+            f"{location}: cannot read {text[:80]!r} as a list of labels; if it is one name, set literal_labels"
         ) from None
 
 

@@ -29,8 +29,8 @@ def read_libsvm(path: PathLike, options: ReadOptions, schema: Schema | None, lab
         labels: list[list[str] | None] = []
         columns = []
         values = []
-        for place, tokens in batch:
-            with at(place):
+        for location, tokens in batch:
+            with at(location):
                 split = next((i for i, token in enumerate(tokens) if ":" in token), len(tokens))
                 labels.append(_labels(",".join(tokens[:split]), names) if labelled else None)
                 numbers, found = _features(tokens[split:], first)
@@ -40,7 +40,9 @@ def read_libsvm(path: PathLike, options: ReadOptions, schema: Schema | None, lab
         start = np.cumsum([0, *map(len, columns)], dtype=np.int32)
         shape = (len(batch), int(indices.max(initial=0)) + 1)
         inputs = scipy.sparse.csr_array((np.concatenate(values), indices, start), shape)
-        yield Rows(schema, inputs, labels, row_numbers(len(batch)), [place for place, _ in batch], is_numbered=True)
+        yield Rows(
+            schema, inputs, labels, row_numbers(len(batch)), [location for location, _ in batch], is_numbered=True
+        )
 
 
 def _lines(path: PathLike, options: ReadOptions) -> Iterator[tuple[str, list[str]]]:

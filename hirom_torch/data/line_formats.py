@@ -31,9 +31,9 @@ def _numbered(path: PathLike, encoding: str) -> Iterator[tuple[str, str]]:
 
 
 def _fasttext(path: PathLike, encoding: str) -> Records:
-    for place, line in _numbered(path, encoding):
+    for location, line in _numbered(path, encoding):
         labels = _FASTTEXT_LABEL.findall(line)
-        yield place, {"text": " ".join(_FASTTEXT_LABEL.sub("", line).split()).removeprefix(", "), "labels": labels}
+        yield location, {"text": " ".join(_FASTTEXT_LABEL.sub("", line).split()).removeprefix(", "), "labels": labels}
 
 
 def _annif(path: PathLike, encoding: str) -> Records:
@@ -46,47 +46,49 @@ def _annif(path: PathLike, encoding: str) -> Records:
             yield str(file), record
         return
 
-    for place, line in _numbered(path, encoding):
+    for location, line in _numbered(path, encoding):
         text, _, subjects = line.partition("\t")
         if _URI.sub("", subjects).strip():
-            raise InputError(f"{place}: expected a text, a tab and <addresses>; found {subjects[:40]!r} after the tab")
-        yield place, {"text": text, "labels": _URI.findall(subjects)}
+            raise InputError(
+                f"{location}: expected a text, a tab and <addresses>; found {subjects[:40]!r} after the tab"
+            )
+        yield location, {"text": text, "labels": _URI.findall(subjects)}
 
 
 def _fasta(path: PathLike, encoding: str) -> Records:
     start = name = None
     parts: list[str] = []
     length = 0
-    for place, line in _numbered(path, encoding):
+    for location, line in _numbered(path, encoding):
         if line.startswith(">"):
             if start:
                 yield start, {"id": name, "sequence": "".join(parts)}
 
-            start = place
+            start = location
             name = re.sub(r"^(?:sp|tr)\|([^|]+)\|.*", r"\1", next(iter(line[1:].split()), ""))  # UniProt's accession
             parts = []
             length = 0
         elif not line.startswith(";"):
             parts.append("".join(line.split()))
             if start is None or not re.fullmatch(r"[A-Za-z*.-]+", parts[-1]):
-                raise InputError(f"{place}: expected >name, or letters below one; found {line[:40]!r}")
+                raise InputError(f"{location}: expected >name, or letters below one; found {line[:40]!r}")
             length += len(line)
-            limits.check(f"{place}: the length of a sequence", length, limits.CELL)
+            limits.check(f"{location}: the length of a sequence", length, limits.CELL)
 
     if start:
         yield start, {"id": name, "sequence": "".join(parts)}
 
 
 def _gaf(path: PathLike, encoding: str) -> Records:
-    for place, line in _numbered(path, encoding):
+    for location, line in _numbered(path, encoding):
         if line.startswith("!"):
             continue
 
         cells = line.split("\t")
         if len(cells) < 9:
-            raise InputError(f"{place}: expected GAF's 15 or more cells, with tabs between them; found {len(cells)}")
+            raise InputError(f"{location}: expected GAF's 15 or more cells, with tabs between them; found {len(cells)}")
         is_denied = "NOT" in cells[3].upper().split("|")
-        yield place, {"id": cells[1], "labels": [] if is_denied else [cells[4]]}
+        yield location, {"id": cells[1], "labels": [] if is_denied else [cells[4]]}
 
 
 READERS: dict[str, Callable[[PathLike, str], Records]] = {

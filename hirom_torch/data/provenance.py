@@ -100,15 +100,15 @@ class Digest:
     def __init__(self) -> None:
         self._parts: dict[tuple[Any, ...], Any] = {}
 
-    def add(self, values: Any, place: tuple[Any, ...] = ()) -> "Digest":
+    def add(self, values: Any, path: tuple[Any, ...] = ()) -> "Digest":
         if scipy.sparse.issparse(values):
             values = (np.diff(values.indptr).astype("<i8"), values.indices.astype("<i8"), values.data)
 
         if isinstance(values, Mapping | tuple | list):
             for key, part in values.items() if isinstance(values, Mapping) else enumerate(values):
-                self.add(part, (*place, key))
+                self.add(part, (*path, key))
         else:
-            self._parts.setdefault(place, hashlib.sha256()).update(_as_bytes(values))
+            self._parts.setdefault(path, hashlib.sha256()).update(_as_bytes(values))
         return self
 
     def hexdigest(self) -> str:

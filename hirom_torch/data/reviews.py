@@ -91,10 +91,10 @@ def _marks(chunk: Chunk, name: str) -> tuple[np.ndarray, np.ndarray]:
     column = find_column(name, chunk.frame)
     words = [cell_text(cell).casefold() for cell in chunk.frame[column]] if column else [""] * len(chunk.frame)
 
-    for word, place in zip(words, chunk.places):
+    for word, location in zip(words, chunk.locations):
         if word not in YES and word not in NO and word not in BLANK:
             raise InputError(
-                f"{place}: {word[:40]!r} under {name} is neither x nor no. Put an x where the labels are right, and "
+                f"{location}: {word[:40]!r} under {name} is neither x nor no. Put an x where the labels are right, and "
                 "correct the column labels where they are wrong"
             )
     return np.isin(words, list(YES)), np.isin(words, list(NO))

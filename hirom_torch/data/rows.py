@@ -76,7 +76,7 @@ class Rows:
         inputs: A DataFrame, a CSR array, or an object array of texts or image paths.
         labels: Per row, or None where the file does not give them.
         ids: The file's own, or else the rows' numbers from 1.
-        places: Where each row stands, for messages.
+        locations: Where each row stands, for messages.
         hierarchy: The one that the file declares, if it does.
         is_numbered: Whether the ids are the rows' numbers.
         cells: For a table that is read without its labels, all its columns as the file has them.
@@ -90,7 +90,7 @@ class Rows:
     inputs: Any
     labels: list[list[str] | None]
     ids: list[str]
-    places: list[str]
+    locations: list[str]
     hierarchy: Hierarchy | None = None
     is_numbered: bool = False
     cells: pd.DataFrame | None = None
@@ -115,7 +115,7 @@ class Rows:
         return replace(self, inputs=take(self.inputs, picks), cells=cells, **lists)
 
 
-_LISTS = ("labels", "ids", "places")
+_LISTS = ("labels", "ids", "locations")
 
 # Each with what a file that lacks it gets.
 _OPTIONAL = {"groups": "", "review": Review.NO_SHEET, "weights": 1.0, "unknown": None}

@@ -86,7 +86,7 @@ class Stream:
         return len(self.numbers)
 
     def take(self, numbers: np.ndarray) -> Rows:
-        inputs, labels, ids, places, *optional = zip(*map(self._read, numbers))
+        inputs, labels, ids, locations, *optional = zip(*map(self._read, numbers))
         like = self._empty.inputs
         is_table = isinstance(like, pd.DataFrame)
         joined = (
@@ -99,7 +99,7 @@ class Stream:
             inputs=object_array(inputs) if joined is None else joined,
             labels=list(labels),
             ids=list(ids),
-            places=list(places),
+            locations=list(locations),
             groups=None if self._empty.groups is None else groups,
             weights=None if None in optional[1] else weights.astype(float),
             unknown=unknown if any(optional[2]) else None,
@@ -142,7 +142,7 @@ def _records_of(rows: Rows) -> Iterator[tuple[Any, ...]]:
 
     inputs = rows.inputs.itertuples(index=False, name=None) if isinstance(rows.inputs, pd.DataFrame) else rows.inputs
     optional = ([None] * len(rows) if (own := getattr(rows, name)) is None else own for name in OPTIONAL)
-    return zip(inputs, rows.labels, rows.ids, rows.places, *optional)
+    return zip(inputs, rows.labels, rows.ids, rows.locations, *optional)
 
 
 def _key_of(record: tuple[Any, ...]) -> int:

@@ -63,10 +63,10 @@ def hierarchy_of(rows: Rows) -> Hierarchy:
 
 def _refuse_doubtful_gaps(counts: Counter[str], rows: int) -> None:
     """`NA` and `None` are also names. As gaps, they stand below several labels, or in few rows."""
-    endings = [label for label in counts if label.rpartition(PATH_SEPARATOR)[2].strip() in ("NA", "None")]
-    if len(endings) == 1 and counts[endings[0]] > max(FEW_GAPS, FEW_GAPS_SHARE * rows):
+    terminals = [label for label in counts if label.rpartition(PATH_SEPARATOR)[2].strip() in ("NA", "None")]
+    if len(terminals) == 1 and counts[terminals[0]] > max(FEW_GAPS, FEW_GAPS_SHARE * rows):
         raise InputError(
-            f"{counts[endings[0]]:,} rows have {endings[0]!r}, which could end in a name or in a missing value; "
+            f"{counts[terminals[0]]:,} rows have {terminals[0]!r}, which could end in a name or in a missing value; "
             "set literal_labels to true if it is a name, and to false if it is missing"
         )
 
@@ -107,10 +107,10 @@ def encode_targets(rows: Rows, hierarchy: Hierarchy, strict: bool) -> Targets:
     odd: dict[str, Counter[str]] = {reason: Counter() for reason in (MISSING_VALUES, ELSEWHERE, UNKNOWN)}
 
     columns = []
-    for place, labels in _labelled(rows):
+    for location, labels in _labelled(rows):
         for label in labels:
             if label not in columns_of:
-                with at(place):
+                with at(location):
                     columns_of[label], reason = _columns_of(label, rows.hierarchy, hierarchy, strict)
                 reason_of |= {label: reason} if reason else {}
             if label in reason_of:
@@ -184,11 +184,11 @@ def warn_of_unseen(target: scipy.sparse.csr_array, hierarchy: Hierarchy) -> None
 
 
 def _labelled(rows: Rows) -> Iterator[tuple[str, list[str]]]:
-    for place, labels in zip(rows.places, rows.labels):
+    for location, labels in zip(rows.locations, rows.labels):
         if labels is None:
             hint = "; put it in the folder of its label" if rows.schema.kind == "image" else ""
-            raise InputError(f"{place}: its labels are not given{hint}")
-        yield place, labels
+            raise InputError(f"{location}: its labels are not given{hint}")
+        yield location, labels
 
 
 def _prefixes(label: str) -> list[str]:

@@ -188,7 +188,9 @@ class KeptColumns:
     def of(self, rows: Rows) -> list[dict[str, str]]:
         cells = _cells_of(rows)
         if further := [name for name in cells if name not in self.columns]:
-            raise InputError(f"{rows.places[0]}: keep_columns needs the same columns throughout; found {some(further)}")
+            raise InputError(
+                f"{rows.locations[0]}: keep_columns needs the same columns throughout; found {some(further)}"
+            )
 
         values = cells.reindex(columns=list(self.new_names)).to_numpy(object)
         return [dict(zip(self.new_names.values(), map(_as_text, row))) for row in values]
@@ -197,7 +199,7 @@ class KeptColumns:
 def _cells_of(rows: Rows) -> pd.DataFrame:
     cells = rows.inputs if rows.cells is None else rows.cells
     if not isinstance(cells, pd.DataFrame):
-        raise InputError(f"{rows.places[0]}: keep_columns needs a table, and this has no columns")
+        raise InputError(f"{rows.locations[0]}: keep_columns needs a table, and this has no columns")
     return cells
 
 

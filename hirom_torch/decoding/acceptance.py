@@ -24,12 +24,12 @@ class Answers(NamedTuple):
     """For some rows.
 
     Attributes:
-        sureness: The probability that the row's whole answer is right.
+        confidence: The probability that the row's whole answer is right.
         lineage: Its first label and that label's ancestors, from the deepest up, and then -1.
         marginals: Of the `lineage`.
     """
 
-    sureness: Tensor
+    confidence: Tensor
     lineage: Tensor
     marginals: Tensor
 
@@ -37,13 +37,15 @@ class Answers(NamedTuple):
     def of(cls, predictions: Predictions, pred: Tensor) -> "Answers":
         specific = predictions.specific.double().clamp(0, 1)
         last_labels = _padded([[label for label, _ in row] for row in predictions.chosen(pred)])
-        sureness = torch.where(last_labels >= 0, predictions.at(specific, last_labels), 1).prod(1)
+        confidence = torch.where(last_labels >= 0, predictions.at(specific, last_labels), 1).prod(1)
 
         no_rival = (1 - specific * (~pred & (specific > LEAST_RIVAL))).prod(1)
-        has_rivals = ~pred.any(1) | (not predictions.hierarchy.is_exclusive)  # one ending already rules out the others
-        sureness = torch.where(has_rivals, sureness * no_rival, sureness)
+        has_rivals = ~pred.any(1) | (
+            not predictions.hierarchy.is_exclusive
+        )  # one terminal already rules out the others
+        confidence = torch.where(has_rivals, confidence * no_rival, confidence)
         if len(predictions.hierarchy) > MANY_LABELS and not predictions.hierarchy.is_exclusive:
-            sureness *= pred.any(1)
+            confidence *= pred.any(1)
 
         parents = np.append(predictions.hierarchy.structure.main_parent, -1)
         levels = [predictions.first()[:, 0].numpy()]
@@ -51,12 +53,12 @@ class Answers(NamedTuple):
             levels.append(parents[levels[-1]])
 
         lineage = torch.from_numpy(np.stack(levels, axis=1))
-        return cls(sureness, lineage, predictions.at(predictions.marginals, lineage).double())
+        return cls(confidence, lineage, predictions.at(predictions.marginals, lineage).double())
 
     def only(self, is_familiar: np.ndarray) -> "Answers":
         """The model's probabilities mean nothing for the other rows, so those reach no threshold."""
         mask = torch.from_numpy(is_familiar)
-        return Answers(self.sureness * mask, self.lineage, self.marginals * mask[:, None])
+        return Answers(self.confidence * mask, self.lineage, self.marginals * mask[:, None])
 
 
 @dataclass(frozen=True)
@@ -85,9 +87,9 @@ class Acceptance:
 
     def apply(self, answers: Answers) -> tuple[list[bool], list[int]]:
         """Whether each row is accepted, and its deepest safe ancestor or -1."""
-        accepted = answers.sureness >= (self.threshold or math.inf)
-        is_there, places = (answers.marginals >= (self.safe_threshold or math.inf)).max(1, keepdim=True)
-        safe = torch.where(is_there, answers.lineage.gather(1, places), -1)[:, 0]
+        accepted = answers.confidence >= (self.threshold or math.inf)
+        is_there, indices = (answers.marginals >= (self.safe_threshold or math.inf)).max(1, keepdim=True)
+        safe = torch.where(is_there, answers.lineage.gather(1, indices), -1)[:, 0]
         return accepted.tolist(), safe.tolist()
 
 
@@ -109,10 +111,10 @@ def choose_acceptance(
     rule: str,
 ) -> Acceptance:
     """`is_right` judges each row's whole answer, and `is_true` each label of its lineage."""
-    sureness = answers.sureness.numpy()
-    counts, wrong = (_reaching(values) for values in (sureness, sureness[~is_right.numpy()]))
+    confidences = answers.confidence.numpy()
+    counts, wrong = (_reaching(values) for values in (confidences, confidences[~is_right.numpy()]))
     threshold = loosest_passing(counts, wrong, precision, confidence)
-    rejected = sureness < (threshold or math.inf)
+    rejected = confidences < (threshold or math.inf)
 
     # A label is a row's answer at the thresholds that it reaches and the one below it does not.
     marginals = answers.marginals.numpy()[rejected]
@@ -123,8 +125,8 @@ def choose_acceptance(
     safe_threshold = loosest_passing(safe_counts, safe_wrong, precision, confidence)
 
     safe_rows = (marginals >= (safe_threshold or math.inf)).any(1).sum()
-    shares = (float(1 - rejected.mean()), float(safe_rows / len(sureness)))
-    needed = None if threshold else _rows_needed(counts, wrong, len(sureness), precision, confidence)
+    shares = (float(1 - rejected.mean()), float(safe_rows / len(confidences)))
+    needed = None if threshold else _rows_needed(counts, wrong, len(confidences), precision, confidence)
     return Acceptance(precision, confidence, threshold, safe_threshold, miss_cost, rule, *shares, needed)
 
 

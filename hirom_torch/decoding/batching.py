@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..errors import InputError
 
-CHUNK_CELLS = 1 << 19  # float64 intermediates of this size stay in the processor's cache
-GPU_CHUNK_CELLS = 1 << 25
+CHUNK_ENTRIES = 1 << 19  # float64 intermediates of this size stay in the processor's cache
+GPU_CHUNK_ENTRIES = 1 << 25
 
 P = ParamSpec("P")
 
@@ -18,8 +18,8 @@ P = ParamSpec("P")
 def in_chunks(rule: Callable[[Tensor, slice], Tensor], values: Tensor) -> Tensor:
     """Apply `rule(chunk, its rows)` to (rows, labels) chunks, and give the result the shape of `values`."""
     rows = values.detach().reshape(-1, values.shape[-1])
-    cells = CHUNK_CELLS if rows.device.type == "cpu" else GPU_CHUNK_CELLS
-    step = max(cells // rows.shape[1], torch.get_num_threads())
+    entries = CHUNK_ENTRIES if rows.device.type == "cpu" else GPU_CHUNK_ENTRIES
+    step = max(entries // rows.shape[1], torch.get_num_threads())
     parts = [slice(start, start + step) for start in range(0, max(len(rows), 1), step)]
     return torch.cat([rule(rows[part], part) for part in parts]).reshape(values.shape)
 

@@ -85,11 +85,11 @@ def best_set_of(
 def _within_budget(gains: Tensor, hierarchy: Hierarchy, budget: int, time_limit: float) -> tuple[Tensor, list[int]]:
     status = np.zeros(len(gains), np.int64)
     work = int(min(SEARCH_WORK, time_limit * 5e8))
-    pred = kernels.run(kernels.budget_rows, gains, hierarchy, budget, limits.KNAPSACK_CELLS, work, per_row=status)
+    pred = kernels.run(kernels.budget_rows, gains, hierarchy, budget, limits.KNAPSACK_ENTRIES, work, per_row=status)
     if (status == kernels.TOO_LARGE).any():
         raise InputError(
             f"max_labels ({budget:,}) times the number of labels worth predicting in one row "
-            f"is above the limit of {limits.KNAPSACK_CELLS:,}; rule='cssa' has no such limit"
+            f"is above the limit of {limits.KNAPSACK_ENTRIES:,}; rule='cssa' has no such limit"
         )
 
     unproved = []

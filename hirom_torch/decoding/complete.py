@@ -9,21 +9,21 @@ from ..hierarchy.passes import LabelGraph, by_label
 
 def can_end_at(hierarchy: Hierarchy) -> Tensor:
     mask = hierarchy.leaves
-    mask[[hierarchy.index(name) for name in hierarchy.row_endings if name]] = True
+    mask[[hierarchy.index(name) for name in hierarchy.row_terminals if name]] = True
     return mask
 
 
 def best_complete(gains: Tensor, graph: LabelGraph, can_end: Tensor, can_be_empty: bool) -> Tensor:
-    """Exact on a tree, and for one path a row. Otherwise each ending goes by its own gain, with its ancestors."""
+    """Exact on a tree, and for one path a row. Otherwise each terminal goes by its own gain, with its ancestors."""
     if graph.is_exclusive:
         pred = torch.zeros_like(gains, dtype=torch.bool)
     else:
         pred = _best_subtree(gains, graph, can_end) if graph.is_tree else graph.fill((gains > 0) & can_end)
 
     # Where nothing gains and an answer is needed, the path of least loss stands in.
-    best_gain, best_ending = graph.accumulate(gains, torch.add).masked_fill(~can_end, -torch.inf).max(1, keepdim=True)
+    best_gain, best_terminal = graph.accumulate(gains, torch.add).masked_fill(~can_end, -torch.inf).max(1, keepdim=True)
     takes_path = ~pred.any(1, keepdim=True) & ((best_gain > 0) | (not can_be_empty))
-    return pred | graph.fill(torch.zeros_like(pred).scatter_(1, best_ending, takes_path))
+    return pred | graph.fill(torch.zeros_like(pred).scatter_(1, best_terminal, takes_path))
 
 
 def _best_subtree(gains: Tensor, graph: LabelGraph, can_end: Tensor) -> Tensor:

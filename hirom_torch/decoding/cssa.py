@@ -77,15 +77,15 @@ def select_prefix(scores: Tensor, hierarchy: Hierarchy, sizes: Tensor, best_pref
         return pred.to(scores.device)
 
     order, values = isotonic_order(scores, graph_of(hierarchy, scores.device))
-    places = torch.arange(len(hierarchy), device=scores.device)
+    indices = torch.arange(len(hierarchy), device=scores.device)
     sizes = sizes.to(scores.device)[:, None]
     if best_prefix:
         # Groups of positive value are worth having whole. Only a budget can make a cut one the best.
         whole = (values > 0).sum(1, keepdim=True)
-        sums = (scores.gather(1, order).to(values.dtype) * (places < sizes)).cumsum(1)
+        sums = (scores.gather(1, order).to(values.dtype) * (indices < sizes)).cumsum(1)
         best = torch.nn.functional.pad(sums, (1, 0)).argmax(1, keepdim=True)
         sizes = torch.where(whole <= sizes, whole, best.minimum(sizes))
-    return torch.zeros_like(order, dtype=torch.bool).scatter_(1, order, places < sizes)
+    return torch.zeros_like(order, dtype=torch.bool).scatter_(1, order, indices < sizes)
 
 
 def _in_tensor_operations(scores: Tensor, hierarchy: Hierarchy) -> bool:

@@ -32,7 +32,7 @@ def _for_one_path(probs: Tensor, hierarchy: Hierarchy, most: int) -> Tensor:
     """The truth is one of as many sets as there are labels, so the expectation is a sum over those."""
     graph = graph_of(hierarchy, probs.device)
     marginals = graph.marginals(probs)
-    endings = graph.endings(marginals).clamp(min=0)
+    terminals = graph.terminals(marginals).clamp(min=0)
     true_sizes = graph.accumulate(probs.new_ones(len(hierarchy)), torch.add)
     mean_size = marginals.sum(1, keepdim=True)
 
@@ -43,7 +43,7 @@ def _for_one_path(probs: Tensor, hierarchy: Hierarchy, most: int) -> Tensor:
             break
 
         # No label is worth more than its parents, and a stable sort puts them first among equals.
-        worth = graph.accumulate(graph.sum_below(2 * endings / (true_sizes + size)), torch.minimum)
+        worth = graph.accumulate(graph.sum_below(2 * terminals / (true_sizes + size)), torch.minimum)
         ranked, order = worth.sort(dim=1, descending=True, stable=True)
         score = ranked[:, :size].sum(1, keepdim=True)
 

@@ -22,13 +22,13 @@ Labels = Iterable[str] | str | None
 
 
 class Predictions:
-    """Tensors of shape (rows, places), on the CPU. Give `probs` or `marginals`; whatever is left out follows.
+    """Tensors of shape (rows, slots), on the CPU. Give `probs` or `marginals`; whatever is left out follows.
 
     Attributes:
         probs: Conditional probabilities of all labels. They may be on any device, where the work is then done.
-        marginals: The probability of the label in each place.
+        marginals: The probability of the label in each slot.
         specific: The probability that it is one of the row's most specific labels; negative where it is not known.
-        columns: The label in each place, in the hierarchy's order, and -1 in unused places. None for all labels.
+        columns: The label in each slot, in the hierarchy's order, and -1 in unused slots. None for all labels.
         familiarity: Of each row, if it was asked for and the model has it.
     """
 
@@ -57,7 +57,7 @@ class Predictions:
         return graph_of(self.hierarchy, self.probs.device).specific(self.marginals.to(self.probs.device)).cpu()
 
     def decode(self, **decoding: Any) -> Tensor:
-        """Which places `model.decode` would choose."""
+        """Which slots `model.decode` would choose."""
         if "probs" not in self.tensors and goes_by_threshold(self.hierarchy, **decoding):
             return self._above(1 / (1 + decoding["miss_cost"]), decoding["rule"])
 
@@ -74,14 +74,14 @@ class Predictions:
         return graph_of(self.hierarchy, pred.device).fill(inside)
 
     def dense(self) -> "Predictions":
-        """With a place for every label. Those that had none get probability 0."""
+        """With a slot for every label. Those that had none get probability 0."""
         if self.columns is None:
             return self
 
         labels = len(self.hierarchy)
-        places = self.columns % (labels + 1)
+        indices = self.columns % (labels + 1)
         marginals, specific = (
-            own.new_zeros(len(self), labels + 1).scatter_(1, places, own)[:, :-1]
+            own.new_zeros(len(self), labels + 1).scatter_(1, indices, own)[:, :-1]
             for own in (self.marginals, self.specific)
         )
         return Predictions(self.hierarchy, marginals=marginals, specific=specific)
@@ -104,66 +104,66 @@ class Predictions:
                 self.hierarchy, **self.tensors | {"specific": self.specific.where(self.specific > 0, tail)}
             )
 
-        is_listed = self._are_listed(np.arange(len(labels))[:, None], labels.numpy())
-        is_new = (labels >= 0) & torch.from_numpy(~is_listed)
-        return self._with_places(torch.where(is_new, labels, -1), torch.where(is_new, probabilities, UNRANKED))
+        is_candidate = self._are_candidates(np.arange(len(labels))[:, None], labels.numpy())
+        is_new = (labels >= 0) & torch.from_numpy(~is_candidate)
+        return self._with_candidates(torch.where(is_new, labels, -1), torch.where(is_new, probabilities, UNRANKED))
 
     def including(self, sets: scipy.sparse.csr_array) -> "Predictions":
-        """With a place for every label of `sets`. Those that had none get probability 0."""
+        """With a slot for every label of `sets`. Those that had none get probability 0."""
         if self.columns is None:
             return self
 
         rows, labels = sets.nonzero()
-        is_new = ~self._are_listed(rows, labels)
+        is_new = ~self._are_candidates(rows, labels)
         rows = rows[is_new]
 
-        places = np.arange(len(rows)) - np.searchsorted(rows, rows)
-        added = torch.full((sets.shape[0], int(places.max(initial=-1)) + 1), -1)
-        added.numpy()[rows, places] = labels[is_new]
-        return self._with_places(added, torch.full(added.shape, UNRANKED))
+        indices = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        added = torch.full((sets.shape[0], int(indices.max(initial=-1)) + 1), -1)
+        added.numpy()[rows, indices] = labels[is_new]
+        return self._with_candidates(added, torch.full(added.shape, UNRANKED))
 
-    def in_places(self, per_label: Tensor) -> Tensor:
+    def at_candidates(self, per_label: Tensor) -> Tensor:
         return per_label if self.columns is None else per_label[self.columns]
 
-    def sets_in_places(self, sets: scipy.sparse.csr_array) -> Tensor:
+    def sets_at_candidates(self, sets: scipy.sparse.csr_array) -> Tensor:
         return sets_at(sets, self.columns)
 
     def as_sets(self, pred: Tensor) -> scipy.sparse.csr_array:
-        """The inverse of `sets_in_places`."""
-        rows, places = np.nonzero(pred.numpy())
-        labels = places if self.columns is None else self.columns.numpy()[rows, places]
+        """The inverse of `sets_at_candidates`."""
+        rows, indices = np.nonzero(pred.numpy())
+        labels = indices if self.columns is None else self.columns.numpy()[rows, indices]
         return scipy.sparse.csr_array((np.ones(len(rows), bool), (rows, labels)), (len(pred), len(self.hierarchy)))
 
     def at(self, values: Tensor, labels: Tensor) -> Tensor:
-        """From values in these places, those of some `labels` for each row. One that has no place, as -1, gets 0."""
+        """From values in these slots, those of some `labels` for each row. One that has no slot, as -1, gets 0."""
         if self.columns is None:
             return values.gather(1, labels.clamp(min=0)) * (labels >= 0)
 
-        is_there, places = (self.columns[:, None] == labels[..., None]).max(2)
-        return values.gather(1, places) * (is_there & (labels >= 0))
+        is_there, indices = (self.columns[:, None] == labels[..., None]).max(2)
+        return values.gather(1, indices) * (is_there & (labels >= 0))
 
     def first(self) -> Tensor:
         """Each row's likeliest most specific label, of shape (rows, 1)."""
-        places = self.specific.argmax(1, keepdim=True)
-        return places if self.columns is None else self.columns.gather(1, places)
+        indices = self.specific.argmax(1, keepdim=True)
+        return indices if self.columns is None else self.columns.gather(1, indices)
 
     def chosen(self, pred: Tensor, most_specific: bool = True) -> list[list[tuple[int, float]]]:
         """Each row's labels in the hierarchy's order, with their marginals."""
-        rows, places = np.array(np.nonzero(pred.numpy()))  # one layout, or the kernel would be compiled twice
-        labels = places if self.columns is None else self.columns.numpy()[rows, places]
+        rows, indices = np.array(np.nonzero(pred.numpy()))  # one layout, or the kernel would be compiled twice
+        labels = indices if self.columns is None else self.columns.numpy()[rows, indices]
         structure = self.hierarchy.structure
         kept = _have_no_child(rows, labels, structure.parent_start, structure.parents) if most_specific else slice(None)
 
         found: list[list[tuple[int, float]]] = [[] for _ in range(len(pred))]
-        marginals = self.marginals.numpy()[rows, places]
+        marginals = self.marginals.numpy()[rows, indices]
         for row, label, marginal in zip(*(values[kept].tolist() for values in (rows, labels, marginals))):
             found[row].append((label, marginal))
         return found
 
     def ranked(self, k: int) -> list[list[tuple[int, float]]]:
         """Each row's `k` likeliest most specific labels, with that probability."""
-        values, places = self.specific.topk(min(k, self.specific.shape[1]))
-        labels = places if self.columns is None else self.columns.gather(1, places)
+        values, indices = self.specific.topk(min(k, self.specific.shape[1]))
+        labels = indices if self.columns is None else self.columns.gather(1, indices)
         return [[pair for pair in zip(*row) if pair[1] >= 0] for row in zip(labels.tolist(), values.tolist())]
 
     def _above(self, threshold: float, rule: str) -> Tensor:
@@ -179,14 +179,14 @@ class Predictions:
         keep_one_path(pred, columns, marginals, *tree, threshold, ROUNDING)
         return torch.from_numpy(pred)
 
-    def _with_places(self, added: Tensor, specific: Tensor) -> "Predictions":
+    def _with_candidates(self, added: Tensor, specific: Tensor) -> "Predictions":
         more = {"columns": added, "marginals": torch.zeros(added.shape), "specific": specific}
         return Predictions(self.hierarchy, **{name: torch.cat([self.tensors[name], more[name]], 1) for name in more})
 
-    def _are_listed(self, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    def _are_candidates(self, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
         width = len(self.hierarchy) + 1
-        listed = np.arange(len(self))[:, None] * width + self.tensors["columns"].numpy()
-        return np.isin(rows.astype(np.int64) * width + labels, listed)
+        candidates = np.arange(len(self))[:, None] * width + self.tensors["columns"].numpy()
+        return np.isin(rows.astype(np.int64) * width + labels, candidates)
 
 
 def goes_by_threshold(hierarchy: Hierarchy, miss_cost: Any, rule: str, time_limit: Any = None, **options: Any) -> bool:
@@ -212,10 +212,10 @@ def _have_no_child(rows: np.ndarray, labels: np.ndarray, parent_start: np.ndarra
     """For closed sets of labels, in the order of their rows, and within a row in the hierarchy's."""
     is_last = np.ones(len(labels), np.bool_)
     first = 0
-    for place, label in enumerate(labels):
-        first = first if rows[place] == rows[first] else place
+    for index, label in enumerate(labels):
+        first = first if rows[index] == rows[first] else index
         for edge in range(parent_start[label], parent_start[label + 1]):
-            is_last[position_among(labels, first, place, parents[edge])] = False
+            is_last[position_among(labels, first, index, parents[edge])] = False
 
     return is_last
 
@@ -244,8 +244,8 @@ class Branches:
 
         # Where the model rules out every ending inside, all of them are equally likely.
         leaves = graph.most_specific(inside)
-        endings = specific.to(probs.device) * inside + 1e-30 * leaves
-        return graph.conditionals(graph.sum_below(endings / endings.sum(-1, keepdim=True)))
+        terminals = specific.to(probs.device) * inside + 1e-30 * leaves
+        return graph.conditionals(graph.sum_below(terminals / terminals.sum(-1, keepdim=True)))
 
     def _below(self, labels: Iterable[str] | str, option: str) -> Tensor:
         named = torch.zeros(len(self.hierarchy), dtype=torch.bool)

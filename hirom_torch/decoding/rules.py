@@ -159,7 +159,7 @@ def _apply_rule(
             return select_prefix(chunk, hierarchy, sizes, best_prefix=False)
         if rule == "complete":
             can_end = can_end_at(hierarchy).to(chunk.device)
-            pred = best_complete(gains(chunk), graph, can_end, "" in hierarchy.row_endings)
+            pred = best_complete(gains(chunk), graph, can_end, "" in hierarchy.row_terminals)
             return (
                 pred if most == len(hierarchy) else graph.fill(_keep_most_probable(pred, chunk, graph, most) & can_end)
             )

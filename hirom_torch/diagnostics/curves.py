@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._util.progress import progress
-from ..evaluation.scoring import ScoredBatch
+from ..evaluation.scoring import PredictedBatch
 from ..hierarchy import Hierarchy
 from ..hierarchy.label_text import distinct_titles
 from ..hierarchy.passes import graph_of
@@ -25,7 +25,7 @@ Outcomes = dict[tuple[str, float], Tensor]
 
 
 def count_by_rule(
-    batches: Sequence[ScoredBatch], hierarchy: Hierarchy, miss_costs: Sequence[float], own_rule: str
+    batches: Sequence[PredictedBatch], hierarchy: Hierarchy, miss_costs: Sequence[float], own_rule: str
 ) -> Outcomes:
     """Beside the model's own rule, those that Bi and Kwok compare, and `leaf` if every row has one path."""
     rules = ["hirom", own_rule]
@@ -65,7 +65,7 @@ def label_leaves(counts: Tensor, miss_cost: float, rows: np.ndarray) -> tuple[di
     return purity(cleared, misses, (cleared + false_alarms).sum()), leaves[cleared + misses > 0]
 
 
-def reliability(batches: Iterable[ScoredBatch]) -> pd.DataFrame:
+def reliability(batches: Iterable[PredictedBatch]) -> pd.DataFrame:
     """For bins of marginals, finer near zero where most lie: the mean marginal and the observed rate."""
     sums = np.zeros((3, len(RELIABILITY_EDGES) - 1))
     for predictions, marginals, target, known in batches:
@@ -78,8 +78,8 @@ def reliability(batches: Iterable[ScoredBatch]) -> pd.DataFrame:
         values = marginals.numpy().ravel()
         bins = np.searchsorted(RELIABILITY_EDGES, values, side="right") - 1
         sums += [np.bincount(bins, weights, sums.shape[1]) for weights in (None, values, target.numpy().ravel())]
-    cells, expected, actual = sums[:, sums[0] > 0]
-    return pd.DataFrame({"cells": cells.astype(int), "predicted": expected / cells, "observed": actual / cells})
+    entries, expected, actual = sums[:, sums[0] > 0]
+    return pd.DataFrame({"cells": entries.astype(int), "predicted": expected / entries, "observed": actual / entries})
 
 
 def by_label(counts: Tensor, hierarchy: Hierarchy, miss_cost: float, rows: int) -> pd.DataFrame:

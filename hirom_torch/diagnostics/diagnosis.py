@@ -14,7 +14,7 @@ from ..decoding import default_rule
 from ..decoding.acceptance import CONFIDENCE, Acceptance, Answers, choose_acceptance, least_rows
 from ..errors import InputError, InputWarning
 from ..evaluation.baseline import blind_prediction
-from ..evaluation.scoring import Labelled, Scored, ScoredBatch, one_of_each_group, without_seen
+from ..evaluation.scoring import Labelled, PredictedBatch, PredictedRows, one_of_each_group, without_seen
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import count_labels
 from ..metrics import miss_costs as from_goal
@@ -25,7 +25,7 @@ from .reports.figures import purity_plot
 from .reports.page import Picture
 
 MISS_COSTS = (0.1, 0.2, 0.5, 1, 2, 3, 5, 10, 20, 50, 100)
-SAMPLED_CELLS = 1 << 25  # goals use every row; the tables use a random sample of this many cells
+SAMPLED_ENTRIES = 1 << 25  # goals use every row; the tables use a random sample of this many cells
 LISTED_ROWS = 20_000
 DRAWN_LEAVES = 120
 USUAL_PRECISION = 0.95
@@ -170,7 +170,7 @@ def diagnose(
     highest = float(max([*miss_costs, 1 if precision is None else model.miss_cost]))
     rows, seen_rows = without_seen(model, rows)
     is_by_label = bool(model.label_miss_costs) and precision is not None  # the guarantee is for the model's own answers
-    scored = Scored(
+    scored = PredictedRows(
         model,
         rows,
         with_familiarity=True,
@@ -188,7 +188,7 @@ def diagnose(
         )
 
     asked_for = [_row_with_id(str(row_id), scored) for row_id in examples or []]
-    if model.provenance.fitted_on and model.provenance.has_seen(scored.feed.fingerprint()):
+    if model.provenance.fitted_on and model.provenance.has_seen(scored.labelled.fingerprint()):
         raise InputError("the model saw these rows, so they would flatter it; give rows that fit never saw")
 
     goal, chosen, rule = _recommend(scored, independent, mean_labels, miss_rate, precision)
@@ -205,7 +205,7 @@ def diagnose(
 
     grid = sorted({chosen, *(float(cost) for cost in miss_costs if abs(cost / chosen - 1) > 0.05)})
 
-    most_rows = LISTED_ROWS if scored.predictor.lists_labels else max(1, SAMPLED_CELLS // len(hierarchy))
+    most_rows = LISTED_ROWS if scored.predictor.has_candidates else max(1, SAMPLED_ENTRIES // len(hierarchy))
     picks = np.sort(np.random.default_rng(0).permutation(len(scored))[:most_rows])
     sample = scored.take(picks)
     counts = count_labels(scored.target[picks], hierarchy, model.unknown_below)
@@ -235,7 +235,7 @@ def diagnose(
         examples=_examples(scored, drawn, chosen, rule),
         rows=len(picks),
         all_rows=len(scored),
-        unknown_labels=len(scored.feed.unknown),
+        unknown_labels=len(scored.labelled.unknown),
         rule=rule,
         acceptance=acceptance,
         coverage=mistakes.coverage(judged),
@@ -249,14 +249,18 @@ def diagnose(
     )
 
 
-def _row_with_id(row_id: str, scored: Scored) -> int:
+def _row_with_id(row_id: str, scored: PredictedRows) -> int:
     if row_id not in scored.ids:
         raise InputError(f"no row has the id {row_id!r}")
     return scored.ids.index(row_id)
 
 
 def _recommend(
-    scored: Scored, independent: np.ndarray, mean_labels: float | None, miss_rate: float | None, precision: float | None
+    scored: PredictedRows,
+    independent: np.ndarray,
+    mean_labels: float | None,
+    miss_rate: float | None,
+    precision: float | None,
 ) -> tuple[Goal, float, str]:
     """The goal, its miss cost and its rule."""
     model = scored.model
@@ -275,13 +279,15 @@ def _recommend(
     return ("best_f1", None), from_goal.miss_cost_for_f1(scored.marginals), usual_rule
 
 
-def _telling_rows(model: HierarchicalClassifier, sample: list[ScoredBatch], miss_cost: float, rule: str) -> list[int]:
-    """The places in the sample of a good, a typical and a bad row."""
+def _telling_rows(
+    model: HierarchicalClassifier, sample: list[PredictedBatch], miss_cost: float, rule: str
+) -> list[int]:
+    """The indices in the sample of a good, a typical and a bad row."""
     losses = []
     for batch in sample:
         pred = batch.decode(miss_cost=miss_cost, rule=rule)
         mistakes = miss_cost * (batch.target & ~pred) + (pred & ~batch.target)
-        losses.append((mistakes * batch.predictions.in_places(model.hierarchy.costs)).sum(1))
+        losses.append((mistakes * batch.predictions.at_candidates(model.hierarchy.costs)).sum(1))
 
     order = torch.cat(losses).argsort(stable=True)
     has_labels = torch.cat([batch.target.any(1) for batch in sample])
@@ -290,7 +296,7 @@ def _telling_rows(model: HierarchicalClassifier, sample: list[ScoredBatch], miss
     return list(dict.fromkeys(int(order[int(share * len(order))]) for share in (0.1, 0.5, 0.95)))
 
 
-def _examples(scored: Scored, rows: list[int], miss_cost: float, rule: str) -> dict[str, pd.DataFrame]:
+def _examples(scored: PredictedRows, rows: list[int], miss_cost: float, rule: str) -> dict[str, pd.DataFrame]:
     in_order = np.unique(rows)
     batches = scored.take(in_order)
     tables = dict(
@@ -302,10 +308,10 @@ def _examples(scored: Scored, rows: list[int], miss_cost: float, rule: str) -> d
 
 
 def _row_tables(
-    model: HierarchicalClassifier, batch: ScoredBatch, miss_cost: float, rule: str
+    model: HierarchicalClassifier, batch: PredictedBatch, miss_cost: float, rule: str
 ) -> Iterator[pd.DataFrame]:
     preds = batch.decode(miss_cost=miss_cost, rule=rule)
-    labels = batch.predictions.in_places(torch.arange(len(model.hierarchy))).expand_as(preds)
+    labels = batch.predictions.at_candidates(torch.arange(len(model.hierarchy))).expand_as(preds)
     for own_labels, marginals, pred, truth in zip(labels, batch.marginals, preds, batch.target):
         shown = sorted((pred | truth).nonzero()[:, 0].tolist(), key=own_labels.tolist().__getitem__)
         outcomes = ["hit" if pred[i] and truth[i] else "miss" if truth[i] else "false alarm" for i in shown]

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..data.images import thumbnails
 from ..data.rows import Rows, excerpts, take
 from ..decoding.acceptance import Answers
-from ..evaluation.scoring import Scored
+from ..evaluation.scoring import PredictedRows
 from ..familiarity import UNFAMILIAR
 from ..hierarchy.counts import most_specific
 from ..hierarchy.label_text import distinct_titles
@@ -28,7 +28,7 @@ SHOWN_IMAGES = 4
 PAIRED_LABELS = 5  # of one row's misses, and of its false alarms
 
 
-class Judged(NamedTuple):
+class CheckedAnswers(NamedTuple):
     """For all rows: `is_right` judges the whole answer, and `is_true` each label of its lineage."""
 
     answers: Answers
@@ -37,13 +37,13 @@ class Judged(NamedTuple):
     is_true: Tensor
 
 
-def judge(scored: Scored, miss_cost: float | Tensor, rule: str) -> Judged:
+def judge(scored: PredictedRows, miss_cost: float | Tensor, rule: str) -> CheckedAnswers:
     hierarchy = scored.model.hierarchy
     parts = []
     chosen: list[list[int]] = []
     for predictions, _, target, known in scored:
         pred = predictions.decode(miss_cost=miss_cost, rule=rule)
-        sureness, lineage, marginals = Answers.of(predictions, pred)
+        confidence, lineage, marginals = Answers.of(predictions, pred)
         pred = pred if known is None else pred & known
         chosen += ([label for label, _ in row] for row in predictions.chosen(pred))
 
@@ -53,26 +53,26 @@ def judge(scored: Scored, miss_cost: float | Tensor, rule: str) -> Judged:
             F.pad(marginals, padding),
             F.pad(predictions.at(target, lineage), padding),
         )
-        parts.append((sureness, *padded, (pred == target).all(1)))
+        parts.append((confidence, *padded, (pred == target).all(1)))
 
-    sureness, lineage, marginals, is_true, is_right = map(torch.cat, zip(*parts))
-    is_right &= torch.from_numpy(scored.feed.unknown_per_row == 0)
+    confidence, lineage, marginals, is_true, is_right = map(torch.cat, zip(*parts))
+    is_right &= torch.from_numpy(scored.labelled.unknown_per_row == 0)
 
-    answers = Answers(sureness, lineage, marginals)
+    answers = Answers(confidence, lineage, marginals)
     if scored.familiarity is not None:
         answers = answers.only(scored.familiarity >= UNFAMILIAR)
-    return Judged(answers, hierarchy.close(chosen), is_right, is_true)
+    return CheckedAnswers(answers, hierarchy.close(chosen), is_right, is_true)
 
 
-def coverage(judged: Judged) -> pd.DataFrame:
+def coverage(judged: CheckedAnswers) -> pd.DataFrame:
     """How often the surest rows are wholly right, for each hundredth of the rows."""
-    order = judged.answers.sureness.argsort(descending=True, stable=True)
+    order = judged.answers.confidence.argsort(descending=True, stable=True)
     right_so_far = judged.is_right[order].cumsum(0).numpy()
     counts = np.unique(np.ceil(np.linspace(0.01, 1, 100) * len(order)).astype(int))
     return pd.DataFrame({"share": counts / len(order), "precision": right_so_far[counts - 1] / counts})
 
 
-def weakest_branches(scored: Scored, judged: Judged) -> pd.DataFrame:
+def weakest_branches(scored: PredictedRows, judged: CheckedAnswers) -> pd.DataFrame:
     """At the highest level that has several."""
     hierarchy = scored.model.hierarchy
     rows = np.bincount(scored.target.indices, minlength=len(hierarchy))
@@ -91,7 +91,7 @@ def weakest_branches(scored: Scored, judged: Judged) -> pd.DataFrame:
     return table.iloc[order[(right < rows)[order]][:LISTED]].reset_index(drop=True)
 
 
-def confusions(scored: Scored, judged: Judged) -> pd.DataFrame:
+def confusions(scored: PredictedRows, judged: CheckedAnswers) -> pd.DataFrame:
     """Pairs of a most specific true label that was missed and one that was given in the same row, with examples."""
     titles = distinct_titles(scored.model.hierarchy)
     listed = [
@@ -101,9 +101,9 @@ def confusions(scored: Scored, judged: Judged) -> pd.DataFrame:
     return pd.DataFrame(listed, columns=["true label", "taken for", "rows", "examples"])
 
 
-def pictures(scored: Scored, judged: Judged) -> dict[str, list[Picture]]:
+def pictures(scored: PredictedRows, judged: CheckedAnswers) -> dict[str, list[Picture]]:
     """Each confused pair is shown by rows that were mistaken, and by rows that do have the label they were given."""
-    source = scored.feed.source
+    source = scored.labelled.source
     if not isinstance(source, Rows) or not kind_of(source.schema).reads_images(source.schema):
         return {}
 
@@ -122,7 +122,7 @@ def pictures(scored: Scored, judged: Judged) -> dict[str, list[Picture]]:
     return {"confusions": [picture for picture in pairs if picture.thumbnails], "least_familiar": strange}
 
 
-def _confused_pairs(scored: Scored, judged: Judged) -> list[tuple[tuple[int, int], list[int]]]:
+def _confused_pairs(scored: PredictedRows, judged: CheckedAnswers) -> list[tuple[tuple[int, int], list[int]]]:
     """The commonest, each with its rows."""
     hierarchy = scored.model.hierarchy
     missed = most_specific(scored.target, hierarchy) > judged.pred
@@ -136,12 +136,12 @@ def _confused_pairs(scored: Scored, judged: Judged) -> list[tuple[tuple[int, int
     return sorted(rows_of.items(), key=lambda pair: -len(pair[1]))[:LISTED]
 
 
-def needing_rows(scored: Scored, judged: Judged) -> pd.DataFrame:
+def needing_rows(scored: PredictedRows, judged: CheckedAnswers) -> pd.DataFrame:
     """Labels with few training rows, by how often they were missed."""
     hierarchy = scored.model.hierarchy
-    endings = most_specific(scored.target, hierarchy)
+    terminals = most_specific(scored.target, hierarchy)
     rows, missed = (
-        np.bincount(sets.nonzero()[1], minlength=len(hierarchy)) for sets in (endings, endings > judged.pred)
+        np.bincount(sets.nonzero()[1], minlength=len(hierarchy)) for sets in (terminals, terminals > judged.pred)
     )
     trained = scored.model.label_counts[0].cpu().numpy()
 
@@ -151,7 +151,7 @@ def needing_rows(scored: Scored, judged: Judged) -> pd.DataFrame:
     return table.sort_values(["missed", "training rows"], ascending=[False, True], ignore_index=True).head(LISTED)
 
 
-def by_familiarity(scored: Scored, judged: Judged) -> pd.DataFrame:
+def by_familiarity(scored: PredictedRows, judged: CheckedAnswers) -> pd.DataFrame:
     """How the familiar rows fare, the unfamiliar ones, and those with a label that had no training row."""
     if scored.familiarity is None:
         return pd.DataFrame()
@@ -161,7 +161,7 @@ def by_familiarity(scored: Scored, judged: Judged) -> pd.DataFrame:
     kinds = {
         "familiar": scored.familiarity >= UNFAMILIAR,
         "unfamiliar": scored.familiarity < UNFAMILIAR,
-        "with a label that had no rows": (scored.target @ has_no_rows) | (scored.feed.unknown_per_row > 0),
+        "with a label that had no rows": (scored.target @ has_no_rows) | (scored.labelled.unknown_per_row > 0),
     }
     columns = {
         "unfamiliar": kinds["unfamiliar"],
@@ -176,7 +176,7 @@ def by_familiarity(scored: Scored, judged: Judged) -> pd.DataFrame:
     )
 
 
-def least_familiar(scored: Scored, judged: Judged) -> pd.DataFrame:
+def least_familiar(scored: PredictedRows, judged: CheckedAnswers) -> pd.DataFrame:
     hierarchy = scored.model.hierarchy
     rows = _least_familiar_rows(scored)
     if scored.familiarity is None or not len(rows):
@@ -185,15 +185,15 @@ def least_familiar(scored: Scored, judged: Judged) -> pd.DataFrame:
     shown = distinct_titles(hierarchy)
 
     def titles(sets: scipy.sparse.csr_array) -> list[str]:
-        endings = _per_row(most_specific(sets[rows], hierarchy))
-        return [", ".join(shown[label] for label in labels[:PAIRED_LABELS]) for labels in endings]
+        terminals = _per_row(most_specific(sets[rows], hierarchy))
+        return [", ".join(shown[label] for label in labels[:PAIRED_LABELS]) for labels in terminals]
 
     examples = [row_captions(scored, [row]) for row in rows.tolist()]
     columns = {"familiarity": scored.familiarity[rows], "true labels": titles(scored.target)}
     return pd.DataFrame({"row": examples, **columns, "answer": titles(judged.pred)})
 
 
-def _least_familiar_rows(scored: Scored) -> np.ndarray:
+def _least_familiar_rows(scored: PredictedRows) -> np.ndarray:
     if scored.familiarity is None:
         return np.zeros(0, int)
 
@@ -205,7 +205,7 @@ def _per_row(sets: scipy.sparse.csr_array) -> list[list[int]]:
     return [labels.tolist() for labels in np.split(sets.indices, sets.indptr[1:-1])]
 
 
-def row_captions(scored: Scored, rows: list[int]) -> str:
-    source = scored.feed.source
+def row_captions(scored: PredictedRows, rows: list[int]) -> str:
+    source = scored.labelled.source
     texts = excerpts(take(source.inputs, np.array(rows))) if isinstance(source, Rows) else [""] * len(rows)
     return "\n".join(f"Row {scored.ids[row]}" + (f": {text}" if text else "") for row, text in zip(rows, texts))

@@ -93,8 +93,8 @@ class HierarchicalEstimator(BaseEstimator, ABC):
 
 def labels_only(y: Any) -> Rows:
     labels = label_lists(y)
-    places = [f"row {row}" for row in range(len(labels))]
-    return Rows(Schema("table"), None, list(labels), places, places)
+    locations = [f"row {row}" for row in range(len(labels))]
+    return Rows(Schema("table"), None, list(labels), locations, locations)
 
 
 def hmc_scorer(miss_cost: float | str = 1.0, **options: Any) -> Callable[[Any, Any, Any], float]:

@@ -10,9 +10,9 @@ from ..decoding import decode_marginals
 from ..decoding.single_path import never_empty
 from ..functional import marginals as marginals_of
 from ..hierarchy.passes import graph_of
-from ..inference.predictor import BATCH_CELLS
+from ..inference.predictor import BATCH_ENTRIES
 from ..model import HierarchicalClassifier
-from .scoring import Scored
+from .scoring import PredictedRows
 
 
 def blind_prediction(model: HierarchicalClassifier, rule: str = "hirom", **options: Any) -> tuple[Tensor, Tensor]:
@@ -38,15 +38,15 @@ def blind_ranking_of(model: HierarchicalClassifier) -> Tensor:
     return positives.index_add(0, graph.edge_parent, -positives[graph.edge_child]).clamp(min=0)
 
 
-def known_and_exact(pred: Tensor, scored: Scored, weights: np.ndarray) -> tuple[Tensor, float]:
+def known_and_exact(pred: Tensor, scored: PredictedRows, weights: np.ndarray) -> tuple[Tensor, float]:
     """The weight of the rows in which each label is known, and of those for which `pred` is wholly right."""
-    unknown = scored.feed.unknown_cells
+    unknown = scored.labelled.unknown_entries
     if not scored.model.unknown_below and unknown is None:
         agreement = scored.target @ np.where(pred.numpy(), 1, -1)
         return torch.full(pred.shape, weights.sum(), dtype=torch.float64), weights @ (agreement == int(pred.sum()))
 
     graph = graph_of(scored.model.hierarchy, torch.device("cpu"))
-    size = max(1, BATCH_CELLS // len(pred))
+    size = max(1, BATCH_ENTRIES // len(pred))
     known_weight = np.zeros(len(pred))
     exact_weight = 0.0
     for start in range(0, len(scored), size):

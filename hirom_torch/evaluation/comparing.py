@@ -23,7 +23,7 @@ from ..model import HierarchicalClassifier, require_model
 from ..storage import MANIFEST, load
 from .intervals import paired_intervals
 from .row_scores import RowScores
-from .scoring import Scored, unseen_by
+from .scoring import PredictedRows, unseen_by
 
 Models = HierarchicalClassifier | str | os.PathLike | Sequence[HierarchicalClassifier | str | os.PathLike]
 SECOND_LOOK = 1.3  # times the interval's width, which makes it one of 99%
@@ -105,7 +105,7 @@ def comparison(
     for model, rows in zip(models, sources):
         own_price = price if by_name is None else {name: by_name[name] for name in common.names}
         decoding: dict[str, Any] = {"miss_cost": model.resolve_miss_cost(own_price), "rule": rule or model.rule}
-        scores.append(RowScores(Scored(model, rows, **decoding), decoding, common, own_price, have_same_labels))
+        scores.append(RowScores(PredictedRows(model, rows, **decoding), decoding, common, own_price, have_same_labels))
 
     rows = sources[0]
     groups = named_groups(rows.groups if isinstance(rows, Rows) else None, len(scores[0].weights))

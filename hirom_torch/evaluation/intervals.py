@@ -11,7 +11,7 @@ import pandas as pd
 from ..errors import InputError
 
 DRAWS = 500
-DRAWN_CELLS = 1 << 22  # at a time
+DRAWN_ENTRIES = 1 << 22  # at a time
 CONFIDENCE = 0.95
 
 
@@ -52,7 +52,7 @@ def paired_intervals(
 
 def _draws(weights: np.ndarray, group_of: np.ndarray, groups: int) -> Iterator[np.ndarray]:
     rng = np.random.default_rng(0)
-    size = max(1, DRAWN_CELLS // len(weights))
+    size = max(1, DRAWN_ENTRIES // len(weights))
     for done in range(0, DRAWS, size):
         times = rng.multinomial(groups, np.full(groups, 1 / groups), min(size, DRAWS - done))
         yield times[:, group_of] * weights

@@ -15,7 +15,7 @@ from ..metrics.cafa import go_roots
 from ..metrics.curves import PrecisionCurve
 from ..metrics.functions import kept_labels
 from .scores import CPU, rankable, with_weights
-from .scoring import Scored, ScoredBatch
+from .scoring import PredictedBatch, PredictedRows
 
 RANKING = ("accuracy", "ndcg_at_5", "mrr", "mistake_severity")
 STEPS = 256  # of the precision curve under resampling. Its value on the rows themselves is exact.
@@ -33,7 +33,12 @@ class RowScores:
     """
 
     def __init__(
-        self, scored: Scored, decoding: dict[str, Any], common: Hierarchy, miss_cost: PerLabel, misses_unknown: bool
+        self,
+        scored: PredictedRows,
+        decoding: dict[str, Any],
+        common: Hierarchy,
+        miss_cost: PerLabel,
+        misses_unknown: bool,
     ) -> None:
         own = scored.model.hierarchy
         columns = np.array([own.index(name) for name in common.names])
@@ -42,19 +47,19 @@ class RowScores:
         self.target = scored.target[:, columns].sorted_indices()
 
         is_same = common.has_same_labels(own)
-        ranks = RankAccumulator(common, self.target, scored.feed.unknown_per_row * misses_unknown, self.weights)
+        ranks = RankAccumulator(common, self.target, scored.labelled.unknown_per_row * misses_unknown, self.weights)
         kept = kept_labels(common, go_roots(common))
 
         answers = []
-        true_cells = []
+        true_entries = []
         for rows, _, batch in with_weights(scored):
             answers.append(batch.predictions.as_sets(batch.decode(**decoding))[:, columns])
-            above_stops = scored.known_above_stops(batch.predictions, scored.target[rows])
+            above_stop_nodes = scored.known_above_stop_nodes(batch.predictions, scored.target[rows])
             predictions, marginals, target, known = batch if is_same else _on_common(batch, columns, common)
-            ranks.add(rankable(predictions.specific, known, above_stops), predictions.columns, above_stops)
+            ranks.add(rankable(predictions.specific, known, above_stop_nodes), predictions.columns, above_stop_nodes)
 
-            is_true = target & predictions.in_places(kept)
-            true_cells.append((rows.start + is_true.nonzero()[:, 0].numpy(), marginals[is_true].numpy()))
+            is_true = target & predictions.at_candidates(kept)
+            true_entries.append((rows.start + is_true.nonzero()[:, 0].numpy(), marginals[is_true].numpy()))
 
         self.answers = scipy.sparse.vstack(answers, "csr")
         self.hits = self.answers.multiply(self.target).tocsr()
@@ -64,9 +69,9 @@ class RowScores:
         )
 
         batches = (batch if is_same else _on_common(batch, columns, common) for batch in scored)
-        cells = (batch.marginals * batch.predictions.in_places(kept) for batch in batches)
-        true_rows, true_scores = map(np.concatenate, zip(*true_cells))
-        self._count_cells(true_rows, true_scores, cells, int(kept.sum()))
+        entries = (batch.marginals * batch.predictions.at_candidates(kept) for batch in batches)
+        true_rows, true_scores = map(np.concatenate, zip(*true_entries))
+        self._count_entries(true_rows, true_scores, entries, int(kept.sum()))
 
     def at(self, row_weights: np.ndarray) -> dict[str, np.ndarray]:
         """Every score, for weights of shape (draws, rows)."""
@@ -95,14 +100,14 @@ class RowScores:
             "recall": Ratio(hits, true),
         }
 
-    def _count_cells(self, rows: np.ndarray, scores: np.ndarray, batches: Iterator[Any], labels: int) -> None:
+    def _count_entries(self, rows: np.ndarray, scores: np.ndarray, batches: Iterator[Any], labels: int) -> None:
         """For each row, its true cells and all its cells between each two steps, from the highest score down."""
         curve = PrecisionCurve(scores, self.weights[rows])
         steps = np.unique(np.append(np.sort(scores)[:: len(scores) // STEPS + 1], 0))[::-1]
 
         def by_step(rows: np.ndarray, scores: np.ndarray, count: int) -> scipy.sparse.csr_array:
-            cells = (np.ones(len(rows)), (rows, np.searchsorted(-steps, -scores)))
-            return scipy.sparse.csr_array(cells, (count, len(steps)))
+            entries = (np.ones(len(rows)), (rows, np.searchsorted(-steps, -scores)))
+            return scipy.sparse.csr_array(entries, (count, len(steps)))
 
         parts = []
         start = 0
@@ -114,30 +119,30 @@ class RowScores:
 
         curve.reached[curve.thresholds == 0] = len(self.weights) * labels
         self.exact_ap = curve.average_precision()
-        self.true_cells = by_step(rows, scores, len(self.weights))[:, :-1]
-        self.all_cells = scipy.sparse.vstack(parts, "csr")[:, :-1]
+        self.true_entries = by_step(rows, scores, len(self.weights))[:, :-1]
+        self.all_entries = scipy.sparse.vstack(parts, "csr")[:, :-1]
         self.true_counts = np.bincount(rows, minlength=len(self.weights))
 
     def _rough_ap(self, row_weights: np.ndarray) -> np.ndarray:
-        true = row_weights @ self.true_cells
-        precisions = true.cumsum(1) / (row_weights @ self.all_cells).cumsum(1).clip(min=1e-12)
+        true = row_weights @ self.true_entries
+        precisions = true.cumsum(1) / (row_weights @ self.all_entries).cumsum(1).clip(min=1e-12)
         return (true * precisions).sum(1) / (row_weights @ self.true_counts).clip(min=1e-12)
 
 
-def _on_common(batch: ScoredBatch, columns: np.ndarray, common: Hierarchy) -> ScoredBatch:
-    """In the same places. A row that ends at any other label ends at its nearest ancestor among the common ones."""
+def _on_common(batch: PredictedBatch, columns: np.ndarray, common: Hierarchy) -> PredictedBatch:
+    """In the same slots. A row that ends at any other label ends at its nearest ancestor among the common ones."""
     own = batch.predictions
     number = torch.full((len(own.hierarchy) + 1,), -1)
     number[columns] = torch.arange(len(columns))
 
     parents = torch.from_numpy(np.append(own.hierarchy.structure.main_parent, -1)).long()
-    nearest = own.in_places(torch.arange(len(own.hierarchy))).expand_as(own.marginals)
-    places = nearest if own.columns is None else own.columns
-    labels = number[places]
+    nearest = own.at_candidates(torch.arange(len(own.hierarchy))).expand_as(own.marginals)
+    indices = nearest if own.columns is None else own.columns
+    labels = number[indices]
     while (is_other := (number[nearest] < 0) & (nearest >= 0)).any():
         nearest = torch.where(is_other, parents[nearest], nearest)
 
-    in_order, order = places.sort(1)
+    in_order, order = indices.sort(1)
     ends_at = order.gather(
         1, torch.searchsorted(in_order.contiguous(), nearest.contiguous()).clamp(max=order.shape[1] - 1)
     )
@@ -146,4 +151,4 @@ def _on_common(batch: ScoredBatch, columns: np.ndarray, common: Hierarchy) -> Sc
     is_common = labels >= 0
     specific = torch.minimum(specific, own.marginals).where(is_common & (own.specific >= 0), UNRANKED)
     predictions = Predictions(common, marginals=own.marginals, specific=specific, columns=labels)
-    return ScoredBatch(predictions, batch.marginals * is_common, batch.target & is_common, batch.known)
+    return PredictedBatch(predictions, batch.marginals * is_common, batch.target & is_common, batch.known)

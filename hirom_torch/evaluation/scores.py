@@ -17,7 +17,7 @@ from ..metrics.cafa import CafaAccumulator, go_roots
 from ..metrics.curves import LevelCurves
 from ..model import HierarchicalClassifier, require_model
 from .baseline import blind_prediction, blind_ranking_of, known_and_exact
-from .scoring import Labelled, Scored, ScoredBatch, without_seen
+from .scoring import Labelled, PredictedBatch, PredictedRows, without_seen
 
 CPU = torch.device("cpu")
 
@@ -73,14 +73,14 @@ def evaluate(
     metrics.kept_labels(model.hierarchy, ignored)
 
     rows, seen = (rows, 0) if include_seen else without_seen(model, rows)
-    scored = Scored(model, rows, batch_size=batch_size, **decoding)
+    scored = PredictedRows(model, rows, batch_size=batch_size, **decoding)
 
     scores = scores_of(scored, decoding, ignored, also_at=_balanced(scored))
     return scores | {"seen_rows": seen}
 
 
 def scores_of(
-    scored: Scored, decoding: dict[str, Any], ignored: list[str], also_at: float | None = None
+    scored: PredictedRows, decoding: dict[str, Any], ignored: list[str], also_at: float | None = None
 ) -> dict[str, Any]:
     """`also_at` is the miss cost for `balanced_hmc_loss`."""
     model = scored.model
@@ -88,23 +88,23 @@ def scores_of(
     levels = hierarchy.depths * metrics.kept_labels(hierarchy, ignored)
     card, blind = (Scorecard(scored, decoding, also_at) for _ in range(2))
 
-    true_cells = []
+    true_entries = []
     for rows, weights, batch in with_weights(scored):
         card.add(batch, weights)
-        true_cells.append(_true_cells(batch, levels, card.weights[rows]))
+        true_entries.append(_true_entries(batch, levels, card.weights[rows]))
 
-    curves = LevelCurves(levels, *map(np.concatenate, zip(*true_cells)))
+    curves = LevelCurves(levels, *map(np.concatenate, zip(*true_entries)))
     blind_ranking = blind_ranking_of(model)
     confidence = 0.0
     for rows, weights, (predictions, marginals, _, known) in with_weights(scored):
-        curves.count(marginals, predictions.in_places(levels), weights)
+        curves.count(marginals, predictions.at_candidates(levels), weights)
         confidence += float(predictions.specific.amax(1).numpy() @ card.weights[rows])
 
-        above_stops = scored.known_above_stops(predictions, scored.target[rows])
-        card.ranks.add(rankable(predictions.specific, known, above_stops), predictions.columns, above_stops)
+        above_stop_nodes = scored.known_above_stop_nodes(predictions, scored.target[rows])
+        card.ranks.add(rankable(predictions.specific, known, above_stop_nodes), predictions.columns, above_stop_nodes)
         if known is not None:
-            same = predictions.in_places(blind_ranking).expand_as(marginals)
-            blind.ranks.add(rankable(same, known, above_stops), predictions.columns, above_stops)
+            same = predictions.at_candidates(blind_ranking).expand_as(marginals)
+            blind.ranks.add(rankable(same, known, above_stop_nodes), predictions.columns, above_stop_nodes)
 
     curves.count_unlisted(len(scored))
     if not blind.ranks.rows:
@@ -122,15 +122,15 @@ def scores_of(
         "balanced_miss_cost": also_at,
         "baseline": blind.scores(blind.add_label_frequencies(levels)) if model.training_rows else None,
         "ignored_in_micro_ap": ignored,
-        "unknown_labels": len(scored.feed.unknown),
-        "unknown_label_uses": scored.feed.unknown.total(),
+        "unknown_labels": len(scored.labelled.unknown),
+        "unknown_label_uses": scored.labelled.unknown.total(),
     }
 
 
 class Scorecard:
     """The sums behind every score of one way to answer the rows, at its own miss cost and perhaps at the balanced."""
 
-    def __init__(self, scored: Scored, decoding: dict[str, Any], balanced: float | None) -> None:
+    def __init__(self, scored: PredictedRows, decoding: dict[str, Any], balanced: float | None) -> None:
         hierarchy = scored.model.hierarchy
         confusions = confusions_of(hierarchy, CPU, decoding.get("confusion_costs"))
         self.scored = scored
@@ -143,9 +143,9 @@ class Scorecard:
         self.answers: list[scipy.sparse.csr_array] = []
         self.bins = torch.zeros(3, metrics.CALIBRATION_BINS, dtype=torch.float64)
         self.cafa = CafaAccumulator(hierarchy)
-        self.ranks = RankAccumulator(hierarchy, scored.target, scored.feed.unknown_per_row, self.weights)
+        self.ranks = RankAccumulator(hierarchy, scored.target, scored.labelled.unknown_per_row, self.weights)
 
-    def add(self, batch: ScoredBatch, weights: Tensor | None) -> None:
+    def add(self, batch: PredictedBatch, weights: Tensor | None) -> None:
         predictions, marginals, target, _ = batch
         preds = [batch.decode(**decoding) for decoding in self.decodings]
         for sums, pred in zip(self.sums, preds):
@@ -203,20 +203,20 @@ class Scorecard:
         return float(self.scored.model.excess.cpu().double() @ ((1 - predicted) * miss - predicted * false_alarm))
 
 
-def _balanced(scored: Scored) -> float:
+def _balanced(scored: PredictedRows) -> float:
     """A model that was never told its training rows takes that of these rows."""
     of_these = balance(scored.target.nnz, len(scored) * len(scored.model.hierarchy))
     return scored.model.miss_costs.get("balanced", of_these)
 
 
-def _true_cells(batch: ScoredBatch, levels: Tensor, row_weights: np.ndarray) -> tuple[np.ndarray, ...]:
+def _true_entries(batch: PredictedBatch, levels: Tensor, row_weights: np.ndarray) -> tuple[np.ndarray, ...]:
     """The level, the marginal and the weight of each."""
-    levels = batch.predictions.in_places(levels).expand_as(batch.target)
+    levels = batch.predictions.at_candidates(levels).expand_as(batch.target)
     weights = row_weights.repeat(batch.target.sum(1).numpy())
     return levels[batch.target].numpy(), batch.marginals[batch.target].numpy(), weights
 
 
-def with_weights(scored: Scored) -> Iterator[tuple[slice, Tensor | None, ScoredBatch]]:
+def with_weights(scored: PredictedRows) -> Iterator[tuple[slice, Tensor | None, PredictedBatch]]:
     """Each batch after its rows and their weights."""
     start = 0
     for batch in scored:
@@ -225,8 +225,8 @@ def with_weights(scored: Scored) -> Iterator[tuple[slice, Tensor | None, ScoredB
         start = rows.stop
 
 
-def rankable(scores: Tensor, known: Tensor | None, above_stops: Tensor | None) -> Tensor:
+def rankable(scores: Tensor, known: Tensor | None, above_stop_nodes: Tensor | None) -> Tensor:
     """A label that is marked as not known is passed over."""
     if known is None:
         return scores
-    return scores.masked_fill(~known if above_stops is None else ~known & above_stops, UNRANKED)
+    return scores.masked_fill(~known if above_stop_nodes is None else ~known & above_stop_nodes, UNRANKED)

@@ -26,18 +26,18 @@ from ..inputs.fit_rows import FEWEST_UNSEEN, digests_of
 from ..metrics.accumulator import DEEPEST_RANK, where_known
 from ..model import HierarchicalClassifier
 
-KEPT_CELLS = 1 << 26
+KEPT_ENTRIES = 1 << 26
 
 Labelled = Rows | Iterable[Any]
 """What `read_data` or `make_rows` returns, or batches of `(inputs, target)`, such as a `DataLoader` gives."""
 
 
-class Feed:
+class LabelledBatches:
     """Labelled rows as checked batches with CSR targets. After one pass, it knows all targets and the fingerprint.
 
     Attributes:
         unknown: How often each label was met that the model does not know.
-        unknown_cells: Those that are marked as not known, if any are. The target is False there.
+        unknown_entries: Those that are marked as not known, if any are. The target is False there.
         weights: Of the rows, if they have any.
     """
 
@@ -52,11 +52,11 @@ class Feed:
         self.unknown = Counter[str]()
         self.last_inputs: Any = None  # of the latest batch, as a reader returned them
         self._digest = Digest()
-        self.unknown_cells: scipy.sparse.csr_array | None = None
+        self.unknown_entries: scipy.sparse.csr_array | None = None
         self.weights: np.ndarray | None = None
         if isinstance(source, Rows):
             self.target, self.unknown = encode_targets(source, self.hierarchy, strict=False)
-            self.unknown_cells = encode_unknown(source, self.hierarchy, self.target)
+            self.unknown_entries = encode_unknown(source, self.hierarchy, self.target)
             self.weights = source.weights
             self.unknown_per_row = np.array([len(self.unknown.keys() & (labels or ())) for labels in source.labels])
 
@@ -75,7 +75,7 @@ class Feed:
     def _from_rows(self, rows: Rows) -> Iterator[Batch]:
         for own, (raw, inputs) in zip(self.predictor.slices(rows.inputs), self.predictor.input_batches(rows.inputs)):
             self.last_inputs = raw
-            yield labelled_batch(inputs, own, self.target, self.weights, self.unknown_cells)
+            yield labelled_batch(inputs, own, self.target, self.weights, self.unknown_entries)
 
     def _from_batches(self, batches: Iterable[Any]) -> Iterator[Batch]:
         targets = []
@@ -97,13 +97,13 @@ class Feed:
         self.target = scipy.sparse.vstack(targets, format="csr")
         self.unknown_per_row = np.zeros(self.target.shape[0], int)
         if any(part.nnz for part in unknown):
-            self.unknown_cells = scipy.sparse.vstack(unknown, format="csr")
+            self.unknown_entries = scipy.sparse.vstack(unknown, format="csr")
         if any((part != 1).any() for part in weights):
             self.weights = np.concatenate(weights).astype(float)
 
 
-class ScoredBatch(NamedTuple):
-    """In the places of the `predictions`. Where `known` is False, the marginals are zero."""
+class PredictedBatch(NamedTuple):
+    """In the slots of the `predictions`. Where `known` is False, the marginals are zero."""
 
     predictions: Predictions
     marginals: Tensor
@@ -113,15 +113,15 @@ class ScoredBatch(NamedTuple):
     def decode(self, **decoding: Any) -> Tensor:
         return where_known(self.predictions.decode(**decoding), self.known)
 
-    def take(self, rows: Tensor) -> "ScoredBatch":
+    def take(self, rows: Tensor) -> "PredictedBatch":
         known = None if self.known is None else self.known[rows]
-        return ScoredBatch(self.predictions.take(rows), self.marginals[rows], self.target[rows], known)
+        return PredictedBatch(self.predictions.take(rows), self.marginals[rows], self.target[rows], known)
 
 
-class Scored:
+class PredictedRows:
     """A model's predictions about labelled rows, which can be gone through many times in bounded memory.
 
-    Past `KEPT_CELLS`, the dense ones of `Rows` are computed anew for each pass. Batches may come in another order
+    Past `KEPT_ENTRIES`, the dense ones of `Rows` are computed anew for each pass. Batches may come in another order
     each time, or only once, so theirs wait in a temporary file.
 
     Args:
@@ -135,14 +135,14 @@ class Scored:
         self.with_familiarity = with_familiarity
         self.familiarity: np.ndarray | None = None  # of all rows, after one pass
         self.predictor = Predictor(model, k=DEEPEST_RANK, **options)
-        self.feed = Feed(self.predictor, source)
+        self.labelled = LabelledBatches(self.predictor, source)
 
-        is_large = isinstance(source, Rows) and len(source) * len(model.hierarchy) > KEPT_CELLS
-        self._kept = None if is_large and not self.predictor.lists_labels else _Spool(self._compute())
-        self.target = self.feed.target
-        self.ids = self.feed.ids
+        is_large = isinstance(source, Rows) and len(source) * len(model.hierarchy) > KEPT_ENTRIES
+        self._kept = None if is_large and not self.predictor.has_candidates else _Spool(self._compute())
+        self.target = self.labelled.target
+        self.ids = self.labelled.ids
 
-        weights = self.feed.weights
+        weights = self.labelled.weights
         if weights is not None and not weights.any():
             raise InputError("all rows have the weight 0")
         self.weights = None if weights is None else weights / weights.mean()
@@ -150,17 +150,17 @@ class Scored:
     def __len__(self) -> int:
         return self.target.shape[0]
 
-    def __iter__(self) -> Iterator[ScoredBatch]:
+    def __iter__(self) -> Iterator[PredictedBatch]:
         hierarchy = self.model.hierarchy
         start = 0
         for tensors in self._kept or self._compute():
             predictions = Predictions(hierarchy, **tensors)
             rows = self.target[start : start + len(predictions)]
-            target = predictions.sets_in_places(rows)
-            known = self.known_above_stops(predictions, rows)
-            if (unknown := self.feed.unknown_cells) is not None:
-                known = both_known(known, ~predictions.sets_in_places(unknown[start : start + len(target)]))
-            yield ScoredBatch(predictions, where_known(predictions.marginals, known), target, known)
+            target = predictions.sets_at_candidates(rows)
+            known = self.known_above_stop_nodes(predictions, rows)
+            if (unknown := self.labelled.unknown_entries) is not None:
+                known = both_known(known, ~predictions.sets_at_candidates(unknown[start : start + len(target)]))
+            yield PredictedBatch(predictions, where_known(predictions.marginals, known), target, known)
             start += len(target)
 
     @property
@@ -172,7 +172,7 @@ class Scored:
         """The same for some rows."""
         return _Pairs(self, np.isin(np.arange(len(self)), rows))
 
-    def take(self, rows: np.ndarray) -> list[ScoredBatch]:
+    def take(self, rows: np.ndarray) -> list[PredictedBatch]:
         """The rows with these numbers, in rising order."""
         taken = []
         start = 0
@@ -185,8 +185,8 @@ class Scored:
 
         return taken
 
-    def known_above_stops(self, predictions: Predictions, target: scipy.sparse.csr_array) -> Tensor | None:
-        """What `unknown_below` leaves known, in the places of the predictions."""
+    def known_above_stop_nodes(self, predictions: Predictions, target: scipy.sparse.csr_array) -> Tensor | None:
+        """What `unknown_below` leaves known, in the slots of the predictions."""
         if not self.model.unknown_below:
             return None
 
@@ -194,11 +194,11 @@ class Scored:
         return known if predictions.columns is None else known.gather(1, predictions.columns.clamp(min=0))
 
     def _compute(self) -> Iterator[dict[str, Tensor]]:
-        total = len(self.feed.source) if isinstance(self.feed.source, Rows) else None
+        total = len(self.labelled.source) if isinstance(self.labelled.source, Rows) else None
         familiarity: list[np.ndarray] = []
         with progress("Scoring", total=total, unit=" rows") as bar:
-            for batch in self.feed:
-                inputs = self.feed.last_inputs if self.with_familiarity else None
+            for batch in self.labelled:
+                inputs = self.labelled.last_inputs if self.with_familiarity else None
                 predictions = self.predictor(batch.inputs, batch.fold, inputs)
                 familiarity += [] if predictions.familiarity is None else [predictions.familiarity]
                 check_row_counts(len(predictions), batch)
@@ -214,7 +214,7 @@ def check_row_counts(input_rows: int, batch: Batch) -> None:
 
 
 class _Pairs:
-    def __init__(self, scored: Scored, is_wanted: np.ndarray | None = None) -> None:
+    def __init__(self, scored: PredictedRows, is_wanted: np.ndarray | None = None) -> None:
         self.scored = scored
         self.is_wanted = is_wanted
 
@@ -227,20 +227,20 @@ class _Pairs:
 
 
 class _Spool:
-    """Tensors in memory, or past `KEPT_CELLS` in a temporary file."""
+    """Tensors in memory, or past `KEPT_ENTRIES` in a temporary file."""
 
     def __init__(self, groups: Iterable[dict[str, Tensor]]) -> None:
-        self.file = tempfile.SpooledTemporaryFile(4 * KEPT_CELLS + 1)  # noqa: SIM115
+        self.file = tempfile.SpooledTemporaryFile(4 * KEPT_ENTRIES + 1)  # noqa: SIM115
         weakref.finalize(self, self.file.close)
 
-        self.places = []
+        self.locations = []
         for tensors in groups:
-            self.places.append((self.file.tell(), list(tensors)))
+            self.locations.append((self.file.tell(), list(tensors)))
             for tensor in tensors.values():
                 np.save(self.file, tensor.numpy())
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
-        for start, names in self.places:
+        for start, names in self.locations:
             self.file.seek(start)
             yield {name: torch.from_numpy(np.load(self.file)) for name in names}
 

@@ -15,7 +15,7 @@ from .._util.progress import log, progress
 from ..data.copies import hold_out
 from ..data.rows import Rows, excerpts
 from ..errors import InputError, InputWarning
-from ..evaluation.scoring import Scored
+from ..evaluation.scoring import PredictedRows
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import most_specific
 from ..inputs.fit_rows import TrainingRows
@@ -92,7 +92,7 @@ def audit_rows(rows: TrainingRows, recipe: Recipe, run: Run, folds: int) -> pd.D
 
 
 def _judged(model: HierarchicalClassifier, rows: Rows) -> Iterator[dict[str, Any]]:
-    scored = Scored(model, rows)
+    scored = PredictedRows(model, rows)
     given = most_specific(scored.target, model.hierarchy)
 
     start = 0
@@ -101,7 +101,7 @@ def _judged(model: HierarchicalClassifier, rows: Rows) -> Iterator[dict[str, Any
         start += len(target)
 
         # Without `unknown_below`, a label that stops too early is a mistake too.
-        belief = torch.where(predictions.sets_in_places(own), marginals, 1).amin(1).double()
+        belief = torch.where(predictions.sets_at_candidates(own), marginals, 1).amin(1).double()
         is_other = ~target if known is None else ~target & known
         rival = (predictions.specific * is_other).amax(1).clamp(min=0).double()
         scores = torch.maximum(rival / (rival + belief + 1e-12), rival)

@@ -16,11 +16,11 @@ from ..data.provenance import NO_ROWS
 from ..data.rows import Rows, take
 from ..errors import InputError
 from ..evaluation.scores import scores_of
-from ..evaluation.scoring import Feed, Labelled, Scored, check_row_counts, without_seen
+from ..evaluation.scoring import Labelled, LabelledBatches, PredictedRows, check_row_counts, without_seen
 from ..familiarity import FEWEST_GROUPS, WORDS_WEIGHT, Familiarity, as_table, shared_words
 from ..functional import balance
 from ..hierarchy import Hierarchy
-from ..hierarchy.counts import count_labels, endings_of
+from ..hierarchy.counts import count_labels, terminals_of
 from ..inference.predictor import Predictor, adopt_schema
 from ..inputs.fit_rows import TrainingRows, digests_of
 from ..metrics.cafa import go_roots
@@ -32,7 +32,7 @@ from ..scorers import Scorers
 from ..scorers.shared_head.head import SharedHead
 from .ensembles import calibrate_for_the_mean
 
-MOST_CELLS = 1 << 26  # past this, a random sample of the rows is used
+MOST_ENTRIES = 1 << 26  # past this, a random sample of the rows is used
 INNER_SHIFT = 0.15
 NAMED_MISS_COSTS = ("balanced", "best_f1")
 WHOLE_PATH_MISS_COST = 1_000.0
@@ -72,24 +72,24 @@ def calibrate(
     return model
 
 
-def calibrate_from(model: HierarchicalClassifier, batches: Labelled, corrects: bool = True) -> Scored:
+def calibrate_from(model: HierarchicalClassifier, batches: Labelled, corrects: bool = True) -> PredictedRows:
     if isinstance(batches, Rows):
         adopt_schema(model, batches)
 
     batches, _ = without_seen(model, batches, counts_calibration=False)
-    feed = Feed(Predictor(model, 1.0, "hirom"), batches)
-    held_out = precomputed(model, feed)
+    labelled = LabelledBatches(Predictor(model, 1.0, "hirom"), batches)
+    held_out = precomputed(model, labelled)
     if not model.training_rows:
-        counts = count_labels(feed.target, model.hierarchy, model.unknown_below)
+        counts = count_labels(labelled.target, model.hierarchy, model.unknown_below)
         model.label_counts.copy_(torch.stack([counts.positives, counts.eligible]))
         model.miss_costs["balanced"] = balance(int(counts.positives.sum()), int(counts.known.sum()))
-        model.change_hierarchy(row_endings=endings_of(feed.target, model.hierarchy, model.unknown_below))
+        model.change_hierarchy(row_terminals=terminals_of(labelled.target, model.hierarchy, model.unknown_below))
 
     scored = calibrate_on(model, held_out, corrects)
     model.familiarity = model.familiarity or familiarity_among(model, held_out)
 
     digests = digests_of(batches, model.provenance.salt) if isinstance(batches, Rows) else NO_ROWS
-    model.provenance = model.provenance.including([feed.fingerprint()], calibrated=digests)
+    model.provenance = model.provenance.including([labelled.fingerprint()], calibrated=digests)
     return scored
 
 
@@ -106,7 +106,7 @@ def precomputed(model: HierarchicalClassifier, batches: Iterable[Batch]) -> list
     rng = np.random.default_rng(0)
     kept: list[Batch] = []
     share = 1.0
-    cells = 0
+    entries = 0
     rows = 0
 
     for batch in progress("Calibrating", batches):
@@ -119,17 +119,17 @@ def precomputed(model: HierarchicalClassifier, batches: Iterable[Batch]) -> list
         rows += len(values)
         kept.append(_some_rows(batch._replace(inputs=inputs), share, rng))
         per_row = max(values[:1].numel(), model.head.out_features * isinstance(features, Tensor))
-        cells += per_row * kept[-1].target.shape[0]
-        if cells > MOST_CELLS:
+        entries += per_row * kept[-1].target.shape[0]
+        if entries > MOST_ENTRIES:
             share /= 2
-            cells //= 2
+            entries //= 2
             kept = [_some_rows(part, 0.5, rng) for part in kept]
 
     return [batch for batch in kept if batch.target.shape[0]]
 
 
 @torch.no_grad()
-def calibrate_on(model: HierarchicalClassifier, batches: list[Batch], corrects: bool = True) -> Scored:
+def calibrate_on(model: HierarchicalClassifier, batches: list[Batch], corrects: bool = True) -> PredictedRows:
     """From `precomputed` batches. Without `corrects`, only the miss costs are found."""
     model.reset_calibration()
     with evaluating(model):
@@ -144,12 +144,12 @@ def calibrate_on(model: HierarchicalClassifier, batches: list[Batch], corrects: 
     if corrects and isinstance(model.head, SharedHead) and not model.exclusive and model.hierarchy.depth > 1:
         _shift_inner_labels(model, model.head, batches)
 
-    scored = Scored(model, batches)
+    scored = PredictedRows(model, batches)
     if corrects and not model.hierarchy.has_exact_chain_rule:
         model.excess.copy_(_excess(scored))
 
-    all_cells = model.training_rows * len(model.hierarchy)
-    model.miss_costs.setdefault("balanced", balance(int(model.label_counts[0].sum()), all_cells))
+    all_entries = model.training_rows * len(model.hierarchy)
+    model.miss_costs.setdefault("balanced", balance(int(model.label_counts[0].sum()), all_entries))
     model.miss_costs["best_f1"] = best_f1_miss_cost(precision_curve(scored.marginals, row_weights=scored.weights))
     return scored
 
@@ -167,7 +167,11 @@ def split_by_twins(batches: list[Batch], has_twin: np.ndarray | None) -> tuple[l
 
 
 def record_scores(
-    model: HierarchicalClassifier, target: Any, recipe: Recipe, scored: Scored | None, with_twin: Sequence[Batch] = ()
+    model: HierarchicalClassifier,
+    target: Any,
+    recipe: Recipe,
+    scored: PredictedRows | None,
+    with_twin: Sequence[Batch] = (),
 ) -> None:
     """The last choices of a fit, its miss cost and its rule, and its scores on the held-out rows.
 
@@ -195,7 +199,7 @@ def record_scores(
     recorded = {name: scores[name] for name in RECORDED}
     recorded |= {f"blind_{name}": scores["baseline"][name] for name in ("precision_at_1", "micro_ap")}
     if with_twin:
-        scores = scores_of(Scored(model, with_twin), decoding, [])
+        scores = scores_of(PredictedRows(model, with_twin), decoding, [])
         recorded |= {f"twin_{name}": scores[name] for name in ("rows", "precision_at_1", "confidence")}
     model.settings["validation"] = recorded
 
@@ -217,11 +221,11 @@ def _held_out(model: HierarchicalClassifier, batch: Batch, weights: Tensor) -> A
 
 
 def _shift_inner_labels(model: HierarchicalClassifier, head: SharedHead, batches: list[Batch]) -> None:
-    """So that the marginals add up to the true labels. Calibrating the endings, and each parent's cap, lose some."""
-    is_inner = ~head.nodes.is_ending[:-1].to(model.device)
+    """So that the marginals add up to the true labels. Calibrating the terminals, and each parent's cap, lose some."""
+    is_inner = ~head.nodes.is_terminal[:-1].to(model.device)
 
     def shortfall() -> float:
-        scored = Scored(model, batches)
+        scored = PredictedRows(model, batches)
         gaps = torch.cat(
             [((target & (marginals > 0)).float() - marginals).sum(1) for marginals, target in scored.marginals]
         )
@@ -234,20 +238,20 @@ def _shift_inner_labels(model: HierarchicalClassifier, head: SharedHead, batches
     model.shift += (float(np.clip(share, -2, 2)) - 1) * INNER_SHIFT * is_inner
 
 
-def _excess(scored: Scored) -> Tensor:
+def _excess(scored: PredictedRows) -> Tensor:
     """No calibration can lift a label above the product of its parents, so the shortfall is kept for `risk`."""
     return torch.stack([target.sum(0) - marginals.sum(0) for marginals, target in scored.marginals]).sum(0) / len(
         scored
     )
 
 
-def _empty_answers_are_mostly_wrong(scored: Scored) -> bool:
+def _empty_answers_are_mostly_wrong(scored: PredictedRows) -> bool:
     """Whether their likeliest label is true more often than the row is empty."""
     lead = 0
     for _, marginals, target, _ in scored:
-        best, places = marginals.max(1, keepdim=True)
+        best, indices = marginals.max(1, keepdim=True)
         is_left_empty = best[:, 0] <= 1 / (1 + scored.model.miss_cost)
-        lead += int((is_left_empty & target.gather(1, places)[:, 0]).sum() - (is_left_empty & ~target.any(1)).sum())
+        lead += int((is_left_empty & target.gather(1, indices)[:, 0]).sum() - (is_left_empty & ~target.any(1)).sum())
     return lead > 0
 
 

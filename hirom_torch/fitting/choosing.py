@@ -18,7 +18,7 @@ from ..errors import InputError, some, suggest
 from ..functional import balance
 from ..heads import head_class
 from ..hierarchy import Hierarchy
-from ..hierarchy.counts import LabelCounts, endings_of, most_specific
+from ..hierarchy.counts import LabelCounts, most_specific, terminals_of
 from ..hierarchy.label_text import has_meaningful_names
 from ..inputs import BackboneChoice, CombinedPreprocessor, Preprocessor, kind_of
 from ..inputs.base import Vocabulary, report_cut
@@ -124,7 +124,7 @@ def choose(rows: TrainingRows, recipe: Recipe, run: Run, warm_start: WarmStart |
     label_texts = (
         texts_of(hierarchy, as_captions=not is_text) if can_use_names and has_meaningful_names(hierarchy) else ()
     )
-    is_update = bool(warm_start and warm_start.goes_on)
+    is_update = bool(warm_start and warm_start.continues_training)
     is_large = warm_start.is_large if warm_start and is_update else _is_large(recipe, rows)
 
     label_costs = read_label_costs(recipe.label_costs, hierarchy)
@@ -193,11 +193,11 @@ def without_stray_paths(rows: TrainingRows) -> TrainingRows:
     A label that never stands alone is no stray, since it could then never be answered.
     """
     targets = [target for _, target in rows.labelled_sets()] if rows.hierarchy.is_tree and not rows.stream else []
-    endings = [most_specific(target, rows.hierarchy) for target in targets]
-    if not endings or rows.unknown is not None:
+    terminals = [most_specific(target, rows.hierarchy) for target in targets]
+    if not terminals or rows.unknown is not None:
         return rows
 
-    together = scipy.sparse.vstack(endings, format="csr")
+    together = scipy.sparse.vstack(terminals, format="csr")
     has_several = np.diff(together.indptr) > 1
     times_alone = together[~has_several].sum(0)
     if (
@@ -307,11 +307,11 @@ def _is_large(recipe: Recipe, rows: TrainingRows) -> bool:
 def _model_hierarchy(recipe: Recipe, rows: TrainingRows, warm_start: WarmStart | None) -> Hierarchy:
     """The rows' hierarchy, with the rule for marginals that the model will carry, and where its rows end."""
     targets = (target for _, target in rows.training_sets())
-    endings = [name for target in targets for name in endings_of(target, rows.hierarchy, rows.unknown_below)]
-    endings += warm_start.row_endings() if warm_start else []
+    terminals = [name for target in targets for name in terminals_of(target, rows.hierarchy, rows.unknown_below)]
+    terminals += warm_start.row_terminals() if warm_start else []
 
     changes = {} if rows.hierarchy.is_exclusive == recipe.exclusive else {"conditioning": None}
-    hierarchy = rows.hierarchy.replace(exclusive=recipe.exclusive, row_endings=endings, **changes)
+    hierarchy = rows.hierarchy.replace(exclusive=recipe.exclusive, row_terminals=terminals, **changes)
 
     if recipe.marginals == "product":
         return hierarchy.conditioned_on(None)
@@ -333,12 +333,12 @@ def _refuse_two_paths(rows: TrainingRows) -> None:
         if len(found := np.flatnonzero(np.diff(last_labels.indptr) > 1)):
             names = some(rows.hierarchy.titles[label] for label in last_labels[[found[0]]].indices)
             raise InputError(
-                f"{labelled.places[found[0]]} has two paths ({names}), and an exclusive model takes one "
+                f"{labelled.locations[found[0]]} has two paths ({names}), and an exclusive model takes one "
                 f"({len(found):,} such rows); mend them, or set exclusive to false"
             )
 
 
-class Learned(NamedTuple):
+class UncalibratedModel(NamedTuple):
     """A model that has yet to be calibrated.
 
     Attributes:

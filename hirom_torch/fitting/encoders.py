@@ -17,7 +17,7 @@ from ..inputs.text import transformer_for
 from ..recipe import Run
 from ..scorers import SCORERS
 from ..scorers.shared_head.selecting import CHANCE_GAIN
-from .choosing import Learned, Plan
+from .choosing import Plan, UncalibratedModel
 from .end_to_end import fine_tune
 from .on_fixed_features import Trial, finished, first_trial, further_trial
 
@@ -33,7 +33,7 @@ SOLVED_ACCURACY = 0.99
 SOLVED_LOSS = 0.25  # a row, which also counts its labels after the first
 
 
-def fit_scorers(rows: TrainingRows, plan: Plan, fitted: FittedParts, run: Run) -> Learned:
+def fit_scorers(rows: TrainingRows, plan: Plan, fitted: FittedParts, run: Run) -> UncalibratedModel:
     on_device = plan
     plan = plan.before_fork(run) if plan.tries_tuning else plan
     rows, first = first_trial(rows, plan, fitted)
@@ -62,7 +62,7 @@ def fit_scorers(rows: TrainingRows, plan: Plan, fitted: FittedParts, run: Run) -
 
 def _sentence_encoder(on_ngrams: Trial, rows: TrainingRows, plan: Plan) -> FittedParts | None:
     """Where it is not tried, one line says why. Scorers that were named and cannot do without it always get it."""
-    texts = on_ngrams.problem.parts.split(rows.train.inputs).bags
+    texts = on_ngrams.training.parts.split(rows.train.inputs).bags
     is_needed = bool(plan.recipe.scorers) and (plan.tries_tuning or on_ngrams.selection is None)
     if not is_needed and (reason := _why_not_to_try(on_ngrams, texts, plan)):
         log.info("No sentence encoder is tried, since %s. To add one: --model.encoder %s", reason, SENTENCE_ENCODER)

@@ -31,10 +31,10 @@ from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
 from ..scorers.network import presets
 from ..scorers.network.presets import dense_network, sparse_network
-from ..scorers.network.rehearsing import copy_weights, rehearsal_of, teach, with_new_rows
+from ..scorers.network.rehearsing import copy_weights, refit_head, rehearsal_of, with_new_rows
 from ..scorers.regression import NAME_WEIGHT
 from .calibration import calibrate_from, check_default_miss_cost, precomputed, record_scores
-from .choosing import Learned, Plan, device_of, new_model, take_settings
+from .choosing import Plan, UncalibratedModel, device_of, new_model, take_settings
 from .warm_start import WarmStart
 
 SAMPLED_ROWS = 3_000
@@ -54,12 +54,12 @@ class Network(NamedTuple):
 
 def train_end_to_end(
     rows: TrainingRows, plan: Plan, fitted: FittedParts, run: Run, warm_start: WarmStart | None
-) -> Learned:
+) -> UncalibratedModel:
     rows.report_groups()
     splits, recipe = _untrained(rows, plan, fitted, run, warm_start)
     model = splits.model
     if warm_start and not warm_start.has_all_rows and plan.recipe.epochs is None:
-        return _teach_head_alone(splits, warm_start)
+        return _fit_head_alone(splits, warm_start)
     if warm_start:
         copy_weights(warm_start.model.head, model.head, warm_start.old_label)
     _train(splits, recipe, plan, fitted, run, is_fresh=not warm_start)
@@ -67,7 +67,7 @@ def train_end_to_end(
     sample = np.sort(np.random.default_rng(rows.seed).permutation(splits.train.rows)[:SAMPLED_ROWS])
     points, sample = _features(splits, sample)
     model.rehearsal = rehearsal_of(points, rows.count)
-    return Learned(model, _precomputed(splits, splits.val, in_train=not rows.val), points, sample)
+    return UncalibratedModel(model, _precomputed(splits, splits.val, in_train=not rows.val), points, sample)
 
 
 def fine_tune(rows: TrainingRows, plan: Plan, fitted: FittedParts, run: Run) -> Head:
@@ -113,7 +113,7 @@ def _count_labels(rows: TrainingRows, learn: np.ndarray, plan: Plan) -> LabelCou
     return LabelCounts(*reduce(torch.add, parts))
 
 
-def _teach_head_alone(splits: Any, warm_start: WarmStart) -> Learned:
+def _fit_head_alone(splits: Any, warm_start: WarmStart) -> UncalibratedModel:
     model = splits.model
     earlier = warm_start.model
     assert earlier.rehearsal is not None
@@ -124,10 +124,14 @@ def _teach_head_alone(splits: Any, warm_start: WarmStart) -> Learned:
     weights = torch.from_numpy(relative_weights(splits.rows.train)[rows]).float()
     unknown = splits.rows.unknown
     known = model.known(target, None if unknown is None else torch.from_numpy(~unknown[rows].toarray()))
-    teach(earlier.head, model.cpu().head, warm_start.old_label, earlier.rehearsal, features, target, known, weights)
+    refit_head(
+        earlier.head, model.cpu().head, warm_start.old_label, earlier.rehearsal, features, target, known, weights
+    )
 
     model.rehearsal = with_new_rows(earlier.rehearsal, features)
-    return Learned(model, _precomputed(splits, splits.val, in_train=False) if splits.rows.val else [], features, rows)
+    return UncalibratedModel(
+        model, _precomputed(splits, splits.val, in_train=False) if splits.rows.val else [], features, rows
+    )
 
 
 def _features(splits: Any, rows: np.ndarray) -> tuple[torch.Tensor, np.ndarray]:

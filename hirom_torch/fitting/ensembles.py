@@ -12,7 +12,7 @@ from ..heads.sigmoid import base_logits, examples_of
 from ..metrics.accumulator import where_known
 from ..model import HierarchicalClassifier
 
-MEMBER_CELLS = 1 << 23
+MEMBER_ENTRIES = 1 << 23
 MOST_EXTRA_SHIFT = 0.3
 
 
@@ -27,7 +27,7 @@ def calibrate_for_the_mean(model: HierarchicalClassifier, batches: list[Batch], 
     if model.hierarchy.has_exact_chain_rule:
         parts: list[Tensor] = []
         for batch in batches:
-            if sum(map(torch.numel, parts)) < MEMBER_CELLS:
+            if sum(map(torch.numel, parts)) < MEMBER_ENTRIES:
                 parts.append(model.head.member_outputs(batch.inputs.features))
         model.shift.add_(_shift_to_true_count(model, held_out, torch.cat(parts, dim=1)))
 

@@ -20,24 +20,24 @@ from ..inputs.combined import FittedParts, Parts
 from ..inputs.encoding import dense_views, prepare_views
 from ..inputs.fit_rows import TrainingRows
 from ..model import HierarchicalClassifier
-from ..scorers import SCORERS, Problem, Scorer, Scorers
+from ..scorers import SCORERS, Scorer, Scorers, TrainingSet
 from ..scorers.base import Fold
 from ..scorers.names import are_worth_comparing
 from ..scorers.nodes import Scores
 from ..scorers.shared_head.head import ExclusiveSharedHead, SharedHead
 from ..scorers.shared_head.selecting import Selection, select_scorers
-from ..scorers.shared_head.stacking import fit_head, sample_endings
-from .choosing import Learned, Plan, new_model
+from ..scorers.shared_head.stacking import fit_head, sample_terminals
+from .choosing import Plan, UncalibratedModel, new_model
 
 FOLDS = 5
 HELD_ROWS = 4_000  # enough for the head,
-HELD_CELLS = 12_000_000  # and a bound on their memory
+HELD_ENTRIES = 12_000_000  # and a bound on their memory
 ENOUGH_VAL_ROWS = 2_000  # with fewer, the head also learns from folds of the training rows
 ALL_NODES = (1_000, 10_000)  # up to which the head sees every node of every row: at least, and at most
 NODES_PER_LABEL = 250  # of a row. With many labels a row, the unlikely ones hold much of the probability.
 CANDIDATES = 100
 CANDIDATES_WHEN_LARGE = 20
-BATCH_CELLS = 1 << 21
+BATCH_ENTRIES = 1 << 21
 LEAST_IN_COMPANY = 0.05
 COMMON_ROWS = 5
 
@@ -53,7 +53,7 @@ class Trial:
     """
 
     backbone: Scorers
-    problem: Problem
+    training: TrainingSet
     folds: list[Fold]
     by_fold: dict[str, list[Scorer]] = field(default_factory=dict)
     held_out: list[list[Batch]] = field(default_factory=list)
@@ -64,75 +64,75 @@ def first_trial(rows: TrainingRows, plan: Plan, fitted: FittedParts) -> tuple[Tr
     """It decides which rows are held out together, so the rows come back with their final groups."""
     parts = _parts(rows, plan, fitted)
     backbone = Scorers(plan.hierarchy, fitted.encoder, **_layout(rows, plan, fitted, parts))
-    problem = training_problem(rows, plan, parts, backbone, fits_scales=True)
+    training = training_set(rows, plan, parts, backbone, fits_scales=True)
 
     schema = rows.train.schema
-    if kind_of(schema).main_kind(schema).comes_in_bursts and problem.dense.embedding is not None:
-        rows = replace(rows, groups=join_bursts(rows.groups, problem.dense.embedding.numpy(), problem.endings))
+    if kind_of(schema).main_kind(schema).comes_in_bursts and training.dense.embedding is not None:
+        rows = replace(rows, groups=join_bursts(rows.groups, training.dense.embedding.numpy(), training.terminals))
     rows.report_groups()
-    units = half_dissolved(rows.groups, rows.train.groups, problem.weights, rows.seed)
-    problem = replace(problem, positions=hold_out(units, rows.seed))
+    units = half_dissolved(rows.groups, rows.train.groups, training.weights, rows.seed)
+    training = replace(training, positions=hold_out(units, rows.seed))
 
-    trial = Trial(backbone, problem, _folds(rows, problem, backbone))
-    _try_scorers(trial, rows, plan, _suitable(problem, plan))
+    trial = Trial(backbone, training, _folds(rows, training, backbone))
+    _try_scorers(trial, rows, plan, _suitable(training, plan))
     return rows, trial
 
 
 def further_trial(earlier: Trial, rows: TrainingRows, plan: Plan, fitted: FittedParts, tuned_head: Any = None) -> Trial:
     """With another encoder, on the same folds. One that was fine-tuned has learned from all but the first."""
-    parts = replace(earlier.problem.parts, encoded=fitted.parts.encoded)
+    parts = replace(earlier.training.parts, encoded=fitted.parts.encoded)
     backbone = Scorers(plan.hierarchy, fitted.encoder, **earlier.backbone.config)
-    problem = training_problem(rows, plan, parts, backbone, fits_scales=True)
-    problem = replace(problem, positions=earlier.problem.positions, tuned_head=tuned_head)
+    training = training_set(rows, plan, parts, backbone, fits_scales=True)
+    training = replace(training, positions=earlier.training.positions, tuned_head=tuned_head)
 
-    folds = _folds(rows, problem, backbone)[: 1 if tuned_head else None]
+    folds = _folds(rows, training, backbone)[: 1 if tuned_head else None]
     kept = earlier.selection.kept if earlier.selection else []
     unchanged = {name: earlier.by_fold[name][: len(folds)] for name in kept if not SCORERS[name].reads_embedding}
-    names = [name for name in _suitable(problem, plan) if name in unchanged or SCORERS[name].reads_embedding]
+    names = [name for name in _suitable(training, plan) if name in unchanged or SCORERS[name].reads_embedding]
 
-    trial = Trial(backbone, problem, folds, unchanged)
+    trial = Trial(backbone, training, folds, unchanged)
     _try_scorers(trial, rows, plan, names)
     return trial
 
 
-def finished(trial: Trial, rows: TrainingRows, plan: Plan) -> Learned:
+def finished(trial: Trial, rows: TrainingRows, plan: Plan) -> UncalibratedModel:
     """The scorers that were kept learn from all rows, and the head from their out-of-fold scores."""
-    backbone, problem, folds, held_out = trial.backbone, trial.problem, trial.folds, trial.held_out
+    backbone, training, folds, held_out = trial.backbone, trial.training, trial.folds, trial.held_out
     if trial.selection is None:
-        scorers = {name: SCORERS[name].fitted(problem) for name in _allowed(_required(problem, plan), problem)}
+        scorers = {name: SCORERS[name].fitted(training) for name in _allowed(_required(training, plan), training)}
     else:
         by_fold = {name: trial.by_fold[name] for name in trial.selection.kept}
-        by_fold |= {name: SCORERS[name].cross_fit(problem, folds) for name, own in by_fold.items() if own[0].is_trial}
+        by_fold |= {name: SCORERS[name].cross_fit(training, folds) for name, own in by_fold.items() if own[0].is_trial}
         if by_fold != trial.by_fold:
-            held_out = _out_of_fold(backbone, problem, folds, by_fold)
-        scorers = {name: own[0].refit(problem) for name, own in by_fold.items()}
+            held_out = _out_of_fold(backbone, training, folds, by_fold)
+        scorers = {name: own[0].refit(training) for name, own in by_fold.items()}
 
-    backbone.use(scorers, problem.row_counts)
-    model = scorer_model(rows, plan, backbone, problem.parts, _counts(rows, plan))
+    backbone.use(scorers, training.row_counts)
+    model = scorer_model(rows, plan, backbone, training.parts, _counts(rows, plan))
     model.settings["scorers"] = list(scorers)
 
-    fit_head(model, sum(held_out, []), problem)
+    fit_head(model, sum(held_out, []), training)
     judged = held_out[0] if rows.val and held_out else sum(held_out, [])
-    return Learned(model, judged, problem.dense.standardized, problem.row_numbers, _with_twin(rows, folds))
+    return UncalibratedModel(model, judged, training.dense.standardized, training.row_numbers, _with_twin(rows, folds))
 
 
 def _try_scorers(trial: Trial, rows: TrainingRows, plan: Plan, names: list[str]) -> None:
-    backbone, problem, folds = trial.backbone, trial.problem, trial.folds
+    backbone, training, folds = trial.backbone, trial.training, trial.folds
     if not (folds and names):
         return
 
-    cheaply = replace(problem, is_trial=len(names) > 1)
+    cheaply = replace(training, is_trial=len(names) > 1)
     trial.by_fold = {name: trial.by_fold.get(name) or SCORERS[name].cross_fit(cheaply, folds) for name in names}
-    trial.held_out = _out_of_fold(backbone, problem, folds, trial.by_fold)
+    trial.held_out = _out_of_fold(backbone, training, folds, trial.by_fold)
 
-    model = scorer_model(rows, plan, backbone, problem.parts, _counts(rows, plan))
-    sample = sample_endings(model, sum(trial.held_out, []), problem)
-    trial.selection = select_scorers(backbone, sample, problem, _allowed(names, problem))
+    model = scorer_model(rows, plan, backbone, training.parts, _counts(rows, plan))
+    sample = sample_terminals(model, sum(trial.held_out, []), training)
+    trial.selection = select_scorers(backbone, sample, training, _allowed(names, training))
 
 
-def _allowed(names: list[str], problem: Problem) -> list[str]:
+def _allowed(names: list[str], training: TrainingSet) -> list[str]:
     """The others are tried only to tell the user what they would gain."""
-    is_asked = problem.recipe.scorers or problem.keeps_whole_rows
+    is_asked = training.recipe.scorers or training.keeps_whole_rows
     return [name for name in names if is_asked or not SCORERS[name].keeps_rows]
 
 
@@ -143,15 +143,15 @@ def _with_twin(rows: TrainingRows, folds: list[Fold]) -> np.ndarray:
     return has_twin
 
 
-def training_problem(
+def training_set(
     rows: TrainingRows, plan: Plan, parts: CombinedPreprocessor, backbone: Scorers, fits_scales: bool
-) -> Problem:
+) -> TrainingSet:
     prepared = _prepare(parts, backbone, rows.train.inputs, plan.device)
     if fits_scales:
         backbone.fit_scales(*dense_views(prepared)[1:3])
 
     schema = rows.train.schema
-    return Problem(
+    return TrainingSet(
         nodes=backbone.nodes,
         target=backbone.nodes.target(rows.target),
         prepared=prepared,
@@ -185,21 +185,21 @@ def scorer_model(
     return new_model(rows, plan, backbone, preprocessor, head, counts).eval()
 
 
-def validation_fold(rows: TrainingRows, problem: Problem, backbone: Scorers, most: int) -> Fold:
+def validation_fold(rows: TrainingRows, training: TrainingSet, backbone: Scorers, most: int) -> Fold:
     assert rows.val is not None
     picks = np.sort(np.random.default_rng(rows.seed).permutation(len(rows.val))[:most])
-    prepared = _prepare(problem.parts, backbone, rows.val.take(picks).inputs, problem.device)
+    prepared = _prepare(training.parts, backbone, rows.val.take(picks).inputs, training.device)
 
-    held = replace(problem, target=backbone.nodes.target(rows.val_target[picks]), prepared=prepared)
+    held = replace(training, target=backbone.nodes.target(rows.val_target[picks]), prepared=prepared)
     held = replace(held, weights=relative_weights(rows.val)[picks])
     held = replace(held, marked_unknown=None if rows.val_unknown is None else rows.val_unknown[picks])
-    return Fold(np.arange(len(problem)), replace(held, positions=np.linspace(2, 3, len(picks)), row_numbers=picks))
+    return Fold(np.arange(len(training)), replace(held, positions=np.linspace(2, 3, len(picks)), row_numbers=picks))
 
 
-def held_out_batches(backbone: Scorers, held: Problem, is_possible: np.ndarray | None = None) -> Iterator[Batch]:
+def held_out_batches(backbone: Scorers, held: TrainingSet, is_possible: np.ndarray | None = None) -> Iterator[Batch]:
     """The scores of the backbone's present scorers. Each row names the head's member that will not learn from it."""
     first_group = int(held.positions.min(initial=1) * 1e9)
-    size = 500 if not backbone.scores_every_label else max(1, min(500, BATCH_CELLS // len(held.nodes)))
+    size = 500 if not backbone.scores_every_label else max(1, min(500, BATCH_ENTRIES // len(held.nodes)))
     groups = torch.from_numpy(np.unique(held.positions, return_inverse=True)[1]) + first_group
 
     for start in range(0, len(held), size):
@@ -266,14 +266,14 @@ def _counts(rows: TrainingRows, plan: Plan) -> LabelCounts:
     return count_labels(rows.target, plan.hierarchy, rows.unknown_below)
 
 
-def _suitable(problem: Problem, plan: Plan) -> list[str]:
+def _suitable(training: TrainingSet, plan: Plan) -> list[str]:
     names = [name for name in SCORERS if name in (plan.recipe.scorers or SCORERS)]
-    return [name for name in names if (len(problem) or not SCORERS[name].needs_rows) and SCORERS[name].suits(problem)]
+    return [name for name in names if (len(training) or not SCORERS[name].needs_rows) and SCORERS[name].suits(training)]
 
 
-def _required(problem: Problem, plan: Plan) -> list[str]:
-    suitable = _suitable(problem, plan)
-    if not suitable and not len(problem):
+def _required(training: TrainingSet, plan: Plan) -> list[str]:
+    suitable = _suitable(training, plan)
+    if not suitable and not len(training):
         raise InputError(
             f"{plan.recipe.backbone} has no text side, so it cannot compare images with the labels' names; give "
             "--model.backbone google/siglip-base-patch16-224, or labelled images with --data.train"
@@ -284,66 +284,66 @@ def _required(problem: Problem, plan: Plan) -> list[str]:
     return suitable
 
 
-def _folds(rows: TrainingRows, problem: Problem, backbone: Scorers) -> list[Fold]:
+def _folds(rows: TrainingRows, training: TrainingSet, backbone: Scorers) -> list[Fold]:
     """Only as many as give the head enough rows, and fewer as each takes longer."""
-    if not len(problem):
+    if not len(training):
         return []
 
-    most = HELD_ROWS if backbone.config["candidates"] else min(HELD_ROWS, HELD_CELLS // len(problem.nodes))
-    folds = [validation_fold(rows, problem, backbone, most)] if rows.val else []
-    if (rows.val and len(rows.val) >= min(most, ENOUGH_VAL_ROWS)) or _has_one_row_a_label(problem):
+    most = HELD_ROWS if backbone.config["candidates"] else min(HELD_ROWS, HELD_ENTRIES // len(training.nodes))
+    folds = [validation_fold(rows, training, backbone, most)] if rows.val else []
+    if (rows.val and len(rows.val) >= min(most, ENOUGH_VAL_ROWS)) or _has_one_row_a_label(training):
         return folds
 
-    share = min(1, most / len(problem))
-    count = max(1, round(min(share * FOLDS, problem.affordable_fits)))
+    share = min(1, most / len(training))
+    count = max(1, round(min(share * FOLDS, training.affordable_fits)))
     bounds = np.linspace(0, min(share, count / FOLDS), count + 1)
     for low, high in zip(bounds, bounds[1:]):
-        is_held = (problem.positions >= low) & (problem.positions < high)
-        if is_held.any() and problem.target[~is_held].nnz:
-            folds.append(problem.fold(is_held))
+        is_held = (training.positions >= low) & (training.positions < high)
+        if is_held.any() and training.target[~is_held].nnz:
+            folds.append(training.fold(is_held))
     return folds
 
 
 def _out_of_fold(
-    backbone: Scorers, problem: Problem, folds: list[Fold], by_fold: dict[str, list[Scorer]]
+    backbone: Scorers, training: TrainingSet, folds: list[Fold], by_fold: dict[str, list[Scorer]]
 ) -> list[list[Batch]]:
     """For each fold, its batches."""
     found = []
     for number, fold in enumerate(progress("Scoring held-out rows", folds)):
-        row_counts = np.bincount(problem.target[fold.learn].indices, minlength=len(problem.nodes))
-        backbone.use({name: scorers[number] for name, scorers in by_fold.items()}, _shown(problem, fold, row_counts))
+        row_counts = np.bincount(training.target[fold.learn].indices, minlength=len(training.nodes))
+        backbone.use({name: scorers[number] for name, scorers in by_fold.items()}, _shown(training, fold, row_counts))
 
-        is_possible = _possible_nodes(problem, row_counts)
+        is_possible = _possible_nodes(training, row_counts)
         found.append(list(held_out_batches(backbone, fold.held, None if is_possible.all() else is_possible)))
     return found
 
 
-def _shown(problem: Problem, fold: Fold, row_counts: np.ndarray) -> np.ndarray:
+def _shown(training: TrainingSet, fold: Fold, row_counts: np.ndarray) -> np.ndarray:
     """The row counts that the head sees. The fold's own would give away which labels the held-out rows have, since
     it lacks those rows. Those of all rows give it away where a label has very few."""
-    is_common = (problem.row_counts >= COMMON_ROWS) & (row_counts > 0)
-    return np.where(is_common, problem.row_counts, row_counts * len(problem) / len(fold.learn))
+    is_common = (training.row_counts >= COMMON_ROWS) & (row_counts > 0)
+    return np.where(is_common, training.row_counts, row_counts * len(training) / len(fold.learn))
 
 
-def _possible_nodes(problem: Problem, row_counts: np.ndarray) -> np.ndarray:
+def _possible_nodes(training: TrainingSet, row_counts: np.ndarray) -> np.ndarray:
     """A label whose only rows are held out stands for one that has none. If the hierarchy has few of those, most
     such rows stand for labels that it lacks, and the head must not learn that a label without rows is a good guess."""
-    is_ending = problem.nodes.is_ending[:-1].numpy()
-    is_leaf = is_ending & (np.arange(len(is_ending)) < len(problem.nodes.hierarchy))
-    without_rows = (is_leaf & (problem.row_counts == 0)).sum()
+    is_terminal = training.nodes.is_terminal[:-1].numpy()
+    is_leaf = is_terminal & (np.arange(len(is_terminal)) < len(training.nodes.hierarchy))
+    without_rows = (is_leaf & (training.row_counts == 0)).sum()
 
-    lost = np.flatnonzero(is_ending & (row_counts == 0) & (problem.row_counts > 0))
-    is_possible = np.ones(len(is_ending), bool)
+    lost = np.flatnonzero(is_terminal & (row_counts == 0) & (training.row_counts > 0))
+    is_possible = np.ones(len(is_terminal), bool)
     is_possible[np.random.default_rng(0).permutation(lost)[without_rows:]] = False
     return is_possible
 
 
-def _has_one_row_a_label(problem: Problem) -> bool:
+def _has_one_row_a_label(training: TrainingSet) -> bool:
     """Such rows were written one for each label, and a held-out one says nothing of new rows."""
-    has_company = (problem.endings @ (problem.row_counts > 1)) | (np.diff(problem.endings.indptr) == 0)
+    has_company = (training.terminals @ (training.row_counts > 1)) | (np.diff(training.terminals.indptr) == 0)
     return bool(has_company.mean() < LEAST_IN_COMPANY)
 
 
 def _only(scores: Scores, is_possible: np.ndarray) -> Scores:
     mask = scores.at_nodes(torch.from_numpy(np.append(is_possible, False))).expand(len(scores.values), -1)
-    return scores._replace(is_listed=mask)
+    return scores._replace(is_candidate=mask)

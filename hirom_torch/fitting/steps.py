@@ -20,7 +20,7 @@ from ..given_scores import from_scores
 from ..inputs.fit_rows import TrainingRows
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
-from ..storage.folder import claimed, remove_checkpoints
+from ..storage.folder import locked_for_fit, remove_checkpoints
 from .arguments import is_own_data, read_arguments, read_own_data, trainer_run
 from .calibration import (
     calibrate_from,
@@ -30,7 +30,7 @@ from .calibration import (
     record_scores,
     split_by_twins,
 )
-from .choosing import Learned, Plan, choose, fit_inputs, take_settings, without_stray_paths
+from .choosing import Plan, UncalibratedModel, choose, fit_inputs, take_settings, without_stray_paths
 from .encoders import fit_scorers
 from .end_to_end import fit_on_loaders, train_end_to_end
 from .updating import update_scorers
@@ -76,7 +76,7 @@ def fit(
     [['Tools > Saws']]
     """
     run = trainer_run(trainer, out)
-    with claimed(out):
+    with locked_for_fit(out):
         if is_own_data(train):
             return fit_own_data(*read_own_data(train, dict(options), labels, groups, weights, known), run, int(seed))
 
@@ -134,7 +134,7 @@ def _saved(model: HierarchicalClassifier, run: Run) -> HierarchicalClassifier:
     return model
 
 
-def _calibrate(learned: Learned, rows: TrainingRows, plan: Plan, warm_start: WarmStart | None) -> None:
+def _calibrate(learned: UncalibratedModel, rows: TrainingRows, plan: Plan, warm_start: WarmStart | None) -> None:
     """An earlier model may have learned from any training row that is held out now, so only new rows correct it."""
     model = learned.model
     earlier = warm_start if plan.is_update else None

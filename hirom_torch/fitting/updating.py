@@ -13,12 +13,12 @@ from ..inputs.fit_rows import TrainingRows
 from ..scorers import Scorers
 from ..scorers.base import Changes
 from ..scorers.nodes import Nodes
-from .choosing import Learned, Plan
-from .on_fixed_features import HELD_ROWS, held_out_batches, scorer_model, training_problem, validation_fold
+from .choosing import Plan, UncalibratedModel
+from .on_fixed_features import HELD_ROWS, held_out_batches, scorer_model, training_set, validation_fold
 from .warm_start import WarmStart
 
 
-def update_scorers(rows: TrainingRows, plan: Plan, fitted: FittedParts, warm_start: WarmStart) -> Learned:
+def update_scorers(rows: TrainingRows, plan: Plan, fitted: FittedParts, warm_start: WarmStart) -> UncalibratedModel:
     earlier = warm_start.backbone
     assert isinstance(earlier, Scorers)
     parts = fitted.parts
@@ -28,7 +28,7 @@ def update_scorers(rows: TrainingRows, plan: Plan, fitted: FittedParts, warm_sta
 
     backbone = Scorers(plan.hierarchy, fitted.encoder, **earlier.config)
     warm_start.copy_scales(backbone)
-    problem = training_problem(rows, plan, parts, backbone, fits_scales=False)
+    training = training_set(rows, plan, parts, backbone, fits_scales=False)
 
     old_node = _old_nodes(earlier.nodes, backbone.nodes, warm_start.old_label)
     old_word = _old_words(warm_start.parts.words, parts.words)
@@ -36,20 +36,20 @@ def update_scorers(rows: TrainingRows, plan: Plan, fitted: FittedParts, warm_sta
     changes = Changes(old_node, warm_start.old_feature, old_word, len(earlier.nodes), earlier_features)
 
     earlier_counts = (old_node >= 0) * earlier.row_counts.numpy()[old_node]
-    row_counts = problem.take(~warm_start.is_seen).row_counts + earlier_counts
-    backbone.use({name: scorer.updated(problem, changes) for name, scorer in earlier.scorers.items()}, row_counts)
+    row_counts = training.take(~warm_start.is_seen).row_counts + earlier_counts
+    backbone.use({name: scorer.updated(training, changes) for name, scorer in earlier.scorers.items()}, row_counts)
 
     model = scorer_model(rows, plan, backbone, parts, warm_start.label_counts(plan.hierarchy))
     model.head.load_state_dict(warm_start.model.head.state_dict())
     model.settings["scorers"] = list(backbone.scorers)
 
-    # Every ending has the same calibration, and so has every inner label.
-    an_ending, an_inner_label = int(earlier.commonest), int(earlier.nodes.is_ending[:-1].long().argmin())
+    # Every terminal has the same calibration, and so has every inner label.
+    a_terminal, an_inner_label = int(earlier.commonest), int(earlier.nodes.is_terminal[:-1].long().argmin())
     for new, old in [(model.slope, warm_start.model.slope), (model.shift, warm_start.model.shift)]:
-        new.copy_(torch.where(backbone.nodes.is_ending[:-1], old[an_ending], old[an_inner_label]))
+        new.copy_(torch.where(backbone.nodes.is_terminal[:-1], old[a_terminal], old[an_inner_label]))
 
-    held = validation_fold(rows, problem, backbone, HELD_ROWS).held if rows.val else None
-    return Learned(model, list(held_out_batches(backbone, held)) if held else [], problem.dense.standardized)
+    held = validation_fold(rows, training, backbone, HELD_ROWS).held if rows.val else None
+    return UncalibratedModel(model, list(held_out_batches(backbone, held)) if held else [], training.dense.standardized)
 
 
 def _old_words(old: Any, new: Any) -> np.ndarray:
@@ -57,6 +57,6 @@ def _old_words(old: Any, new: Any) -> np.ndarray:
 
 
 def _old_nodes(old: Nodes, new: Nodes, old_label: np.ndarray) -> np.ndarray:
-    """A label stays a label, and a stop takes its label's earlier ending."""
-    of_stops = old_label[new.label[len(old_label) : -1].numpy()]
-    return np.append(old_label, np.where(of_stops >= 0, old.ending.numpy()[of_stops], -1))
+    """A label stays a label, and a stop takes its label's earlier terminal."""
+    of_stop_nodes = old_label[new.label[len(old_label) : -1].numpy()]
+    return np.append(old_label, np.where(of_stop_nodes >= 0, old.terminal.numpy()[of_stop_nodes], -1))

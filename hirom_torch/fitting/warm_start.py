@@ -84,7 +84,7 @@ class WarmStart:
         return bool(has_most and (2 * counts >= earlier_counts).all())
 
     @cached_property
-    def goes_on(self) -> bool:
+    def continues_training(self) -> bool:
         """Whether its weights go on learning. Otherwise the rows are fitted afresh, with its columns and encoder."""
         if self._why_it_needs_its_rows and not self.has_all_rows:
             raise InputError(
@@ -150,7 +150,7 @@ class WarmStart:
 
         if isinstance(bags, NgramPreprocessor) and not self.is_end_to_end:
             texts = parts.split(rows.train.inputs).bags
-            if self.goes_on:
+            if self.continues_training:
                 bags, self.old_feature = bags.extended(texts, choice.label_texts)
             else:
                 runs = bags.runs if choice.vocabulary == "light" and rows.train.schema.kind == "sequence" else ()
@@ -170,9 +170,9 @@ class WarmStart:
         confusions: Any = {pair: cost for names, cost in pairs for pair in itertools.product(*names)}
         return LabelCosts(costs, miss_costs, confusions)
 
-    def row_endings(self) -> list[str]:
+    def row_terminals(self) -> list[str]:
         """Those of the earlier rows, unless they are all here."""
-        earlier = () if self.has_all_rows else self.model.hierarchy.row_endings
+        earlier = () if self.has_all_rows else self.model.hierarchy.row_terminals
         return [name for old_name in earlier for name in (self._new_names(old_name) if old_name else [""])]
 
     def _new_names(self, old_name: str) -> list[str]:

@@ -61,7 +61,7 @@ class Objective(Fixed):
         on = target[..., self.columns].to(logits.dtype)
         off = 1 - on
         if known is not None:
-            on, off = (cells * known[..., self.columns] for cells in (on, off))
+            on, off = (entries * known[..., self.columns] for entries in (on, off))
         log_probs = F.logsigmoid(logits)
         counted = learned[..., self.columns].to(logits.dtype)
         masked = counted * (logits - log_probs) - torch.minimum(on, counted) * logits

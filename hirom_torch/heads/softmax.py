@@ -17,7 +17,7 @@ TRUSTED_ROWS = 100
 
 class SoftmaxHead(MarginalHead, LinearHead):
     """The head for rows that have one path. A label's weights are the sum of those along its path, so rare
-    leaves borrow from their ancestors, and an inner label's marginal is the sum of the endings below it.
+    leaves borrow from their ancestors, and an inner label's marginal is the sum of the terminals below it.
 
     Attributes:
         can_end: For each label, and last for the empty path, whose logit is 0. Leaves always can; the others
@@ -38,23 +38,23 @@ class SoftmaxHead(MarginalHead, LinearHead):
         return self.graph.sum_below(self._possible(outputs).softmax(-1)[..., :-1])
 
     def loss(self, outputs: Tensor, target: Tensor, known: Tensor | None = None) -> Tensor:
-        shares = self._ending_shares(target) if target.is_floating_point() else None
-        true_endings = self._true_endings(target, known) if shares is None else shares > 0
+        shares = self._terminal_shares(target) if target.is_floating_point() else None
+        true_terminals = self._true_terminals(target, known) if shares is None else shares > 0
         if torch.is_grad_enabled():
-            self.can_end.masked_fill_(true_endings.reshape(-1, len(self.can_end)).any(0), 1)
+            self.can_end.masked_fill_(true_terminals.reshape(-1, len(self.can_end)).any(0), 1)
 
         # A held-out row may end where no training row did, and must still get a finite loss.
         logits = F.pad(outputs, (0, 1))
-        everything = logits.masked_fill(~(self.can_end.bool() | true_endings), -torch.inf).logsumexp(-1)
+        everything = logits.masked_fill(~(self.can_end.bool() | true_terminals), -torch.inf).logsumexp(-1)
         if shares is not None:
             return everything - (logits * shares).sum(-1)
-        return everything - logits.masked_fill(~true_endings, -torch.inf).logsumexp(-1)
+        return everything - logits.masked_fill(~true_terminals, -torch.inf).logsumexp(-1)
 
     def start(self, positives: Tensor, eligible: Tensor) -> None:
-        """Each ending starts at its share of the rows."""
+        """Each terminal starts at its share of the rows."""
         positives = positives.to(self.can_end.device, torch.float32)
         empty_rows = int(eligible[0]) - positives[self.graph.levels[0]].sum()
-        stopping = torch.cat([self.graph.endings(positives), empty_rows[None]]).clamp(min=0)
+        stopping = torch.cat([self.graph.terminals(positives), empty_rows[None]]).clamp(min=0)
 
         # Rows in which a label's children are unknown are not eligible for them, and do not stop there.
         rows_with = F.pad(positives, (0, 1), value=float(eligible[0]))
@@ -79,7 +79,7 @@ class SoftmaxHead(MarginalHead, LinearHead):
         def confidence(log_slope: float) -> float:
             return float((math.exp(log_slope) * logits).softmax(1).amax(1) @ weights) / rows
 
-        truth = torch.cat([self._true_endings(part.target, part.known) for part in held_out])
+        truth = torch.cat([self._true_terminals(part.target, part.known) for part in held_out])
         right = float(truth.gather(1, logits.argmax(1, keepdim=True))[:, 0].float() @ weights)
         wanted = (right + TRUSTED_ROWS * confidence(math.log(slope))) / (rows + TRUSTED_ROWS)
 
@@ -88,22 +88,22 @@ class SoftmaxHead(MarginalHead, LinearHead):
         return slope, shift
 
     def _possible(self, outputs: Tensor) -> Tensor:
-        """The logits of all endings."""
+        """The logits of all terminals."""
         return F.pad(outputs, (0, 1)).masked_fill(self.can_end == 0, -torch.inf)
 
-    def _ending_shares(self, target: Tensor) -> Tensor:
+    def _terminal_shares(self, target: Tensor) -> Tensor:
         """Of a soft target. Smoothing every label alike makes some negative, and those count as 0."""
-        endings = self.graph.endings(target)
-        shares = torch.cat([endings, 1 - endings.sum(-1, keepdim=True)], dim=-1)
+        terminals = self.graph.terminals(target)
+        shares = torch.cat([terminals, 1 - terminals.sum(-1, keepdim=True)], dim=-1)
         return F.normalize(shares * (shares > SOFT_ROUNDING / 100), p=1, dim=-1)
 
-    def _true_endings(self, target: Tensor, known: Tensor | None) -> Tensor:
-        """Where each row ends; or, if some labels are unknown, every ending where it may."""
+    def _true_terminals(self, target: Tensor, known: Tensor | None) -> Tensor:
+        """Where each row ends; or, if some labels are unknown, every terminal where it may."""
         last_labels = self.graph.most_specific(target)
         if known is None:
             return torch.cat([last_labels, ~target.any(-1, keepdim=True)], dim=-1)
 
-        # An ending is possible if its path has every label that is known to be on, and none that is known to be off.
+        # A terminal is possible if its path has every label that is known to be on, and none that is known to be off.
         is_on = target & known
         has_all = self.graph.accumulate(is_on.float(), torch.add) == is_on.sum(-1, keepdim=True)
         possible = self.graph.prune(target | ~known) & has_all & self.can_end[:-1].bool()

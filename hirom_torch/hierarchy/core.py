@@ -37,7 +37,7 @@ class Hierarchy:
         elsewhere: Ids of a namespace that was left out. Data that uses them is read without them.
         costs: The costs of some labels, in place of their shares of the root's.
         confusion_costs: For some pairs of a true label and an answered one, what that costs besides.
-        row_endings: The inner labels at which training rows end, and an empty name if some rows have no label.
+        row_terminals: The inner labels at which training rows end, and an empty name if some rows have no label.
             The rule `complete` ends only there and at leaves. Default: not known, so only the empty set counts.
 
     Hierarchies are equal if they have the same names, edges, costs and rule for marginals, and so decode alike.
@@ -65,7 +65,7 @@ class Hierarchy:
         elsewhere: Iterable[str] = (),
         costs: Mapping[str, float] | None = None,
         confusion_costs: Mapping[tuple[str, str], float] | Iterable[Sequence[Any]] = (),
-        row_endings: Iterable[str] = ("",),
+        row_terminals: Iterable[str] = ("",),
     ) -> None:
         given = list(dict.fromkeys(in_order(names)))
         if not given:
@@ -95,7 +95,7 @@ class Hierarchy:
         self.elsewhere = frozenset(elsewhere)
         self.own_costs = {name: float(cost) for name, cost in (costs or {}).items() if name in number}
         self.confusion_costs = _confusions_among(confusion_costs, number)
-        self.row_endings = tuple(name for name in dict.fromkeys(row_endings) if not name or name in number)
+        self.row_terminals = tuple(name for name in dict.fromkeys(row_terminals) if not name or name in number)
 
         # Exclusive parents are far from independent, so their product would be wrong. Any one of them will do.
         self._exclusive = bool(exclusive)
@@ -177,7 +177,7 @@ class Hierarchy:
             "costs": dict(self.own_costs),
             "confusion_costs": [[*pair, cost] for pair, cost in self.confusion_costs.items()],
         }
-        data |= {} if self.row_endings == ("",) else {"row_endings": list(self.row_endings)}
+        data |= {} if self.row_terminals == ("",) else {"row_terminals": list(self.row_terminals)}
         return data | {key: value for key, value in optional.items() if value}
 
     def replace(self, **changes: Any) -> "Hierarchy":

@@ -12,7 +12,7 @@ from ..errors import InputError
 from .core import Hierarchy
 from .passes import graph_of
 
-CHUNK_CELLS = 1 << 21
+CHUNK_ENTRIES = 1 << 21
 CHUNK_ROWS = 10_000
 
 
@@ -33,7 +33,7 @@ def count_labels(target: scipy.sparse.csr_array, hierarchy: Hierarchy, unknown_b
     graph = graph_of(hierarchy, torch.device("cpu"))
     eligible = torch.zeros_like(positives)
     known = torch.zeros_like(positives)
-    for chunk in _chunks(target, max(1, CHUNK_CELLS // labels)):
+    for chunk in _chunks(target, max(1, CHUNK_ENTRIES // labels)):
         dense = torch.from_numpy(chunk.toarray())
         is_known = graph.known(dense)
         eligible += (graph.eligible(dense) & is_known).sum(0)
@@ -47,7 +47,7 @@ def most_specific(target: scipy.sparse.csr_array, hierarchy: Hierarchy) -> scipy
     return scipy.sparse.csr_array(target > _parents_of(target, hierarchy))
 
 
-def endings_of(target: scipy.sparse.csr_array, hierarchy: Hierarchy, unknown_below: bool) -> list[str]:
+def terminals_of(target: scipy.sparse.csr_array, hierarchy: Hierarchy, unknown_below: bool) -> list[str]:
     """As `Hierarchy.row_endings`. Under `unknown_below`, a row that stops does not say where it ends."""
     last_labels = np.unique(most_specific(target, hierarchy).indices)
     inner = [hierarchy.names[label] for label in last_labels[~hierarchy.leaves.numpy()[last_labels]]]

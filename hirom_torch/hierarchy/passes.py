@@ -76,7 +76,7 @@ class LabelGraph(nn.Module):
             largest = largest.scatter_reduce(0, parents, largest.index_select(0, self.edge_child[first:last]), "amax")
         return largest.T.reshape(values.shape)
 
-    def endings(self, totals: Tensor) -> Tensor:
+    def terminals(self, totals: Tensor) -> Tensor:
         """The inverse of `sum_below`: from the marginals of rows with one path, the chance that it ends at a label."""
         if self.is_tree:
             by_parent = by_label(totals)
@@ -138,8 +138,8 @@ class LabelGraph(nn.Module):
     def specific(self, marginals: Tensor) -> Tensor:
         """The probability that a label is on and none of its children is. Ancestors of a good answer score low."""
         if self.is_exclusive:
-            endings = self.endings(marginals)
-            return endings * (endings > ROUNDING * marginals)
+            terminals = self.terminals(marginals)
+            return terminals * (terminals > ROUNDING * marginals)
 
         # P(child | parent) is a ratio of marginals, since a child implies its parent.
         by_row = by_label(marginals)

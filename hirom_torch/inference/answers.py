@@ -211,9 +211,9 @@ def explanation(model: HierarchicalClassifier, row: Any, labels: list[int]) -> l
         return []
 
     effects = _log_odds(model, row, labels) - _log_odds(model, variants, labels)
-    strongest, places = effects.topk(min(MOST_PARTS, len(parts)))
+    strongest, indices = effects.topk(min(MOST_PARTS, len(parts)))
     counts = (strongest > 0) & (strongest >= LEAST_SHARE * strongest[0])
-    return [parts[place] for place in places[counts].tolist()]
+    return [parts[index] for index in indices[counts].tolist()]
 
 
 def _log_odds(model: HierarchicalClassifier, inputs: Any, labels: list[int]) -> Tensor:

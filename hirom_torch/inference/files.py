@@ -259,4 +259,4 @@ def most_doubtful_first(records: Iterable[Record]) -> Iterator[Record]:
         keys.append((record.get("accepted", False), margin + REPEAT_PENALTY * met[label]))
         met[label] += 1
 
-    return (rows[place] for place in sorted(range(len(rows)), key=keys.__getitem__))
+    return (rows[index] for index in sorted(range(len(rows)), key=keys.__getitem__))

@@ -25,9 +25,9 @@ from ..model import HierarchicalClassifier
 from ..scorers.nodes import Scores
 from ..scorers.shared_head.head import SharedHead
 
-BATCH_CELLS = 1 << 21
+BATCH_ENTRIES = 1 << 21
 BATCH_CHARACTERS = 2_000_000
-LISTED_LABELS = 1_000  # more than a row's candidates and their ancestors
+USUAL_CANDIDATES = 1_000  # more than a row's candidates and their ancestors
 
 
 class Predictor:
@@ -66,7 +66,7 @@ class Predictor:
         backbone: Any = model.backbone
         self.scorers: Any = backbone if isinstance(model.head, SharedHead) else None
         is_plain = not (self.branches or needs_all) and goes_by_threshold(model.hierarchy, **self.decoding)
-        self.lists_labels = bool(is_plain and self.scorers and self.scorers.config["candidates"])
+        self.has_candidates = bool(is_plain and self.scorers and self.scorers.config["candidates"])
         self.batch_size = batch_size or self._usual_batch_size()
 
     def __call__(self, x: Any, fold: Tensor | None = None, inputs: Any = None) -> Predictions:
@@ -97,7 +97,7 @@ class Predictor:
         if self.scorers is None or isinstance(x, Precomputed):
             return self.model.features(x)
         with full_precision(torch.device("cpu")):
-            return self.scorers.listed(x)
+            return self.scorers.score_candidates(x)
 
     def in_batches(self, inputs: Any, with_familiarity: bool = False) -> Iterator[Predictions]:
         """For inputs as a reader returns them."""
@@ -155,14 +155,14 @@ class Predictor:
         found = head.predictions(scores, fold, self.model.slope, self.model.shift)
         if scores.nodes is not None and (self.k or self.branches) and not isinstance(x, Precomputed):
             found = self._past_candidates(found, x)
-        return found if self.lists_labels else found.dense()
+        return found if self.has_candidates else found.dense()
 
     def _past_candidates(self, found: Predictions, x: Any) -> Predictions:
         """More labels may be asked for than a row has candidates, or those of a branch in which it has none."""
         if self.branches:
             return found.dense().with_tail(*self.scorers.likeliest(x, len(found.hierarchy)))
 
-        is_candidate = (found.specific > 0) & found.in_places(found.hierarchy.leaves)
+        is_candidate = (found.specific > 0) & found.at_candidates(found.hierarchy.leaves)
         if int(is_candidate.sum(1).min()) >= self.k:
             return found
 
@@ -174,8 +174,8 @@ class Predictor:
     def _usual_batch_size(self) -> int:
         model = self.model
         most = model.preprocessor.batch_size if model.preprocessor else 256
-        is_sparse = self.lists_labels and not self.scorers.scores_every_label
-        return max(1, min(most, BATCH_CELLS // (LISTED_LABELS + self.k if is_sparse else len(model.hierarchy))))
+        is_sparse = self.has_candidates and not self.scorers.scores_every_label
+        return max(1, min(most, BATCH_ENTRIES // (USUAL_CANDIDATES + self.k if is_sparse else len(model.hierarchy))))
 
 
 def accept(model: HierarchicalClassifier, raw: Any) -> Any:

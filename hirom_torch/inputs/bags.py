@@ -56,12 +56,12 @@ def commonest(counts: np.ndarray, most: int = MOST_FEATURES) -> np.ndarray:
 
 def select_columns(matrix: Any, columns: np.ndarray) -> scipy.sparse.csr_array:
     """`matrix[:, columns]` for sorted columns, which may lie beyond the matrix's width."""
-    places = np.searchsorted(columns, matrix.indices).clip(max=len(columns) - 1).astype(np.int32)
-    known = columns[places] == matrix.indices
+    indices = np.searchsorted(columns, matrix.indices).clip(max=len(columns) - 1).astype(np.int32)
+    known = columns[indices] == matrix.indices
 
     start = np.concatenate([[0], np.cumsum(known)]).astype(np.int32)[matrix.indptr]
     data = matrix.data[known].astype(np.float32, copy=False)
-    return scipy.sparse.csr_array((data, places[known], start), (matrix.shape[0], len(columns)))
+    return scipy.sparse.csr_array((data, indices[known], start), (matrix.shape[0], len(columns)))
 
 
 def stack_rows(blocks: Iterable[Packed], width: int) -> scipy.sparse.csr_array:

@@ -160,8 +160,8 @@ class InputKind(ABC):
 
     def select(self, frame: pd.DataFrame, schema: Schema) -> Any:
         """What the preprocessor accepts, from a DataFrame that was handed to `predict`."""
-        places = [f"row {row}" for row in range(len(frame))]
-        return self.from_table(Chunk(frame, places), schema, ReadOptions(), "the data")
+        locations = [f"row {row}" for row in range(len(frame))]
+        return self.from_table(Chunk(frame, locations), schema, ReadOptions(), "the data")
 
     def select_records(self, records: list[dict[str, Any]], schema: Schema) -> Any:
         return self.select(pd.DataFrame(records, dtype=object), schema)
@@ -187,9 +187,9 @@ class InputKind(ABC):
         return contents_of(inputs)
 
 
-def require_input(lacking: np.ndarray, place: Callable[[int], str] = "row {}".format) -> None:
+def require_input(lacking: np.ndarray, location: Callable[[int], str] = "row {}".format) -> None:
     if lacking.any():
-        raise InputError(f"{place(int(lacking.argmax()))} has no image, and no other input")
+        raise InputError(f"{location(int(lacking.argmax()))} has no image, and no other input")
 
 
 def report_cut(count: int, rows: int) -> None:

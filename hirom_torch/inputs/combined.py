@@ -175,17 +175,19 @@ class CombinedKind(InputKind):
             raise InputError(f"{some(twice)} cannot be both in feature_columns and the text or image")
 
         others = frame.drop(columns=features)
-        claims = [claim for kind in self.main_kinds.values() if (claim := kind.claim_table(others, options, source))]
-        if not features and len(claims) < 2:
+        detections = [
+            detected for kind in self.main_kinds.values() if (detected := kind.claim_table(others, options, source))
+        ]
+        if not features and len(detections) < 2:
             return None
 
         types = infer_types(frame[features], as_list(options.categorical) if features else ())
         categories = [name for name in features if types.get(name) == "category"]
         uses = guessed_uses(frame[categories], as_list(options.categorical), source)
-        has_sequence = any(claim.kind == "sequence" for claim in claims)
+        has_sequence = any(detected.kind == "sequence" for detected in detections)
         texts = {name: use for name, use in uses.items() if use == "text" and not has_sequence}
 
-        columns = {name: kind for claim in claims for name, kind in claim.columns.items()} | texts
+        columns = {name: kind for detected in detections for name, kind in detected.columns.items()} | texts
         columns |= {name: kind for name, kind in types.items() if name not in uses}
         if not columns:
             raise InputError(f"{source}: nothing can be learned from {some(features)}, unless they are categorical")
@@ -209,7 +211,7 @@ class CombinedKind(InputKind):
     def check(self, rows: Rows, options: ReadOptions) -> Rows:
         if IMAGES not in rows.inputs:
             return rows
-        return rows.take(readable_rows(rows.inputs[IMAGES], rows.places, options.skip_unreadable))
+        return rows.take(readable_rows(rows.inputs[IMAGES], rows.locations, options.skip_unreadable))
 
     def lacks_input(self, inputs: pd.DataFrame, schema: Schema) -> np.ndarray:
         if IMAGES not in inputs:
@@ -239,10 +241,10 @@ class CombinedKind(InputKind):
         mains = self._mains(schema)
         digest, *others = (kind.digest(inputs[name].to_numpy(), own) for name, (kind, own) in mains.items())
         for other in others:
-            digest.add(other.hexdigest(), place=("images",))
+            digest.add(other.hexdigest(), path=("images",))
 
         features = inputs.drop(columns=list(mains))
-        return digest.add(features, place=("features",)) if features.shape[1] else digest
+        return digest.add(features, path=("features",)) if features.shape[1] else digest
 
     def row_contents(self, inputs: pd.DataFrame, schema: Schema) -> Iterable[bytes]:
         mains = self._mains(schema)

@@ -87,12 +87,12 @@ def _hash_texts(
 
         # A token is a run of letters and digits, or one symbol. Each is written after the last and a blank.
         previous = start = end = np.int64(0)
-        for place in range(first, last):
-            kind = classes[place] % _IS_UNSPACED
+        for index in range(first, last):
+            kind = classes[index] % _IS_UNSPACED
             if kind == _SPACE:
                 continue
-            end = _append_utf8(utf8, end, codes[place])
-            if kind == _WORD and place + 1 < last and classes[place + 1] % _IS_UNSPACED == _WORD:
+            end = _append_utf8(utf8, end, codes[index])
+            if kind == _WORD and index + 1 < last and classes[index + 1] % _IS_UNSPACED == _WORD:
                 continue
 
             buckets[size] = _bucket(utf8, start, end)
@@ -106,12 +106,12 @@ def _hash_texts(
         utf8[0] = _BLANK
         offsets[0] = 0
         offsets[1] = length = 1
-        for place in range(first, last):
-            if classes[place] % _IS_UNSPACED == _SPACE:
+        for index in range(first, last):
+            if classes[index] % _IS_UNSPACED == _SPACE:
                 continue
-            offsets[length + 1] = _append_utf8(utf8, offsets[length], codes[place])
+            offsets[length + 1] = _append_utf8(utf8, offsets[length], codes[index])
             length += 1
-            if place + 1 < last and classes[place + 1] % _IS_UNSPACED != _SPACE:
+            if index + 1 < last and classes[index + 1] % _IS_UNSPACED != _SPACE:
                 continue
 
             utf8[offsets[length]] = _BLANK
@@ -123,9 +123,9 @@ def _hash_texts(
             length = 1
 
         # In a script without spaces, one character can be a word.
-        for place in range(first, last):
-            if has_singles and classes[place] >= _IS_UNSPACED:
-                buckets[size] = _bucket(utf8, np.int64(0), _append_utf8(utf8, np.int64(0), codes[place]))
+        for index in range(first, last):
+            if has_singles and classes[index] >= _IS_UNSPACED:
+                buckets[size] = _bucket(utf8, np.int64(0), _append_utf8(utf8, np.int64(0), codes[index]))
                 size += 1
 
         starts[text + 1] = size
@@ -149,8 +149,8 @@ def _append_utf8(utf8: np.ndarray, end: int, code: int) -> int:
 def _bucket(utf8: np.ndarray, start: int, end: int) -> int:
     """MurmurHash3 (Appleby) in 32 bits with seed 0, read as a signed number and without its sign."""
     state = block = filled = np.int64(0)
-    for place in range(start, end):
-        block |= utf8[np.uint64(place)] << filled
+    for index in range(start, end):
+        block |= utf8[np.uint64(index)] << filled
         filled += 8
         if filled == 32:
             state ^= _scrambled(block)

@@ -59,11 +59,11 @@ class ImagePreprocessor(Preprocessor):
         sources = [source for item in prepared for source in images.images_in(item)]
 
         pixels = np.zeros((max(1, len(sources)), self.size, self.size, 3), np.uint8)
-        for place, source in enumerate(sources):
+        for index, source in enumerate(sources):
             image = images.load_image(source, self.size, self.deep_range)
             if training and self.augment:
                 image = self._augmentation(image)
-            pixels[place] = np.asarray(image.resize((self.size, self.size), Image.Resampling.BICUBIC))
+            pixels[index] = np.asarray(image.resize((self.size, self.size), Image.Resampling.BICUBIC))
 
         normalised = (torch.from_numpy(pixels) / 255 - torch.tensor(self.mean)) / torch.tensor(self.std)
         if (counts == 1).all() and not self.takes_any_number:
@@ -159,7 +159,7 @@ class ImageKind(InputKind):
         return object_array([_item_of([cell]) for cell in values])
 
     def check(self, rows: Rows, options: ReadOptions) -> Rows:
-        return rows.take(images.readable_rows(rows.inputs, rows.places, options.skip_unreadable))
+        return rows.take(images.readable_rows(rows.inputs, rows.locations, options.skip_unreadable))
 
     def lacks_input(self, inputs: np.ndarray, schema: Schema) -> np.ndarray:
         return np.array([not images.images_in(item) for item in inputs], bool)

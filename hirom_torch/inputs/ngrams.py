@@ -126,12 +126,12 @@ class NgramPreprocessor(BagPreprocessor):
         """With the n-grams of more texts, and for each feature its number here, or -1. New n-grams count as rare."""
         fresh = NgramPreprocessor.fit(texts, label_texts, "full", self.runs).buckets
         buckets = np.union1d(self.buckets, fresh)
-        places = self.buckets.searchsorted(buckets).clip(max=len(self.buckets) - 1)
-        is_known = self.buckets[places] == buckets
+        indices = self.buckets.searchsorted(buckets).clip(max=len(self.buckets) - 1)
+        is_known = self.buckets[indices] == buckets
 
-        idf = np.where(is_known, self.idf[places], self.idf.max())
+        idf = np.where(is_known, self.idf[indices], self.idf.max())
         blocks = np.arange(1 + len(self.own_columns))[:, None] * len(self.buckets)
-        return replace(self, buckets=buckets, idf=idf), np.where(is_known, blocks + places, -1).ravel()
+        return replace(self, buckets=buckets, idf=idf), np.where(is_known, blocks + indices, -1).ravel()
 
     def of_labels(self, texts: Sequence[str]) -> scipy.sparse.csr_array:
         """Texts to compare with the sum of a row's columns."""

@@ -84,7 +84,7 @@ class ScoresKind(TableKind):
     def from_table(self, chunk: Chunk, schema: Schema, options: ReadOptions, source: Any) -> pd.DataFrame:
         scores = super().from_table(chunk, schema, options, source)
         for row, column in np.argwhere(scores.isna().to_numpy())[:1]:
-            raise InputError(f"{chunk.places[row]}: the score {scores.columns[column]!r} is empty")
+            raise InputError(f"{chunk.locations[row]}: the score {scores.columns[column]!r} is empty")
         return scores
 
     def claim_table(self, frame: pd.DataFrame, options: ReadOptions, source: object) -> Any:
@@ -109,6 +109,6 @@ def labels_of_columns(columns: Sequence[str] | Mapping[str, str], hierarchy: Hie
             labels.append(hierarchy.index(name[start:]))
 
     if len(set(labels)) < len(labels):
-        twice = next(label for place, label in enumerate(labels) if label in labels[:place])
+        twice = next(label for index, label in enumerate(labels) if label in labels[:index])
         raise InputError(f"two score columns stand for the label {hierarchy.names[twice]!r}")
     return labels

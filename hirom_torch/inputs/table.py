@@ -205,8 +205,8 @@ class TableKind(InputKind):
         )
 
     def from_table(self, chunk: Chunk, schema: Schema, options: ReadOptions, source: Any) -> pd.DataFrame:
-        place = chunk.places.__getitem__
-        return conform(chunk.frame, schema.columns, source, place, options.decimal, chunk.likely_decimal)
+        location = chunk.locations.__getitem__
+        return conform(chunk.frame, schema.columns, source, location, options.decimal, chunk.likely_decimal)
 
     def select(self, frame: pd.DataFrame, schema: Schema) -> pd.DataFrame:
         return frame

@@ -135,8 +135,8 @@ class SequenceKind(InputKind):
     def from_table(self, chunk: Chunk, schema: Schema, options: ReadOptions, source: Any) -> np.ndarray:
         name = "sequence" if find_column("sequence", chunk.frame) else next(iter(schema.columns))
         sequences = []
-        for cell, place in zip(chunk.frame[require_column(name, list(chunk.frame), source)], chunk.places):
-            with at(place):
+        for cell, location in zip(chunk.frame[require_column(name, list(chunk.frame), source)], chunk.locations):
+            with at(location):
                 sequences.append(checked_sequence(cell))
         return object_array(sequences)
 

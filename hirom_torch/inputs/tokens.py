@@ -92,11 +92,11 @@ class TokenPreprocessor(Preprocessor):
 
         offsets = [self.tokenizer.encode(column, add_special_tokens=False).offsets for column in columns]
         left = self.max_tokens - len(self.tokenizer.encode(self.prefix)) - len(columns) + 1
-        for done, place in enumerate(sorted(range(len(columns)), key=lambda place: len(offsets[place]))):
+        for done, index in enumerate(sorted(range(len(columns)), key=lambda index: len(offsets[index]))):
             share = max(1, left // (len(columns) - done))
-            if len(offsets[place]) > share:
-                columns[place] = columns[place][: offsets[place][share - 1][1]]
-            left -= min(share, len(offsets[place]))
+            if len(offsets[index]) > share:
+                columns[index] = columns[index][: offsets[index][share - 1][1]]
+            left -= min(share, len(offsets[index]))
 
         return "\n".join(columns)
 

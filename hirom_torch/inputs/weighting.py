@@ -119,26 +119,26 @@ def _add_up(
 def _weigh(values: np.ndarray, features: np.ndarray, starts: np.ndarray, idf: np.ndarray, word_features: int) -> None:
     for row in range(len(starts) - 1):
         words = characters = 0.0
-        for place in range(starts[row], starts[row + 1]):
-            times = values[place]
-            value = idf[features[place]] * (1 + math.log(times) if times > 1 else 1.0)
-            values[place] = value
-            words += value * value * (features[place] < word_features)
-            characters += value * value * (features[place] >= word_features)
+        for index in range(starts[row], starts[row + 1]):
+            times = values[index]
+            value = idf[features[index]] * (1 + math.log(times) if times > 1 else 1.0)
+            values[index] = value
+            words += value * value * (features[index] < word_features)
+            characters += value * value * (features[index] >= word_features)
 
         word_scale = 1 / math.sqrt(2 * words)
         character_scale = 1 / math.sqrt(2 * characters)
-        for place in range(starts[row], starts[row + 1]):
-            values[place] *= word_scale if features[place] < word_features else character_scale
+        for index in range(starts[row], starts[row + 1]):
+            values[index] *= word_scale if features[index] < word_features else character_scale
 
 
 @vectorised
 def _normalize(values: np.ndarray, starts: np.ndarray) -> None:
     for row in range(len(starts) - 1):
         squares = 1e-24
-        for place in range(np.uint32(starts[row]), np.uint32(starts[row + 1])):
-            squares += values[place] * values[place]
+        for index in range(np.uint32(starts[row]), np.uint32(starts[row + 1])):
+            squares += values[index] * values[index]
 
         scale = 1 / math.sqrt(squares)
-        for place in range(np.uint32(starts[row]), np.uint32(starts[row + 1])):
-            values[place] *= scale
+        for index in range(np.uint32(starts[row]), np.uint32(starts[row + 1])):
+            values[index] *= scale

@@ -53,15 +53,15 @@ class WordPreprocessor(Preprocessor):
 
     def batch(self, prepared: np.ndarray, training: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         bags: list[list[int]] = []
-        places: list[int] = []
+        indices: list[int] = []
         for row, text in enumerate(prepared):
             sentences = list(filter(None, map(self.numbers, _passages(text))))
             bags += [sorted({word for sentence in sentences for word in sentence}), *sentences]
-            places += [2 * row, *[2 * row + 1] * len(sentences)]
+            indices += [2 * row, *[2 * row + 1] * len(sentences)]
 
         words = np.array([word for bag in bags for word in bag], np.int64)
         starts = np.cumsum([0, *map(len, bags)])[:-1]
-        return torch.from_numpy(words), torch.from_numpy(starts), torch.tensor(places, dtype=torch.int64)
+        return torch.from_numpy(words), torch.from_numpy(starts), torch.tensor(indices, dtype=torch.int64)
 
     def example(self) -> Example:
         return {

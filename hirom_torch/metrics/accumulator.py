@@ -146,14 +146,14 @@ class RankAccumulator:
         self.weights = np.ones(len(unknown)) if weights is None else weights
         self.hierarchy = hierarchy
         self.target = target
-        self.endings = most_specific(target, hierarchy).sorted_indices()
+        self.terminals = most_specific(target, hierarchy).sorted_indices()
         self.unknown = unknown
         self.rows = 0
         self.first = np.zeros(len(unknown), np.int64)
-        self.ranks = np.full(self.endings.nnz, np.inf)
+        self.ranks = np.full(self.terminals.nnz, np.inf)
 
         # What is left of a row's one unknown label is an ancestor, which is not the answer.
-        self.sizes = np.diff(self.endings.indptr)
+        self.sizes = np.diff(self.terminals.indptr)
         self.is_stand_in = (unknown > 0) & (self.sizes == 1)
         self.leaves = np.full((len(unknown), DEEPEST_RANK), -1) if (self.sizes <= 1).all() else None
 
@@ -163,9 +163,9 @@ class RankAccumulator:
         `known` is False below the last known labels, under `unknown_below`.
         """
         rows = slice(self.rows, self.rows + len(scores))
-        row, label = self.endings[rows].nonzero()
-        places = label if columns is None else (columns.numpy()[row] == label[:, None]).argmax(1)
-        ranks = _ranks_at(scores.numpy(), row, places)
+        row, label = self.terminals[rows].nonzero()
+        indices = label if columns is None else (columns.numpy()[row] == label[:, None]).argmax(1)
+        ranks = _ranks_at(scores.numpy(), row, indices)
 
         if known is not None:  # any label below the last known ones may be the true one
             order = np.lexsort((ranks, row))
@@ -174,18 +174,18 @@ class RankAccumulator:
 
         first = scores.argmax(1, keepdim=True)
         self.first[rows] = (first if columns is None else columns.gather(1, first))[:, 0].numpy()
-        self.ranks[self.endings.indptr[rows.start] : self.endings.indptr[rows.stop]] = ranks
+        self.ranks[self.terminals.indptr[rows.start] : self.terminals.indptr[rows.stop]] = ranks
         self.rows += len(scores)
 
         if self.leaves is not None:
             labels = torch.arange(len(self.hierarchy)).expand_as(scores) if columns is None else columns
-            values, places = scores.where(self.hierarchy.leaves[labels], -1).topk(min(DEEPEST_RANK, scores.shape[1]))
-            self.leaves[rows, : places.shape[1]] = labels.gather(1, places).where(values >= 0, -1)
+            values, indices = scores.where(self.hierarchy.leaves[labels], -1).topk(min(DEEPEST_RANK, scores.shape[1]))
+            self.leaves[rows, : indices.shape[1]] = labels.gather(1, indices).where(values >= 0, -1)
 
     def add_same_for_all(self, scores: Tensor) -> None:
         order = scores.argsort(descending=True, stable=True).numpy()
         self.first[:] = order[0]
-        self.ranks = 1.0 + np.argsort(order)[self.endings.indices]
+        self.ranks = 1.0 + np.argsort(order)[self.terminals.indices]
         if self.leaves is not None:
             leaves = order[self.hierarchy.leaves.numpy()[order]][:DEEPEST_RANK]
             self.leaves[:, : len(leaves)] = leaves
@@ -246,7 +246,11 @@ def written_f1(answers: scipy.sparse.csr_array, ranks: RankAccumulator) -> Ratio
     sets: one for each row, or one for all."""
     answered = most_specific(answers, ranks.hierarchy)
     is_constant = answered.shape[0] == 1
-    hits = ranks.endings @ answered.toarray()[0].astype(int) if is_constant else answered.multiply(ranks.endings).sum(1)
+    hits = (
+        ranks.terminals @ answered.toarray()[0].astype(int)
+        if is_constant
+        else answered.multiply(ranks.terminals).sum(1)
+    )
     hits = hits * ~ranks.is_stand_in
     return Ratio(2 * hits, answered.sum(1) + ranks.sizes + ranks.unknown - ranks.is_stand_in)
 
@@ -260,12 +264,12 @@ def best_ranks(scores: Tensor, truth: Tensor) -> Tensor:
 
 
 @kernel
-def _ranks_at(scores: np.ndarray, rows: np.ndarray, places: np.ndarray, least: float = 0.0) -> np.ndarray:
+def _ranks_at(scores: np.ndarray, rows: np.ndarray, indices: np.ndarray, least: float = 0.0) -> np.ndarray:
     ranks = np.full(len(rows), np.inf)
     for number in range(len(rows)):
         own = scores[rows[number]]
-        place = places[number]
-        if own[place] >= least:
-            ranks[number] = 1 + (own[:place] >= own[place]).sum() + (own[place:] > own[place]).sum()
+        index = indices[number]
+        if own[index] >= least:
+            ranks[number] = 1 + (own[:index] >= own[index]).sum() + (own[index:] > own[index]).sum()
 
     return ranks

@@ -82,10 +82,10 @@ class CafaAccumulator:
     ) -> None:
         """For all labels, or for each row's `columns`. `times` are the rows' weights."""
         of_rows = np.ones(len(target)) if times is None else times.numpy()
-        rows, places = np.nonzero(((marginals >= THRESHOLDS[0]) | target).numpy())
-        labels = places if columns is None else columns.numpy()[rows, places]
-        scores = marginals.numpy()[rows, places]
-        is_true = target.numpy()[rows, places]
+        rows, indices = np.nonzero(((marginals >= THRESHOLDS[0]) | target).numpy())
+        labels = indices if columns is None else columns.numpy()[rows, indices]
+        scores = marginals.numpy()[rows, indices]
+        is_true = target.numpy()[rows, indices]
 
         for number, inside in enumerate(self.namespaces):
             own = inside[labels]

@@ -21,7 +21,7 @@ from ..hierarchy.passes import graph_of
 from . import functions as metrics
 from .curves import PrecisionCurve
 
-EXACT_CELLS = 1 << 24
+EXACT_ENTRIES = 1 << 24
 
 _serial_numbers = itertools.count()
 
@@ -182,7 +182,7 @@ class MicroAP(_Separate):
         for state, values in [(self.scores, marginals), (self.of_true, of_all * target), (self.of_all, of_all)]:
             state.append(values.index_select(-1, columns).flatten())
 
-        if sum(map(len, self.scores[1:])) > EXACT_CELLS:
+        if sum(map(len, self.scores[1:])) > EXACT_ENTRIES:
             self._merge()
 
     def compute(self) -> Tensor:
@@ -197,10 +197,10 @@ class MicroAP(_Separate):
         return torch.tensor(curve.average_precision(), dtype=torch.float32)
 
     def _merge(self) -> None:
-        distinct, places = _coarse(torch.cat(self.scores)).unique(return_inverse=True)
+        distinct, indices = _coarse(torch.cat(self.scores)).unique(return_inverse=True)
         zeros = torch.zeros_like(distinct, dtype=widest_float(distinct.device))
 
-        sums = [zeros.index_add(0, places, torch.cat(state).to(zeros)) for state in (self.of_true, self.of_all)]
+        sums = [zeros.index_add(0, indices, torch.cat(state).to(zeros)) for state in (self.of_true, self.of_all)]
         self.scores, self.of_true, self.of_all = ([values.float()] for values in (distinct, *sums))
         self.is_coarse.fill_(1)
 

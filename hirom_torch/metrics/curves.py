@@ -12,8 +12,8 @@ class PrecisionCurve:
     """Exact precision and recall in two passes: first the scores of the true cells, then all scores."""
 
     def __init__(self, positive_scores: np.ndarray, weights: np.ndarray | None = None) -> None:
-        self.thresholds, places = np.unique(positive_scores, return_inverse=True)
-        self.positives = np.bincount(places, weights, len(self.thresholds))
+        self.thresholds, indices = np.unique(positive_scores, return_inverse=True)
+        self.positives = np.bincount(indices, weights, len(self.thresholds))
         self.reached = np.zeros(len(self.thresholds))  # cells at or above each threshold
 
     def count(self, scores: np.ndarray, row_weights: Tensor | None = None) -> None:
@@ -81,8 +81,8 @@ def _is_at(levels: Any, level: int | None) -> Any:
 
 def precision_curve(batches: Iterable[tuple[Tensor, Tensor]], row_weights: np.ndarray | None = None) -> PrecisionCurve:
     """From pairs of marginals and target, which are read twice."""
-    true_cells = [(marginals[target].detach().cpu(), target.sum(-1).cpu()) for marginals, target in batches]
-    true_scores, sizes = (torch.cat(parts).numpy() for parts in zip(*true_cells))
+    true_entries = [(marginals[target].detach().cpu(), target.sum(-1).cpu()) for marginals, target in batches]
+    true_scores, sizes = (torch.cat(parts).numpy() for parts in zip(*true_entries))
     curve = PrecisionCurve(true_scores, None if row_weights is None else row_weights.repeat(sizes))
 
     start = 0

@@ -15,7 +15,7 @@ Batches = Iterable[tuple[Tensor, Tensor]]
 
 def miss_cost_for_f1(batches: Batches) -> float:
     """The miss cost with the best micro-F1. `batches` is read several times."""
-    _true_cells(batches)  # which checks them
+    _true_entries(batches)  # which checks them
     return best_f1_miss_cost(precision_curve(batches))
 
 
@@ -48,7 +48,7 @@ def miss_cost_for_miss_rate(batches: Batches, miss_rate: float) -> float:
     """
     if not 0 < miss_rate < 1:
         raise InputError(f"miss_rate must lie between 0 and 1, such as 0.1 for 10%; found {miss_rate:g}")
-    scores, weights, rows = _true_cells(batches)
+    scores, weights, rows = _true_entries(batches)
     allowed = miss_rate * (rows + 1) - 1
     if allowed < -1e-9:
         raise InputError(
@@ -81,7 +81,7 @@ def miss_cost_below(threshold: float) -> float:
     return 1 / max(threshold * (1 - 1e-5), 1e-300) - 1
 
 
-def _true_cells(batches: Batches) -> tuple[np.ndarray, np.ndarray, int]:
+def _true_entries(batches: Batches) -> tuple[np.ndarray, np.ndarray, int]:
     """The marginals of the true labels, each one's share of its row, and the number of rows."""
     scores = []
     weights = []

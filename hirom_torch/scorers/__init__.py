@@ -4,7 +4,7 @@ A new scorer is a subclass of `Scorer`, and a line in `SCORERS`.
 """
 
 from .backbone import Scorers
-from .base import Features, Prior, Problem, Scorer
+from .base import Features, Prior, Scorer, TrainingSet
 from .coverage import Coverage
 from .forest import Forest
 from .label_tree import LabelTree
@@ -14,7 +14,7 @@ from .neighbours import EmbeddedNeighbours, Neighbours
 from .network import FineTuned, Network
 from .regression import Regression
 
-__all__ = ["SCORERS", "Features", "Prior", "Problem", "Scorer", "Scorers"]
+__all__ = ["SCORERS", "Features", "Prior", "TrainingSet", "Scorer", "Scorers"]
 
 # A closed table, so that opening a model never imports or calls something that the folder names.
 # Of two that do equally well, the earlier stays.

@@ -22,7 +22,7 @@ class Scorers(MultiView, Fixed):
     """Returns `Scores`. The scorers stay on the host, where their kernels are, and only the encoder moves.
 
     Args:
-        candidates: With many labels, how many endings each scorer proposes for a row. None scores every label.
+        candidates: With many labels, how many terminals each scorer proposes for a row. None scores every label.
         table_views: How many versions of the table precede the plain one, for the members of a network.
         options: Those of `MultiView`.
 
@@ -57,18 +57,18 @@ class Scorers(MultiView, Fixed):
 
     @property
     def familiar_sources(self) -> list[int]:
-        """The places of the scores that fall for a row unlike any in training."""
+        """The indices of the scores that fall for a row unlike any in training."""
         owned = [(scorer, source) for scorer in self.scorers.values() for source in range(len(scorer.priors))]
-        return [place for place, (scorer, source) in enumerate(owned) if source == scorer.familiar_source]
+        return [index for index, (scorer, source) in enumerate(owned) if source == scorer.familiar_source]
 
     @property
     def scores_every_label(self) -> bool:
-        return not all(scorer.lists_cells for scorer in self.scorers.values())
+        return not all(scorer.gives_entries for scorer in self.scorers.values())
 
     def use(self, scorers: dict[str, Scorer], row_counts: np.ndarray) -> None:
         self.scorers = nn.ModuleDict(scorers)
         self.keep(row_counts=row_counts)
-        self.keep(commonest=((self.row_counts + 1) * self.nodes.is_ending[:-1]).argmax())
+        self.keep(commonest=((self.row_counts + 1) * self.nodes.is_terminal[:-1]).argmax())
 
     def _apply(self, *args: Any, **options: Any) -> Self:
         if self.encoder is not None:
@@ -99,18 +99,18 @@ class Scorers(MultiView, Fixed):
         with full_precision(features.dense.device):
             scores = [scorer(features) for scorer in self.scorers.values()]
 
-        is_listed = self._are_candidates(scores) if self.config["candidates"] else None
-        return self._of_all_nodes(scores, features)._replace(is_listed=is_listed)
+        is_candidate = self._are_candidates(scores) if self.config["candidates"] else None
+        return self._of_all_nodes(scores, features)._replace(is_candidate=is_candidate)
 
-    def listed(self, x: Any) -> Scores:
+    def score_candidates(self, x: Any) -> Scores:
         """The same for the candidates alone."""
         return self.of_candidates(self.features(self.views(x)))
 
     def likeliest(self, x: Any, k: int) -> tuple[Tensor, Tensor]:
         """By the first scorer alone, also beyond the candidates. Inner labels at which no row ended come last."""
         probabilities, labels = next(iter(self.scorers.values())).likeliest(self.features(self.views(x)), k)
-        endings = self.nodes.ending[labels]
-        return probabilities * ((endings == labels) | (self.row_counts[endings] > 0)), labels
+        terminals = self.nodes.terminal[labels]
+        return probabilities * ((terminals == labels) | (self.row_counts[terminals] > 0)), labels
 
     def of_candidates(self, features: Features) -> Scores:
         if not self.config["candidates"]:
@@ -118,12 +118,12 @@ class Scorers(MultiView, Fixed):
 
         count = len(self.nodes)
         scorers = self.scorers.values()
-        scores = [scorer.cells(features) if scorer.lists_cells else scorer(features) for scorer in scorers]
-        cells = [self._best_endings(own).nonzero().T if isinstance(own, Tensor) else own for own in scores]
-        nodes = self._with_ancestors(len(features.dense), [(own[0].numpy(), own[1].numpy()) for own in cells])
+        scores = [scorer.cells(features) if scorer.gives_entries else scorer(features) for scorer in scorers]
+        entries = [self._best_terminals(own).nonzero().T if isinstance(own, Tensor) else own for own in scores]
+        nodes = self._with_ancestors(len(features.dense), [(own[0].numpy(), own[1].numpy()) for own in entries])
 
-        places = nodes.clamp(max=count - 1)
-        values = [*_in_places(scores, nodes, places, count), _as_score(self.row_counts[places])[:, None]]
+        indices = nodes.clamp(max=count - 1)
+        values = [*_at_indices(scores, nodes, indices, count), _as_score(self.row_counts[indices])[:, None]]
         return Scores(torch.cat(values, dim=1), nodes, nodes < count, features.standardized)
 
     def _of_all_nodes(self, scores: list[Tensor], features: Features) -> Scores:
@@ -133,15 +133,15 @@ class Scorers(MultiView, Fixed):
     def _are_candidates(self, scores: list[Tensor]) -> Tensor:
         proposed = torch.arange(len(self.nodes)) == self.commonest
         for scorer, own in zip(self.scorers.values(), scores):
-            proposed = proposed | ((own != 0).any(1) if scorer.lists_cells else self._best_endings(own))
+            proposed = proposed | ((own != 0).any(1) if scorer.gives_entries else self._best_terminals(own))
 
         labels = len(self.nodes.hierarchy)
-        by_label = proposed[:, :labels] | proposed.index_select(1, self.nodes.ending)
+        by_label = proposed[:, :labels] | proposed.index_select(1, self.nodes.terminal)
         return torch.cat([self.nodes.graph.fill(by_label), proposed[:, labels:]], dim=1)
 
-    def _best_endings(self, scores: Tensor) -> Tensor:
+    def _best_terminals(self, scores: Tensor) -> Tensor:
         """Those that tie with the first to be left out are left out too, so that no order of labels decides."""
-        totals = scores.sum(1) * self.nodes.is_ending[:-1]
+        totals = scores.sum(1) * self.nodes.is_terminal[:-1]
         best = totals.topk(min(self.config["candidates"] + 1, len(self.nodes)), sorted=False).values
         return totals > best.amin(1, keepdim=True).clamp(min=0)
 
@@ -153,10 +153,10 @@ class Scorers(MultiView, Fixed):
 
         closed = _closed_keys(row, node, self.nodes.label.numpy(), self.nodes.hierarchy.structure)
         row, node = np.divmod(np.sort(closed), count)
-        places = np.arange(len(row)) - row.searchsorted(np.arange(rows))[row]
+        indices = np.arange(len(row)) - row.searchsorted(np.arange(rows))[row]
 
-        nodes = np.full((rows, places.max(initial=0) + 1), count)
-        nodes[row, places] = node
+        nodes = np.full((rows, indices.max(initial=0) + 1), count)
+        nodes[row, indices] = node
         return torch.from_numpy(nodes)
 
 
@@ -168,11 +168,11 @@ def _as_score(row_counts: Tensor) -> Tensor:
     return (row_counts + 1.0).log() / ROWS_SCALE
 
 
-def _in_places(scores: list[Any], nodes: Tensor, places: Tensor, count: int) -> Iterable[Tensor]:
+def _at_indices(scores: list[Any], nodes: Tensor, indices: Tensor, count: int) -> Iterable[Tensor]:
     keys = (np.arange(len(nodes))[:, None] * (count + 1) + nodes.numpy()).ravel()
     for own in scores:
         if isinstance(own, Tensor):
-            yield own.gather(2, places[:, None].expand(-1, own.shape[1], -1))
+            yield own.gather(2, indices[:, None].expand(-1, own.shape[1], -1))
             continue
 
         values = np.zeros((nodes.numel(), own.values.shape[1]), np.float32)
@@ -202,6 +202,6 @@ def _closed_keys(rows: np.ndarray, nodes: np.ndarray, label_of: np.ndarray, grap
             node = graph.main_parent[node] if node == label else label
 
     keys = np.empty(len(found), np.int64)
-    for place in range(len(found)):
-        keys[place] = found[place]
+    for index in range(len(found)):
+        keys[index] = found[index]
     return keys

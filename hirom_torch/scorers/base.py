@@ -27,7 +27,7 @@ from .sparse_weights import Solved
 
 LOG_ODDS_RANGE = 12.0
 LEAST_GAIN = 0.005  # of the loss, for another setting to be taken; less is noise
-JUDGED_CELLS = 1 << 23
+JUDGED_ENTRIES = 1 << 23
 SPARE_WORK = 2e10  # entries of the bags times labels, which is about half a minute on one core
 FITS_FOR_SETTINGS = 4
 SLOPES = (2, 3, 4.5, 7, 10, 15, 22, 33)
@@ -58,7 +58,7 @@ class Features(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Problem:
+class TrainingSet:
     """Labelled rows.
 
     Attributes:
@@ -100,7 +100,7 @@ class Problem:
     def __len__(self) -> int:
         return self.target.shape[0]
 
-    def take(self, rows: Any) -> "Problem":
+    def take(self, rows: Any) -> "TrainingSet":
         by_row = ("target", "prepared", "positions", "row_numbers", "weights", "marked_unknown")
         taken = {name: own[rows] for name in by_row if (own := getattr(self, name)) is not None}
         return replace(self, **taken, gram=None if self.gram is None else self.gram[rows][:, rows])
@@ -165,16 +165,16 @@ class Problem:
         return np.bincount(self.target.indices, minlength=len(self.nodes))
 
     @cached_property
-    def endings(self) -> scipy.sparse.csr_array:
+    def terminals(self) -> scipy.sparse.csr_array:
         """The target without the inner labels."""
-        endings = scipy.sparse.csr_array(self.target.multiply(self.nodes.is_ending[:-1].numpy()), dtype=bool)
-        endings.eliminate_zeros()
-        return endings
+        terminals = scipy.sparse.csr_array(self.target.multiply(self.nodes.is_terminal[:-1].numpy()), dtype=bool)
+        terminals.eliminate_zeros()
+        return terminals
 
     @cached_property
     def unknown(self) -> scipy.sparse.csr_array | None:
         """The nodes of each row of which it is not known whether they are true."""
-        parts = [self.nodes.below_stops(self.target)] if self.unknown_below else []
+        parts = [self.nodes.below_stop_nodes(self.target)] if self.unknown_below else []
         parts += [] if self.marked_unknown is None else [self.nodes.of_labels(self.marked_unknown)]
         return sum(parts[1:], parts[0]) if parts else None
 
@@ -187,7 +187,7 @@ class Fold(NamedTuple):
     """The rows to learn from, and those that are held out: `held.positions` lie in a range that `learn`'s do not."""
 
     learn: np.ndarray
-    held: Problem
+    held: TrainingSet
 
 
 class Changes(NamedTuple):
@@ -221,7 +221,7 @@ class Prior(NamedTuple):
     ancestors: float = 0.0
 
 
-class Cells(NamedTuple):
+class Entries(NamedTuple):
     """The scores that are not zero, each cell once. `values` has shape (cells, sources)."""
 
     rows: Tensor
@@ -243,7 +243,7 @@ class Scorer(Solved, ABC):
         settings: Values for the fit to choose among: the usual one, and then runs of others that lead away from it.
         needs_rows: False for a scorer that can do with the labels' names alone.
         keeps_rows: Whether it holds a record of each training row. A model then has it only on request.
-        lists_cells: Whether it has `cells`.
+        gives_entries: Whether it has `entries`.
         familiar_source: Which of its scores, if any, is low for every label in a row unlike those of training.
         reads_words: Whether it needs `Features.words`, which take time to find.
         reads_embedding: False if its scores are the same beside any encoder.
@@ -253,7 +253,7 @@ class Scorer(Solved, ABC):
     settings: ClassVar[Sequence[Any]] = [None]
     needs_rows: ClassVar[bool] = True
     keeps_rows: ClassVar[bool] = False
-    lists_cells: ClassVar[bool] = False
+    gives_entries: ClassVar[bool] = False
     familiar_source: ClassVar[int | None] = None
     reads_words: ClassVar[bool] = False
     reads_embedding: ClassVar[bool] = True
@@ -266,51 +266,51 @@ class Scorer(Solved, ABC):
         self.config = {"setting": self.settings[0], **config}
 
     @classmethod
-    def suits(cls, problem: Problem) -> bool:
+    def suits(cls, training: TrainingSet) -> bool:
         """Whether the rows have what it reads, at a size that it can afford. The shape of the labels never counts."""
         return True
 
     @abstractmethod
-    def fit(self, problem: Problem) -> None: ...
+    def fit(self, training: TrainingSet) -> None: ...
 
     @abstractmethod
     def forward(self, features: Features) -> Tensor:
         """Scores of shape (rows, sources, nodes)."""
 
-    def cells(self, features: Features) -> Cells:
+    def entries(self, features: Features) -> Entries:
         """What `forward` gives, on a CPU and without visiting every node."""
         raise NotImplementedError
 
     def likeliest(self, features: Features, k: int) -> tuple[Tensor, Tensor]:
         """Rough probabilities of each row's `k` best labels, and those labels. They rank what is no candidate."""
-        scores = self(features)[:, 0].index_select(1, self.nodes.ending)
+        scores = self(features)[:, 0].index_select(1, self.nodes.terminal)
         return (LOG_ODDS_RANGE * (scores - 1)).sigmoid().topk(k)
 
     @classmethod
-    def cross_fit(cls, problem: Problem, folds: Sequence[Fold]) -> list[Self]:
+    def cross_fit(cls, training: TrainingSet, folds: Sequence[Fold]) -> list[Self]:
         """One for each fold, which has not seen its held-out rows. The first fold chooses the setting."""
-        first_rows = problem.take(folds[0].learn)
-        settings = cls.settings[: None if problem.affordable_fits >= FITS_FOR_SETTINGS else 1]
+        first_rows = training.take(folds[0].learn)
+        settings = cls.settings[: None if training.affordable_fits >= FITS_FOR_SETTINGS else 1]
         best = cls._best_setting(lambda setting: cls.fitted(first_rows, setting=setting), folds[0].held, settings)
-        return [best, *(cls.fitted(problem.take(fold.learn), setting=best.config["setting"]) for fold in folds[1:])]
+        return [best, *(cls.fitted(training.take(fold.learn), setting=best.config["setting"]) for fold in folds[1:])]
 
-    def refit(self, problem: Problem) -> Self:
+    def refit(self, training: TrainingSet) -> Self:
         """From the first fold's scorer, the one that has learned from all rows."""
-        return self if self.learned_rows == len(problem) else self.fitted(problem, setting=self.config["setting"])
+        return self if self.learned_rows == len(training) else self.fitted(training, setting=self.config["setting"])
 
-    def updated(self, problem: Problem, changes: Changes) -> Self:
+    def updated(self, training: TrainingSet, changes: Changes) -> Self:
         """From an earlier model's scorer, one that has also learned these rows. By default it learns only them."""
-        return self.fitted(problem, setting=self.config["setting"])
+        return self.fitted(training, setting=self.config["setting"])
 
     @classmethod
-    def fitted(cls, problem: Problem, **config: Any) -> Self:
-        scorer = cls(problem.nodes, **config)
-        scorer.fit(problem)
-        scorer.learned_rows = len(problem)
+    def fitted(cls, training: TrainingSet, **config: Any) -> Self:
+        scorer = cls(training.nodes, **config)
+        scorer.fit(training)
+        scorer.learned_rows = len(training)
         return scorer.eval()
 
     @classmethod
-    def _best_setting(cls, fit_with: Callable[[Any], Self], held: Problem, settings: Sequence[Any]) -> Self:
+    def _best_setting(cls, fit_with: Callable[[Any], Self], held: TrainingSet, settings: Sequence[Any]) -> Self:
         """Follows each run while that helps, up to the first run that does."""
         usual, *runs = settings
         best = fit_with(usual)
@@ -331,18 +331,18 @@ class Scorer(Solved, ABC):
         return best
 
     @torch.no_grad()
-    def _loss_on(self, held: Problem) -> float:
-        """That of a softmax over the endings' first score, at its best slope."""
-        rows = slice(max(1, JUDGED_CELLS // len(self.nodes)))
-        is_ending = self.nodes.is_ending[:-1]
-        scores = self(held.features(rows))[:, 0, is_ending]
-        truth = torch.from_numpy(held.target[rows].toarray())[:, is_ending]
+    def _loss_on(self, held: TrainingSet) -> float:
+        """That of a softmax over the terminals' first score, at its best slope."""
+        rows = slice(max(1, JUDGED_ENTRIES // len(self.nodes)))
+        is_terminal = self.nodes.is_terminal[:-1]
+        scores = self(held.features(rows))[:, 0, is_terminal]
+        truth = torch.from_numpy(held.target[rows].toarray())[:, is_terminal]
         weighted_truth = truth * as_evidence(torch.from_numpy(held.weights[rows]).float())[:, None]
 
         true_scores = (scores * weighted_truth).sum()
         sizes = weighted_truth.sum(1)
         if held.marked_unknown is not None:
-            scores[torch.from_numpy(self.nodes.of_labels(held.marked_unknown[rows]).toarray())[:, is_ending]] = -1
+            scores[torch.from_numpy(self.nodes.of_labels(held.marked_unknown[rows]).toarray())[:, is_terminal]] = -1
         return min(float((slope * scores).logsumexp(1) @ sizes - slope * true_scores) for slope in SLOPES)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._util.jit import in_threads, kernel
 from ..inputs import WordPreprocessor
-from .base import Changes, Features, Prior, Problem, Scorer
+from .base import Changes, Features, Prior, Scorer, TrainingSet
 from .names import can_compare_all_labels
 from .nodes import Nodes
 from .sparse_weights import SparseWeights, check_numbers
@@ -19,7 +19,7 @@ TYPICAL_RARITY = 15.0  # of all the words of a name together
 PRIOR_ROWS = 2.0
 PRIOR_PRECISION = 0.15
 STUDIED_CHARACTERS = 2_000_000
-STUDIED_CELLS = 1 << 22  # at a time
+STUDIED_ENTRIES = 1 << 22  # at a time
 
 
 class Coverage(Scorer):
@@ -43,17 +43,17 @@ class Coverage(Scorer):
         self.shares = SparseWeights()
 
     @classmethod
-    def suits(cls, problem: Problem) -> bool:
-        return problem.parts.words is not None and can_compare_all_labels(problem)
+    def suits(cls, training: TrainingSet) -> bool:
+        return training.parts.words is not None and can_compare_all_labels(training)
 
-    def fit(self, problem: Problem) -> None:
-        self._learn(problem, 0, 0)
+    def fit(self, training: TrainingSet) -> None:
+        self._learn(training, 0, 0)
 
-    def updated(self, problem: Problem, changes: Changes) -> Self:
-        labels = changes.nodes[: len(problem.nodes.hierarchy)]
+    def updated(self, training: TrainingSet, changes: Changes) -> Self:
+        labels = changes.nodes[: len(training.nodes.hierarchy)]
         word_counts = self.word_counts.numpy()[:, changes.words] * (changes.words >= 0)
-        scorer = type(self)(problem.nodes)
-        scorer._learn(problem, word_counts, self.match_counts.numpy()[:, labels] * (labels >= 0))
+        scorer = type(self)(training.nodes)
+        scorer._learn(training, word_counts, self.match_counts.numpy()[:, labels] * (labels >= 0))
         return scorer
 
     def check(self) -> None:
@@ -72,47 +72,47 @@ class Coverage(Scorer):
 
     def _shares(self, words: tuple[Tensor, ...], rows: int) -> Tensor:
         """The first three scores, for each label."""
-        numbers, starts, places = words
+        numbers, starts, indices = words
         bags = (numbers, starts, torch.ones_like(numbers, dtype=torch.float32))
         if self.shares.can_use_kernel():
-            return self._by_kernel(bags, places.numpy(), rows)
+            return self._by_kernel(bags, indices.numpy(), rows)
 
         shares = self.shares.product(bags).square()
         best = shares.new_zeros(2 * rows, shares.shape[1])
-        best = best.scatter_reduce(0, places[:, None].expand_as(shares), shares, "amax")
+        best = best.scatter_reduce(0, indices[:, None].expand_as(shares), shares, "amax")
         whole, sentence = best.reshape(rows, 2, -1).unbind(1)
 
         by_name = torch.stack([whole, sentence, sentence * self.rarity], dim=1)
         by_label = by_name.new_zeros(rows, 3, len(self.nodes.hierarchy))
         return by_label.scatter_reduce(2, self.label.expand_as(by_name), by_name, "amax")
 
-    def _by_kernel(self, bags: tuple[Tensor, ...], places: np.ndarray, rows: int) -> Tensor:
+    def _by_kernel(self, bags: tuple[Tensor, ...], indices: np.ndarray, rows: int) -> Tensor:
         bounds, numbers, _ = self.shares.checked_arrays(*bags)
         scores = np.zeros((rows, 3, len(self.nodes.hierarchy)), np.float32)
         given = (*self.shares.arrays(), self.label.numpy(), self.rarity.numpy(), scores)
 
         def of_rows(own: slice) -> None:
-            first, last = (places // 2).searchsorted([own.start, own.stop])
-            _best_shares(bounds[first : last + 1], numbers, places[first:last], *given)
+            first, last = (indices // 2).searchsorted([own.start, own.stop])
+            _best_shares(bounds[first : last + 1], numbers, indices[first:last], *given)
 
         in_threads(of_rows, rows, min(torch.get_num_threads(), rows // 8))
         return torch.from_numpy(scores)
 
     def _learn(
-        self, problem: Problem, earlier_word_counts: np.ndarray | int, earlier_matches: np.ndarray | int
+        self, training: TrainingSet, earlier_word_counts: np.ndarray | int, earlier_matches: np.ndarray | int
     ) -> None:
-        words = problem.parts.words
+        words = training.parts.words
         assert isinstance(words, WordPreprocessor)
-        owners, names = problem.label_text.name_words
+        owners, names = training.label_text.name_words
         labels = len(self.nodes.hierarchy)
 
-        characters = np.cumsum([len(text) for text in problem.prepared.words])
-        studied = problem.take(slice(int(np.searchsorted(characters, STUDIED_CHARACTERS))))
-        size = max(1, STUDIED_CELLS // labels)
+        characters = np.cumsum([len(text) for text in training.prepared.words])
+        studied = training.take(slice(int(np.searchsorted(characters, STUDIED_CHARACTERS))))
+        size = max(1, STUDIED_ENTRIES // labels)
         batches = [words.batch(studied.prepared.words[row : row + size]) for row in range(0, len(studied), size)]
 
-        endings = studied.target[:, self.nodes.ending.numpy()]
-        word_counts = earlier_word_counts + _word_counts(owners, names, endings, batches)
+        terminals = studied.target[:, self.nodes.terminal.numpy()]
+        word_counts = earlier_word_counts + _word_counts(owners, names, terminals, batches)
         use = (word_counts[1] + PRIOR_ROWS / 2) / (word_counts[0] + PRIOR_ROWS)
 
         weights = names * (use * np.log1p(len(owners) / names.sum(0).clip(min=1)))
@@ -122,7 +122,7 @@ class Coverage(Scorer):
 
         match_counts = np.zeros((2, labels), np.float32) + earlier_matches
         for number, batch in enumerate(batches):
-            truth = endings[number * size : (number + 1) * size]
+            truth = terminals[number * size : (number + 1) * size]
             matches = self._shares(batch, truth.shape[0])[:, 1].square().numpy()
             if studied.marked_unknown is not None:
                 matches[studied.marked_unknown[number * size : (number + 1) * size].toarray()] = 0
@@ -133,16 +133,16 @@ class Coverage(Scorer):
 def _word_counts(
     owners: np.ndarray,
     names: scipy.sparse.csr_array,
-    endings: scipy.sparse.csr_array,
+    terminals: scipy.sparse.csr_array,
     batches: Sequence[tuple[Tensor, ...]],
 ) -> np.ndarray:
     """As `Coverage.word_counts`."""
     used = [scipy.sparse.csr_array((0, names.shape[1]), dtype=bool)]
-    for numbers, starts, places in batches:
+    for numbers, starts, indices in batches:
         arrays = (np.ones(len(numbers), bool), numbers.numpy(), np.append(starts, len(numbers)))
-        used.append(scipy.sparse.csr_array(arrays, (len(starts), names.shape[1]))[places.numpy() % 2 == 0])
+        used.append(scipy.sparse.csr_array(arrays, (len(starts), names.shape[1]))[indices.numpy() % 2 == 0])
 
-    expected = (endings[:, owners] @ names) > 0
+    expected = (terminals[:, owners] @ names) > 0
     return np.stack([expected.sum(0), expected.multiply(scipy.sparse.vstack(used)).sum(0)]).astype(np.float32)
 
 
@@ -150,7 +150,7 @@ def _word_counts(
 def _best_shares(
     bounds: np.ndarray,
     words: np.ndarray,
-    places: np.ndarray,
+    indices: np.ndarray,
     starts: np.ndarray,
     names: np.ndarray,
     shares: np.ndarray,
@@ -159,8 +159,8 @@ def _best_shares(
     scores: np.ndarray,
 ) -> None:
     sums = np.zeros(len(label), np.float32)
-    for bag, place in enumerate(places):
-        row, is_sentence = divmod(place, 2)
+    for bag, index in enumerate(indices):
+        row, is_sentence = divmod(index, 2)
         if not 0 <= row < len(scores):
             raise IndexError("a bag of words belongs to no row")
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._util.jit import kernel
-from .base import LOG_ODDS_RANGE, Changes, Features, Prior, Problem, Scorer, as_score
+from .base import LOG_ODDS_RANGE, Changes, Features, Prior, Scorer, TrainingSet, as_score
 from .nodes import Nodes
 from .sparse_weights import SparseWeights, check_numbers
 
@@ -38,23 +38,23 @@ class Forest(Scorer):
         self.votes = SparseWeights()
 
     @classmethod
-    def suits(cls, problem: Problem) -> bool:
-        return problem.dense.table is not None and len(problem) <= MOST_ROWS and not problem.is_large
+    def suits(cls, training: TrainingSet) -> bool:
+        return training.dense.table is not None and len(training) <= MOST_ROWS and not training.is_large
 
-    def fit(self, problem: Problem) -> None:
+    def fit(self, training: TrainingSet) -> None:
         from sklearn.ensemble import ExtraTreesRegressor
 
-        assert problem.dense.table is not None
-        trees = int(np.clip(MOST_ENTRIES * self.config["setting"] / max(problem.target.nnz, 1), FEWEST_TREES, TREES))
-        leaf_rows = max(self.config["setting"], trees * problem.target.nnz // MOST_ENTRIES)
-        leaf_rows = leaf_rows if problem.marked_unknown is None else max(leaf_rows, LEAF_ROWS_IF_UNKNOWN)
+        assert training.dense.table is not None
+        trees = int(np.clip(MOST_ENTRIES * self.config["setting"] / max(training.target.nnz, 1), FEWEST_TREES, TREES))
+        leaf_rows = max(self.config["setting"], trees * training.target.nnz // MOST_ENTRIES)
+        leaf_rows = leaf_rows if training.marked_unknown is None else max(leaf_rows, LEAF_ROWS_IF_UNKNOWN)
 
-        options = {"max_features": "sqrt", "max_depth": DEPTH, "random_state": problem.seed % 2**32}
+        options = {"max_features": "sqrt", "max_depth": DEPTH, "random_state": training.seed % 2**32}
         forest = ExtraTreesRegressor(trees, min_samples_leaf=leaf_rows, n_jobs=torch.get_num_threads(), **options)
-        forest.fit(problem.dense.table.numpy(), _directions(problem.target, problem.seed), problem.weights)
+        forest.fit(training.dense.table.numpy(), _directions(training.target, training.seed), training.weights)
 
         self._keep_splits([tree.tree_ for tree in forest.estimators_])
-        self._keep_votes(*self._counts(problem), problem.weights @ problem.target / problem.weights.sum())
+        self._keep_votes(*self._counts(training), training.weights @ training.target / training.weights.sum())
 
     def forward(self, features: Features) -> Tensor:
         assert features.table is not None
@@ -64,18 +64,18 @@ class Forest(Scorer):
         votes = self.votes.product((leaves.flatten(), starts, torch.ones_like(leaves, dtype=torch.float32).flatten()))
         return torch.stack([as_score(votes), votes], dim=1)
 
-    def updated(self, problem: Problem, changes: Changes) -> Self:
+    def updated(self, training: TrainingSet, changes: Changes) -> Self:
         """The trees stay, and the rows join the leaves that they reach."""
-        scorer = type(self)(problem.nodes, **self.config)
+        scorer = type(self)(training.nodes, **self.config)
         scorer.keep(**self.kept())
 
         sizes = self.leaf_rows.numpy()
         node_map = changes.node_map()
         earlier = self.votes.matrix().multiply(sizes[:, None] * len(self.roots) / (1 - PRIOR_SHARE)) @ node_map
-        counts, new_sizes = scorer._counts(problem)
+        counts, new_sizes = scorer._counts(training)
 
         rates = np.maximum(
-            self.votes.bias.numpy() @ node_map / PRIOR_SHARE, problem.row_counts / sizes.sum() * len(self.roots)
+            self.votes.bias.numpy() @ node_map / PRIOR_SHARE, training.row_counts / sizes.sum() * len(self.roots)
         )
         scorer._keep_votes(earlier + counts, sizes + new_sizes, rates)
         return scorer
@@ -92,11 +92,11 @@ class Forest(Scorer):
             splits = (part.numpy() for part in (self.roots, self.branches, self.column, self.threshold))
             return torch.from_numpy(_descend(table.float().numpy(), *splits, self.config["depth"]))
 
-        place = self.roots.expand(table.shape[0], -1)
+        index = self.roots.expand(table.shape[0], -1)
         for _ in range(self.config["depth"]):
-            goes_right = table.float().gather(1, self.column[place].long()) > self.threshold[place]
-            place = self.branches[2 * place + goes_right].long()
-        return place
+            goes_right = table.float().gather(1, self.column[index].long()) > self.threshold[index]
+            index = self.branches[2 * index + goes_right].long()
+        return index
 
     def _keep_splits(self, trees: list[Any]) -> None:
         roots = np.cumsum([0, *(tree.node_count for tree in trees[:-1])])
@@ -113,24 +113,24 @@ class Forest(Scorer):
             threshold=np.concatenate([tree.threshold for tree in trees]).astype(np.float32),
         )
 
-    def _counts(self, problem: Problem) -> tuple[scipy.sparse.csr_array, np.ndarray]:
+    def _counts(self, training: TrainingSet) -> tuple[scipy.sparse.csr_array, np.ndarray]:
         """For each leaf, the weight of its rows that have each node, and of all. Known rows stand in for others."""
-        assert problem.dense.table is not None
-        leaves = self._leaves(problem.dense.table).numpy()
+        assert training.dense.table is not None
+        leaves = self._leaves(training.dense.table).numpy()
         starts = np.arange(len(leaves) + 1) * leaves.shape[1]
 
         reached = scipy.sparse.csr_array(
-            (problem.weights.astype(np.float32).repeat(leaves.shape[1]), leaves.ravel(), starts),
+            (training.weights.astype(np.float32).repeat(leaves.shape[1]), leaves.ravel(), starts),
             (len(leaves), len(self.threshold)),
         )
         by_leaf = reached.T.tocsr()
-        counts = by_leaf @ problem.target.astype(np.float32)
+        counts = by_leaf @ training.target.astype(np.float32)
         sizes = reached.sum(0)
 
-        if problem.marked_unknown is not None and problem.unknown is not None and counts.nnz:
-            cells = counts.tocoo()
-            unknown = (by_leaf @ problem.unknown.astype(np.float32))[cells.row, cells.col]
-            counts.data *= sizes[cells.row] / (sizes[cells.row] - unknown).clip(min=counts.data)
+        if training.marked_unknown is not None and training.unknown is not None and counts.nnz:
+            entries = counts.tocoo()
+            unknown = (by_leaf @ training.unknown.astype(np.float32))[entries.row, entries.col]
+            counts.data *= sizes[entries.row] / (sizes[entries.row] - unknown).clip(min=counts.data)
         return counts, sizes
 
     def _keep_votes(self, counts: Any, sizes: np.ndarray, rates: np.ndarray) -> None:
@@ -146,14 +146,14 @@ def _descend(
     leaves = np.empty((len(table), len(roots)), np.int64)
     for tree, root in enumerate(roots):
         for row in range(len(table)):
-            place = root
+            index = root
             for _ in range(depth):
-                if branches[2 * place] == place:
+                if branches[2 * index] == index:
                     break
-                if column[place] >= table.shape[1]:
+                if column[index] >= table.shape[1]:
                     raise IndexError("the table lacks a column that the forest reads")
-                place = branches[2 * place + (table[row, column[place]] > threshold[place])]
-            leaves[row, tree] = place
+                index = branches[2 * index + (table[row, column[index]] > threshold[index])]
+            leaves[row, tree] = index
 
     return leaves
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..inputs.bags import as_bags
-from .base import Changes, Features, Fold, Prior, Problem, Scorer
+from .base import Changes, Features, Fold, Prior, Scorer, TrainingSet
 from .nodes import Nodes
 from .sparse_weights import SparseWeights
 from .svm_solver import BIAS_FEATURE, BLOCK, Block, Settings, Svms, duals_by_gram, fit_svms
@@ -46,22 +46,22 @@ class Linear(Scorer):
         self.usual_row = SparseWeights()
 
     @classmethod
-    def suits(cls, problem: Problem) -> bool:
-        return problem.bags is not None and not problem.is_large
+    def suits(cls, training: TrainingSet) -> bool:
+        return training.bags is not None and not training.is_large
 
     @classmethod
-    def cross_fit(cls, problem: Problem, folds: Sequence[Fold]) -> list[Any]:
-        if cls is not Linear or not problem.has_few_long_rows:
-            return super().cross_fit(problem, folds)
+    def cross_fit(cls, training: TrainingSet, folds: Sequence[Fold]) -> list[Any]:
+        if cls is not Linear or not training.has_few_long_rows:
+            return super().cross_fit(training, folds)
 
-        bags: Any = problem.bags
-        return _ByGram.cross_fit(replace(problem, gram=SparseWeights(bags.T).product(as_bags(bags))), folds)
+        bags: Any = training.bags
+        return _ByGram.cross_fit(replace(training, gram=SparseWeights(bags.T).product(as_bags(bags))), folds)
 
-    def fit(self, problem: Problem) -> None:
-        asked, column_of_node = _distinct_columns(problem.target.tocsc())
-        svms = self._solve(problem, asked, _from_names(problem, asked), PASSES)
-        self._store(problem, [svms], column_of_node)
-        self.usual_row = SparseWeights(_usual_row(_matrix(problem)).T)
+    def fit(self, training: TrainingSet) -> None:
+        asked, column_of_node = _distinct_columns(training.target.tocsc())
+        svms = self._solve(training, asked, _from_names(training, asked), PASSES)
+        self._store(training, [svms], column_of_node)
+        self.usual_row = SparseWeights(_usual_row(_matrix(training)).T)
 
     def forward(self, features: Features) -> Tensor:
         assert features.bags is not None
@@ -70,11 +70,11 @@ class Linear(Scorer):
             scores = scores + (features.dense[:, -width:] @ self.table_weights).index_select(1, self.column_of_node)
         return scores.unsqueeze(1) / 2
 
-    def updated(self, problem: Problem, changes: Changes) -> Self:
+    def updated(self, training: TrainingSet, changes: Changes) -> Self:
         """The earlier SVMs take one pass over the rows, which moves them only as far as those need."""
         no_column = len(self.weights.bias) - 1
         earlier = np.where(changes.nodes >= 0, self.column_of_node.numpy()[changes.nodes], no_column)
-        asked, column_of_node = _distinct_columns(problem.target.tocsc(), np.where(earlier < no_column, earlier, -1))
+        asked, column_of_node = _distinct_columns(training.target.tocsc(), np.where(earlier < no_column, earlier, -1))
 
         table = scipy.sparse.csr_array(self.table_weights.numpy())
         weights = scipy.sparse.vstack([changes.feature_map() @ self.weights.matrix(), table], format="csc")
@@ -87,25 +87,27 @@ class Linear(Scorer):
         sparse_width = changes.earlier_features
         usual_row = scipy.sparse.vstack([changes.feature_map() @ usual_row[:sparse_width], usual_row[sparse_width:]])
 
-        scorer = type(self)(problem.nodes, **self.config)
+        scorer = type(self)(training.nodes, **self.config)
         scorer.usual_row = SparseWeights(usual_row)
         blocks = [
-            scorer._solve(problem, kept, start, PASSES_OF_UPDATE),
-            scorer._solve(problem, fresh, _from_names(problem, fresh), PASSES, with_usual=True),
+            scorer._solve(training, kept, start, PASSES_OF_UPDATE),
+            scorer._solve(training, fresh, _from_names(training, fresh), PASSES, with_usual=True),
         ]
 
-        place = np.append(np.argsort(np.argsort(~is_kept, kind="stable")), len(asked))
-        scorer._store(problem, blocks, place[column_of_node])
+        index = np.append(np.argsort(np.argsort(~is_kept, kind="stable")), len(asked))
+        scorer._store(training, blocks, index[column_of_node])
         return scorer
 
-    def _solve(self, problem: Problem, nodes: np.ndarray, start: Svms, passes: int, with_usual: bool = False) -> Svms:
-        x = _matrix(problem)
-        costs = self.config["setting"] * np.append(problem.row_weights, [1.0] * USUAL_COPIES * with_usual)
+    def _solve(
+        self, training: TrainingSet, nodes: np.ndarray, start: Svms, passes: int, with_usual: bool = False
+    ) -> Svms:
+        x = _matrix(training)
+        costs = self.config["setting"] * np.append(training.row_weights, [1.0] * USUAL_COPIES * with_usual)
         if with_usual:
             x = scipy.sparse.vstack([x, *[self.usual_row.matrix().T] * USUAL_COPIES], format="csr")
 
-        nothing = scipy.sparse.csr_array(problem.target.shape, dtype=bool)
-        both = (problem.target, nothing if problem.unknown is None else problem.unknown)
+        nothing = scipy.sparse.csr_array(training.target.shape, dtype=bool)
+        both = (training.target, nothing if training.unknown is None else training.unknown)
         target, unknown = (sets.tocsc()[:, nodes] for sets in both)
         unknown.resize((x.shape[0], len(nodes)))
 
@@ -113,13 +115,13 @@ class Linear(Scorer):
         blocks = [Block(None, first, min(first + size, len(nodes))) for first in range(0, len(nodes), size)]
         return fit_svms(x, target, unknown, costs, blocks, Settings(passes, SMALLEST_WEIGHT, SHARE_OF_LARGEST), start)
 
-    def _store(self, problem: Problem, blocks: list[Svms], column_of_node: np.ndarray) -> None:
+    def _store(self, training: TrainingSet, blocks: list[Svms], column_of_node: np.ndarray) -> None:
         """A last column of zeros serves the nodes that have no SVM."""
         weights = scipy.sparse.hstack([block.weights for block in blocks], format="csr")
         weights.resize((weights.shape[0], weights.shape[1] + 1))
         bias = np.concatenate([*(block.bias for block in blocks), [0]])
 
-        sparse_width = weights.shape[0] - _table(problem).shape[1]
+        sparse_width = weights.shape[0] - _table(training).shape[1]
         self.weights = SparseWeights(weights[:sparse_width], bias)
         self.keep(table_weights=weights[sparse_width:].toarray(), column_of_node=column_of_node)
 
@@ -127,19 +129,19 @@ class Linear(Scorer):
 class _ByGram(Linear):
     """For the folds of few, long rows, whose fit it halves. It holds those rows, so it never stands in a model."""
 
-    def fit(self, problem: Problem) -> None:
-        bags: Any = problem.bags
-        asked, column_of_node = _distinct_columns(problem.target.tocsc())
+    def fit(self, training: TrainingSet) -> None:
+        bags: Any = training.bags
+        asked, column_of_node = _distinct_columns(training.target.tocsc())
         self.rows = SparseWeights(bags.T)
-        self.weights = SparseWeights(_from_names(problem, asked).weights)
+        self.weights = SparseWeights(_from_names(training, asked).weights)
 
-        signs = 2 * problem.target[:, asked].toarray().astype(np.float32) - 1
-        if problem.unknown is not None:
-            signs[problem.unknown[:, asked].toarray()] = 0
+        signs = 2 * training.target[:, asked].toarray().astype(np.float32) - 1
+        if training.unknown is not None:
+            signs[training.unknown[:, asked].toarray()] = 0
 
-        assert problem.gram is not None
-        costs = self.config["setting"] * problem.row_weights
-        duals = duals_by_gram(problem.gram, torch.from_numpy(signs), self.weights.product(as_bags(bags)), costs)
+        assert training.gram is not None
+        costs = self.config["setting"] * training.row_weights
+        duals = duals_by_gram(training.gram, torch.from_numpy(signs), self.weights.product(as_bags(bags)), costs)
         self.keep(duals=duals, column_of_node=column_of_node)
 
     def forward(self, features: Features) -> Tensor:
@@ -147,19 +149,21 @@ class _ByGram(Linear):
         scores = self.weights.product(features.bags) + (self.rows.product(features.bags) + BIAS_FEATURE) @ self.duals
         return F.pad(scores, (0, 1)).index_select(1, self.column_of_node)[:, None] / 2
 
-    def refit(self, problem: Problem) -> Any:
-        return Linear.fitted(problem, setting=self.config["setting"])
+    def refit(self, training: TrainingSet) -> Any:
+        return Linear.fitted(training, setting=self.config["setting"])
 
 
-def _table(problem: Problem) -> Tensor:
-    features = problem.dense
+def _table(training: TrainingSet) -> Tensor:
+    features = training.dense
     return features.dense[:, 0 if features.embedding is None else features.embedding.shape[1] :]
 
 
-def _matrix(problem: Problem) -> scipy.sparse.csr_array:
-    table = _table(problem).numpy()
+def _matrix(training: TrainingSet) -> scipy.sparse.csr_array:
+    table = _table(training).numpy()
     return (
-        scipy.sparse.hstack([problem.bags, scipy.sparse.csr_array(table)], format="csr") if table.size else problem.bags
+        scipy.sparse.hstack([training.bags, scipy.sparse.csr_array(table)], format="csr")
+        if table.size
+        else training.bags
     )
 
 
@@ -169,12 +173,12 @@ def _usual_row(x: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
     return scipy.sparse.csr_array((mean * is_kept)[None])
 
 
-def _from_names(problem: Problem, nodes: np.ndarray) -> Svms:
-    assert problem.bags is not None
-    shape = (problem.bags.shape[1] + _table(problem).shape[1], len(nodes))
+def _from_names(training: TrainingSet, nodes: np.ndarray) -> Svms:
+    assert training.bags is not None
+    shape = (training.bags.shape[1] + _table(training).shape[1], len(nodes))
     weights = scipy.sparse.csc_array(shape, dtype=np.float32)
-    if problem.label_text.has_ngrams:
-        weights = NAME_WEIGHT * problem.label_text.ngrams[0][problem.nodes.label.numpy()[nodes]].T
+    if training.label_text.has_ngrams:
+        weights = NAME_WEIGHT * training.label_text.ngrams[0][training.nodes.label.numpy()[nodes]].T
         weights.resize(shape)
     return Svms(weights, np.zeros(len(nodes), np.float32))
 
@@ -182,15 +186,15 @@ def _from_names(problem: Problem, nodes: np.ndarray) -> Svms:
 def _distinct_columns(
     target: scipy.sparse.csc_array, earlier: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The last of each set of nodes with the same rows and the same `earlier` SVM, and each node's place among
-    those. A node that has neither gets the place after the last."""
+    """The last of each set of nodes with the same rows and the same `earlier` SVM, and each node's index among
+    those. A node that has neither gets the index after the last."""
     target = target.sorted_indices()
     earlier = np.full(target.shape[1], -1) if earlier is None else earlier
     used = np.flatnonzero((np.diff(target.indptr) > 0) | (earlier >= 0))
     keys = [(earlier[node], target.indices[target.indptr[node] : target.indptr[node + 1]].tobytes()) for node in used]
 
     last_with = dict(zip(keys, used))
-    place_of = {key: place for place, key in enumerate(last_with)}
-    places = np.full(target.shape[1], len(last_with))
-    places[used] = [place_of[key] for key in keys]
-    return np.array(list(last_with.values()), int), places
+    index_of = {key: index for index, key in enumerate(last_with)}
+    indices = np.full(target.shape[1], len(last_with))
+    indices[used] = [index_of[key] for key in keys]
+    return np.array(list(last_with.values()), int), indices

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from ..inputs.bags import heaviest
 from ..inputs.ngrams import unit_rows
-from .base import Cells, Changes, Features, Fold, Prior, Problem, Scorer
+from .base import Changes, Entries, Features, Fold, Prior, Scorer, TrainingSet
 from .nodes import Nodes
 from .sparse_weights import SparseWeights
 
 MOST_LABELS = 10_000  # where the label tree is needed, comparing each row with more would take most of the time
 MOST_LABELS_IF_RARE = 200_000
 LABELS_A_ROW = 5
-LISTED = 20  # endings a row
-KEPT_FEATURES = 200  # of an ending
-LONGEST_LIST = 300  # a feature that more endings have says little, and would take most of the time
+CANDIDATES = 20  # terminals a row
+KEPT_FEATURES = 200  # of a terminal
+LONGEST_LIST = 300  # a feature that more terminals have says little, and would take most of the time
 FEWEST_ROWS = 2  # the mean of one row would be a record of it
 
 
@@ -28,9 +28,9 @@ def are_worth_comparing(rows: int, labels: int) -> bool:
     return labels <= MOST_LABELS or (labels <= MOST_LABELS_IF_RARE and LABELS_A_ROW * rows <= labels)
 
 
-def can_compare_all_labels(problem: Problem) -> bool:
-    labels = len(problem.nodes.hierarchy)
-    return not problem.is_large or not len(problem) or are_worth_comparing(problem.all_rows, labels)
+def can_compare_all_labels(training: TrainingSet) -> bool:
+    labels = len(training.nodes.hierarchy)
+    return not training.is_large or not len(training) or are_worth_comparing(training.all_rows, labels)
 
 
 class _FromNamesAlone(Scorer):
@@ -43,8 +43,8 @@ class _FromNamesAlone(Scorer):
         self._columns = torch.cat([nodes.label[:-1], nodes.label[:-1] + len(nodes.hierarchy)])
 
     @classmethod
-    def cross_fit(cls, problem: Problem, folds: Sequence[Fold]) -> list[Self]:
-        return [cls.fitted(problem)] * len(folds)
+    def cross_fit(cls, training: TrainingSet, folds: Sequence[Fold]) -> list[Self]:
+        return [cls.fitted(training)] * len(folds)
 
 
 class Names(_FromNamesAlone):
@@ -58,11 +58,11 @@ class Names(_FromNamesAlone):
         self.weights = SparseWeights()
 
     @classmethod
-    def suits(cls, problem: Problem) -> bool:
-        return problem.label_text.has_ngrams and can_compare_all_labels(problem)
+    def suits(cls, training: TrainingSet) -> bool:
+        return training.label_text.has_ngrams and can_compare_all_labels(training)
 
-    def fit(self, problem: Problem) -> None:
-        self.weights = SparseWeights(scipy.sparse.vstack(problem.label_text.ngrams).T)
+    def fit(self, training: TrainingSet) -> None:
+        self.weights = SparseWeights(scipy.sparse.vstack(training.label_text.ngrams).T)
 
     def forward(self, features: Features) -> Tensor:
         assert features.bags is not None
@@ -75,11 +75,11 @@ class EmbeddedNames(_FromNamesAlone):
     priors = [Prior(14, 0, 0.6), Prior(4)]
 
     @classmethod
-    def suits(cls, problem: Problem) -> bool:
-        return problem.label_text.has_embeddings
+    def suits(cls, training: TrainingSet) -> bool:
+        return training.label_text.has_embeddings
 
-    def fit(self, problem: Problem) -> None:
-        self.keep(weights=np.concatenate(problem.label_text.embeddings).T)
+    def fit(self, training: TrainingSet) -> None:
+        self.keep(weights=np.concatenate(training.label_text.embeddings).T)
 
     def forward(self, features: Features) -> Tensor:
         assert features.embedding is not None
@@ -87,13 +87,13 @@ class EmbeddedNames(_FromNamesAlone):
 
 
 class Centroids(Scorer):
-    """The cosine to the sum of the two, less that of the first ending that is not listed.
+    """The cosine to the sum of the two, less that of the first terminal that is not listed.
 
     It finds labels that have too few rows for the label tree.
     """
 
     priors = [Prior(1, 0.5)]
-    lists_cells = True
+    gives_entries = True
     reads_embedding = False
 
     def __init__(self, nodes: Nodes, **config: object) -> None:
@@ -101,54 +101,56 @@ class Centroids(Scorer):
         self.weights = SparseWeights()
 
     @classmethod
-    def suits(cls, problem: Problem) -> bool:
-        is_usual = problem.is_large and not problem.keeps_whole_rows
-        return problem.bags is not None and (is_usual or "centroids" in (problem.recipe.scorers or ()))
+    def suits(cls, training: TrainingSet) -> bool:
+        is_usual = training.is_large and not training.keeps_whole_rows
+        return training.bags is not None and (is_usual or "centroids" in (training.recipe.scorers or ()))
 
-    def fit(self, problem: Problem) -> None:
-        self._keep(_profiles(problem), problem.row_counts)
+    def fit(self, training: TrainingSet) -> None:
+        self._keep(_profiles(training), training.row_counts)
 
-    def updated(self, problem: Problem, changes: Changes) -> Self:
+    def updated(self, training: TrainingSet, changes: Changes) -> Self:
         earlier = (changes.feature_map() @ self.weights.matrix() @ changes.node_map()).T
         earlier_counts = self.row_counts.numpy() @ changes.node_map()
 
-        scorer = type(self)(problem.nodes)
-        mixed = earlier.multiply(earlier_counts[:, None]) + _profiles(problem).multiply(
-            problem.row_counts[:, None] + 0.1
+        scorer = type(self)(training.nodes)
+        mixed = earlier.multiply(earlier_counts[:, None]) + _profiles(training).multiply(
+            training.row_counts[:, None] + 0.1
         )
-        scorer._keep(unit_rows(mixed), earlier_counts + problem.row_counts)
+        scorer._keep(unit_rows(mixed), earlier_counts + training.row_counts)
         return scorer
 
     def forward(self, features: Features) -> Tensor:
         cosines, nodes = self._nearest(features)
         return cosines.new_zeros(cosines.shape[0], len(self.nodes)).scatter_add(1, nodes, cosines)[:, None]
 
-    def cells(self, features: Features) -> Cells:
+    def entries(self, features: Features) -> Entries:
         cosines, nodes = self._nearest(features)
-        rows, places = cosines.nonzero().T
-        return Cells(rows, nodes[rows, places], cosines[rows, places, None])
+        rows, indices = cosines.nonzero().T
+        return Entries(rows, nodes[rows, indices], cosines[rows, indices, None])
 
     def _nearest(self, features: Features) -> tuple[Tensor, Tensor]:
         assert features.bags is not None
-        cosines, nodes = self.weights.largest(features.bags, min(LISTED + 1, len(self.nodes)))
+        cosines, nodes = self.weights.largest(features.bags, min(CANDIDATES + 1, len(self.nodes)))
         return (cosines - cosines[:, -1:]).clamp(min=0), nodes
 
     def _keep(self, profiles: scipy.sparse.csr_array, row_counts: np.ndarray) -> None:
-        endings_with = np.bincount(profiles.indices, minlength=profiles.shape[1])
-        is_rare = endings_with <= max(LONGEST_LIST, profiles.shape[0] // 100)
+        terminals_with = np.bincount(profiles.indices, minlength=profiles.shape[1])
+        is_rare = terminals_with <= max(LONGEST_LIST, profiles.shape[0] // 100)
 
         kept = heaviest(profiles.data, profiles.indices, profiles.indptr, is_rare, KEPT_FEATURES)
         self.weights = SparseWeights(scipy.sparse.csr_array(kept, profiles.shape).T)
         self.keep(row_counts=row_counts.astype(np.float32))
 
 
-def _profiles(problem: Problem) -> scipy.sparse.csr_array:
+def _profiles(training: TrainingSet) -> scipy.sparse.csr_array:
     """Of shape (nodes, features), each of length 1 or 0."""
-    shares = problem.endings.multiply(problem.row_counts >= FEWEST_ROWS).multiply(problem.weights[:, None])
-    means = unit_rows(shares.T.tocsr().astype(np.float32) @ problem.bags)
-    if not problem.label_text.has_ngrams:
+    shares = training.terminals.multiply(training.row_counts >= FEWEST_ROWS).multiply(training.weights[:, None])
+    means = unit_rows(shares.T.tocsr().astype(np.float32) @ training.bags)
+    if not training.label_text.has_ngrams:
         return means
 
-    nodes = problem.nodes
-    can_end = nodes.is_ending[:-1].numpy() & ((np.arange(len(nodes)) < len(nodes.hierarchy)) | (problem.row_counts > 0))
-    return unit_rows(means + problem.label_text.ngrams[0][nodes.label[:-1].numpy()].multiply(can_end[:, None]))
+    nodes = training.nodes
+    can_end = nodes.is_terminal[:-1].numpy() & (
+        (np.arange(len(nodes)) < len(nodes.hierarchy)) | (training.row_counts > 0)
+    )
+    return unit_rows(means + training.label_text.ngrams[0][nodes.label[:-1].numpy()].multiply(can_end[:, None]))

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..inputs.bags import as_bags, heaviest
-from .base import Cells, Changes, Features, Prior, Problem, Scorer
+from .base import Changes, Entries, Features, Prior, Scorer, TrainingSet
 from .nodes import Nodes
 from .sparse_weights import SparseWeights
 
@@ -32,7 +32,7 @@ class _Neighbours(Scorer):
 
     priors = [Prior(1, 0.5), Prior(2)]
     keeps_rows = True
-    lists_cells = True
+    gives_entries = True
     familiar_source = 1
 
     def __init__(self, nodes: Nodes, **config: object) -> None:
@@ -45,21 +45,21 @@ class _Neighbours(Scorer):
 
     def forward(self, features: Features) -> Tensor:
         rows, nodes, votes, similarities = self._votes(features)
-        places = rows * len(self.nodes) + nodes
+        indices = rows * len(self.nodes) + nodes
         no_scores = votes.new_zeros(features.dense.shape[0] * len(self.nodes))
 
-        scores = [no_scores.scatter_add(0, places, votes), no_scores.scatter_reduce(0, places, similarities, "amax")]
+        scores = [no_scores.scatter_add(0, indices, votes), no_scores.scatter_reduce(0, indices, similarities, "amax")]
         return torch.stack([own.reshape(-1, len(self.nodes)) for own in scores], dim=1)
 
-    def cells(self, features: Features) -> Cells:
+    def entries(self, features: Features) -> Entries:
         rows, nodes, votes, similarities = self._votes(features)
-        keys, places = (rows * len(self.nodes) + nodes).unique(return_inverse=True)
+        keys, indices = (rows * len(self.nodes) + nodes).unique(return_inverse=True)
         no_scores = votes.new_zeros(len(keys))
 
-        scores = [no_scores.scatter_add(0, places, votes), no_scores.scatter_reduce(0, places, similarities, "amax")]
+        scores = [no_scores.scatter_add(0, indices, votes), no_scores.scatter_reduce(0, indices, similarities, "amax")]
         has_vote = scores[0] > 0
         keys = keys[has_vote]
-        return Cells(keys // len(self.nodes), keys % len(self.nodes), torch.stack(scores, dim=1)[has_vote])
+        return Entries(keys // len(self.nodes), keys % len(self.nodes), torch.stack(scores, dim=1)[has_vote])
 
     def _votes(self, features: Features) -> list[Tensor]:
         """For each node of each voter: the row, the node, the voter's weight and its similarity."""
@@ -82,27 +82,27 @@ class _Neighbours(Scorer):
         voter, nodes, votes = (torch.cat(parts) for parts in zip(*found))
         return [voter // count, nodes, votes, similarities.flatten().index_select(0, voter)]
 
-    def _keep_targets(self, problem: Problem) -> None:
-        target = problem.target
-        if problem.marked_unknown is not None:
+    def _keep_targets(self, training: TrainingSet) -> None:
+        target = training.target
+        if training.marked_unknown is not None:
             guesses = [
-                self._guess_unknown(problem, slice(row, row + ROWS_AT_ONCE))
-                for row in range(0, len(problem), ROWS_AT_ONCE)
+                self._guess_unknown(training, slice(row, row + ROWS_AT_ONCE))
+                for row in range(0, len(training), ROWS_AT_ONCE)
             ]
             target = target + scipy.sparse.vstack(guesses)
 
         self.targets = SparseWeights(target)
-        self.keep(row_weights=problem.weights.astype(np.float32))
+        self.keep(row_weights=training.weights.astype(np.float32))
 
-    def _guess_unknown(self, problem: Problem, rows: slice) -> scipy.sparse.csr_array:
+    def _guess_unknown(self, training: TrainingSet, rows: slice) -> scipy.sparse.csr_array:
         """A cell that nobody checked is on if it is in most of the nearest rows in which somebody did."""
-        similarities, voters = self.nearest(problem.features(rows), min(VOTERS_ON_UNKNOWN, len(problem)))
+        similarities, voters = self.nearest(training.features(rows), min(VOTERS_ON_UNKNOWN, len(training)))
         starts = np.arange(len(voters) + 1) * voters.shape[1]
         arrays = (similarities.clamp(min=0).flatten().numpy() ** 3, voters.flatten().numpy(), starts)
-        votes = scipy.sparse.csr_array(arrays, (len(voters), len(problem)))
+        votes = scipy.sparse.csr_array(arrays, (len(voters), len(training)))
 
-        unknown = problem.nodes.of_labels(problem.marked_unknown)
-        lead = (2 * votes @ problem.target + votes @ unknown).multiply(1 / votes.sum(1).clip(min=1e-12)[:, None])
+        unknown = training.nodes.of_labels(training.marked_unknown)
+        lead = (2 * votes @ training.target + votes @ unknown).multiply(1 / votes.sum(1).clip(min=1e-12)[:, None])
         return (lead.tocsr() > 1.001).multiply(unknown[rows])
 
     def _keep_earlier_targets(self, earlier: Self, changes: Changes, kept: np.ndarray) -> None:
@@ -122,20 +122,20 @@ class Neighbours(_Neighbours):
         self.memory = SparseWeights()
 
     @classmethod
-    def suits(cls, problem: Problem) -> bool:
-        return problem.bags is not None and len(problem) <= MOST_ROWS
+    def suits(cls, training: TrainingSet) -> bool:
+        return training.bags is not None and len(training) <= MOST_ROWS
 
-    def fit(self, problem: Problem) -> None:
-        self.memory = SparseWeights(_remembered(problem).T)
-        self._keep_targets(problem)
+    def fit(self, training: TrainingSet) -> None:
+        self.memory = SparseWeights(_remembered(training).T)
+        self._keep_targets(training)
 
     def nearest(self, features: Features, k: int) -> tuple[Tensor, Tensor]:
         assert features.bags is not None
         return self.memory.largest(features.bags, k)
 
-    def updated(self, problem: Problem, changes: Changes) -> Self:
+    def updated(self, training: TrainingSet, changes: Changes) -> Self:
         """A row that comes again replaces its earlier self, and so its earlier labels."""
-        scorer = self.fitted(problem)
+        scorer = self.fitted(training)
         rows = scorer.memory.matrix().T.tocsr()
         earlier = (changes.feature_map() @ self.memory.matrix()).T.tocsr()
 
@@ -144,7 +144,7 @@ class Neighbours(_Neighbours):
         is_same = similarities[:, 0] > SAME_ROW * lengths * torch.from_numpy(np.sqrt(rows.power(2).sum(1)))
 
         kept = np.setdiff1d(np.arange(earlier.shape[0]), nearest[is_same, 0].numpy())
-        kept = kept[max(0, len(kept) + len(problem) - MOST_ROWS) :]
+        kept = kept[max(0, len(kept) + len(training) - MOST_ROWS) :]
         scorer.memory = SparseWeights(scipy.sparse.vstack([earlier[kept], rows]).T)
         scorer._keep_earlier_targets(self, changes, kept)
         return scorer
@@ -154,14 +154,14 @@ class EmbeddedNeighbours(_Neighbours):
     """By the cosine of their embeddings. Of a row it keeps only the sign of each number."""
 
     @classmethod
-    def suits(cls, problem: Problem) -> bool:
-        embedding = problem.dense.embedding
+    def suits(cls, training: TrainingSet) -> bool:
+        embedding = training.dense.embedding
         return embedding is not None and embedding.numel() <= 4 * MOST_ENTRIES
 
-    def fit(self, problem: Problem) -> None:
-        assert problem.dense.embedding is not None
-        self.keep(signs=problem.dense.embedding.T > 0)
-        self._keep_targets(problem)
+    def fit(self, training: TrainingSet) -> None:
+        assert training.dense.embedding is not None
+        self.keep(signs=training.dense.embedding.T > 0)
+        self._keep_targets(training)
 
     def nearest(self, features: Features, k: int) -> tuple[Tensor, Tensor]:
         assert features.embedding is not None
@@ -169,8 +169,8 @@ class EmbeddedNeighbours(_Neighbours):
         agreement = 2 * embedding @ self.signs.float() - embedding.sum(1, keepdim=True)
         return (agreement / embedding.abs().sum(1, keepdim=True).clamp(min=1e-9)).topk(k)
 
-    def updated(self, problem: Problem, changes: Changes) -> Self:
-        scorer = self.fitted(problem)
+    def updated(self, training: TrainingSet, changes: Changes) -> Self:
+        scorer = self.fitted(training)
         again = {row.tobytes() for row in scorer.signs.T.numpy()}
         kept = np.flatnonzero([row.tobytes() not in again for row in self.signs.T.numpy()])
 
@@ -179,10 +179,10 @@ class EmbeddedNeighbours(_Neighbours):
         return scorer
 
 
-def _remembered(problem: Problem) -> scipy.sparse.csr_array:
-    bags = problem.bags
+def _remembered(training: TrainingSet) -> scipy.sparse.csr_array:
+    bags = training.bags
     assert bags is not None
-    most = min(MOST_ENTRIES // len(problem), bags.shape[1] if problem.keeps_whole_rows else KEPT_FEATURES)
+    most = min(MOST_ENTRIES // len(training), bags.shape[1] if training.keeps_whole_rows else KEPT_FEATURES)
 
-    is_rare = np.bincount(bags.indices, minlength=bags.shape[1]) <= max(LONGEST_LIST, len(problem) // 200)
+    is_rare = np.bincount(bags.indices, minlength=bags.shape[1]) <= max(LONGEST_LIST, len(training) // 200)
     return scipy.sparse.csr_array(heaviest(bags.data, bags.indices, bags.indptr, is_rare, most), bags.shape)

@@ -1,7 +1,7 @@
 """What scorers hand to the shared head: a few scores for each node.
 
-The nodes are the labels, followed by a *stop* for each inner label, which stands for "this label and none of its
-children". Leaves and stops are the *endings*: a row's most specific labels.
+The nodes are the labels, followed by a *stop node* for each inner label, which stands for "this label and none of
+its children". Leaves and stop nodes are the *terminals*: a row's most specific labels.
 """
 
 from functools import cached_property
@@ -29,44 +29,44 @@ class Scores(NamedTuple):
     """For a batch: of all nodes, or of each row's candidates and their ancestors.
 
     Attributes:
-        values: Of shape (rows, sources, places). The last source is the logarithm of the node's training rows.
-        nodes: The node in each place, in rising order, and after those the number of nodes. None for all nodes.
-        is_listed: Which places count, if not all.
+        values: Of shape (rows, sources, slots). The last source is the logarithm of the node's training rows.
+        nodes: The node in each slot, in rising order, and after those the number of nodes. None for all nodes.
+        is_candidate: Which slots count, if not all.
         points: The rows' dense features, if they have any, for their familiarity.
     """
 
     values: Tensor
     nodes: Tensor | None = None
-    is_listed: Tensor | None = None
+    is_candidate: Tensor | None = None
     points: Tensor | None = None
 
     def take(self, rows: slice | Tensor) -> "Scores":
         return Scores(*(None if part is None else part[rows] for part in self))  # type: ignore[arg-type]
 
     def at_nodes(self, per_node: Tensor) -> Tensor:
-        """From values of shape (..., nodes + 1), as `Nodes` has them, to (rows or 1, ..., places)."""
+        """From values of shape (..., nodes + 1), as `Nodes` has them, to (rows or 1, ..., slots)."""
         return per_node[None, ..., :-1] if self.nodes is None else per_node[..., self.nodes].movedim(-2, 0)
 
     def above(self, nodes: "Nodes") -> Tensor:
-        """The place of each node's parent, of shape (rows or 1, places). A top label has the number of places."""
+        """The slot of each node's parent, of shape (rows or 1, slots). A top label has the number of slots."""
         if self.nodes is None:
             return nodes.parent[None, :-1]
 
         parents = nodes.parent[self.nodes]
         return torch.where(parents < len(nodes), torch.searchsorted(self.nodes, parents), self.nodes.shape[1])
 
-    def sets_in_places(self, sets: scipy.sparse.csr_array) -> Tensor:
+    def sets_at_candidates(self, sets: scipy.sparse.csr_array) -> Tensor:
         """From sets of nodes."""
         return sets_at(sets, self.nodes)
 
 
 class Nodes:
-    """A hierarchy's nodes, on the host. Tables by node have a last entry for the root and for unused places.
+    """A hierarchy's nodes, on the host. Tables by node have a last entry for the root and for unused slots.
 
     Attributes:
         label: Of each node.
-        parent: Of each node. A stop hangs under its label.
-        ending: Of each label: the label itself or its stop.
+        parent: Of each node. A stop node hangs under its label.
+        terminal: Of each label: the label itself or its stop node.
     """
 
     def __init__(self, hierarchy: Hierarchy) -> None:
@@ -78,8 +78,8 @@ class Nodes:
         parents = torch.tensor(hierarchy.structure.chain_parent).long() % (self.count + 1)
         self.label = F.pad(torch.cat([labels, inner]), (0, 1), value=-1)
         self.parent = F.pad(torch.cat([parents, inner]), (0, 1), value=self.count)
-        self.ending = labels.index_copy(0, inner, torch.arange(len(labels), self.count))
-        self.is_ending = F.pad(F.pad(hierarchy.leaves, (0, len(inner)), value=True), (0, 1))
+        self.terminal = labels.index_copy(0, inner, torch.arange(len(labels), self.count))
+        self.is_terminal = F.pad(F.pad(hierarchy.leaves, (0, len(inner)), value=True), (0, 1))
 
     @property
     def graph(self) -> LabelGraph:
@@ -90,15 +90,15 @@ class Nodes:
 
     def target(self, closed: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
         """From closed label sets to sets of nodes."""
-        stops = most_specific(closed, self.hierarchy)[:, self.label[len(self.hierarchy) : -1].numpy()]
-        return scipy.sparse.hstack([closed, stops], format="csr")
+        stop_nodes = most_specific(closed, self.hierarchy)[:, self.label[len(self.hierarchy) : -1].numpy()]
+        return scipy.sparse.hstack([closed, stop_nodes], format="csr")
 
     def of_labels(self, sets: Any) -> scipy.sparse.csr_array:
-        """From sets of labels, dense or sparse, to those labels and their stops."""
+        """From sets of labels, dense or sparse, to those labels and their stop nodes."""
         sets = scipy.sparse.csr_array(sets.cpu().numpy() if isinstance(sets, Tensor) else sets)
         return sets[:, self.label[:-1].numpy()]
 
-    def below_stops(self, target: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
+    def below_stop_nodes(self, target: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
         """For sets of nodes, those below the labels at which they stop. Under `unknown_below` they are unknown."""
         labels = len(self.hierarchy)
         below = self.lineages[:, self.label[labels:-1].numpy()].T

@@ -15,7 +15,7 @@ from .._util.jit import helper, in_threads, kernel, vectorised
 ENTRIES_AT_ONCE = 1 << 12  # of the bags, where tensor operations list every weight that they touch
 ENTRIES_PER_THREAD = 20_000
 LINE_ROWS = 64
-LINE_CELLS = 1 << 21
+LINE_ENTRIES = 1 << 21
 
 
 class Solved(Fixed):
@@ -137,7 +137,7 @@ class SparseWeights(Solved):
 
         def work(rows: slice) -> None:
             has_lines = rows.stop - rows.start >= LINE_ROWS
-            lines = np.zeros((has_lines * LINE_CELLS // scores.shape[1], scores.shape[1]), np.float32)
+            lines = np.zeros((has_lines * LINE_ENTRIES // scores.shape[1], scores.shape[1]), np.float32)
             _multiply(
                 bounds[rows.start :], *given, scores[rows], lines, np.zeros(has_lines * self.starts.numel(), np.int32)
             )
@@ -195,14 +195,14 @@ def _largest(
 @helper
 def _insert(value: float, column: int, best: np.ndarray, best_columns: np.ndarray) -> float:
     """Into values in falling order, in place of the last. Returns the new last."""
-    place = len(best) - 1
-    while place and best[place - 1] < value:
-        best[place] = best[place - 1]
-        best_columns[place] = best_columns[place - 1]
-        place -= 1
+    index = len(best) - 1
+    while index and best[index - 1] < value:
+        best[index] = best[index - 1]
+        best_columns[index] = best_columns[index - 1]
+        index -= 1
 
-    best[place] = value
-    best_columns[place] = column
+    best[index] = value
+    best_columns[index] = column
     return best[-1]
 
 
@@ -222,9 +222,9 @@ def _multiply(
     width = scores.shape[1]
     written = 0
     for row in range(len(scores)):
-        for place in range(bounds[row], bounds[row + 1]):
-            feature = indices[place]
-            value = values[place]
+        for index in range(bounds[row], bounds[row + 1]):
+            feature = indices[index]
+            value = values[index]
             first = np.uint32(starts[feature])
             last = np.uint32(starts[feature + 1])
 

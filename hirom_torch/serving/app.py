@@ -104,7 +104,7 @@ def make_app(model: HierarchicalClassifier, max_bytes: int = REQUEST_BYTES) -> F
         try:
             return Response(await answer(request), media_type="application/json")
         except InputError as error:
-            return _refusal(422, str(error), getattr(error, "place", ()))
+            return _refusal(422, str(error), getattr(error, "location", ()))
         except Refusal as refusal:
             return _refusal(refusal.status, str(refusal))
         except ClientDisconnect:
@@ -187,9 +187,9 @@ def _openapi(app: FastAPI, reader: Reader) -> dict[str, Any]:
     return found | {"components": {"schemas": schemas}}
 
 
-def _refusal(status: int, message: str, place: tuple[str | int, ...] = ()) -> Response:
+def _refusal(status: int, message: str, location: tuple[str | int, ...] = ()) -> Response:
     """In the form of FastAPI's own."""
-    response = _json({"detail": [{"loc": ["body", *place], "msg": message}]}, status)
+    response = _json({"detail": [{"loc": ["body", *location], "msg": message}]}, status)
     if status == 503:
         response.headers["Retry-After"] = "1"
     return response

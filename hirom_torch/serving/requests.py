@@ -164,12 +164,12 @@ def _features(given: dict[str, float], first: int) -> scipy.sparse.csr_array:
 
 
 class BadField(InputError):
-    """`place` leads from the body to the field."""
+    """`location` leads from the body to the field."""
 
-    def __init__(self, place: tuple[str | int, ...], problem: str) -> None:
-        name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place).lstrip(".")
+    def __init__(self, location: tuple[str | int, ...], problem: str) -> None:
+        name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location).lstrip(".")
         super().__init__(f"{name or 'the body'}: {problem}")
-        self.place = place
+        self.location = location
 
 
 class Request(NamedTuple):
@@ -268,10 +268,10 @@ def _only_value(row: dict[str, Any]) -> Any:
 
 def _first_fault(error: ValidationError) -> BadField:
     fault = error.errors(include_url=False, include_input=False)[0]
-    place = fault["loc"][: 3 if fault["loc"][:1] == ("rows",) else 1]  # the rest names the members of a union
+    location = fault["loc"][: 3 if fault["loc"][:1] == ("rows",) else 1]  # the rest names the members of a union
 
     if fault["type"] == "extra_forbidden":
-        return BadField(place, f"is no option{suggest(str(place[0]), Options.model_fields)}")
-    if fault["type"] == "missing" and len(place) > 1:
-        return BadField(place, "is missing; give null for a value that is not known")
-    return BadField(place, fault["msg"].removeprefix("Value error, "))
+        return BadField(location, f"is no option{suggest(str(location[0]), Options.model_fields)}")
+    if fault["type"] == "missing" and len(location) > 1:
+        return BadField(location, "is missing; give null for a value that is not known")
+    return BadField(location, fault["msg"].removeprefix("Value error, "))

@@ -186,12 +186,12 @@ def _read_manifest(folder: Path) -> Description:
 
 
 def _checksum(manifest: dict[str, Any]) -> str:
-    """Of the content, not the bytes, so that changed line endings or indentation do no harm."""
+    """Of the content, not the bytes, so that changed line terminals or indentation do no harm."""
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
 @contextmanager
-def claimed(folder: PathLike | None) -> Iterator[None]:
+def locked_for_fit(folder: PathLike | None) -> Iterator[None]:
     """Keep other fits out of the folder. One that is made for this and stays empty is removed again."""
     if folder is None or not is_first_process():
         yield

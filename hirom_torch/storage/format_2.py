@@ -85,17 +85,17 @@ class ExclusiveTreeHead(TreeHead):
     is_exclusive = True
 
     def loss(self, outputs: Tensor, target: Tensor, known: Tensor | None = None) -> Tensor:
-        endings = self.graph.endings(self.graph.marginals(self.probs(outputs)))
-        chance = (endings * self.graph.most_specific(target)).sum(-1) + (1 - endings.sum(-1)) * ~target.any(-1)
+        terminals = self.graph.terminals(self.graph.marginals(self.probs(outputs)))
+        chance = (terminals * self.graph.most_specific(target)).sum(-1) + (1 - terminals.sum(-1)) * ~target.any(-1)
         return -chance.clamp(min=1e-12).log()
 
     def node_probs(self, logits: Tensor) -> Tensor:
         family = self.parent % (self.width + 1)
-        stop_logits = torch.where(self.can_stop, 0.0, -1e30).to(logits.dtype).expand(*logits.shape[:-1], -1)
-        top = stop_logits.scatter_reduce(-1, family.expand_as(logits), logits.detach(), "amax")
+        stop_node_logits = torch.where(self.can_stop, 0.0, -1e30).to(logits.dtype).expand(*logits.shape[:-1], -1)
+        top = stop_node_logits.scatter_reduce(-1, family.expand_as(logits), logits.detach(), "amax")
 
         odds = (logits - top.index_select(-1, family)).exp()
-        totals = (stop_logits - top).exp().scatter_add(-1, family.expand_as(logits), odds)
+        totals = (stop_node_logits - top).exp().scatter_add(-1, family.expand_as(logits), odds)
         return odds / totals.index_select(-1, family)
 
 

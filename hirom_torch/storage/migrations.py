@@ -49,7 +49,7 @@ def _from_version_3(saved: Description, tensors: dict[str, Tensor]) -> Descripti
     for name in ("provenance.learned", "provenance.calibrated"):
         tensors.pop(name, None)
 
-    saved["hierarchy"]["row_endings"] = _row_endings(saved, tensors)
+    saved["hierarchy"]["row_terminals"] = _row_terminals(saved, tensors)
     head = saved["head"]
     head["config"].pop("lists_labels", None)
     if head["type"] in ("sigmoid", "softmax") and head["config"].get("sources"):  # first saved in format 2
@@ -67,7 +67,7 @@ def _from_version_3(saved: Description, tensors: dict[str, Tensor]) -> Descripti
     return saved
 
 
-def _row_endings(saved: Description, tensors: dict[str, Tensor]) -> list[str]:
+def _row_terminals(saved: Description, tensors: dict[str, Tensor]) -> list[str]:
     """Scorers counted the rows that stop at each inner label. Otherwise, those that its children cannot account for."""
     names = saved["hierarchy"]["names"]
     rows_with = dict(zip(names, tensors["label_counts"][0].tolist()))

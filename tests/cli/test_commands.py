@@ -43,7 +43,7 @@ def test_each_kind_of_input_is_learned(kind, fitted, tmp_path):
 
 @pytest.mark.parametrize("miss_cost", [0.01, 40, "balanced"])
 def test_evaluate_matches_scikit_learn(fitted, tmp_path, miss_cost, monkeypatch):
-    monkeypatch.setattr("hirom_torch.evaluation.scoring.KEPT_CELLS", 0)
+    monkeypatch.setattr("hirom_torch.evaluation.scoring.KEPT_ENTRIES", 0)
     folder, test = fitted("table")
     hirom("predict", folder, test, "--out", tmp_path / "out.npz", "--miss_cost", miss_cost)
     scores = hirom(

@@ -69,7 +69,7 @@ def test_a_full_matrix_between_leaves_gives_the_classical_rule():
 def test_on_a_tree_complete_is_the_least_risk_among_sets_that_end_where_rows_do(can_be_empty, backend):
     for rng, h in oracles.cases(60, dag=False):
         can_end = h.leaves.numpy() | (rng.random(len(h)) < 0.3)
-        h = h.replace(row_endings=[*np.array(h.names)[can_end].tolist(), *[""] * can_be_empty])
+        h = h.replace(row_terminals=[*np.array(h.names)[can_end].tolist(), *[""] * can_be_empty])
         q = rng.random(len(h))
         sets, values = oracles.expected_losses(q, h, 2)
 

@@ -135,8 +135,8 @@ def test_a_burst_is_joined_but_never_a_whole_label():
     rng = np.random.default_rng(0)
     scenes = np.concatenate([rng.normal(size=(8, 200)).repeat(5, axis=0), rng.normal(size=(1, 200)).repeat(12, axis=0)])
     photos = scenes + rng.normal(0, 0.5, scenes.shape)
-    endings = scipy.sparse.csr_array(np.eye(3, dtype=bool)[[0] * 20 + [1] * 20 + [2] * 12])
+    terminals = scipy.sparse.csr_array(np.eye(3, dtype=bool)[[0] * 20 + [1] * 20 + [2] * 12])
 
-    groups = join_bursts(np.arange(52), photos / np.linalg.norm(photos, axis=1, keepdims=True), endings)
+    groups = join_bursts(np.arange(52), photos / np.linalg.norm(photos, axis=1, keepdims=True), terminals)
     assert groups[:40].tolist() == np.arange(0, 40, 5).repeat(5).tolist()
     assert 1 < np.bincount(groups[40:]).max() <= 6

@@ -149,7 +149,7 @@ def test_the_final_model_expects_as_many_labels_as_new_rows_have():
         ("fitting.on_fixed_features.ALL_NODES", (5, 5)),
         ("fitting.on_fixed_features.HELD_ROWS", 240),
         ("scorers.base.SPARE_WORK", 1),
-        ("scorers.base.Problem.has_few_long_rows", True),
+        ("scorers.base.TrainingSet.has_few_long_rows", True),
     ],
 )
 def test_both_sides_of_a_threshold_score_alike(constant, other_side, unchanged, monkeypatch):

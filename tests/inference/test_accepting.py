@@ -63,11 +63,11 @@ def test_the_guarantee_holds_in_simulation(rows, power):
     population = rng.beta(5, 0.4, 200_000)
     failures, safe_failures, shares = 0, 0, []
     for _ in range(200):
-        sureness = torch.from_numpy(rng.beta(5, 0.4, rows))
+        confidence = torch.from_numpy(rng.beta(5, 0.4, rows))
         chance = torch.from_numpy(rng.random(rows))
-        marginals = torch.stack([sureness, sureness**0.2], dim=1)
+        marginals = torch.stack([confidence, confidence**0.2], dim=1)
         is_true = chance[:, None] < marginals**power
-        answers = Answers(sureness, torch.tensor([[1, 0]] * rows), marginals)
+        answers = Answers(confidence, torch.tensor([[1, 0]] * rows), marginals)
         found = choose_acceptance(answers, is_true[:, 0], is_true, 0.95, 0.9, 1.0, "hirom")
 
         accepted = population >= (found.threshold or 2)
@@ -220,5 +220,5 @@ def test_no_label_out_of_thousands_is_not_a_sure_answer():
     probs = torch.full((2, len(h)), 0.002)
     probs[1, 7] = 0.9
 
-    sureness = Answers.of(Predictions(h, probs=probs), probs > 0.5).sureness
-    assert sureness.tolist() == pytest.approx([0, 0.9])
+    confidence = Answers.of(Predictions(h, probs=probs), probs > 0.5).confidence
+    assert confidence.tolist() == pytest.approx([0, 0.9])

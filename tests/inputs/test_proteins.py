@@ -103,13 +103,13 @@ def test_the_scores_match_cafaeval(real_data):
     files = [real_data / "cafa/scorer" / name for name in ("truth.tsv", "blast.tsv.gz", "ia.tsv.gz")]
     truth, blast, information = (pd.read_csv(file, sep="\t", header=None) for file in files)
 
-    terms_of = truth[truth[1].map(h.__contains__)].groupby(0)[1].agg(list)
-    scores = torch.zeros(len(terms_of), len(h))
+    features_of = truth[truth[1].map(h.__contains__)].groupby(0)[1].agg(list)
+    scores = torch.zeros(len(features_of), len(h))
     for protein, term, score in blast.itertuples(index=False):
-        if protein in terms_of and term in h:
-            place = terms_of.index.get_loc(protein), h.index(term)
+        if protein in features_of and term in h:
+            place = features_of.index.get_loc(protein), h.index(term)
             scores[place] = max(score, scores[place])
 
     bits = {term: value for term, value in information.itertuples(index=False) if term in h.names}
-    assert float(hr.fmax(scores, h.encode(terms_of), h)) == pytest.approx(0.451, abs=1e-3)
-    assert float(hr.smin(scores, h.encode(terms_of), h, bits)) == pytest.approx(7.858, abs=1e-3)
+    assert float(hr.fmax(scores, h.encode(features_of), h)) == pytest.approx(0.451, abs=1e-3)
+    assert float(hr.smin(scores, h.encode(features_of), h, bits)) == pytest.approx(7.858, abs=1e-3)

@@ -79,8 +79,8 @@ def overconfident(rows, seed):
 
 
 @pytest.mark.parametrize("most_cells", [1 << 26, 9_000])
-def test_calibrate_from_a_generator(most_cells, monkeypatch):
-    monkeypatch.setattr("hirom_torch.fitting.calibration.MOST_CELLS", most_cells)
+def test_calibrate_from_a_generator(most_entries, monkeypatch):
+    monkeypatch.setattr("hirom_torch.fitting.calibration.MOST_ENTRIES", most_entries)
     model, x, target = overconfident(6_000, 0)
     hr.calibrate(model, zip(x.split(500), target.split(500)), miss_cost="best_f1")
 
@@ -97,7 +97,7 @@ def test_calibrate_from_a_generator(most_cells, monkeypatch):
 
 @pytest.mark.parametrize("kept_cells", [1 << 26, 10])
 def test_batches_score_like_rows(kept_cells, monkeypatch):
-    monkeypatch.setattr("hirom_torch.evaluation.scoring.KEPT_CELLS", kept_cells)
+    monkeypatch.setattr("hirom_torch.evaluation.scoring.KEPT_ENTRIES", kept_cells)
     model, x, target = overconfident(300, 0)
     hr.calibrate(model, [overconfident(100, 1)[1:]])
 

@@ -26,7 +26,7 @@ def cases(dag):
             model,
             torch.tensor(scores),
             oracles.lineages(h),
-            oracles.softmax_over_endings(scores, model.head.can_end.bool().numpy(), h),
+            oracles.softmax_over_terminals(scores, model.head.can_end.bool().numpy(), h),
         )
 
 
@@ -91,7 +91,7 @@ def test_a_model_made_by_hand_learns_where_its_rows_stop(device):
         model.loss(x[:1], h.encode([["a > x", "a > y"]]))
 
 
-def test_an_unknown_ending_is_any_leaf_below():
+def test_an_unknown_terminal_is_any_leaf_below():
     h = hr.Hierarchy.from_paths(["a > x", "a > y", "b"])
     model = hr.HierarchicalClassifier(hr.Linear(2), h, exclusive=True, unknown_below=True)
     x = torch.randn(1, 2)

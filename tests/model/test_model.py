@@ -162,7 +162,7 @@ def test_average_precision_is_not_a_mean_over_batches(monkeypatch):
     for scores in ([0.9, 0.8], [0.3, 0.2]):
         metric.update(torch.tensor([scores]), torch.tensor([[1, 0]]))
     assert float(metric.compute()) == pytest.approx(0.8333, abs=1e-4)
-    monkeypatch.setattr("hirom_torch.metrics.classes.EXACT_CELLS", 500)
+    monkeypatch.setattr("hirom_torch.metrics.classes.EXACT_ENTRIES", 500)
     metric.reset()
     scores = torch.rand(2000, 2, generator=torch.Generator().manual_seed(0))
     target = scores + 0.3 * scores.flip(0) > 0.8

@@ -85,7 +85,7 @@ def test_a_rows_scores_are_its_own_and_its_cells_are_its_scores(name, model):
         scores = scorer(features)
     assert scores.shape == (9, len(scorer.priors), len(scorer.nodes)) and scores.isfinite().all()
 
-    if scorer.lists_cells:
+    if scorer.gives_entries:
         cells = scorer.cells(features)
         listed = torch.zeros_like(scores)
         listed[cells.rows, :, cells.nodes] = cells.values
@@ -140,7 +140,7 @@ def test_a_few_new_rows_cost_it_nothing(name, model):
 def test_the_compiled_head_gives_the_outputs_of_the_tensor_one(options):
     model = hr.fit(samples.texts(), **options)
     x = model.prepare(samples.texts(40, seed=1)["text"].tolist())
-    for scores in (model.backbone(x), *([model.backbone.listed(x)] if options else [])):
+    for scores in (model.backbone(x), *([model.backbone.score_candidates(x)] if options else [])):
         for weight in (model.head.hidden_weight, model.head.output_weight, model.head.inner_weight):
             weight.data.normal_()
 

@@ -105,9 +105,9 @@ class Document:
     def check_size(self) -> None:
         """Count the labels of a long file before anything is built. No column has more values than there are labels."""
         if next(itertools.islice(self.lines(), limits.LABELS, None), None):
-            for place in range(min(3, len(self.head[-1][1]))):
+            for index in range(min(3, len(self.head[-1][1]))):
                 limits.check_label_count(
-                    "".join(line.split(self.delimiter)[place : place + 1]) for _, line in self.lines()
+                    "".join(line.split(self.delimiter)[index : index + 1]) for _, line in self.lines()
                 )
 
     @cached_property

@@ -30,7 +30,7 @@ class Meaning(NamedTuple):
 
 
 class Entry(NamedTuple):
-    place: str
+    location: str
     name: str
     title: str = ""
     parents: Sequence[str] = ()
@@ -109,15 +109,15 @@ def from_entries(entries: Sequence[Entry], all_declared: bool) -> Reading:
 
         found = owners.get(other, set()) - {entry.name} or owners.get(other, set())
         if len(found) > 1:
-            raise InputError(f"{entry.place}: {other!r} could be any of {some(sorted(found))}; give its id")
+            raise InputError(f"{entry.location}: {other!r} could be any of {some(sorted(found))}; give its id")
         if all_declared and not found and other.casefold() != "root":
-            raise Unsettled(f"{entry.place}: no label has the id {other[:80]!r}{suggest(other, names)}")
+            raise Unsettled(f"{entry.location}: no label has the id {other[:80]!r}{suggest(other, names)}")
         return next(iter(found), other)
 
     edges: list[tuple[str | None, str]] = []
     for entry in entries:
         if not entry.name:
-            raise Unsettled(f"{entry.place}: the label has no name")
+            raise Unsettled(f"{entry.location}: the label has no name")
 
         parents = [parent for other in entry.parents if (parent := resolve(other, entry)) not in (None, entry.name)]
         edges += [(parent, entry.name) for parent in parents] or [(None, entry.name)]
@@ -169,7 +169,7 @@ def _titles(entries: Sequence[Entry]) -> dict[str, str]:
             other = first[entry.name]
             raise Unsettled(
                 f"the id {entry.name!r} has two names: "
-                f"{other.title!r} ({other.place}) and {entry.title!r} ({entry.place})"
+                f"{other.title!r} ({other.location}) and {entry.title!r} ({entry.location})"
             )
 
     return {name: entry.title for name, entry in first.items()}

@@ -30,30 +30,30 @@ Row = tuple[str, dict[str, Any]]
 def header_of(document: Document) -> Line | None:
     """The line that says what the columns hold. Only titles may stand above it."""
     head = document.head
-    place = find_header([cells for _, cells in head], document.is_expected)
-    number, cells = head[place]
+    index = find_header([cells for _, cells in head], document.is_expected)
+    number, cells = head[index]
     fields = tuple(filter(None, cells))
     if document.named_columns:
-        return head[place] if all(find_column(str(name), fields) for name in document.named_columns) else None
+        return head[index] if all(find_column(str(name), fields) for name in document.named_columns) else None
 
-    stands_out = matches_of(fields, document.is_expected) == len(fields) > 1 or number > head[place - 1][0] + 1
+    stands_out = matches_of(fields, document.is_expected) == len(fields) > 1 or number > head[index - 1][0] + 1
     stands_out = stands_out or pick(headers.PATH_KEYS, fields) is not None
-    are_titles = all(sum(map(bool, above)) < len(fields) for _, above in head[:place])
-    if not (are_titles or (stands_out and place <= MOST_TITLES)) or any(document.separator in cell for cell in fields):
+    are_titles = all(sum(map(bool, above)) < len(fields) for _, above in head[:index])
+    if not (are_titles or (stands_out and index <= MOST_TITLES)) or any(document.separator in cell for cell in fields):
         return None
 
     if len(fields) == 1:
-        return head[place] if pick(headers.ABOVE_PATHS + headers.ID_KEYS, fields) else None
+        return head[index] if pick(headers.ABOVE_PATHS + headers.ID_KEYS, fields) else None
     if document.format in FAMILIES or parent_field(fields):
-        return head[place] if parent_field(fields) else None
+        return head[index] if parent_field(fields) else None
 
     has_role = headers.key_field(fields, None) or level_fields(fields) or pick(headers.ABOVE_PATHS, fields)
-    return head[place] if has_role and (len(fields) < 4 or document.format or _is_even(head[place:])) else None
+    return head[index] if has_role and (len(fields) < 4 or document.format or _is_even(head[index:])) else None
 
 
 def rows_below(header: Line | None, document: Document) -> list[Row]:
     """Without a header, the columns are numbered. Those whose header is empty are passed over."""
-    start, names = header or (0, [str(place + 1) for place in range(max(len(cells) for _, cells in document.cells))])
+    start, names = header or (0, [str(index + 1) for index in range(max(len(cells) for _, cells in document.cells))])
     body = [(number, cells) for number, cells in document.cells if number > start and cells != names]
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f"it has two columns called {twice[0]!r}")
@@ -72,7 +72,7 @@ def rows_below(header: Line | None, document: Document) -> list[Row]:
 def from_rows(all_rows: Sequence[Row], document: Document) -> Reading:
     """By a column of parents, of paths, of levels, of children or of codes; and failing those, flat."""
     fields = fields_of(all_rows)
-    rows = [(place, row) for place, row in all_rows if not is_retired(row)]
+    rows = [(location, row) for location, row in all_rows if not is_retired(row)]
     if not rows:
         raise InputError("it has a header and no labels")
     if _are_items(fields) and not (document.format or document.named_columns):
@@ -181,20 +181,20 @@ def _from_references(
     other_ids = [field for field in other_ids if not headers.PARENT_WORDS.intersection(words(field))]
 
     entries = []
-    for (place, row), label in zip(rows, ids):
+    for (index, row), label in zip(rows, ids):
         cells = (row.get(field) if field else None for field in (parent, pick(headers.CHILD_KEYS, row.keys() - {key})))
         parents, children = (
-            [own for own in _references(place, cell, key, known, document) if own.removesuffix(".0") not in retired]
+            [own for own in _references(index, cell, key, known, document) if own.removesuffix(".0") not in retired]
             for cell in cells
         )
         label = parents.pop() if parents and not label and not all_declared else label
         spellings = [text_in(row, field) for field in other_ids]
-        entries.append(Entry(place, label, text_in(row, title), parents, children, meaning_of(row), spellings))
+        entries.append(Entry(index, label, text_in(row, title), parents, children, meaning_of(row), spellings))
 
     return from_entries(entries, all_declared)
 
 
-def _references(place: str, cell: Any, key: str, known: set[str], document: Document) -> list[str]:
+def _references(location: str, cell: Any, key: str, known: set[str], document: Document) -> list[str]:
     """A cell that names no row may fall into several that do."""
     if isinstance(cell, str) and cell not in known:
         splits = (split_path(cell, mark) for mark in ";, ")
@@ -207,7 +207,7 @@ def _references(place: str, cell: Any, key: str, known: set[str], document: Docu
         for own in listed
     ]
     if not all(isinstance(other, str) for other in listed):
-        raise InputError(f"{place}: its parents and children must be ids")
+        raise InputError(f"{location}: its parents and children must be ids")
     return [bare_uri(other.strip()) for other in listed]
 
 
@@ -224,8 +224,8 @@ def _from_codes(rows: Sequence[Row], key: str, title: str | None, unused: list[s
         _refuse_lost(rows, codes, [key])
 
     entries = [
-        Entry(place, code, text_in(row, title), [parents.get(code, "")], meaning=meaning_of(row))
-        for (place, row), code in zip(rows, codes)
+        Entry(location, code, text_in(row, title), [parents.get(code, "")], meaning=meaning_of(row))
+        for (location, row), code in zip(rows, codes)
     ]
     return from_entries(entries, all_declared=False)
 
@@ -272,8 +272,8 @@ def _from_levels(
     title = title or (headers.name_field(others, "code") or _only_other(rows, others) if has_codes else None)
     if title and len(set(lasts)) == len(lasts) and {part for path in paths for part in path} == set(lasts):
         entries = [
-            Entry(place, path[-1], text_in(row, title), path[-2:-1], meaning=meaning_of(row))
-            for (place, row), path in zip(rows, paths)
+            Entry(location, path[-1], text_in(row, title), path[-2:-1], meaning=meaning_of(row))
+            for (location, row), path in zip(rows, paths)
         ]
         return from_entries(entries, all_declared=True)
 
@@ -296,11 +296,11 @@ def _from_levels(
 def _refuse_lost(rows: Sequence[Row], labels: Sequence[Any], used: Sequence[str]) -> None:
     """Rows that differ must not become one label."""
     first: dict[Any, Row] = {}
-    for (place, row), label in zip(rows, labels):
-        other_place, other = first.setdefault(label, (place, row))
+    for (location, row), label in zip(rows, labels):
+        other_location, other = first.setdefault(label, (location, row))
         if other != row:
             raise Unsettled(
-                f"{other_place} and {place} differ, but {some(used)} would make them one label",
+                f"{other_location} and {location} differ, but {some(used)} would make them one label",
                 "if that is right, name those columns in level_columns",
             )
 
@@ -316,16 +316,18 @@ def _refuse_further_level(rows: Sequence[Row], before_last: Sequence[str], used:
 def _filled_down(rows: Sequence[Row], levels: Sequence[str], separator: str) -> list[list[str]]:
     """Levels that are blank at the start of a row are those of the row above. A sole column holds whole paths."""
     paths: list[list[str]] = [[]]
-    for (place, _), cells in zip(rows, map(list, zip(*(column_of(rows, level) for level in levels)))):
+    for (location, _), cells in zip(rows, map(list, zip(*(column_of(rows, level) for level in levels)))):
         while cells[1:] and cells[-1].casefold() in MISSING - {"none"}:
             cells.pop()
 
         blank = next((depth for depth, cell in enumerate(cells) if cell), len(cells))
         if blank > min(len(paths[-1]), len(cells) - 1):
-            raise Unsettled(f"{place}: {levels[blank - 1]!r} is empty, and so are the levels that could stand for it")
+            raise Unsettled(
+                f"{location}: {levels[blank - 1]!r} is empty, and so are the levels that could stand for it"
+            )
         own = split_path(cells[0], separator) if len(levels) == 1 else filter(None, cells)
         paths.append([*paths[-1][:blank], *own])
         if not paths[-1]:
-            raise InputError(f"{place}: the label has no name")
+            raise InputError(f"{location}: the label has no name")
 
     return paths[1:]

@@ -30,7 +30,7 @@ __all__ = [
     "threshold_rows",
 ]
 
-CELLS_PER_THREAD = 20_000  # below this, waking a thread takes longer than the work
+ENTRIES_PER_THREAD = 20_000  # below this, waking a thread takes longer than the work
 
 
 def preferred_for(values: Tensor) -> bool:
@@ -56,6 +56,6 @@ def run(
     in_threads(
         lambda part: rows_kernel(rows[part], out[part], numbers[part], hierarchy.structure, *options),
         len(rows),
-        min(torch.get_num_threads(), rows.size // CELLS_PER_THREAD),
+        min(torch.get_num_threads(), rows.size // ENTRIES_PER_THREAD),
     )
     return torch.from_numpy(out).to(values.device)

@@ -21,28 +21,28 @@ def budget_rows(
     status: np.ndarray,
     graph: Structure,
     budget: int,
-    most_cells: int,
+    most_entries: int,
     most_work: int,
 ) -> None:
-    place = np.empty(gains.shape[1], np.int32)
+    index = np.empty(gains.shape[1], np.int32)
     for row in range(len(gains)):
         on = out[row]
         best_set(gains[row], on, graph)
         labels = np.flatnonzero(on)
         if len(labels) <= budget:
             continue
-        if len(labels) * budget > most_cells:
+        if len(labels) * budget > most_entries:
             status[row] = TOO_LARGE
             continue
         start = np.zeros(len(labels) + 1, np.int32)
         for i, label in enumerate(labels):
-            place[label] = i
+            index[label] = i
             start[i + 1] = start[i] + graph.parent_start[label + 1] - graph.parent_start[label]
         parents, values = np.empty(start[-1], np.int32), np.empty(len(labels))
         for i, label in enumerate(labels):
             values[i] = gains[row, label]
             for k in range(start[i + 1] - start[i]):
-                parents[start[i] + k] = place[graph.parents[graph.parent_start[label] + k]]
+                parents[start[i] + k] = index[graph.parents[graph.parent_start[label] + k]]
         chosen, status[row] = _branch_and_bound(values, start, parents, budget, most_work)
         for i, label in enumerate(labels):
             on[label] = chosen[i]
@@ -126,12 +126,12 @@ def _relaxed_best(
         if 0 < need[label] <= room:
             span[label] += 1
             span[above[label]] += span[label]
-    preorder, next_place = np.empty(span[count], np.int32), np.zeros(count + 1, np.int32)
+    preorder, next_index = np.empty(span[count], np.int32), np.zeros(count + 1, np.int32)
     for label in range(count):
         if span[label]:
-            place = next_place[above[label]]
-            preorder[place], next_place[label] = label, place + 1
-            next_place[above[label]] += span[label]
+            index = next_index[above[label]]
+            preorder[index], next_index[label] = label, index + 1
+            next_index[above[label]] += span[label]
     _knapsack(gains, preorder, span, room, on)
     return on
 
@@ -140,17 +140,17 @@ def _relaxed_best(
 def _knapsack(gains: np.ndarray, preorder: np.ndarray, span: np.ndarray, room: int, on: np.ndarray) -> None:
     """Walk a forest in preorder: take a label and step into it, or skip its whole subtree."""
     best = np.zeros((len(preorder) + 1, room + 1))
-    for place in range(len(preorder) - 1, -1, -1):
-        gain, after = gains[preorder[place]], place + span[preorder[place]]
+    for index in range(len(preorder) - 1, -1, -1):
+        gain, after = gains[preorder[index]], index + span[preorder[index]]
         for k in range(room):
-            best[place, k + 1] = max(best[after, k + 1], gain + best[place + 1, k])
+            best[index, k + 1] = max(best[after, k + 1], gain + best[index + 1, k])
     while room > 0 and best[0, room - 1] == best[0, room]:
         room -= 1
-    place = 0
-    while room > 0 and place < len(preorder):
-        label = preorder[place]
-        if gains[label] + best[place + 1, room - 1] >= best[place + span[label], room]:
+    index = 0
+    while room > 0 and index < len(preorder):
+        label = preorder[index]
+        if gains[label] + best[index + 1, room - 1] >= best[index + span[label], room]:
             on[label] = True
-            place, room = place + 1, room - 1
+            index, room = index + 1, room - 1
         else:
-            place += span[label]
+            index += span[label]

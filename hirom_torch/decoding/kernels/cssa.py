@@ -21,14 +21,14 @@ def cssa_rows(scores: np.ndarray, out: np.ndarray, sizes: np.ndarray, graph: Str
         if best_prefix:
             # Summing only since the last best prefix keeps tiny gains from vanishing beside large ones.
             since_best, best = 0.0, 0
-            for place in range(size):
-                since_best += scores[row, order[place]]
+            for index in range(size):
+                since_best += scores[row, order[index]]
                 if since_best > 0:
-                    since_best, best = 0.0, place + 1
+                    since_best, best = 0.0, index + 1
             size = best
         out[row] = False
-        for place in range(size):
-            out[row, order[place]] = True
+        for index in range(size):
+            out[row, order[index]] = True
 
 
 @inlined
@@ -45,28 +45,28 @@ def _ahead(value: float, group: int, other_value: float, other_group: int) -> bo
 
 
 @inlined
-def _sift_down(values: np.ndarray, groups: np.ndarray, size: int, place: int) -> None:
-    value, group = values[place], groups[place]
-    child = 2 * place + 1
+def _sift_down(values: np.ndarray, groups: np.ndarray, size: int, index: int) -> None:
+    value, group = values[index], groups[index]
+    child = 2 * index + 1
     while child < size:
         right = min(child + 1, size - 1)
         child += _ahead(values[right], groups[right], values[child], groups[child])
         if not _ahead(values[child], groups[child], value, group):
             break
-        values[place], groups[place] = values[child], groups[child]
-        place, child = child, 2 * child + 1
-    values[place], groups[place] = value, group
+        values[index], groups[index] = values[child], groups[child]
+        index, child = child, 2 * child + 1
+    values[index], groups[index] = value, group
 
 
 @inlined
-def _push(values: np.ndarray, groups: np.ndarray, place: int, value: float, group: int) -> None:
-    while place > 0:
-        parent = (place - 1) >> 1
+def _push(values: np.ndarray, groups: np.ndarray, index: int, value: float, group: int) -> None:
+    while index > 0:
+        parent = (index - 1) >> 1
         if not _ahead(value, group, values[parent], groups[parent]):
             break
-        values[place], groups[place] = values[parent], groups[parent]
-        place = parent
-    values[place], groups[place] = value, group
+        values[index], groups[index] = values[parent], groups[parent]
+        index = parent
+    values[index], groups[index] = value, group
 
 
 @kernel
@@ -91,8 +91,8 @@ def _select(scores: np.ndarray, order: np.ndarray, graph: Structure, wanted: int
         else:
             next_edge[last_edge[label]] = -1
         positives += scores[label] > 0
-    for place in range(count // 2 - 1, -1, -1):
-        _sift_down(values, groups, count, place)
+    for index in range(count // 2 - 1, -1, -1):
+        _sift_down(values, groups, count, index)
 
     queued, done, stamp = count, 0, 0
     while done < wanted and queued and (positives or not gainful):
@@ -122,9 +122,9 @@ def _select(scores: np.ndarray, order: np.ndarray, graph: Structure, wanted: int
         if open_parents == 0:
             selected[group] = True
             member = group
-            for place in range(done, done + sizes[group]):
-                order[place], member = member, next_member[member]
-                positives -= scores[order[place]] > 0
+            for index in range(done, done + sizes[group]):
+                order[index], member = member, next_member[member]
+                positives -= scores[order[index]] > 0
             if sizes[group] > 1:
                 _sort(order[done : done + sizes[group]])
             done += sizes[group]
@@ -156,8 +156,8 @@ def _select(scores: np.ndarray, order: np.ndarray, graph: Structure, wanted: int
                 if (parent == current or selected[parent]) and edge == first_edge[current]:
                     first_edge[current] = next_edge[edge]
 
-        for place in range(merges):
-            other = merging[place]
+        for index in range(merges):
+            other = merging[index]
             group_of[other] = lowest
             totals[lowest] += totals[other]
             sizes[lowest] += sizes[other]
@@ -178,8 +178,8 @@ def _sort(labels: np.ndarray) -> None:
     while gap > 1:
         gap = max(gap * 5 // 11, 1)
         for end in range(gap, len(labels)):
-            label, place = labels[end], end
-            while place >= gap and labels[place - gap] > label:
-                labels[place] = labels[place - gap]
-                place -= gap
-            labels[place] = label
+            label, index = labels[end], end
+            while index >= gap and labels[index - gap] > label:
+                labels[index] = labels[index - gap]
+                index -= gap
+            labels[index] = label

@@ -58,8 +58,8 @@ def f1_rows(
 
         # A child is never worth more than its parent, and a stable sort puts parents first among equals.
         out[row] = False
-        for place in np.argsort(-best_worth, kind="mergesort")[:best_size]:
-            out[row, order[place]] = True
+        for index in np.argsort(-best_worth, kind="mergesort")[:best_size]:
+            out[row, order[index]] = True
 
 
 @kernel
@@ -165,9 +165,9 @@ def _on_dag(q: np.ndarray, graph: Structure, samples: int, seed: int) -> tuple[n
                 table = np.concatenate((table, np.zeros_like(table)), axis=1)
             term_of[size], sizes[terms] = terms, size
             terms += 1
-        for place in range(size):
-            table[drawn[place], term_of[size]] += 1 / samples
-            marginals[drawn[place]] += 1 / samples
+        for index in range(size):
+            table[drawn[index], term_of[size]] += 1 / samples
+            marginals[drawn[index]] += 1 / samples
     return table, sizes[:terms], marginals
 
 

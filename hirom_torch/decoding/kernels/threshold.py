@@ -38,15 +38,15 @@ def threshold_rows(probs: np.ndarray, out: np.ndarray, invalid: np.ndarray, grap
 
         while count:
             kept = np.uint64(0)
-            for place in range(count):
-                label = candidates[place]
+            for index in range(count):
+                label = candidates[index]
                 product[label] = product[given[label]] * q[label]
                 passed[kept] = label
                 kept += np.uint64(product[label] > threshold)
 
             count = np.uint64(0)
-            for place in range(kept):
-                label = passed[place]
+            for index in range(kept):
+                label = passed[index]
                 if is_tree or not _extras_rule_out(label, q, on, product, graph, threshold):
                     on[label] = True
                     count = _append(children, child_start[label], child_start[label + np.uint64(1)], candidates, count)
@@ -68,10 +68,10 @@ def _clear(q: np.ndarray, on: np.ndarray) -> bool:
 @inlined
 def _append(source: np.ndarray, first: int, last: int, target: np.ndarray, size: np.uint64) -> np.uint64:
     count = np.uint64(last - first)
-    for place in range(np.uint64(COPIED)):
-        target[size + place] = source[first + place]
-    for place in range(np.uint64(COPIED), count):
-        target[size + place] = source[first + place]
+    for index in range(np.uint64(COPIED)):
+        target[size + index] = source[first + index]
+    for index in range(np.uint64(COPIED), count):
+        target[size + index] = source[first + index]
     return size + count
 
 
@@ -80,8 +80,8 @@ def _extras_rule_out(
     label: int, q: np.ndarray, on: np.ndarray, product: np.ndarray, graph: Structure, threshold: float
 ) -> bool:
     """Every further ancestor must be on. Under the product over all ancestors, each is also a factor."""
-    for place in range(graph.extra_start[label], graph.extra_start[label + np.uint64(1)]):
-        extra = np.uint32(graph.extras[np.uint32(place)])
+    for index in range(graph.extra_start[label], graph.extra_start[label + np.uint64(1)]):
+        extra = np.uint32(graph.extras[np.uint32(index)])
         if not on[extra]:
             return True
         if not len(graph.conditioning_parent):
@@ -149,7 +149,7 @@ def keep_one_path(
     rounding: float,
 ) -> None:
     """The same among the labels above the threshold, which `pred` marks. `columns` may have one row for all."""
-    places = np.empty(pred.shape[1], np.int64)
+    indices = np.empty(pred.shape[1], np.int64)
     labels = np.empty(pred.shape[1], np.int64)
     above = np.empty(pred.shape[1], np.int64)
     path_gains = np.empty(pred.shape[1] + 1)
@@ -159,24 +159,24 @@ def keep_one_path(
         size = likeliest = 0
         best = -1
         chance_of_empty = 1.0
-        for place, label in enumerate(columns[row % len(columns)]):
+        for index, label in enumerate(columns[row % len(columns)]):
             if label >= 0 and parents[label] < 0:
-                chance_of_empty -= marginals[row, place]
-                likeliest = place if marginals[row, place] > marginals[row, likeliest] else likeliest
-            if not pred[row, place]:
+                chance_of_empty -= marginals[row, index]
+                likeliest = index if marginals[row, index] > marginals[row, likeliest] else likeliest
+            if not pred[row, index]:
                 continue
 
-            pred[row, place] = False
-            places[size] = place
+            pred[row, index] = False
+            indices[size] = index
             labels[size] = label
             above[size] = position_among(labels, 0, size, parents[label]) if parents[label] >= 0 else -1
-            path_gains[size] = path_gains[above[size]] + costs[label] * (marginals[row, place] - threshold)
+            path_gains[size] = path_gains[above[size]] + costs[label] * (marginals[row, index] - threshold)
             best = size if best < 0 or path_gains[size] > path_gains[best] else best
             size += 1
 
         pred[row, likeliest] = not size and chance_of_empty <= rounding
         while best >= 0:
-            pred[row, places[best]] = True
+            pred[row, indices[best]] = True
             best = above[best]
 
 

@@ -88,7 +88,7 @@ def purity_plot(
     return figure
 
 
-def _draw_leaves(axes: Axes, leaves: pd.DataFrame, place: int) -> None:
+def _draw_leaves(axes: Axes, leaves: pd.DataFrame, index: int) -> None:
     # Siblings share a height, so they are set apart sideways.
     offsets = np.where(leaves["node"] % 2, 0.13, -0.13) * (len(leaves) > 1)
     if len(leaves) > 30:
@@ -101,7 +101,7 @@ def _draw_leaves(axes: Axes, leaves: pd.DataFrame, place: int) -> None:
         if colours:
             fills, outlines = zip(*colours)
             heights = leaves["height"].to_numpy()[mine]
-            axes.scatter(place + offsets[mine], heights, sizes[mine], fills, marker=marker, edgecolors=outlines, lw=0.6)
+            axes.scatter(index + offsets[mine], heights, sizes[mine], fills, marker=marker, edgecolors=outlines, lw=0.6)
 
 
 def purity(right: np.ndarray, wrong: np.ndarray, rows_of_class: int) -> dict[str, Any]:

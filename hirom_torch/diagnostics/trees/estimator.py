@@ -17,7 +17,7 @@ from ..reports.figures import purity
 from .growing import Grower
 from .nodes import Node
 from .plots import dendrograms
-from .problems import Problem, encode
+from .problems import TreeRows, encode
 from .splits import LEFT, RIGHT
 
 
@@ -69,7 +69,7 @@ class CostSensitiveTree(ClassifierMixin, BaseEstimator):
     def fit(self, X: Any, y: Any) -> Self:
         return self.fit_problem(self.problem(X, y))
 
-    def problem(self, X: Any, y: Any) -> Problem:
+    def problem(self, X: Any, y: Any) -> TreeRows:
         """The data in the form that `fit_problem` takes, so that several trees can share the work."""
         frame, categorical = self._frame(X, reset=True), self.categorical
         names = [categorical] if isinstance(categorical, str) else categorical or []
@@ -77,9 +77,9 @@ class CostSensitiveTree(ClassifierMixin, BaseEstimator):
         if y is None:
             raise InputError("a tree requires y to be passed, but the target y is None")
         target = y.to_numpy() if isinstance(y, pd.Series) else column_or_1d(y, warn=True)
-        return Problem.of(frame, target, names, self.positive)
+        return TreeRows.of(frame, target, names, self.positive)
 
-    def fit_problem(self, problem: Problem, rows: np.ndarray | None = None) -> Self:
+    def fit_problem(self, problem: TreeRows, rows: np.ndarray | None = None) -> Self:
         """`rows` is a mask of those to learn from."""
         self.cost_fp_, self.cost_fn_ = self._costs()
         self._check_settings()

@@ -88,18 +88,18 @@ class Grower:
         tied = np.flatnonzero((gains >= gains.max() - tolerance) & (gains > tolerance))
         if not len(tied):
             return None
-        column, place = divmod(int(tied[0]), order.shape[1])
-        merits = {"improve": float(gains[column, place] * self._per_weight), "n_tied": len(tied)}
+        column, index = divmod(int(tied[0]), order.shape[1])
+        merits = {"improve": float(gains[column, index] * self._per_weight), "n_tied": len(tied)}
         values, rows = self.x[column], order[column]
         # The left child is the group with the smaller share of presences.
         if self.levels[column]:
             ranked = splits.level_counts(values, self.y, rows, self.levels[column])[1]
             sides = np.full(self.levels[column], NOWHERE, np.int8)
-            sides[ranked[: place + 1]], sides[ranked[place + 1 :]] = RIGHT, LEFT
+            sides[ranked[: index + 1]], sides[ranked[index + 1 :]] = RIGHT, LEFT
             return Rule(column, level_sides=sides, merits=merits)
         present = self.y[rows[~np.isnan(values[rows])]]
-        low_goes_left = bool(present[: place + 1].mean() < present[place + 1 :].mean())
-        return Rule(column, _midpoint(values, rows, place), low_goes_left, merits=merits)
+        low_goes_left = bool(present[: index + 1].mean() < present[index + 1 :].mean())
+        return Rule(column, _midpoint(values, rows, index), low_goes_left, merits=merits)
 
     def _divide(self, split: Rule, order: np.ndarray) -> tuple[list[Rule], list[np.ndarray]]:
         rows, sides = order[0], self._sides
@@ -120,8 +120,8 @@ class Grower:
     def _surrogate(self, column: int, rows: np.ndarray) -> tuple[int, Rule]:
         values, sides = self.x[column], self._sides
         if not self.levels[column]:
-            score, place, low_goes_left = splits.numeric_surrogate(values, rows, sides)
-            return score, Rule(column, _midpoint(values, rows, place), low_goes_left)
+            score, index, low_goes_left = splits.numeric_surrogate(values, rows, sides)
+            return score, Rule(column, _midpoint(values, rows, index), low_goes_left)
         rows = rows[~np.isnan(values[rows])]
         left, right = (
             np.bincount(values[rows[sides[rows] == side]].astype(int), minlength=self.levels[column])
@@ -134,7 +134,7 @@ class Grower:
         return score, Rule(column, level_sides=level_sides)
 
 
-def _midpoint(values: np.ndarray, rows: np.ndarray, place: int) -> float:
-    low, high = values[rows[place]], values[rows[place + 1]]
+def _midpoint(values: np.ndarray, rows: np.ndarray, index: int) -> float:
+    low, high = values[rows[index]], values[rows[index + 1]]
     middle = low / 2 + high / 2
     return float(middle if middle > low else high)  # between neighbouring floats there is no middle

@@ -28,7 +28,7 @@ class GuessedPresence(InputWarning):
 
 
 @dataclass
-class Problem:
+class TreeRows:
     """`x` is (predictors, rows), and `order` sorts each of its lines. `y` is 1 for `classes[1]`, presence."""
 
     predictors: list[Predictor]
@@ -38,7 +38,7 @@ class Problem:
     order: np.ndarray
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, target: Any, categorical: Sequence[str] | None, positive: Any) -> "Problem":
+    def of(cls, frame: pd.DataFrame, target: Any, categorical: Sequence[str] | None, positive: Any) -> "TreeRows":
         """Rows that lack the target, or lack every predictor, are dropped."""
         if len(frame) != len(target):
             raise InputError(f"there are {len(frame)} rows of predictors and {len(target)} of the target")
@@ -73,14 +73,14 @@ def read_problem(
 ) -> tuple[pd.DataFrame, pd.Series]:
     """A table's predictors and its target, whose values count as one whatever their letter case."""
     frames, values, types = [], [], None
-    for frame, places, decimal, *_ in read_frames(path, options, [target, *(predictors or [])]):
+    for frame, locations, decimal, *_ in read_frames(path, options, [target, *(predictors or [])]):
         column = require_column(target, list(frame), path)
         if types is None:
             skipped = (column, find_column(options.id_column or "id", frame))
             names = [require_column(name, list(frame), path) for name in predictors or []]
             kept = [name for name in dict.fromkeys(names) if name != column] or [n for n in frame if n not in skipped]
             types = infer_types(frame[kept], as_list(options.categorical))
-        frames.append(conform(frame, types, path, places.__getitem__, options.decimal, decimal))
+        frames.append(conform(frame, types, path, locations.__getitem__, options.decimal, decimal))
         values += [re.sub(r"^(\d)[.,]0+$", r"\1", cell_text(cell).casefold()) for cell in frame[column].tolist()]
     if not values or not types:
         raise InputError(f"{path} has no rows, or no column besides {target!r}")

@@ -47,12 +47,12 @@ def split_gains(
                 steps[count, 0], steps[count, 1], steps[count, 2] = absent, present, count
                 count += 1
         else:
-            for place in range(len(rows)):
-                if np.isnan(values[rows[place]]):
+            for index in range(len(rows)):
+                if np.isnan(values[rows[index]]):
                     break
-                absent, present = absent + 1 - y[rows[place]], present + y[rows[place]]
-                steps[count, 0], steps[count, 1], steps[count, 2] = absent, present, place
-                count += place + 1 < len(rows) and values[rows[place + 1]] > values[rows[place]]
+                absent, present = absent + 1 - y[rows[index]], present + y[rows[index]]
+                steps[count, 0], steps[count, 1], steps[count, 2] = absent, present, index
+                count += index + 1 < len(rows) and values[rows[index + 1]] > values[rows[index]]
         whole = _impurity(absent * costs[0], present * costs[1], gini)
         for step in range(count):
             a, b = steps[step, 0], steps[step, 1]
@@ -71,16 +71,16 @@ def numeric_surrogate(values: np.ndarray, rows: np.ndarray, sides: np.ndarray) -
         if np.isnan(values[row]):
             break
         known, left, right = known + 1, left + (sides[row] == LEFT), right + (sides[row] == RIGHT)
-    best, best_place, low_goes_left = 0, 0, True
+    best, best_index, low_goes_left = 0, 0, True
     left_below = right_below = 0
-    for place in range(known - 1):
-        left_below += sides[rows[place]] == LEFT
-        right_below += sides[rows[place]] == RIGHT
-        if values[rows[place + 1]] > values[rows[place]] and 2 <= left_below + right_below <= left + right - 2:
+    for index in range(known - 1):
+        left_below += sides[rows[index]] == LEFT
+        right_below += sides[rows[index]] == RIGHT
+        if values[rows[index + 1]] > values[rows[index]] and 2 <= left_below + right_below <= left + right - 2:
             straight, crossed = left_below + right - right_below, right_below + left - left_below
             if max(straight, crossed) > best:
-                best, best_place, low_goes_left = max(straight, crossed), place, straight >= crossed
-    return best, best_place, low_goes_left
+                best, best_index, low_goes_left = max(straight, crossed), index, straight >= crossed
+    return best, best_index, low_goes_left
 
 
 @kernel

@@ -15,7 +15,7 @@ from ...errors import InputError
 from ..reports.figures import MEASURES, purity, purity_plot, share
 from . import plots
 from .estimator import CostSensitiveTree
-from .problems import Problem
+from .problems import TreeRows
 
 PENALTIES = (1, 2, 3, 5, 10, 20, 30, 40, 50, 80, 100, 120, 150, 200)
 
@@ -145,7 +145,7 @@ def penalty_sweep(
 Folds = list[tuple[CostSensitiveTree, np.ndarray]]
 
 
-def _held_out_measures(folds: Folds, problem: Problem, presence: bool) -> dict[str, float | None]:
+def _held_out_measures(folds: Folds, problem: TreeRows, presence: bool) -> dict[str, float | None]:
     found = [
         (
             (problem.y[rows] == presence).sum(),
@@ -164,7 +164,7 @@ def _held_out_measures(folds: Folds, problem: Problem, presence: bool) -> dict[s
     }
 
 
-def _errors_by_size(tree: CostSensitiveTree, folds: Folds, problem: Problem) -> list[dict[str, float]]:
+def _errors_by_size(tree: CostSensitiveTree, folds: Folds, problem: TreeRows) -> list[dict[str, float]]:
     """Each size holds over a range of cp; the folds' trees are pruned at its geometric middle, as in rpart."""
     root, price = tree.root_, np.array([tree.cost_fp_, tree.cost_fn_])
     steps = sorted({node.complexity for node in root.walk() if node.children}, reverse=True)

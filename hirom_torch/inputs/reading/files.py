@@ -80,7 +80,7 @@ def read_chunks(
             if rows.is_numbered:
                 rows = replace(rows, ids=[str(rows_read + int(number)) for number in rows.ids])
             elif reader is images.read_image_folder and len(sources) > 1:
-                rows = replace(rows, ids=[images.path_as_id(place) for place in rows.places])
+                rows = replace(rows, ids=[images.path_as_id(location) for location in rows.locations])
             rows_read = int(rows.ids[-1]) if rows.is_numbered and len(rows) else rows_read + len(rows)
 
             numbered.add(rows.is_numbered)
@@ -93,7 +93,7 @@ def read_chunks(
                 log.info("%s rows without an image are left out.", f"{lacking.sum():,}")
                 rows = rows.take(np.flatnonzero(~lacking))
             else:
-                require_input(lacking, rows.places.__getitem__)
+                require_input(lacking, rows.locations.__getitem__)
 
             rows = kind.check(rows, options)
             rows_kept += len(rows)

@@ -99,7 +99,7 @@ def _read_label_file(options: ReadOptions, ids: set[str]) -> dict[str, list[str]
 
 def _with_header_as_row(chunk: Chunk) -> Chunk:
     header = pd.DataFrame([list(chunk.frame)], columns=chunk.frame.columns, dtype=object)
-    return Chunk(pd.concat([header, chunk.frame]), [chunk.places[0].rpartition(" ")[0] + " 1", *chunk.places])
+    return Chunk(pd.concat([header, chunk.frame]), [chunk.locations[0].rpartition(" ")[0] + " 1", *chunk.locations])
 
 
 def with_one_row_an_id(rows: Rows) -> Rows:

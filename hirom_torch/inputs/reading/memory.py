@@ -55,19 +55,19 @@ def make_rows(
     options = schema.options if schema else options or ReadOptions()
     inputs = as_frame_if_table(inputs)
     count = inputs.shape[0] if hasattr(inputs, "shape") else len(inputs)
-    places = [f"row {row}" for row in range(count)]
+    locations = [f"row {row}" for row in range(count)]
     if isinstance(inputs, pd.DataFrame):
         inputs = inputs.rename(columns=str)
 
-    names: list[Any] = _own_labels(inputs, places, options) if labels is None else label_lists(labels, options)
+    names: list[Any] = _own_labels(inputs, locations, options) if labels is None else label_lists(labels, options)
     if count != len(names) or not count:
         raise InputError(f"there are {count} rows of input and {len(names)} of labels")
 
-    claimed = None if isinstance(inputs, pd.DataFrame) else _claim(inputs, options)
-    if claimed:
-        values = kind_of(claimed).from_values(inputs)
-        require_input(kind_of(claimed).lacks_input(values, claimed))
-        return Rows(schema or claimed, values, names, row_numbers(count), places, is_numbered=True)
+    detected = None if isinstance(inputs, pd.DataFrame) else _detect(inputs, options)
+    if detected:
+        values = kind_of(detected).from_values(inputs)
+        require_input(kind_of(detected).lacks_input(values, detected))
+        return Rows(schema or detected, values, names, row_numbers(count), locations, is_numbered=True)
 
     frame = inputs if isinstance(inputs, pd.DataFrame) else _as_frame(inputs, schema)
     if schema is None:
@@ -75,20 +75,20 @@ def make_rows(
         schema = replace(schema, decimal=options.decimal or decimal_of(frame, schema))
 
     label_columns = require_label_columns(frame, options, SOURCE) if labels is None else []
-    rows = table_rows(Chunk(frame, places, schema.decimal), label_columns, schema, options, SOURCE)
+    rows = table_rows(Chunk(frame, locations, schema.decimal), label_columns, schema, options, SOURCE)
     require_input(kind_of(schema).lacks_input(rows.inputs, schema))
     return with_reviews_applied(replace(rows, labels=names, ids=row_numbers(count), is_numbered=True))
 
 
-def _own_labels(inputs: Any, places: list[str], options: ReadOptions) -> list[list[str]]:
+def _own_labels(inputs: Any, locations: list[str], options: ReadOptions) -> list[list[str]]:
     if not isinstance(inputs, pd.DataFrame):
         raise InputError("give each row's labels too; only a DataFrame or a file can hold its own")
-    return table_labels(Chunk(inputs, places), require_label_columns(inputs, options, SOURCE), options)
+    return table_labels(Chunk(inputs, locations), require_label_columns(inputs, options, SOURCE), options)
 
 
-def _claim(values: Any, options: ReadOptions) -> Schema | None:
-    claims = (kind.claim_values(values, options) for kind in reversed(KINDS.values()))
-    return next(filter(None, claims), None)
+def _detect(values: Any, options: ReadOptions) -> Schema | None:
+    detections = (kind.claim_values(values, options) for kind in reversed(KINDS.values()))
+    return next(filter(None, detections), None)
 
 
 def _schema_of(frame: pd.DataFrame, labels: list[list[str]], options: ReadOptions) -> Schema:

@@ -97,8 +97,8 @@ def infer_schema(frame: pd.DataFrame, label_columns: list[str], options: ReadOpt
             left_out[require_column(name, list(frame), source)] = reason
     features = others.loc[:, ~others.columns.isin(list(left_out))]
 
-    claims = (kind.claim_table(features, options, source) for kind in reversed(KINDS.values()))
-    schema = next(filter(None, claims))
+    detections = (kind.claim_table(features, options, source) for kind in reversed(KINDS.values()))
+    schema = next(filter(None, detections))
 
     # Columns beside a text or an image are used only when named, since they often give the answer away.
     used = {column_key(re.sub(r"\[0\]$", "", name)) for name in schema.columns} | set(map(column_key, schema.columns))
@@ -116,7 +116,7 @@ def table_rows(chunk: Chunk, label_columns: list[str], schema: Schema, options: 
     else:
         ids = [unescaped(cell_text(cell)) for cell in chunk.frame[id_column].tolist()]
 
-    rows = Rows(schema, inputs, labels, ids, chunk.places, is_numbered=id_column is None)
+    rows = Rows(schema, inputs, labels, ids, chunk.locations, is_numbered=id_column is None)
     if label_columns:
         rows.review = review_of(chunk, labels, options)
         rows.unknown = unknown_labels(chunk, label_columns, options)
@@ -128,9 +128,9 @@ def row_weights(chunk: Chunk, options: ReadOptions) -> np.ndarray | None:
     if not column:
         return None
 
-    weights = as_numbers(chunk.frame[column], chunk.places.__getitem__, options.decimal, chunk.likely_decimal)
+    weights = as_numbers(chunk.frame[column], chunk.locations.__getitem__, options.decimal, chunk.likely_decimal)
     if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
-        raise InputError(f"{chunk.places[bad[0]]}: the weight in {column!r} must be a number, 0 or more")
+        raise InputError(f"{chunk.locations[bad[0]]}: the weight in {column!r} must be a number, 0 or more")
     return weights
 
 

@@ -228,8 +228,8 @@ def _without_unlabelled(rows: Rows, target: Any, hierarchy: Hierarchy, meaning: 
     options = rows.schema.options
     is_explicit = options.label_columns or options.unlisted_rows or rows.hierarchy or rows.schema.kind == "sparse"
     if meaning is None and not is_explicit and empty > max(FEW_EMPTY_ROWS, FEW_EMPTY_SHARE * len(rows)):
-        endings = most_specific(target[labelled], hierarchy)
-        if len(np.unique(endings.indices)) > 1 and (np.diff(endings.indptr) == 1).mean() > 0.9:
+        terminals = most_specific(target[labelled], hierarchy)
+        if len(np.unique(terminals.indices)) > 1 and (np.diff(terminals.indptr) == 1).mean() > 0.9:
             raise InputError(
                 f"{empty:,} of {len(rows):,} rows have no label, and the others one path each. If those are not "
                 "labelled yet, give --data.empty_labels unlabelled; if they belong nowhere, --data.empty_labels none"
@@ -287,7 +287,7 @@ def _chunks_of_records(source: Any, options: ReadOptions, schema: Schema | None)
 
         rows = make_rows(with_label_names(pd.DataFrame(records), features), schema=schema, options=options)
         schema = rows.schema
-        yield replace(rows, places=[f"row {chunk * CHUNK_ROWS + row}" for row in range(len(rows))])
+        yield replace(rows, locations=[f"row {chunk * CHUNK_ROWS + row}" for row in range(len(rows))])
 
 
 def summary(rows: Rows, hierarchy: Hierarchy, target: scipy.sparse.csr_array) -> list[str]:

@@ -91,8 +91,8 @@ def descend_rows(
         _clear(features[own], weights, scores)
 
     table = np.empty((len(lines), 3), np.float32)  # exact for every label's number, which is below 2 ** 24
-    for place in range(len(lines)):
-        table[place, 0], table[place, 1], table[place, 2] = lines[place]
+    for index in range(len(lines)):
+        table[index, 0], table[index, 1], table[index, 2] = lines[index]
     return sizes, table
 
 
@@ -116,7 +116,7 @@ def score_families(
 
 
 @helper
-def _descend(row: _Row, weights: Weights, tree: Tree, graph: Structure, k: int, listed: list[Any]) -> None:
+def _descend(row: _Row, weights: Weights, tree: Tree, graph: Structure, k: int, candidates: list[Any]) -> None:
     waiting = [(-1.0, -1)]
     is_dag = len(graph.conditioning_parent) > 0
     best = [-1.0] * k + [np.inf]  # a heap of the k highest probabilities so far
@@ -126,7 +126,7 @@ def _descend(row: _Row, weights: Weights, tree: Tree, graph: Structure, k: int, 
         if label >= 0:
             marginal = _marginal(label, row, weights, tree, graph) if is_dag else row.chain[node]
             specific = _specific(label, marginal, row, weights, tree, graph)
-            listed.append((float(label), marginal, specific))
+            candidates.append((float(label), marginal, specific))
             heapq.heappushpop(best, specific)
 
         if tree.child_start[node + 1] < tree.child_start[node + 2]:
@@ -139,7 +139,7 @@ def _descend(row: _Row, weights: Weights, tree: Tree, graph: Structure, k: int, 
             if is_dag or tree.child_start[child + 1] < tree.child_start[child + 2]:
                 heapq.heappush(waiting, (-marginal, child))
             elif tree.label_of_node[child] >= 0:  # a leaf need not wait, and raises the bar for all that follow
-                listed.append((float(tree.label_of_node[child]), marginal, marginal))
+                candidates.append((float(tree.label_of_node[child]), marginal, marginal))
                 heapq.heappushpop(best, marginal)
 
 
@@ -164,8 +164,8 @@ def _marginal(label: int, row: _Row, weights: Weights, tree: Tree, graph: Struct
     above = np.int64(label) if len(graph.conditioning_parent) else -1
     while above >= 0:
         marginal = min(marginal, _chain(tree.node_of_label[above], row, weights, tree))
-        for place in range(graph.extra_start[above], graph.extra_start[above + 1]):
-            marginal = min(marginal, _chain(tree.node_of_label[graph.extras[place]], row, weights, tree))
+        for index in range(graph.extra_start[above], graph.extra_start[above + 1]):
+            marginal = min(marginal, _chain(tree.node_of_label[graph.extras[index]], row, weights, tree))
         above = graph.main_parent[above]
 
     return marginal
@@ -181,8 +181,8 @@ def _chain(node: int, row: _Row, weights: Weights, tree: Tree) -> float:
         closed += 1
         above = tree.parent[above]
 
-    for place in range(closed - 1, -1, -1):
-        _open(row.stack[place], row, weights, tree)
+    for index in range(closed - 1, -1, -1):
+        _open(row.stack[index], row, weights, tree)
     return row.chain[node]
 
 
@@ -196,13 +196,13 @@ def _open(node: int, row: _Row, weights: Weights, tree: Tree) -> None:
     first = tree.child_start[node + 1]
     last = tree.child_start[node + 2]
     scores = np.empty(last - first, np.float32)
-    for place in range(last - first):
-        scores[place] = row.scores[first + place]
+    for index in range(last - first):
+        scores[index] = row.scores[first + index]
     _add_scores(row.features, row.values, weights, first, scores)
 
     weight = tree.weight[tree.level[first]]
-    for place, score in enumerate(scores):
-        child = first + place
+    for index, score in enumerate(scores):
+        child = first + index
         is_resting = score == weights.bias[child]
         probability = row.resting[child] * is_resting
         if not probability:
@@ -220,8 +220,8 @@ def _open(node: int, row: _Row, weights: Weights, tree: Tree) -> None:
 @helper
 def _add_scores(features: np.ndarray, values: np.ndarray, weights: Weights, first: int, scores: np.ndarray) -> None:
     """To the nodes from `first` on."""
-    for place in range(len(scores)):
-        scores[place] += weights.bias[first + place]
+    for index in range(len(scores)):
+        scores[index] += weights.bias[first + index]
 
     for feature, value in zip(features, values):
         end = np.uint32(weights.starts[feature + 1])

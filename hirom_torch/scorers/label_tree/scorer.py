@@ -13,16 +13,16 @@ from torch import Tensor
 from ..._util.progress import log
 from ...batch import as_evidence
 from ...inputs.bags import as_bags
-from ..base import LOG_ODDS_RANGE, Cells, Changes, Features, Fold, Prior, Problem, Scorer, as_score
+from ..base import LOG_ODDS_RANGE, Changes, Entries, Features, Fold, Prior, Scorer, TrainingSet, as_score
 from ..nodes import Nodes
 from ..svm_solver import BLOCK, Block, Settings, Svms, fit_svms
 from .descent import score_families
 from .head import TreeHead, TreeScores
 from .nodes import TreeNodes, build_nodes, moved_nodes, profiles
 
-LISTED = 6  # labels a row, and two for each that a training row has
+CANDIDATES = 6  # labels a row, and two for each that a training row has
 WEIGHED_ROWS = 500  # at a time
-MOST_WEIGHED_CELLS = 2_000_000
+MOST_WEIGHED_ENTRIES = 2_000_000
 COST = 0.5
 PASSES = 3
 SHARE_OF_LARGEST = 0.4
@@ -37,7 +37,7 @@ class LabelTree(Scorer):
     """The tree's probability of each node, down to that of the row's last listed label. Smaller ones score 0."""
 
     priors = [Prior(LOG_ODDS_RANGE)]
-    lists_cells = True
+    gives_entries = True
     familiar_source = 0
     reads_embedding = False
 
@@ -48,34 +48,34 @@ class LabelTree(Scorer):
             self.head = TreeHead(nodes.hierarchy, config["width"], group_depth=config["group_depth"])
 
     @classmethod
-    def suits(cls, problem: Problem) -> bool:
-        return problem.bags is not None and problem.is_large
+    def suits(cls, training: TrainingSet) -> bool:
+        return training.bags is not None and training.is_large
 
     @classmethod
-    def cross_fit(cls, problem: Problem, folds: Sequence[Fold]) -> list[Self]:
+    def cross_fit(cls, training: TrainingSet, folds: Sequence[Fold]) -> list[Self]:
         """The first fold finds the groups, and the weights that turn an SVM's score into a probability."""
-        first = cls.fitted(problem.take(folds[0].learn))
+        first = cls.fitted(training.take(folds[0].learn))
         first._weigh(folds[0].held)
-        return [first, *(first._solved_anew(problem.take(fold.learn)) for fold in folds[1:])]
+        return [first, *(first._solved_anew(training.take(fold.learn)) for fold in folds[1:])]
 
-    def fit(self, problem: Problem) -> None:
-        x, target = _with_names(problem)
+    def fit(self, training: TrainingSet) -> None:
+        x, target = _with_names(training)
         tree = build_nodes(self.nodes.hierarchy, partial(profiles, target.T.tocsr(), x))
         if groups := len(tree.parent) - len(self.nodes.hierarchy):
             log.info("The label tree has %s hidden groups.", f"{groups:,}")
-        self._solve(problem, tree, x, target)
+        self._solve(training, tree, x, target)
 
-    def refit(self, problem: Problem) -> Self:
-        return self if self.learned_rows == len(problem) else self._solved_anew(problem)
+    def refit(self, training: TrainingSet) -> Self:
+        return self if self.learned_rows == len(training) else self._solved_anew(training)
 
-    def updated(self, problem: Problem, changes: Changes) -> Self:
-        hierarchy = problem.nodes.hierarchy
+    def updated(self, training: TrainingSet, changes: Changes) -> Self:
+        hierarchy = training.nodes.hierarchy
         tree, earlier = moved_nodes(self._tree(), hierarchy, changes.nodes[: len(hierarchy)])
         node_map = changes._replace(nodes=earlier, earlier_nodes=self.head.width).node_map()
         start = Svms(changes.feature_map() @ self.scores.matrix() @ node_map, self.scores.bias.numpy() @ node_map)
 
-        scorer = type(self)(problem.nodes)
-        scorer._solve(problem, tree, *_with_names(problem, changes.nodes[: len(hierarchy)] < 0), start)
+        scorer = type(self)(training.nodes)
+        scorer._solve(training, tree, *_with_names(training, changes.nodes[: len(hierarchy)] < 0), start)
         scorer.config["listed"] = self.config["listed"]
         scorer.head.weight.data.copy_(self.head.weight)
 
@@ -87,35 +87,35 @@ class LabelTree(Scorer):
         marginals = self._marginals(features)
         specific = self.head.graph.specific(marginals)
 
-        stops = specific.index_select(1, self.nodes.label[marginals.shape[1] : -1])
-        probabilities = torch.cat([marginals, stops], dim=1)
+        stop_nodes = specific.index_select(1, self.nodes.label[marginals.shape[1] : -1])
+        probabilities = torch.cat([marginals, stop_nodes], dim=1)
         return (as_score(probabilities) * (probabilities > self._least(specific)))[:, None]
 
-    def cells(self, features: Features) -> Cells:
+    def entries(self, features: Features) -> Entries:
         labels, marginals, specific = self.head.descend(self.scores, features.bags, self.config["listed"] + 1)
-        endings = self.nodes.ending[labels]
-        nodes = torch.cat([labels, endings], dim=1)
-        probabilities = torch.cat([marginals, specific * (endings != labels)], dim=1)
+        terminals = self.nodes.terminal[labels]
+        nodes = torch.cat([labels, terminals], dim=1)
+        probabilities = torch.cat([marginals, specific * (terminals != labels)], dim=1)
 
         scores = as_score(probabilities) * (probabilities > self._least(specific))
-        rows, places = scores.nonzero().T
-        return Cells(rows, nodes[rows, places], scores[rows, places, None])
+        rows, indices = scores.nonzero().T
+        return Entries(rows, nodes[rows, indices], scores[rows, indices, None])
 
     def likeliest(self, features: Features, k: int) -> tuple[Tensor, Tensor]:
         if k == len(self.nodes.hierarchy) or not self.scores.can_use_kernel():
             return self.head.graph.specific(self._marginals(features)).topk(k)
 
         labels, _, specific = self.head.descend(self.scores, features.bags, k)
-        probabilities, places = specific.topk(min(k, specific.shape[1]))
-        return probabilities, labels.gather(1, places)
+        probabilities, indices = specific.topk(min(k, specific.shape[1]))
+        return probabilities, labels.gather(1, indices)
 
     def _marginals(self, features: Features) -> Tensor:
         return self.head.graph.marginals(self.head.probs(self.head(self.scores(features.bags))))
 
-    def _solved_anew(self, problem: Problem) -> Self:
+    def _solved_anew(self, training: TrainingSet) -> Self:
         """With the same groups and weights."""
-        scorer = type(self)(problem.nodes)
-        scorer._solve(problem, self._tree(), *_with_names(problem))
+        scorer = type(self)(training.nodes)
+        scorer._solve(training, self._tree(), *_with_names(training))
         scorer.head.weight.data.copy_(self.head.weight)
         return scorer
 
@@ -127,40 +127,40 @@ class LabelTree(Scorer):
     def _tree(self) -> TreeNodes:
         return TreeNodes(self.head.parent.numpy(), self.head.node_of_label.numpy(), self.config["group_depth"])
 
-    def _solve(self, problem: Problem, tree: TreeNodes, x: Any, target: Any, start: Svms | None = None) -> None:
-        listed = LISTED + 2 * problem.endings.nnz // len(problem)
-        self.config |= {"width": len(tree.parent), "group_depth": tree.group_depth, "listed": listed}
+    def _solve(self, training: TrainingSet, tree: TreeNodes, x: Any, target: Any, start: Svms | None = None) -> None:
+        candidates = CANDIDATES + 2 * training.terminals.nnz // len(training)
+        self.config |= {"width": len(tree.parent), "group_depth": tree.group_depth, "listed": candidates}
         self.head = TreeHead(self.nodes.hierarchy, len(tree.parent), group_depth=tree.group_depth)
         self.head.set_nodes(tree.parent, tree.node_of_label)
 
         node_target = self.head.node_target(target)
-        self.head.set_traits(node_target[: len(problem)])
+        self.head.set_traits(node_target[: len(training)])
 
-        smallest = SMALLEST_WEIGHT_OF_KMERS if problem.keeps_whole_rows else SMALLEST_WEIGHT
+        smallest = SMALLEST_WEIGHT_OF_KMERS if training.keeps_whole_rows else SMALLEST_WEIGHT
         row_weights = np.pad(
-            problem.row_weights, (0, x.shape[0] - len(problem)), constant_values=problem.all_rows / len(problem)
+            training.row_weights, (0, x.shape[0] - len(training)), constant_values=training.all_rows / len(training)
         )
-        unknown = self._unknown_nodes(problem)
+        unknown = self._unknown_nodes(training)
         unknown.resize(node_target.shape)
 
         settings = Settings(PASSES, smallest * (x.shape[0] / x.nnz) ** 0.5, SHARE_OF_LARGEST)
         rows_of = node_target.tocsc()
-        blocks = list(_blocks(rows_of, self.head.child_start, problem.unknown_below))
+        blocks = list(_blocks(rows_of, self.head.child_start, training.unknown_below))
         self.scores = TreeScores(*fit_svms(x, rows_of, unknown.tocsc(), COST * row_weights, blocks, settings, start))
 
-    def _unknown_nodes(self, problem: Problem) -> scipy.sparse.csr_array:
+    def _unknown_nodes(self, training: TrainingSet) -> scipy.sparse.csr_array:
         """A group is not known if one of its members is not, unless another is on."""
-        if problem.marked_unknown is None:
-            return scipy.sparse.csr_array((len(problem), self.head.width), dtype=bool)
+        if training.marked_unknown is None:
+            return scipy.sparse.csr_array((len(training), self.head.width), dtype=bool)
 
-        true = self.head.node_target(problem.target[:, : len(self.nodes.hierarchy)])
-        return self.head.node_target(problem.marked_unknown) > true
+        true = self.head.node_target(training.target[:, : len(self.nodes.hierarchy)])
+        return self.head.node_target(training.marked_unknown) > true
 
-    def _weigh(self, held: Problem) -> None:
+    def _weigh(self, held: TrainingSet) -> None:
         evidence = as_evidence(torch.from_numpy(held.weights).float())
         parts: list[Any] = []
         for start in range(0, len(held), WEIGHED_ROWS):
-            if sum(len(families.nodes) for families, *_ in parts) > MOST_WEIGHED_CELLS:
+            if sum(len(families.nodes) for families, *_ in parts) > MOST_WEIGHED_ENTRIES:
                 break
 
             rows = held.take(slice(start, start + WEIGHED_ROWS))
@@ -188,16 +188,16 @@ def _blocks(rows_of: scipy.sparse.csc_array, child_start: np.ndarray, unknown_be
         yield from (Block(rows, start, min(start + size, last)) for start in range(first, last, size))
 
 
-def _with_names(problem: Problem, is_wanted: np.ndarray | None = None) -> tuple[Any, scipy.sparse.csr_array]:
+def _with_names(training: TrainingSet, is_wanted: np.ndarray | None = None) -> tuple[Any, scipy.sparse.csr_array]:
     """Each text about a label is one more row, which also leads the groups above to a label that has none."""
-    hierarchy = problem.nodes.hierarchy
-    target = problem.target[:, : len(hierarchy)]
-    if not problem.label_text.has_ngrams:
-        return problem.bags, target
+    hierarchy = training.nodes.hierarchy
+    target = training.target[:, : len(hierarchy)]
+    if not training.label_text.has_ngrams:
+        return training.bags, target
 
-    labels, ngrams = problem.label_text.as_rows
+    labels, ngrams = training.label_text.as_rows
     picks = slice(None) if is_wanted is None else is_wanted[labels]
-    name_target = problem.nodes.lineages[labels[picks]][:, : len(hierarchy)]
-    return scipy.sparse.vstack([problem.bags, ngrams[picks]], format="csr"), scipy.sparse.vstack(
+    name_target = training.nodes.lineages[labels[picks]][:, : len(hierarchy)]
+    return scipy.sparse.vstack([training.bags, ngrams[picks]], format="csr"), scipy.sparse.vstack(
         [target, name_target], format="csr"
     )

@@ -15,7 +15,7 @@ REHEARSED_ROWS = 1_500
 ITERATIONS = 30
 PULL = 1.0  # towards the earlier weights, for features of length 1
 MOST_CENTRES = 800
-MOST_CELLS = 1 << 20
+MOST_ENTRIES = 1 << 20
 MOST_POINTS = 8_000
 ROWS_EACH = 5
 FEWEST_ROWS = 3
@@ -46,7 +46,7 @@ def _mean_the_same(old: Head, new: Head) -> bool:
 
 
 @torch.enable_grad()
-def teach(
+def refit_head(
     old: Head,
     new: Head,
     old_label: np.ndarray,
@@ -100,7 +100,7 @@ def centres_of(points: Tensor) -> tuple[Tensor, Tensor]:
     """By k-means, with the number of rows that each stands for."""
     share = min(1, MOST_POINTS / max(len(points), 1))
     points = points[torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:MOST_POINTS]].float()
-    centres = points[: max(1, min(len(points) // ROWS_EACH, MOST_CENTRES, MOST_CELLS // points.shape[1]))]
+    centres = points[: max(1, min(len(points) // ROWS_EACH, MOST_CENTRES, MOST_ENTRIES // points.shape[1]))]
     sizes = torch.zeros(len(centres))
 
     for _ in range(ROUNDS if len(points) >= FEWEST_ROWS else 0):

@@ -88,8 +88,8 @@ def _products(
     for member in range(first, last):
         for entry, (label, row) in enumerate(zip(labels, rows)):
             total = np.float32(0)
-            for place in range(features.shape[2]):
-                total += features[member, row, place] * weight[member, label, place]
+            for index in range(features.shape[2]):
+                total += features[member, row, index] * weight[member, label, index]
             out[member, entry] = total
 
 
@@ -107,7 +107,7 @@ def _add_gradients(
 ) -> None:
     for member in range(first, last):
         for label, row, gradient in zip(labels, rows, of_entries[member]):
-            for place in range(features.shape[2]):
-                of_features[member, row, place] += gradient * weight[member, label, place]
-            for place in range(features.shape[2]):
-                of_weight[member, label, place] += gradient * features[member, row, place]
+            for index in range(features.shape[2]):
+                of_features[member, row, index] += gradient * weight[member, label, index]
+            for index in range(features.shape[2]):
+                of_weight[member, label, index] += gradient * features[member, row, index]

@@ -18,11 +18,11 @@ from ...heads.objective import parameter_groups, warm_up_and_decay
 from ...hierarchy.counts import count_labels
 from ...inputs.bags import commonest
 from ...recipe import Recipe
-from ..base import LOG_ODDS_RANGE, Changes, Features, Fold, Prior, Problem, Scorer, as_score
+from ..base import LOG_ODDS_RANGE, Changes, Features, Fold, Prior, Scorer, TrainingSet, as_score
 from ..nodes import Nodes
 from . import presets
 from .presets import dense_network, sparse_network
-from .rehearsing import rehearsal_of, teach, with_new_rows
+from .rehearsing import refit_head, rehearsal_of, with_new_rows
 from .sampled import SampledObjective
 
 SAMPLED_ROWS = 3_000
@@ -48,55 +48,55 @@ class Network(Scorer):
             )
 
     @classmethod
-    def suits(cls, problem: Problem) -> bool:
+    def suits(cls, training: TrainingSet) -> bool:
         """On bags it takes longer than all other scorers together, and gains under a point."""
-        recipe = problem.recipe
-        return problem.bags is None or bool(recipe.network_options()) or "network" in (recipe.scorers or ())
+        recipe = training.recipe
+        return training.bags is None or bool(recipe.network_options()) or "network" in (recipe.scorers or ())
 
     @classmethod
-    def cross_fit(cls, problem: Problem, folds: Sequence[Fold]) -> list[Self]:
-        recipe = _filled(problem)
-        left_out = [fold for fold in folds if len(fold.learn) < len(problem)]
-        steps = (recipe.epochs or 1) * len(problem) / _batch_size(problem)
-        is_trial = problem.is_trial and steps > 4 * TRIAL_STEPS and not problem.recipe.network_options()
+    def cross_fit(cls, training: TrainingSet, folds: Sequence[Fold]) -> list[Self]:
+        recipe = _filled(training)
+        left_out = [fold for fold in folds if len(fold.learn) < len(training)]
+        steps = (recipe.epochs or 1) * len(training) / _batch_size(training)
+        is_trial = training.is_trial and steps > 4 * TRIAL_STEPS and not training.recipe.network_options()
         if is_trial:
             recipe = replace(recipe, epochs=math.ceil(TRIAL_STEPS / steps * (recipe.epochs or 1)), members=1)
-        if problem.recipe.members is None:
+        if training.recipe.members is None:
             recipe = replace(recipe, members=max(recipe.members or 1, len(left_out)))
         if (recipe.members or 1) < len(left_out):
-            return super().cross_fit(problem, folds)
+            return super().cross_fit(training, folds)
 
         # Where each member's share of the positions ends.
         reach = max((fold.held.positions.max() + 1e-9 for fold in left_out), default=0.0)
-        scorer = cls(problem.nodes, reach=float(reach))
-        scorer._train_anew(problem, recipe)
-        scorer.learned_rows = len(problem)
+        scorer = cls(training.nodes, reach=float(reach))
+        scorer._train_anew(training, recipe)
+        scorer.learned_rows = len(training)
         scorer.is_trial = is_trial
         return [scorer] * len(folds)
 
-    def fit(self, problem: Problem) -> None:
+    def fit(self, training: TrainingSet) -> None:
         self.config["reach"] = 0.0
-        self._train_anew(problem, _filled(problem))
+        self._train_anew(training, _filled(training))
 
-    def updated(self, problem: Problem, changes: Changes) -> Self:
+    def updated(self, training: TrainingSet, changes: Changes) -> Self:
         """Only its head learns."""
-        scorer = type(self)(problem.nodes, reach=0.0)
+        scorer = type(self)(training.nodes, reach=0.0)
         scorer._use(copy.deepcopy(self.network), self.config["is_softmax"])
         if self.config["is_sparse"]:
             scorer.keep(
                 slots=np.where(changes.features >= 0, self.slots.numpy()[changes.features], -1).astype(np.int32)
             )
 
-        old_label = changes.nodes[: len(problem.nodes.hierarchy)]
-        counts = count_labels(_label_target(problem), scorer.head.hierarchy, problem.unknown_below)
+        old_label = changes.nodes[: len(training.nodes.hierarchy)]
+        counts = count_labels(_label_target(training), scorer.head.hierarchy, training.unknown_below)
         scorer.head.start(counts.positives, counts.eligible)
 
         with torch.no_grad():
-            features = scorer.eval()._hidden(problem.features())
-        target = torch.from_numpy(_label_target(problem).toarray())
-        known = problem.known_labels()
+            features = scorer.eval()._hidden(training.features())
+        target = torch.from_numpy(_label_target(training).toarray())
+        known = training.known_labels()
 
-        teach(
+        refit_head(
             self.head,
             scorer.head,
             old_label,
@@ -104,7 +104,7 @@ class Network(Scorer):
             features,
             target,
             known,
-            torch.from_numpy(problem.weights).float(),
+            torch.from_numpy(training.weights).float(),
         )
         scorer.keep(rehearsal=with_new_rows(self.rehearsal.numpy(), features))
         return scorer
@@ -120,8 +120,8 @@ class Network(Scorer):
         marginals = self.head.graph.marginals(self.head.probs(outputs.flatten(0, 1)))
         marginals = marginals.unflatten(0, (outputs.shape[0], -1)).mean(0)
 
-        stops = self.head.graph.specific(marginals).index_select(1, self.nodes.label[marginals.shape[1] : -1])
-        return as_score(torch.cat([marginals, stops], dim=1))[:, None]
+        stop_nodes = self.head.graph.specific(marginals).index_select(1, self.nodes.label[marginals.shape[1] : -1])
+        return as_score(torch.cat([marginals, stop_nodes], dim=1))[:, None]
 
     def _member_without(self, positions: Any) -> Tensor:
         """For rows that every member learns from, the number of members."""
@@ -143,35 +143,35 @@ class Network(Scorer):
         slots = self.slots[indices].long()
         return self.network((slots.clamp(min=0), starts, values * (slots >= 0)), features.dense)
 
-    def _train_anew(self, problem: Problem, recipe: Recipe) -> None:
-        has_one_path = np.diff(problem.endings.indptr) <= 1
-        if problem.marked_unknown is not None and not self.nodes.hierarchy.is_exclusive:
-            has_one_path &= np.diff(problem.marked_unknown.indptr) == 0
+    def _train_anew(self, training: TrainingSet, recipe: Recipe) -> None:
+        has_one_path = np.diff(training.terminals.indptr) <= 1
+        if training.marked_unknown is not None and not self.nodes.hierarchy.is_exclusive:
+            has_one_path &= np.diff(training.marked_unknown.indptr) == 0
 
         is_softmax = has_one_path.mean() >= SINGLE_PATH_SHARE
-        if problem.bags is None:
-            assert problem.dense.standardized is not None
-            self._use(dense_network(recipe, problem.dense.standardized, _views(problem)), bool(is_softmax))
+        if training.bags is None:
+            assert training.dense.standardized is not None
+            self._use(dense_network(recipe, training.dense.standardized, _views(training)), bool(is_softmax))
         else:
             used = commonest(
-                np.bincount(problem.bags.indices, minlength=problem.bags.shape[1]), _sparse_features(problem)
+                np.bincount(training.bags.indices, minlength=training.bags.shape[1]), _sparse_features(training)
             )
-            slots = np.full(problem.bags.shape[1], -1, np.int32)
+            slots = np.full(training.bags.shape[1], -1, np.int32)
             slots[used] = np.arange(len(used))
             self.keep(slots=slots)
-            self._use(sparse_network(recipe, len(used), problem.dense.dense.shape[1]), bool(is_softmax))
+            self._use(sparse_network(recipe, len(used), training.dense.dense.shape[1]), bool(is_softmax))
 
-        counts = count_labels(_label_target(problem), self.head.hierarchy, problem.unknown_below)
+        counts = count_labels(_label_target(training), self.head.hierarchy, training.unknown_below)
         self.head.start(counts.positives, counts.eligible)
-        self._train(problem, recipe, counts.positives)
+        self._train(training, recipe, counts.positives)
 
     @torch.enable_grad()
-    def _train(self, problem: Problem, recipe: Any, positives: Tensor) -> None:
+    def _train(self, training: TrainingSet, recipe: Any, positives: Tensor) -> None:
         head = self.head
-        device = problem.device
-        target = _label_target(problem)
+        device = training.device
+        target = _label_target(training)
         # A softmax already compares all labels on every row.
-        marginal_weight = problem.recipe.marginal_weight if self.config["is_softmax"] else recipe.marginal_weight
+        marginal_weight = training.recipe.marginal_weight if self.config["is_softmax"] else recipe.marginal_weight
         objective = SampledObjective(head, positives, marginal_weight or 0.0, recipe.brier_weight or 0.0).to(device)
         self.train().to(device)
 
@@ -184,16 +184,16 @@ class Network(Scorer):
         groups = parameter_groups(weights.items(), recipe.lr, recipe.weight_decay, eps)
         optimizer = torch.optim.AdamW(groups, fused=device.type in ("cpu", "cuda") or None)
 
-        batch_size = _batch_size(problem)
-        schedule = warm_up_and_decay(optimizer, recipe.epochs * math.ceil(len(problem) / batch_size))
-        folds = self._member_without(torch.from_numpy(problem.positions))
-        row_weights = torch.from_numpy(problem.weights).float()
+        batch_size = _batch_size(training)
+        schedule = warm_up_and_decay(optimizer, recipe.epochs * math.ceil(len(training) / batch_size))
+        folds = self._member_without(torch.from_numpy(training.positions))
+        row_weights = torch.from_numpy(training.weights).float()
 
         for _ in progress("Training the network", range(recipe.epochs), unit=" epochs"):
-            for rows in torch.randperm(len(problem)).split(batch_size):
+            for rows in torch.randperm(len(training)).split(batch_size):
                 own_target = torch.from_numpy(target[rows.numpy()].toarray()).to(device)
-                known = to_device(problem.known_labels(rows.numpy()), device)
-                hidden = self._hidden(to_device(problem.features(rows.numpy()), device))
+                known = to_device(training.known_labels(rows.numpy()), device)
+                hidden = self._hidden(to_device(training.features(rows.numpy()), device))
 
                 if by_label is None:
                     losses = objective(head, head.member_outputs(hidden), own_target, known)
@@ -208,12 +208,12 @@ class Network(Scorer):
         optimizer.zero_grad()
         if by_label is not None:
             head.weight.data.copy_(by_label.data.mT)
-        self.eval().cpu()._keep_rehearsal(problem)
+        self.eval().cpu()._keep_rehearsal(training)
 
-    def _keep_rehearsal(self, problem: Problem) -> None:
+    def _keep_rehearsal(self, training: TrainingSet) -> None:
         with torch.no_grad():
-            sample = np.random.default_rng(0).permutation(len(problem))[:SAMPLED_ROWS]
-            self.keep(rehearsal=rehearsal_of(self._hidden(problem.features(sample)), len(problem)))
+            sample = np.random.default_rng(0).permutation(len(training))[:SAMPLED_ROWS]
+            self.keep(rehearsal=rehearsal_of(self._hidden(training.features(sample)), len(training)))
 
 
 class FineTuned(Network):
@@ -222,48 +222,50 @@ class FineTuned(Network):
     dense_layers = Linear
 
     @classmethod
-    def suits(cls, problem: Problem) -> bool:
-        return problem.tuned_head is not None
+    def suits(cls, training: TrainingSet) -> bool:
+        return training.tuned_head is not None
 
     @classmethod
-    def cross_fit(cls, problem: Problem, folds: Sequence[Fold]) -> list[Self]:
-        return [cls.fitted(problem)]
+    def cross_fit(cls, training: TrainingSet, folds: Sequence[Fold]) -> list[Self]:
+        return [cls.fitted(training)]
 
-    def fit(self, problem: Problem) -> None:
-        assert problem.tuned_head is not None
+    def fit(self, training: TrainingSet) -> None:
+        assert training.tuned_head is not None
         self.config["reach"] = 0.0
-        self._use(Linear(problem.tuned_head.width), problem.tuned_head.is_exclusive)
-        self.head.load_state_dict(problem.tuned_head.state_dict())
-        self._keep_rehearsal(problem)
+        self._use(Linear(training.tuned_head.width), training.tuned_head.is_exclusive)
+        self.head.load_state_dict(training.tuned_head.state_dict())
+        self._keep_rehearsal(training)
 
     def _hidden(self, features: Features) -> Tensor:
         return self.network(features.encoded)
 
 
-def _label_target(problem: Problem) -> Any:
-    return problem.target[:, : len(problem.nodes.hierarchy)]
+def _label_target(training: TrainingSet) -> Any:
+    return training.target[:, : len(training.nodes.hierarchy)]
 
 
-def _views(problem: Problem) -> int:
-    features = problem.dense
+def _views(training: TrainingSet) -> int:
+    features = training.dense
     is_table_alone = features.embedding is None and features.table is not None and features.standardized is not None
     return features.standardized.shape[1] // features.table.shape[1] if is_table_alone else 1  # type: ignore[union-attr]
 
 
-def _sparse_features(problem: Problem) -> int:
-    assert problem.bags is not None
-    return min(problem.bags.shape[1], SPARSE_FEATURES, max(1_000, FEATURES_PER_ROW * len(problem)))
+def _sparse_features(training: TrainingSet) -> int:
+    assert training.bags is not None
+    return min(training.bags.shape[1], SPARSE_FEATURES, max(1_000, FEATURES_PER_ROW * len(training)))
 
 
-def _batch_size(problem: Problem) -> int:
-    return problem.batch_size or presets.batch_size_for(len(problem), len(problem.nodes.hierarchy))
+def _batch_size(training: TrainingSet) -> int:
+    return training.batch_size or presets.batch_size_for(len(training), len(training.nodes.hierarchy))
 
 
-def _filled(problem: Problem) -> Recipe:
-    labels = len(problem.nodes.hierarchy)
-    if problem.bags is not None:
-        return presets.for_sparse(problem.recipe, len(problem), _sparse_features(problem), labels, _batch_size(problem))
+def _filled(training: TrainingSet) -> Recipe:
+    labels = len(training.nodes.hierarchy)
+    if training.bags is not None:
+        return presets.for_sparse(
+            training.recipe, len(training), _sparse_features(training), labels, _batch_size(training)
+        )
 
-    features_of = problem.dense
+    features_of = training.dense
     plain: Any = features_of.table if features_of.embedding is None else features_of.standardized
-    return presets.for_dense(problem.recipe, plain.numpy(), _label_target(problem), _batch_size(problem))
+    return presets.for_dense(training.recipe, plain.numpy(), _label_target(training), _batch_size(training))

@@ -1,6 +1,6 @@
 """One small network, shared by all labels, that learns how far to trust each scorer.
 
-It gives every ending a logit. With one path a row those make a softmax. Otherwise each ending is on or off by
+It gives every terminal a logit. With one path a row those make a softmax. Otherwise each terminal is on or off by
 itself, and the outcome that none is on has a weight of its own. As the logits fall, the second form turns into the
 first, so a few rows with a second label change little.
 """
@@ -23,17 +23,17 @@ from ...hierarchy import Hierarchy
 from ..nodes import Nodes, Scores
 from . import compiled
 from .compiled import NEVER
-from .terms import ANCESTORS, node_traits, term_count, terms_of
+from .features import ANCESTORS, feature_count, features_of, fixed_node_features
 
 HIDDEN = 16  # units for each member
-CELLS_PER_THREAD = 4_000
-CALIBRATED_ENDINGS = 128  # of each row
+ENTRIES_PER_THREAD = 4_000
+CALIBRATED_TERMINALS = 128  # of each row
 LOG_SLOPES = (-2.0, 2.0)
 SHIFTS = (-3.0, 3.0)
 
 
 class SharedHead(MarginalHead):
-    """Its outputs are one for each node: an ending's logit, or a correction to an inner label's log-odds.
+    """Its outputs are one for each node: a terminal's logit, or a correction to an inner label's log-odds.
 
     It computes on the host, where the scores are, and only its results go to the model's device.
 
@@ -42,9 +42,9 @@ class SharedHead(MarginalHead):
         sources: The number of scores that a node has.
 
     Attributes:
-        empty_logit: The logarithm of the weight of the outcome that no ending is on.
-        inner_weight: For an inner label, the weights of its terms.
-        inner_trust: For an inner label, the weight of the log-odds that any ending below it is on.
+        empty_logit: The logarithm of the weight of the outcome that no terminal is on.
+        inner_weight: For an inner label, the weights of its features.
+        inner_trust: For an inner label, the weight of the log-odds that any terminal below it is on.
     """
 
     def __init__(self, hierarchy: Hierarchy, width: int, members: int, sources: int) -> None:
@@ -52,13 +52,13 @@ class SharedHead(MarginalHead):
         self.config = {"sources": sources}
         self.nodes = Nodes(self.hierarchy)
         self.out_features = len(self.nodes)
-        self.traits = node_traits(self.nodes)
+        self.node_features = fixed_node_features(self.nodes)
 
-        terms = term_count(sources)
-        self.linear_weight = nn.Parameter(torch.zeros(members, terms))
-        self.hidden_weight = nn.Parameter(torch.zeros(members * HIDDEN, terms))
+        features = feature_count(sources)
+        self.linear_weight = nn.Parameter(torch.zeros(members, features))
+        self.hidden_weight = nn.Parameter(torch.zeros(members * HIDDEN, features))
         self.output_weight = nn.Parameter(torch.zeros(members, HIDDEN))
-        self.inner_weight = nn.Parameter(torch.zeros(terms))
+        self.inner_weight = nn.Parameter(torch.zeros(features))
         self.inner_trust = nn.Parameter(torch.ones(()))
         self.empty_logit = nn.Parameter(torch.tensor(NEVER))
 
@@ -73,21 +73,21 @@ class SharedHead(MarginalHead):
         return outputs.transpose(0, 1).to(self.anchor.device)
 
     def marginals(self, outputs: Tensor) -> Tensor:
-        """Endings go together, so an inner label's own scores correct their sum."""
+        """Terminals go together, so an inner label's own scores correct their sum."""
         graph = self.nodes.graph
         own = outputs.cpu()
-        endings, rates, factor = self.ending_probabilities(own.masked_fill(~self.nodes.is_ending[:-1], NEVER))
-        below = graph.sum_below(rates.index_select(-1, self.nodes.ending))
+        terminals, rates, factor = self.terminal_probabilities(own.masked_fill(~self.nodes.is_terminal[:-1], NEVER))
+        below = graph.sum_below(rates.index_select(-1, self.nodes.terminal))
         if self.is_exclusive:
             return below.to(outputs.device)
 
         labels = len(self.hierarchy)
         inner = _sigmoid(self.inner_trust.cpu() * log_odds(_at_least_one(below) * factor) + own[..., :labels])
-        marginals = torch.where(self.nodes.is_ending[:labels], endings[..., :labels], inner)
+        marginals = torch.where(self.nodes.is_terminal[:labels], terminals[..., :labels], inner)
         return graph.accumulate(marginals.clamp(max=1), torch.minimum).to(outputs.device)
 
     def predictions(self, scores: Scores, fold: Tensor | None, slope: Tensor, shift: Tensor) -> Predictions:
-        """Under the model's calibration. They rank the endings by more than `probs` show."""
+        """Under the model's calibration. They rank the terminals by more than `probs` show."""
         by_member = self._compiled_outputs(scores)
         outputs = (
             by_member.sum(1) / self.members if fold is None else by_member[np.arange(len(fold)), fold.cpu().numpy()]
@@ -98,37 +98,39 @@ class SharedHead(MarginalHead):
         return self._predictions(calibrated, scores, float(self.inner_trust))
 
     def any_below(self, scores: Scores, fold: Tensor) -> Tensor:
-        """The probability that any ending at or below each label is on, before the label's own scores correct it."""
-        outputs = self(scores, fold).cpu() * scores.at_nodes(self.nodes.is_ending)
+        """The probability that any terminal at or below each label is on, before the label's own scores correct it."""
+        outputs = self(scores, fold).cpu() * scores.at_nodes(self.nodes.is_terminal)
         marginals = self._predictions(outputs.numpy(), scores, inner_trust=1.0).marginals
         return F.pad(marginals, (0, outputs.shape[1] - marginals.shape[1]))
 
     def held_out(self, batch: Batch, unknown_below: bool) -> HeldOut:
-        """Of each row's likeliest endings."""
+        """Of each row's likeliest terminals."""
         features = batch.inputs.features
         node_target = self.nodes.target(batch.target)
-        logits = self(features, batch.fold).cpu().masked_fill(~features.at_nodes(self.nodes.is_ending), NEVER)
-        logits = F.pad(logits, (0, max(0, CALIBRATED_ENDINGS - logits.shape[1])), value=NEVER)
-        logits, places = logits.topk(CALIBRATED_ENDINGS)
+        logits = self(features, batch.fold).cpu().masked_fill(~features.at_nodes(self.nodes.is_terminal), NEVER)
+        logits = F.pad(logits, (0, max(0, CALIBRATED_TERMINALS - logits.shape[1])), value=NEVER)
+        logits, indices = logits.topk(CALIBRATED_TERMINALS)
 
-        def at_places(sets: Any) -> Tensor:
-            return F.pad(features.sets_in_places(sets), (0, CALIBRATED_ENDINGS)).gather(1, places) & (logits > NEVER)
+        def at_indices(sets: Any) -> Tensor:
+            return F.pad(features.sets_at_candidates(sets), (0, CALIBRATED_TERMINALS)).gather(1, indices) & (
+                logits > NEVER
+            )
 
-        known = ~at_places(self.nodes.below_stops(node_target)) if unknown_below else None
+        known = ~at_indices(self.nodes.below_stop_nodes(node_target)) if unknown_below else None
         if batch.known is not None:
-            logits = logits.masked_fill(at_places(self.nodes.of_labels(~batch.known)), NEVER)
+            logits = logits.masked_fill(at_indices(self.nodes.of_labels(~batch.known)), NEVER)
             logits, order = logits.sort(descending=True)
-            places = places.gather(1, order)
+            indices = indices.gather(1, order)
             known = None if known is None else known.gather(1, order)
-        return HeldOut(logits, at_places(node_target), known, batch.weights.cpu())  # type: ignore[union-attr]
+        return HeldOut(logits, at_indices(node_target), known, batch.weights.cpu())  # type: ignore[union-attr]
 
     def fit_calibration(self, held_out: Sequence[HeldOut]) -> tuple[Tensor, Tensor]:
-        slope, shift = match_confidence(held_out, lambda logits: self.ending_probabilities(logits)[0])
-        is_ending = self.nodes.is_ending[:-1]
-        return torch.where(is_ending, slope, 1.0), torch.where(is_ending, shift, 0.0)
+        slope, shift = match_confidence(held_out, lambda logits: self.terminal_probabilities(logits)[0])
+        is_terminal = self.nodes.is_terminal[:-1]
+        return torch.where(is_terminal, slope, 1.0), torch.where(is_terminal, shift, 0.0)
 
-    def ending_probabilities(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """With the endings' rates, which add up, and the factor that a row's own chance to be empty brings."""
+    def terminal_probabilities(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """With the terminals' rates, which add up, and the factor that a row's own chance to be empty brings."""
         rates = torch.where(logits < -15, logits.clamp(max=0).exp(), F.softplus(logits))
         total = rates.sum(-1, keepdim=True)
 
@@ -139,21 +141,23 @@ class SharedHead(MarginalHead):
         return torch.cat([self.hidden_weight, self.linear_weight, self.inner_weight[None]]).cpu().float()
 
     def _traced_outputs(self, scores: Scores) -> Tensor:
-        terms = terms_of(scores, self.nodes, self.traits)
-        hidden, linear, inner = (self._weights() @ terms).split([len(self.hidden_weight), self.members, 1], dim=1)
+        features = features_of(scores, self.nodes, self.node_features)
+        hidden, linear, inner = (self._weights() @ features).split([len(self.hidden_weight), self.members, 1], dim=1)
 
         by_member = hidden.relu().unflatten(1, (self.members, HIDDEN))
         logits = linear + (self.output_weight.cpu().float()[:, None] @ by_member)[:, :, 0]
 
-        outputs = torch.where(scores.at_nodes(self.nodes.is_ending)[:, None], logits, inner)
-        return outputs if scores.is_listed is None else outputs.masked_fill(~scores.is_listed[:, None], NEVER)
+        outputs = torch.where(scores.at_nodes(self.nodes.is_terminal)[:, None], logits, inner)
+        return outputs if scores.is_candidate is None else outputs.masked_fill(~scores.is_candidate[:, None], NEVER)
 
     def _compiled_outputs(self, scores: Scores) -> np.ndarray:
-        is_listed = None if scores.is_listed is None else scores.is_listed.numpy()[:, None]
-        values = np.ascontiguousarray(_array(scores.values) if is_listed is None else _array(scores.values) * is_listed)
+        is_candidate = None if scores.is_candidate is None else scores.is_candidate.numpy()[:, None]
+        values = np.ascontiguousarray(
+            _array(scores.values) if is_candidate is None else _array(scores.values) * is_candidate
+        )
         nodes = self._nodes_of(scores)
 
-        tables = (self.nodes.parent.numpy(), self.traits.numpy(), self.nodes.is_ending.numpy())
+        tables = (self.nodes.parent.numpy(), self.node_features.numpy(), self.nodes.is_terminal.numpy())
         weights = (_array(self._weights()).T.copy(), _array(self.output_weight))
         shared = (*tables, min(ANCESTORS, self.hierarchy.depth), *weights)
         out = np.empty((len(values), self.members, values.shape[2]), np.float32)
@@ -161,8 +165,8 @@ class SharedHead(MarginalHead):
         def work(rows: slice) -> None:
             compiled.member_outputs(values[rows], nodes if len(nodes) == 1 else nodes[rows], *shared, out[rows])
 
-        in_threads(work, len(out), min(torch.get_num_threads(), out[:, 0].size // CELLS_PER_THREAD))
-        return out if is_listed is None else np.where(is_listed, out, np.float32(NEVER))
+        in_threads(work, len(out), min(torch.get_num_threads(), out[:, 0].size // ENTRIES_PER_THREAD))
+        return out if is_candidate is None else np.where(is_candidate, out, np.float32(NEVER))
 
     def _predictions(self, outputs: np.ndarray, scores: Scores, inner_trust: float) -> Predictions:
         nodes = self._nodes_of(scores)
@@ -170,7 +174,7 @@ class SharedHead(MarginalHead):
         width = labels if scores.nodes is None else nodes.shape[1]
         marginals, specific = np.zeros((2, len(outputs), width), np.float32)
 
-        tables = (self.nodes.label.numpy(), self.nodes.is_ending.numpy(), self.hierarchy.structure)
+        tables = (self.nodes.label.numpy(), self.nodes.is_terminal.numpy(), self.hierarchy.structure)
         settings = (self.is_exclusive, float(self.empty_logit), inner_trust)
         compiled.probabilities(outputs, nodes, *tables, *settings, marginals, specific)
 
@@ -186,14 +190,14 @@ class SharedHead(MarginalHead):
 
 
 class ExclusiveSharedHead(SharedHead):
-    """For one path a row, where an inner label's marginal is exactly the sum of the endings below it."""
+    """For one path a row, where an inner label's marginal is exactly the sum of the terminals below it."""
 
     is_exclusive = True
 
-    def ending_probabilities(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def terminal_probabilities(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         empty = self.empty_logit.to(logits).expand(*logits.shape[:-1], 1)
-        endings = torch.cat([logits, empty], dim=-1).softmax(-1)[..., :-1]
-        return endings, endings, torch.ones_like(empty)
+        terminals = torch.cat([logits, empty], dim=-1).softmax(-1)[..., :-1]
+        return terminals, terminals, torch.ones_like(empty)
 
 
 HEADS: dict[str, type[Head]] = {"shared": SharedHead, "exclusive_shared": ExclusiveSharedHead}
@@ -219,9 +223,9 @@ def _array(tensor: Tensor) -> np.ndarray:
 
 
 def match_confidence(held_out: Sequence[HeldOut], probabilities: Callable[[Tensor], Tensor]) -> tuple[float, float]:
-    """The slope makes the first ending as sure as it is often right, and the shift keeps the number of endings true.
+    """The slope makes the first terminal as sure as it is often right, and the shift keeps their number true.
 
-    The slope of least loss would be too sure wherever some rows are far off. Each row's endings come best first.
+    The slope of least loss would be too sure wherever some rows are far off. Each row's terminals come best first.
     """
     logits = torch.cat([part.outputs for part in held_out])
     target = torch.cat([part.target for part in held_out])

@@ -1,4 +1,4 @@
-"""Fitting the shared head on out-of-fold scores: first the endings' logits, and then the inner labels'."""
+"""Fitting the shared head on out-of-fold scores: first the terminals' logits, and then the inner labels'."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,39 +11,39 @@ from torch import Tensor
 
 from ...batch import Batch, evidence_of
 from ...model import HierarchicalClassifier
-from .. import Problem, Scorer
+from .. import Scorer, TrainingSet
 from ..nodes import Scores
+from .features import feature_count, feature_index, features_of
 from .head import HIDDEN, NEVER, SharedHead, log_odds
-from .terms import term_count, term_place, terms_of
 
-SAMPLED_CELLS = 400_000
-PLACES = (64, 768)  # the fewest and the most that a row's sample has
-INNER_CELLS = 150_000
-BATCH_CELLS = 6_000
-STEPS = 250  # for one ending a row. Rows with many endings take more, and linear heads and few rows fewer.
+SAMPLED_ENTRIES = 400_000
+SAMPLED_NODES = (64, 768)  # the fewest and the most that a row's sample has
+INNER_ENTRIES = 150_000
+BATCH_ENTRIES = 6_000
+STEPS = 250  # for one terminal a row. Rows with many terminals take more, and linear heads and few rows fewer.
 LINEAR_LR = 0.05
 HIDDEN_LR = 0.05
 PRIOR_STD = 3.0  # of a linear weight around its starting value
 HIDDEN_STD = 0.7
-NO_STOPS = -30.0
+NO_STOP_NODES = -30.0
 UNMATCHED_LOGIT = -3.0
 ONE_ROW_SLOPE = 2.0  # with one text for each label and no names, even the right label matches only weakly
-CONSTANT = term_place("constant", 0) - term_count(0)  # counted from the end
+CONSTANT = feature_index("constant", 0) - feature_count(0)  # counted from the end
 
 
 class Sample(NamedTuple):
-    """Some endings of each held-out row: the true ones, each score's best, and others that stand for the rest.
+    """Some terminals of each held-out row: the true ones, each score's best, and others that stand for the rest.
 
     Attributes:
-        terms: Of shape (rows, places, terms).
-        weights: How many endings each place stands for.
-        unknown: Places of which at least one is true, under `unknown_below`.
+        features: Of shape (rows, slots, features).
+        weights: How many terminals each slot stands for.
+        unknown: Slots of which at least one is true, under `unknown_below`.
         group: For each row, a number that rows share which were held out together.
         is_empty: The rows that have no label at all, if training rows can have none.
         row_weights: How much each row counts, by `as_evidence`.
     """
 
-    terms: Tensor
+    features: Tensor
     weights: Tensor
     truth: Tensor
     unknown: Tensor
@@ -65,7 +65,7 @@ class Sample(NamedTuple):
 
 
 class _Piece(NamedTuple):
-    """A few held-out rows, with sets in the places of their `scores`. Places that are `marked` count for nothing."""
+    """A few held-out rows, with sets in the slots of their `scores`. Slots that are `marked` count for nothing."""
 
     scores: Scores
     truth: Tensor
@@ -84,33 +84,33 @@ class Weights(NamedTuple):
     output: Tensor
     empty_logit: Tensor
 
-    def logits(self, terms: Tensor) -> Tensor:
-        """Of shape (heads, rows, places)."""
-        flat = terms.flatten(0, 1).T
+    def logits(self, features: Tensor) -> Tensor:
+        """Of shape (heads, rows, slots)."""
+        flat = features.flatten(0, 1).T
         logits = self.linear @ flat
         if self.output.numel():
             hidden = (self.hidden @ flat).relu().unflatten(0, self.output.shape)
             logits = logits + (self.output[:, None] @ hidden)[:, 0]
-        return logits.unflatten(1, terms.shape[:2])
+        return logits.unflatten(1, features.shape[:2])
 
 
-def fit_head(model: HierarchicalClassifier, batches: Sequence[Batch], problem: Problem) -> None:
+def fit_head(model: HierarchicalClassifier, batches: Sequence[Batch], training: TrainingSet) -> None:
     head = model.head
     assert isinstance(head, SharedHead)
     scorers: list[Scorer] = list(model.backbone.scorers.values())  # type: ignore[union-attr, operator]
-    prior = prior_weights(scorers, problem)
+    prior = prior_weights(scorers, training)
 
     head.linear_weight.data.copy_(prior)
-    head.empty_logit.data.fill_(0.0 if _has_empty_rows(problem) else NEVER)
-    sample = sample_endings(model, batches, problem) if batches else None
+    head.empty_logit.data.fill_(0.0 if _has_empty_rows(training) else NEVER)
+    sample = sample_terminals(model, batches, training) if batches else None
     if sample is None:
-        if problem.bags is not None and all(scorer.needs_rows for scorer in scorers):
+        if training.bags is not None and all(scorer.needs_rows for scorer in scorers):
             head.linear_weight.data.mul_(ONE_ROW_SLOPE)
         return
 
     learns = sample.group % head.members != torch.arange(head.members)[:, None]
-    every_term = torch.ones(head.members, len(prior), dtype=torch.bool)
-    weights = fit_weights(sample, prior.expand_as(every_term), every_term, learns, head.is_exclusive, HIDDEN)
+    every_feature = torch.ones(head.members, len(prior), dtype=torch.bool)
+    weights = fit_weights(sample, prior.expand_as(every_feature), every_feature, learns, head.is_exclusive, HIDDEN)
 
     head.linear_weight.data.copy_(weights.linear)
     head.hidden_weight.data.copy_(weights.hidden)
@@ -120,7 +120,7 @@ def fit_head(model: HierarchicalClassifier, batches: Sequence[Batch], problem: P
         _fit_inner_labels(head, batches, model.unknown_below)
 
 
-def prior_weights(scorers: list[Scorer], problem: Problem) -> Tensor:
+def prior_weights(scorers: list[Scorer], training: TrainingSet) -> Tensor:
     """Scorers that learn from the same rows share one vote. Stops start at their share of the rows."""
     learners = sum(scorer.needs_rows for scorer in scorers)
     priors = torch.tensor(
@@ -132,48 +132,50 @@ def prior_weights(scorers: list[Scorer], problem: Problem) -> Tensor:
     )
     sources = len(priors)
 
-    weights = torch.zeros(term_count(sources))
+    weights = torch.zeros(feature_count(sources))
     for name, column in zip(("own", "saturated", "ancestors"), priors.T):
-        weights[term_place(name, sources) :][:sources] = column
+        weights[feature_index(name, sources) :][:sources] = column
 
-    stops = 0 if problem.unknown_below else problem.row_counts[len(problem.nodes.hierarchy) :].sum()
-    weights[term_place("is_stop", sources)] = math.log(stops / problem.endings.nnz) if stops else NO_STOPS
-    weights[term_place("constant", sources)] = UNMATCHED_LOGIT - 0.5 * float(priors[:, 0].sum())
+    stop_nodes = 0 if training.unknown_below else training.row_counts[len(training.nodes.hierarchy) :].sum()
+    weights[feature_index("is_stop_node", sources)] = (
+        math.log(stop_nodes / training.terminals.nnz) if stop_nodes else NO_STOP_NODES
+    )
+    weights[feature_index("constant", sources)] = UNMATCHED_LOGIT - 0.5 * float(priors[:, 0].sum())
     return weights
 
 
 @torch.no_grad()
-def sample_endings(model: HierarchicalClassifier, batches: Sequence[Batch], problem: Problem) -> Sample:
+def sample_terminals(model: HierarchicalClassifier, batches: Sequence[Batch], training: TrainingSet) -> Sample:
     head = model.head
     assert isinstance(head, SharedHead)
     rows = sum(batch.target.shape[0] for batch in batches)
-    most_endings = max(int(batch.inputs.features.at_nodes(head.nodes.is_ending).sum(1).max()) for batch in batches)
-    places = min(most_endings, int(np.clip(SAMPLED_CELLS // rows, *PLACES)))
+    most_terminals = max(int(batch.inputs.features.at_nodes(head.nodes.is_terminal).sum(1).max()) for batch in batches)
+    indices = min(most_terminals, int(np.clip(SAMPLED_ENTRIES // rows, *SAMPLED_NODES)))
 
     generator = torch.Generator().manual_seed(0)
-    parts = [_sample(head, piece, places, generator) for piece in _pieces(head, batches, model.unknown_below)]
+    parts = [_sample(head, piece, indices, generator) for piece in _pieces(head, batches, model.unknown_below)]
     sample = Sample(*map(torch.cat, zip(*parts)))
-    return sample._replace(is_empty=sample.is_empty & _has_empty_rows(problem))
+    return sample._replace(is_empty=sample.is_empty & _has_empty_rows(training))
 
 
 @torch.enable_grad()
 def fit_weights(
     sample: Sample, prior: Tensor, is_used: Tensor, learns: Tensor, is_exclusive: bool, hidden: int = 0
 ) -> Weights:
-    """The most probable weights of several heads, by Adam on terms of equal spread.
+    """The most probable weights of several heads, by Adam on features of equal spread.
 
     Args:
-        prior: Of shape (heads, terms). Linear weights start there, and are drawn back to it.
-        is_used: Which terms each head sees.
+        prior: Of shape (heads, features). Linear weights start there, and are drawn back to it.
+        is_used: Which features each head sees.
         learns: Of shape (heads, rows): which rows each head learns from.
     """
-    heads, term_number = prior.shape
-    rows, places = sample.truth.shape
+    heads, width = prior.shape
+    rows, indices = sample.truth.shape
     scaling = _scaling(sample)
     generator = torch.Generator().manual_seed(0)
 
-    moved = torch.zeros(heads, term_number, requires_grad=True)
-    first = (torch.randn(heads * hidden, term_number, generator=generator) / term_number**0.5).requires_grad_()
+    moved = torch.zeros(heads, width, requires_grad=True)
+    first = (torch.randn(heads * hidden, width, generator=generator) / width**0.5).requires_grad_()
     output = torch.zeros(heads, hidden, requires_grad=True)
     empty_logit = torch.zeros((), requires_grad=True)
     groups_of_rows = sample.groups
@@ -183,7 +185,7 @@ def fit_weights(
         linear = prior + (moved * is_used) @ scaling
         return Weights(linear * is_used, first @ scaling, output, empty_logit if can_be_empty else torch.tensor(NEVER))
 
-    batch_rows = min(rows, max(16, BATCH_CELLS // places))
+    batch_rows = min(rows, max(16, BATCH_ENTRIES // indices))
     steps = _steps(sample, has_hidden=bool(hidden))
     groups = [
         {"params": [moved, empty_logit], "lr": LINEAR_LR * (1 if hidden else 3)},
@@ -193,11 +195,11 @@ def fit_weights(
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
 
     order = torch.cat([torch.randperm(rows, generator=generator) for _ in range(-(-steps * batch_rows // rows))])
-    is_free = torch.arange(term_number) == term_number + CONSTANT
+    is_free = torch.arange(width) == width + CONSTANT
     for picks in order.split(batch_rows)[:steps]:
         own = sample.take(picks)
         now = weights()
-        fit = (row_losses(now.logits(own.terms), own, now.empty_logit, is_exclusive) * learns[:, picks]).sum()
+        fit = (row_losses(now.logits(own.features), own, now.empty_logit, is_exclusive) * learns[:, picks]).sum()
 
         penalty = ((now.linear - prior) * is_used * ~is_free).square().sum() / PRIOR_STD**2
         penalty = penalty + (first.square().sum() + output.square().sum()) / HIDDEN_STD**2
@@ -210,12 +212,12 @@ def fit_weights(
 
 
 def row_losses(logits: Tensor, sample: Sample, empty_logit: Tensor, is_exclusive: bool) -> Tensor:
-    """The weighted negative log-likelihood of each row's endings, for logits of shape (heads, rows, places)."""
+    """The weighted negative log-likelihood of each row's terminals, for logits of shape (heads, rows, slots)."""
     has_truth = sample.has_truth
     if is_exclusive:
         weighted = logits + sample.weights.log().clamp(min=NEVER)
         true = weighted.masked_fill(~(sample.truth | sample.unknown), NEVER).logsumexp(2)
-        # Where the true ending is no candidate, or is new, all that can be learned is that the first is wrong.
+        # Where the true terminal is no candidate, or is new, all that can be learned is that the first is wrong.
         first = logits.masked_fill(sample.weights == 0, NEVER).argmax(2, keepdim=True)
         but_first = weighted.scatter(2, first, NEVER).logsumexp(2)
         true = torch.where(has_truth, true, torch.where(sample.is_empty, empty_logit, but_first))
@@ -232,22 +234,24 @@ def row_losses(logits: Tensor, sample: Sample, empty_logit: Tensor, is_exclusive
 
 def _steps(sample: Sample, has_hidden: bool) -> int:
     size = min(1, max(0.25, (len(sample.truth) / 400) ** 0.5))
-    endings = float(sample.truth.sum(1).float().mean().clamp(1, 12))
-    return round(STEPS * size * (endings**0.5 if has_hidden else 0.5))
+    terminals = float(sample.truth.sum(1).float().mean().clamp(1, 12))
+    return round(STEPS * size * (terminals**0.5 if has_hidden else 0.5))
 
 
 def _log_expm1(values: Tensor) -> Tensor:
     return values + (-torch.expm1(-values.clamp(min=1e-30))).log()
 
 
-def _has_empty_rows(problem: Problem) -> bool:
-    return bool((np.diff(problem.target.indptr) == 0).any())
+def _has_empty_rows(training: TrainingSet) -> bool:
+    return bool((np.diff(training.target.indptr) == 0).any())
 
 
 def _scaling(sample: Sample) -> Tensor:
-    """From weights on centred terms of equal spread to weights on the terms as they are."""
-    terms = sample.terms[:: len(sample.terms) // 500 + 1][sample.weights[:: len(sample.terms) // 500 + 1] > 0]
-    std, mean = torch.std_mean(terms, dim=0, correction=0)
+    """From weights on centred features of equal spread to weights on the features as they are."""
+    features = sample.features[:: len(sample.features) // 500 + 1][
+        sample.weights[:: len(sample.features) // 500 + 1] > 0
+    ]
+    std, mean = torch.std_mean(features, dim=0, correction=0)
 
     std = std.clamp(min=0.1)
     scaling = torch.diag(1 / std)
@@ -260,15 +264,17 @@ def _pieces(head: SharedHead, batches: Sequence[Batch], unknown_below: bool) -> 
     for batch, row_weights in zip(batches, evidence_of(batches)):
         scores = batch.inputs.features
         target = head.nodes.target(batch.target)
-        truth = scores.sets_in_places(target)
-        unknown = scores.sets_in_places(head.nodes.below_stops(target)) if unknown_below else torch.zeros_like(truth)
+        truth = scores.sets_at_candidates(target)
+        unknown = (
+            scores.sets_at_candidates(head.nodes.below_stop_nodes(target)) if unknown_below else torch.zeros_like(truth)
+        )
         if unknown_below:
             truth &= scores.at_nodes(torch.arange(len(head.nodes) + 1) < len(head.hierarchy))
 
         is_empty = torch.from_numpy(np.diff(target.indptr) == 0)
         is_marked = torch.zeros_like(truth)
         if batch.known is not None:
-            is_marked = scores.sets_in_places(head.nodes.of_labels(~batch.known))
+            is_marked = scores.sets_at_candidates(head.nodes.of_labels(~batch.known))
             is_empty &= batch.known.all(1)
 
         size = max(1, (1 << 16) // truth.shape[1])
@@ -280,43 +286,43 @@ def _pieces(head: SharedHead, batches: Sequence[Batch], unknown_below: bool) -> 
 
 def _counted(scores: Scores, of_nodes: Tensor) -> Tensor:
     mask = scores.at_nodes(of_nodes).expand(len(scores.values), -1)
-    return mask if scores.is_listed is None else mask & scores.is_listed
+    return mask if scores.is_candidate is None else mask & scores.is_candidate
 
 
-def _sample(head: SharedHead, piece: _Piece, places: int, generator: torch.Generator) -> Sample:
+def _sample(head: SharedHead, piece: _Piece, indices: int, generator: torch.Generator) -> Sample:
     scores, truth, unknown, is_marked, *of_rows = piece
-    is_ending = _counted(scores, head.nodes.is_ending) & ~is_marked
-    own = scores.values.masked_fill(~is_ending[:, None], -torch.inf)
-    each = max(1, min(places // own.shape[1], own.shape[2]))
+    is_terminal = _counted(scores, head.nodes.is_terminal) & ~is_marked
+    own = scores.values.masked_fill(~is_terminal[:, None], -torch.inf)
+    each = max(1, min(indices // own.shape[1], own.shape[2]))
 
     is_best = torch.zeros_like(truth).scatter_(1, own.topk(each).indices.flatten(1), True)
     is_best |= unknown & torch.zeros_like(truth).scatter_(
         1, own[:, 0].masked_fill(~unknown, -torch.inf).topk(each).indices, True
     )
-    is_certain = is_ending & (truth | is_best)
+    is_certain = is_terminal & (truth | is_best)
 
-    keys = is_ending * (1 + torch.rand(truth.shape, generator=generator) + is_certain + truth)
-    keys, picks = F.pad(keys, (0, max(0, places - keys.shape[1]))).topk(places)
+    keys = is_terminal * (1 + torch.rand(truth.shape, generator=generator) + is_certain + truth)
+    keys, picks = F.pad(keys, (0, max(0, indices - keys.shape[1]))).topk(indices)
     picks = picks.clamp(max=truth.shape[1] - 1)
 
     is_drawn = (keys > 0) & ~is_certain.gather(1, picks)
-    stands_for = (is_ending & ~is_certain).sum(1, keepdim=True) / is_drawn.sum(1, keepdim=True).clamp(min=1)
+    stands_for = (is_terminal & ~is_certain).sum(1, keepdim=True) / is_drawn.sum(1, keepdim=True).clamp(min=1)
     weights = torch.where(is_drawn, stands_for, 1.0) * (keys > 0)
 
-    terms = terms_of(scores, head.nodes, head.traits)
-    terms = terms.gather(2, picks[:, None].expand(-1, terms.shape[1], -1)).mT
+    features = features_of(scores, head.nodes, head.node_features)
+    features = features.gather(2, picks[:, None].expand(-1, features.shape[1], -1)).mT
     truth, unknown = (sets.gather(1, picks) & (keys > 0) for sets in (truth, unknown))
-    return Sample(terms, weights, truth, unknown, *of_rows)
+    return Sample(features, weights, truth, unknown, *of_rows)
 
 
 def _fit_inner_labels(head: SharedHead, batches: Sequence[Batch], unknown_below: bool) -> None:
-    """A logistic regression that starts at trusting the endings' sum. Unlikely labels are sampled, and weigh more."""
-    terms, odds, truth, weights = _inner_cells(head, batches, unknown_below)
+    """A logistic regression that starts at trusting the terminals' sum. Unlikely labels are sampled, and weigh more."""
+    features, odds, truth, weights = _inner_entries(head, batches, unknown_below)
     if not len(truth):
         return
 
-    inputs = torch.cat([terms, odds[:, None]], dim=1).double()
-    prior = F.pad(torch.zeros(terms.shape[1], dtype=torch.float64), (0, 1), value=1.0)
+    inputs = torch.cat([features, odds[:, None]], dim=1).double()
+    prior = F.pad(torch.zeros(features.shape[1], dtype=torch.float64), (0, 1), value=1.0)
     precision = torch.diag(F.pad(torch.ones_like(prior[1:]), (0, 1), value=10.0))
 
     def loss(at: Tensor) -> float:
@@ -339,9 +345,9 @@ def _fit_inner_labels(head: SharedHead, batches: Sequence[Batch], unknown_below:
 
 
 @torch.no_grad()
-def _inner_cells(head: SharedHead, batches: Sequence[Batch], unknown_below: bool) -> list[Tensor]:
-    is_inner = ~head.nodes.is_ending & (head.nodes.label >= 0)
-    per_row = INNER_CELLS / sum(batch.target.shape[0] for batch in batches)
+def _inner_entries(head: SharedHead, batches: Sequence[Batch], unknown_below: bool) -> list[Tensor]:
+    is_inner = ~head.nodes.is_terminal & (head.nodes.label >= 0)
+    per_row = INNER_ENTRIES / sum(batch.target.shape[0] for batch in batches)
     generator = torch.Generator().manual_seed(0)
 
     found = []
@@ -353,7 +359,7 @@ def _inner_cells(head: SharedHead, batches: Sequence[Batch], unknown_below: bool
         chances = (per_row * interest / interest.sum(1, keepdim=True).clamp(min=1e-9)).clamp(max=1)
 
         kept = torch.rand(chances.shape, generator=generator) < chances
-        terms = terms_of(scores, head.nodes, head.traits).mT[kept]
-        found.append((terms, log_odds(any_below[kept]), truth[kept], (row_weights[:, None] / chances)[kept]))
+        features = features_of(scores, head.nodes, head.node_features).mT[kept]
+        found.append((features, log_odds(any_below[kept]), truth[kept], (row_weights[:, None] / chances)[kept]))
 
     return [torch.cat(parts) for parts in zip(*found)]
