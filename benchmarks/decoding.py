@@ -1,6 +1,5 @@
 """Each rule beside a reference from the same run, on the CPU and on a GPU if there is one."""
 
-import time
 from functools import partial
 
 import torch
@@ -8,12 +7,12 @@ import torch
 import hirom_torch as hr
 from hirom_torch.heads.sigmoid import base_logits
 from hirom_torch.hierarchy.passes import LabelGraph
-from tests.oracles import integer_program
 
 from .common import median_seconds, print_table
 from .sets import files_of
 
-ROWS, MISS_COST, SOLVER_ROWS = 4096, 50, 16
+ROWS = 4096
+MISS_COST = 50
 
 
 def problem(name):
@@ -33,13 +32,12 @@ def measure(h, probs):
     references = {"probs > 0.5": seconds(lambda: probs > 0.5), "sort": seconds(probs.sort)}
     cases = [
         ("default rule", decode, "probs > 0.5"),
-        ("`cssa` of gains, 10 labels", partial(hr.cssa, gains, h, 10), "sort"),
-        ("`cssa` of probs, 10 labels", partial(hr.cssa, probs, h, 10), "sort"),
-        ("`cssa_order` of gains", partial(hr.cssa_order, gains, h), "sort"),
-        ("`cssa_order` of probs", partial(hr.cssa_order, probs, h), "sort"),
         ("exact budget of 10", partial(decode, 10), "sort"),
         ("`best_set`", partial(hr.best_set, gains, h), "sort"),
-        *((f"rule `{rule}`", partial(decode, rule=rule), "sort") for rule in ["cssa", "top_down", "path", "leaf"]),
+        *(
+            (f"rule `{rule}`", partial(decode, rule=rule), "sort")
+            for rule in ["cssa", "top_down", "path", "leaf", "complete"]
+        ),
         *[("rule `h_loss`", partial(decode, rule="h_loss"), "sort")] * h.is_tree,
     ]
     times = {title: seconds(work) for title, work, _ in cases}
@@ -49,13 +47,6 @@ def measure(h, probs):
         title: f"{t * 1e3:,.1f} ms, {t / references[against[title]]:.2f}x `{against[title]}`"
         for title, t in times.items()
     }
-    for title, budget in [] if h.is_tree else [("exact budget of 10", 10), ("`best_set`", None)]:
-        start = time.perf_counter()
-        for row in gains[:SOLVER_ROWS].cpu().double().numpy():
-            integer_program(row, h, budget)
-        found[title] += (
-            f", {(time.perf_counter() - start) / SOLVER_ROWS * ROWS / times[title]:,.0f}x faster than `milp`"
-        )
     return found | {"default rule, one row": f"{seconds(partial(hr.decode, probs[0], h, MISS_COST)) * 1e6:.0f} µs"}
 
 
@@ -63,7 +54,7 @@ def main():
     problems = {name: problem(name) for name in ("cellcycle_FUN", "cellcycle_GO")}
     hierarchy, probs = problems["cellcycle_GO"]
     labels = hr.read_data(files_of("cellcycle_GO").train).labels
-    problems["cellcycle_GO, as `fit` conditions it"] = hierarchy.conditioned_on(hierarchy.encode(labels)), probs
+    problems["cellcycle_GO"] = hierarchy.conditioned_on(hierarchy.encode(labels)), probs  # as `fit` does
 
     for device in ["cpu"] + ["cuda"] * torch.cuda.is_available():
         print(f"{torch.cuda.get_device_name() if device == 'cuda' else 'CPU'}, {torch.get_num_threads()} threads\n")

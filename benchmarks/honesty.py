@@ -1,14 +1,11 @@
-"""Whether a model knows what it does not know: its closing score, unfamiliar rows, updates and small changes.
+"""Whether a model knows what it does not know: its closing score, and unfamiliar rows.
 
 Finished rows are kept under runs/, so this can be stopped and started again.
 """
 
 import argparse
-import tempfile
-import time
 import warnings
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -22,9 +19,6 @@ from . import simple
 from .common import data_folder, kept, print_table
 
 NAMES = 3_000
-ROUNDS = 3
-ROWS_A_ROUND = 100
-SEEDS = 3
 
 
 def table_of(name, part):
@@ -160,101 +154,9 @@ def unseen_labels():
     ]
 
 
-def reviewed(pool, hierarchy, folder):
-    """The model after a person has corrected the top of the review sheet in each round."""
-    truth = pool["labels"].copy()
-    model = hr.fit(hierarchy=hierarchy)
-    sheets = []
-    for number in range(ROUNDS):
-        pool[["text"]].to_csv(folder / "pool.csv", index_label="id")
-        sheets.append(folder / f"{number}.xlsx")
-        hr.predict_file(model, folder / "pool.csv", sheets[-1], keep_columns=True)
-
-        sheet = pd.read_excel(sheets[-1], dtype=str)
-        top = sheet["id"][:ROWS_A_ROUND].astype(int)
-        sheet.loc[: ROWS_A_ROUND - 1, ["labels", "checked"]] = [[label, "x"] for label in truth[top]]
-        sheet.to_excel(sheets[-1], index=False)
-
-        pool = pool.drop(top)
-        model = hr.fit(sheets, hierarchy=hierarchy)
-    return model
-
-
-def review():
-    train, test, hierarchy = product_names()
-    found = []
-    for seed in range(SEEDS):
-        pool = train.sample(NAMES, random_state=seed, ignore_index=True)
-        at_random = hr.fit(pool[: ROUNDS * ROWS_A_ROUND], hierarchy=hierarchy)
-        with tempfile.TemporaryDirectory() as folder:
-            found.append([accuracy(at_random, test), accuracy(reviewed(pool, hierarchy, Path(folder)), test)])
-
-    at_random, by_sheet = np.mean(found, axis=0).tolist()
-    return [
-        ["300 product names, labelled at random", at_random, None],
-        ["300, in three rounds of the review sheet", by_sheet, None],
-    ]
-
-
-def updates():
-    train, test, hierarchy = product_names()
-    calls = table_of("anuran", "train").sample(frac=1, random_state=0).drop(columns="RecordID")
-    cases = {
-        "product names": (train, test, {"hierarchy": hierarchy}, {}),
-        "frog calls": (calls, calls[-1_500:], {}, {}),
-        "frog calls, end to end": (calls, calls[-1_500:], {}, {"backbone": "mlp", "members": 2}),
-    }
-
-    table = []
-    for title, (rows, new_rows, labels, options) in cases.items():
-        model = hr.fit(rows[:NAMES], **labels, **options)
-        table.append([f"{NAMES:,} {title}", accuracy(model, new_rows), None])
-        for count in (10, 100):
-            added = rows[NAMES : NAMES + count]
-            updated = hr.fit(added, init_from=model, **labels)
-            table.append([f"Updated with only {count} more", accuracy(updated, new_rows), accuracy(updated, added)])
-    return table
-
-
-def small_changes():
-    train, test, hierarchy = product_names()
-    rows = train[:NAMES]
-    counts = rows["labels"].value_counts()
-    second_label = rows.copy()
-    second_label.loc[0, "labels"] += "|" + next(label for label in counts.index if label != rows.at[0, "labels"])
-
-    rare = counts.index[-1]
-    parent = next(
-        name for name in hierarchy.names if hierarchy.children(name) and name not in hierarchy.ancestors(rare)
-    )
-    cases = {
-        "As they are": (rows, {}),
-        "One row gets a second label": (second_label, {}),
-        "One rare label gets a second parent": (
-            rows,
-            {"hierarchy": hierarchy.replace(edges=[*hierarchy.edges, (parent, rare)])},
-        ),
-        "`unknown_below`": (rows, {"unknown_below": True}),
-        "`epochs=10`": (rows, {"epochs": 10}),
-    }
-
-    hr.fit(rows[:50], hierarchy=hierarchy)  # so that no case pays for the imports
-    table = []
-    for title, (own, options) in cases.items():
-        started = time.perf_counter()
-        model = hr.fit(own, **{"hierarchy": hierarchy, **options})
-        seconds = time.perf_counter() - started
-
-        scores = scores_on(model, test)
-        table.append([title, scores["precision_at_1"], scores["exact_match"], scores["confidence"], f"{seconds:.0f}"])
-    return table
-
-
 TABLES = [
     (["Training rows", "The closing score", "Accuracy on new rows", "Blind"], [copies, recordings]),
     (["", "The pipeline's best score", "Ours"], [off_topic, comments, unseen_labels]),
-    (["Model", "Accuracy on new rows", "On the rows of the update"], [updates, review]),
-    ([f"{NAMES:,} product names", "First label right", "Exactly right", "Confidence", "Fit, s"], [small_changes]),
 ]
 
 

@@ -28,8 +28,8 @@ SETS = {
     "gnd": ("tib_sid", ["title", "abstract"], "gnd", "gnd_subjects.tsv.gz", FOR_MANY),
     "gnd_10k": ("tib_sid", ["title", "abstract"], "gnd", "gnd_subjects.tsv.gz", ["Omikuji", "fastText"]),
     "bk": ("tib_sid", ["title", "abstract"], "bk", "bk_hierarchy.tsv.gz", FOR_MANY),
-    "mwpd": ("mwpd", ["name", "category_text", "description"], "labels", "hierarchy.tsv", FOR_FEW),
     "mwpd_names": ("mwpd", ["name"], "labels", "hierarchy.tsv", FOR_FEW),
+    "clinc150": ("clinc150", ["text"], "labels", None, FOR_FEW),
 }
 
 
@@ -56,7 +56,7 @@ class Ours:
 
         torch.set_num_threads(THREADS)
         folder, self.columns, _, file, _ = SETS[name]
-        self.fit_on = partial(hr.fit, hierarchy=data_folder() / folder / file, text_columns=self.columns)
+        self.fit_on = partial(hr.fit, hierarchy=file and data_folder() / folder / file, text_columns=self.columns)
         self.options = {} if earlier else {"encoder": "none"}
 
     def fit(self, texts, labels):

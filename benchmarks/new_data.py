@@ -34,31 +34,18 @@ class Case(NamedTuple):
     tool: str
     hierarchy: str | None = None
     reading: dict = {}
-    options: tuple = ()
     ending: str = "csv.gz"
 
 
-MWPD_COLUMNS = ["name", "category_text", "description"]
 CASES = {
     "codiesp": Case("codiesp", "MAP", "Ridge regression", "hierarchy.tsv.gz"),
     "enzymes": Case("enzymes", "MAP", "Nearest neighbours", "hierarchy.tsv"),
     "cafa": Case("cafa", "Fmax", "Nearest neighbours", "mfo_2013.obo.gz"),
-    "cafa_encoder": Case(
-        "cafa",
-        "Fmax",
-        "Nearest neighbours",
-        "mfo_2013.obo.gz",
-        options=("--model.backbone", "facebook/esm2_t6_8M_UR50D"),
-    ),
     "rrna16s": Case("rrna16s", "Accuracy", "The nearest row"),
     "persuasion": Case("persuasion", "Average precision", "An SVM a label", "hierarchy.tsv", ending="json"),
     "clinc150": Case("clinc150", "Accuracy", "The pipeline"),
-    "clinc150_encoder": Case(
-        "clinc150", "Accuracy", "The pipeline", options=("--model.encoder", "sentence-transformers/all-MiniLM-L6-v2")
-    ),
     "anuran": Case("anuran", "Accuracy", "Extra trees", reading={"group_column": "RecordID"}),
     "mwpd_names": Case("mwpd", "Accuracy", "The pipeline", "hierarchy.tsv", {"text_columns": ["name"]}),
-    "mwpd": Case("mwpd", "Accuracy", "The pipeline", "hierarchy.tsv", {"text_columns": MWPD_COLUMNS}),
 }
 
 
@@ -103,16 +90,6 @@ def closed_score(case, scores, test, hierarchy):
     return float(
         hr.fmax(scores, target, hierarchy) if case.score == "Fmax" else hr.micro_average_precision(scores, target)
     )
-
-
-def f1_score(answers, truths):
-    hits = sum(len(answer & truth) for answer, truth in zip(answers, truths))
-    return 2 * hits / sum(map(len, answers + truths))
-
-
-def brier_score(probabilities, classes, truths):
-    is_true = np.array([[label in truth for label in classes] for truth in truths])
-    return float(((probabilities - is_true) ** 2).sum(1).mean())
 
 
 def simple_scores(case, train, test, target):
@@ -162,13 +139,7 @@ def measure_simple(case):
 
     ranked = binarizer.classes_[np.argsort(-scores, axis=1, kind="stable")[:, :RANKED]]
     commonest = binarizer.classes_[np.argsort(-target.sum(0), kind="stable")]
-    result = {
-        "score": ranking_score(case, ranked, truths),
-        "blind": ranking_score(case, [commonest] * len(test), truths),
-    }
-    return result | (
-        {"Brier score": brier_score(scores, binarizer.classes_, truths)} if case.tool == "Extra trees" else {}
-    )
+    return {"score": ranking_score(case, ranked, truths), "blind": ranking_score(case, [commonest] * len(test), truths)}
 
 
 def simple_in_own_process(name):
@@ -183,7 +154,7 @@ def measure_ours(name):
         part for option, value in case.reading.items() for part in (f"--data.{option}", json.dumps(value).strip('"'))
     ]
     given += ["--data.hierarchy", data_folder() / case.folder / case.hierarchy] if case.hierarchy else []
-    run = hirom("fit", "--data.train", file_of(case, "train"), "--out", out, *given, *case.options)
+    run = hirom("fit", "--data.train", file_of(case, "train"), "--out", out, *given)
 
     model = hr.load(out)
     train, test, _ = read(case)
@@ -199,17 +170,8 @@ def measure_ours(name):
         }
 
     result["score"] = ranking_score(case, [[label for label, _ in row] for row in ranked], truths)
-    if case.tool == "Extra trees":
-        leaves = hierarchy.leaves.nonzero()[:, 0]
-        marginals = model.marginals(model.predict_probs(test.inputs))[:, leaves].numpy()
-        result["Brier score"] = brier_score(marginals, leaves.tolist(), truths)
-    if name == "codiesp":
-        answers = [{hierarchy.index(label) for label in row} for row in model.predict(test.inputs)]
-        result["F1 of the labels as written"] = f1_score(answers, truths)
-
-        codes = {label for truth in as_written(train, hierarchy) for label in truth}
-        codes |= set(hierarchy.leaves.nonzero()[:, 0].tolist())
-        result["F1 without answers that stop early"] = f1_score([answer & codes for answer in answers], truths)
+    for rule in (model.rule, "complete") if name == "codiesp" else ():
+        result[f"F1 as written, by {rule}"] = hr.evaluate(model, test, rule=rule, include_seen=True)["written_f1"]
     return result
 
 
@@ -227,15 +189,12 @@ def main():
     costs = []
     for name in options.sets:
         case = CASES[name]
-        plain = name.removesuffix("_encoder")
         ours = kept(f"new_data/{name}", partial(measure_ours, name))
-        theirs = kept(
-            f"new_data/{plain}-simple", partial(simple_in_own_process, plain), [ROOT / "benchmarks/simple.py"]
-        )
+        theirs = kept(f"new_data/{name}-simple", partial(simple_in_own_process, name), [ROOT / "benchmarks/simple.py"])
 
         scores.append([name, case.score, theirs["blind"], case.tool, theirs["score"], ours["score"]])
-        for other in (key for key in ours if key.startswith(("Brier", "F1"))):
-            scores.append([name, other, None, case.tool, theirs.get(other), ours[other]])
+        for other in (key for key in ours if key.startswith("F1")):
+            scores.append([name, other, ours["baseline"]["written_f1"], None, None, ours[other]])
 
         honesty = [own[key] for own in (ours["held_out"], ours) for key in ("precision_at_1", "confidence")]
         spent = [

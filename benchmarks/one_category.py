@@ -7,31 +7,23 @@ import argparse
 import json
 import time
 import warnings
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import torch
-from sklearn.metrics import f1_score
 
 import hirom_torch as hr
-from hirom_torch.data.targets import encode_targets
 
 from . import simple
 from .common import RUNS, hirom, kept, print_table
 from .sets import one_category_set
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-
-# Each row's data set, whether it has training rows, and further options.
+# Each row's data set, and whether it has training rows.
 CASES = {
-    "mwpd": ("mwpd", True, []),
-    "hwv": ("hwv", True, []),
-    "hwv_minilm": ("hwv", True, ["--model.encoder", MINILM]),
-    "esco": ("esco", True, []),
-    "esco_names": ("esco", False, []),
-    "esco_names_minilm": ("esco", False, ["--model.encoder", MINILM]),
-    "german_titles": ("german_titles", True, []),
+    "mwpd": ("mwpd", True),
+    "hwv": ("hwv", True),
+    "esco": ("esco", True),
+    "esco_names": ("esco", False),
+    "german_titles": ("german_titles", True),
 }
 
 
@@ -40,17 +32,8 @@ def read(files):
     return hr.read_data(files.train, options), hr.read_data(files.test, options)
 
 
-def level_f1(pred, target, hierarchy):
-    """The mean over levels of scikit-learn's weighted F1, as the MWPD challenge scored it."""
-    levels = [hierarchy.depths == depth for depth in range(1, hierarchy.depth + 1)]
-    codes = [
-        [(sets[:, level] * torch.arange(1, level.sum() + 1)).amax(1) for sets in (target, pred)] for level in levels
-    ]
-    return float(np.mean([f1_score(*pair, average="weighted") for pair in codes]))
-
-
 def measure_ours(case):
-    name, has_rows, options = CASES[case]
+    name, has_rows = CASES[case]
     files = one_category_set(name)
     out = RUNS / f"models/{case}"
     given = {
@@ -58,18 +41,11 @@ def measure_ours(case):
         "--data.hierarchy": files.hierarchy,
         "--data.text_columns": files.text_columns and json.dumps(files.text_columns),
     }
-    run = hirom("fit", "--out", out, *options, *(part for option in given.items() if option[1] for part in option))
+    run = hirom("fit", "--out", out, *(part for option in given.items() if option[1] for part in option))
 
     model = hr.load(out)
     test = hr.read_data(files.test, schema=model.schema)
-    target = encode_targets(test, model.hierarchy, strict=True).closed
-
-    result = hr.evaluate(model, test, include_seen=True) | run._asdict()
-    if name == "mwpd":
-        probs = model.predict_probs(test.inputs)
-        result["rows_with_a_path"] = float(model.decode(probs).any(1).double().mean())
-        result["level_f1"] = level_f1(model.decode(probs, rule="leaf"), torch.tensor(target.toarray()), model.hierarchy)
-    return result
+    return hr.evaluate(model, test, include_seen=True) | run._asdict() | {"scorers": model.settings["scorers"]}
 
 
 def measure_simple(name, has_rows):
@@ -95,76 +71,27 @@ def last_labels(rows, hierarchy):
 
 def ranking_scores(scores, classes, test, hierarchy, started):
     truth = last_labels(test, hierarchy)
-    ranked = classes[np.argsort(-scores, axis=1, kind="stable")]
-    _, places = np.nonzero(ranked == truth[:, None])
-
-    pred, target = (torch.tensor(hierarchy.close(labels[:, None]).toarray()) for labels in (ranked[:, 0], truth))
-    return {
-        "accuracy": float((ranked[:, 0] == truth).mean()),
-        "mrr": float((1 / (places + 1)).sum() / len(truth)),
-        "level_f1": level_f1(pred, target, hierarchy),
-        "seconds": time.perf_counter() - started,
-    }
-
-
-def measure_change():
-    """A tenth of MWPD's leaves are new, and a further twentieth have other ids. Times are within one process."""
-    files = one_category_set("mwpd")
-    hierarchy = hr.read_hierarchy(files.hierarchy)
-    train, test = read(files)
-
-    leaves = np.random.default_rng(0).permutation(hierarchy.names_of(hierarchy.leaves)).tolist()
-    added = set(leaves[: len(leaves) // 10])
-    old_id = {name: f"old-{name}" for name in leaves[-len(leaves) // 20 :]}
-
-    kept_part = hierarchy.subset(name for name in leaves if name not in added)
-    old_hierarchy = hr.Hierarchy(
-        [old_id.get(name, name) for name in kept_part.names],
-        [(parent, old_id.get(child, child)) for parent, child in kept_part.edges],
-        {old_id.get(name, name): title for name, title in zip(kept_part.names, kept_part.titles)},
-    )
-    old_rows = train.take([row for row, (label,) in enumerate(train.labels) if label not in added])
-    old_rows = replace(old_rows, labels=[[old_id.get(label, label)] for (label,) in old_rows.labels])
-    earlier = hr.fit(old_rows, hierarchy=old_hierarchy)
-
-    results = []
-    for options in [{}, {"init_from": earlier, "label_map": {old: new for new, old in old_id.items()}}]:
-        started = time.perf_counter()
-        model = hr.fit(files.train, hierarchy=hierarchy, text_columns=files.text_columns, **options)
-        seconds = time.perf_counter() - started
-        scores = hr.evaluate(model, test, include_seen=True)
-        results.append([scores["accuracy"], scores["confidence"], f"{seconds:.1f}"])
-
-    return results
+    return {"accuracy": float((classes[scores.argmax(1)] == truth).mean()), "seconds": time.perf_counter() - started}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=[*CASES, "change"])
+    parser.add_argument("cases", nargs="*", default=list(CASES))
     cases = parser.parse_args().cases
     warnings.simplefilter("ignore")
 
     table = []
-    for case in filter(CASES.get, cases):
-        name, has_rows, _ = CASES[case]
+    for case in cases:
+        name, has_rows = CASES[case]
         ours = kept(f"one_category/{case}", partial(measure_ours, case))
         theirs = kept(f"one_category/{name}-{has_rows}", partial(measure_simple, name, has_rows))
         blind = ours["baseline"] or {}
 
-        scores = [found.get(key) for key in ("accuracy", "mrr") for found in (blind, theirs, ours)]
-        table.append([case, *scores, ours["confidence"], f"{theirs['seconds']:.0f}", f"{ours['seconds']:.0f}"])
-        if "level_f1" in ours:
-            print(f"{case}: weighted F1 over the levels {ours['level_f1']:.3f} (scikit-learn {theirs['level_f1']:.3f})")
-            print(f"{case}: rows that get a path {ours['rows_with_a_path']:.3f}\n")
+        scores = [found.get("accuracy") for found in (blind, theirs, ours)]
+        times = [f"{found['seconds']:.0f}" for found in (theirs, ours)]
+        table.append([case, *scores, ours["confidence"], *times, ", ".join(ours["scorers"])])
 
-    scores = [
-        f"{score}: {who}" for score in ("Accuracy", "Reciprocal rank") for who in ("blind", "scikit-learn", "ours")
-    ]
-    print_table(["Case", *scores, "Our confidence", "Fit, s: scikit-learn", "Fit, s: ours"], table)
-
-    if "change" in cases:
-        fresh, continued = kept("one_category/change", measure_change)
-        print_table(["", "Accuracy", "Confidence", "Fit, s"], [["Fresh", *fresh], ["init_from", *continued]])
+    print_table(["Case", "Blind", "scikit-learn", "Ours", "Our confidence", "Its fit, s", "Ours, s", "Scorers"], table)
 
 
 if __name__ == "__main__":

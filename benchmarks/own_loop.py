@@ -53,7 +53,7 @@ def measure(head, seed, validate):
             if head == "flat":
                 loss = F.cross_entropy(model(x[rows]), target[rows][:, leaves].float())
             else:
-                loss = model.loss(x[rows], target[rows])
+                loss = model(x[rows], target[rows])["loss"]
 
             optimizer.zero_grad()
             loss.backward()

@@ -1,4 +1,4 @@
-"""The server under load, with the MWPD model. `--earlier FOLDER` runs another checkout's server beside it."""
+"""The server under load, with the MWPD model, on Linux. `--earlier FOLDER` runs another checkout's beside it."""
 
 import argparse
 import http.client
@@ -38,7 +38,7 @@ def server_of(checkout, name):
 
     with subprocess.Popen([*command, "serve", model, "--port", "0"], stderr=subprocess.PIPE, text=True, **place) as run:
         try:
-            yield int(next(line for line in run.stderr if "Listening" in line).rpartition(":")[2])
+            yield run.pid, int(next(line for line in run.stderr if "Listening" in line).rpartition(":")[2])
         finally:
             run.kill()
 
@@ -86,21 +86,40 @@ def wait_behind_large(port, records):
         return f"over {PATIENCE}"
 
 
-def measure(checkout, name, records):
-    with server_of(checkout, name) as port:
-        client(port, [{"rows": records[:50], "top_k": 3}] * 3)
+def megabytes(process):
+    return int(Path(f"/proc/{process}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def measure(checkout, name, records, minutes):
+    with server_of(checkout, name) as (process, port):
+        first, *later = client(port, [{"rows": [row], "top_k": 3} for row in records[:20]])
         rates = [np.median([rows_a_second(port, records, size) for _ in range(3)]) for size in (1, 50)]
-        return [name, *(f"{rate:,.0f}" for rate in rates), wait_behind_large(port, records)]
+
+        memory = [megabytes(process)]
+        for _ in range(minutes):
+            deadline = time.perf_counter() + 60
+            while time.perf_counter() < deadline:
+                rows_a_second(port, records, 1)
+            memory.append(megabytes(process))
+
+        waits = [f"{1_000 * seconds:.0f}" for seconds in (first, np.median(later))]
+        sizes = ", ".join(f"{size:,.0f}" for size in memory)
+        return [name, *waits, *(f"{rate:,.0f}" for rate in rates), sizes, wait_behind_large(port, records)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--earlier", type=Path)
-    checkouts = {"earlier": parser.parse_args().earlier, "this": ROOT}
+    parser.add_argument("--minutes", type=int, default=4, help="of load, under which its memory is watched")
+    options = parser.parse_args()
+    checkouts = {"earlier": options.earlier, "this": ROOT}
 
     records = pd.read_csv(data_folder() / "mwpd/test.csv.gz", keep_default_na=False)[COLUMNS].to_dict("records")
-    table = [measure(checkout.resolve(), name, records) for name, checkout in checkouts.items() if checkout]
-    print_table(["Server", "Single rows a second", "Rows a second, 50 a request", "Behind a large request, s"], table)
+    table = [
+        measure(checkout.resolve(), name, records, options.minutes) for name, checkout in checkouts.items() if checkout
+    ]
+    rates = ["Single rows a second", "Rows a second, 50 a request"]
+    print_table(["Server", "First request, ms", "Later, ms", *rates, "MB by minute", "Behind a large one, s"], table)
 
 
 if __name__ == "__main__":

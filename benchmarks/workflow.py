@@ -1,4 +1,4 @@
-"""Accepting, auditing and starting up on MWPD, beside the scikit-learn pipeline."""
+"""Accepting and auditing on MWPD, beside the scikit-learn pipeline."""
 
 import argparse
 import warnings
@@ -15,7 +15,7 @@ from hirom_torch.diagnostics.mistakes import judge
 from hirom_torch.evaluation.scoring import PredictedRows
 
 from . import simple
-from .common import RUNS, code_digest, data_folder, hirom, kept, print_table, python
+from .common import RUNS, code_digest, data_folder, kept, print_table
 
 COLUMNS = ["name", "category_text", "description"]
 PRECISION = 0.95
@@ -66,7 +66,7 @@ def accept_ours():
 
 
 def accept_simple():
-    """Its sureness is the margin between its two best classes."""
+    """Its confidence is the margin between its two best classes."""
     train, test = rows_of("train"), rows_of("test")
     pipeline = simple.one_category(train.inputs, first_labels(train))
     scores = torch.from_numpy(pipeline.decision_function(simple.as_columns(test.inputs)))
@@ -114,18 +114,6 @@ def audit_simple():
     return float(is_planted[np.argsort(margins)[:PLANTED]].mean())
 
 
-def start():
-    one_row = RUNS / "one_row.csv"
-    pd.DataFrame([["oak table", "furniture", ""]], columns=COLUMNS).to_csv(one_row, index=False)
-    command = ["predict", model_folder(), one_row, "--out", RUNS / "one_answer.csv"]
-
-    pairs = [(hirom(*command).seconds, python("-c", "import torch").seconds) for _ in range(7)]
-    ours, torch_alone = np.median(pairs, axis=0).tolist()
-    print_table(
-        ["`hirom predict` on one row, s", "`import torch`, s", "Ratio"], [[ours, torch_alone, ours / torch_alone]]
-    )
-
-
 def accept():
     peer = [Path(simple.__file__)]
     table = [["Ours", *kept("workflow/accept", accept_ours)], ["Pipeline", *kept("workflow/svm", accept_simple, peer)]]
@@ -138,7 +126,7 @@ def audit():
 
 
 def main():
-    jobs = {job.__name__: job for job in (accept, audit, start)}
+    jobs = {job.__name__: job for job in (accept, audit)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(jobs))
     warnings.simplefilter("ignore")
