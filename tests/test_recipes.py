@@ -42,7 +42,7 @@ def last_line_of(library, before="", after="print()", **variables):
 
 def test_ray_answers_every_row_as_predict_does(model):
     NEW[["text"]].assign(sku=range(len(NEW))).to_parquet("products.parquet")
-    last_line_of("ray", before="import ray; ray.init('local', num_cpus=4, include_dashboard=False)")
+    last_line_of("ray", before="import ray; ray.init('local', num_cpus=3, include_dashboard=False)")
 
     tagged = pd.read_parquet("tagged").sort_values("sku")
     assert tagged["labels"].tolist() == ["|".join(labels) for labels in model.predict(NEW["text"].tolist())]

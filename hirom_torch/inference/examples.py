@@ -11,6 +11,7 @@ from PIL import Image
 from ..hierarchy import Hierarchy
 from ..hierarchy.label_text import example_paths
 
+KINDS = {"text", "sequence", "number", "category", "image"}  # of the columns for which it makes up a fitting value
 ODD_TEXT = "Crème brûlée: 3½ 綠茶!"
 
 

@@ -26,7 +26,7 @@ from ..hierarchy.passes import graph_of
 from ..inputs import Preprocessor, TokenPreprocessor
 from ..inputs.base import Example
 from ..model import HierarchicalClassifier
-from .examples import made_up_rows
+from .examples import KINDS, made_up_rows
 
 ONNX_BYTES = 2_000_000_000
 ONNX_OPSET = 20
@@ -180,7 +180,7 @@ def _answered_examples(
     kinds = schema and (schema.columns or ({"image": "image"} if schema.kind == "image" else None))
 
     given: dict[str, Any]
-    if kinds and model.preprocessor:
+    if schema and schema.kind != "scores" and kinds and set(kinds.values()) <= KINDS and model.preprocessor:
         rows = made_up_rows(kinds, model.hierarchy)
         raw = [
             {name: base64.b64decode(own) if kinds[name] == "image" else own for name, own in row.items()}

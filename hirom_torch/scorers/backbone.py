@@ -118,7 +118,7 @@ class Scorers(MultiView, Fixed):
 
         count = len(self.nodes)
         scorers = self.scorers.values()
-        scores = [scorer.cells(features) if scorer.gives_entries else scorer(features) for scorer in scorers]
+        scores = [scorer.entries(features) if scorer.gives_entries else scorer(features) for scorer in scorers]
         entries = [self._best_terminals(own).nonzero().T if isinstance(own, Tensor) else own for own in scores]
         nodes = self._with_ancestors(len(features.dense), [(own[0].numpy(), own[1].numpy()) for own in entries])
 

@@ -214,7 +214,7 @@ def _as_matrix(earlier: np.ndarray, width: int) -> scipy.sparse.csr_array:
 
 
 class Prior(NamedTuple):
-    """The head's weights for one score before it has seen a row. `heads.terms` describes the terms."""
+    """The head's weights for one score before it has seen a row. `shared_head.features` describes them."""
 
     own: float = 0.0
     saturated: float = 0.0

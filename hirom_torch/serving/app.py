@@ -152,7 +152,7 @@ def _warm_up(reader: Reader, batcher: Batcher) -> None:
     """Kernels are compiled and libraries loaded by the first row, which so must not be a client's."""
     if reader.schema is not None:
         body = {"rows": made_up_rows(reader.kinds, reader.model.hierarchy), "top_k": MOST_WARM_RANKS}
-        with suppress(InputError):  # a model may need what no made-up row has, such as scores that add up to 1
+        with suppress(Exception):  # a model may need what no made-up row has, such as scores that add up to 1
             batcher.submit(reader.read(json.dumps(body).encode())).result()
 
 

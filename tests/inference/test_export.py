@@ -126,3 +126,11 @@ def test_a_dag_with_your_own_backbone(tmp_path):
     _, marginals, labels = run_exported(tmp_path / "model.onnx", [x])
     np.testing.assert_allclose(marginals, hr.marginals(model(x), h).detach(), atol=1e-5)
     assert (labels == model.decode(model(x), 20).numpy()).all()
+
+
+def test_examples_hold_nothing_of_the_batch_that_was_given(tmp_path):
+    secret = torch.full((2, 4), 0.123456)
+    model = hr.HierarchicalClassifier(torch.nn.Linear(4, 3), hr.Hierarchy.from_paths(samples.PATHS))
+
+    assert "0.12345" not in hr.export(model, tmp_path / "m.pt2", example=secret).read_text()
+    check_own_examples(tmp_path / "m.pt2")

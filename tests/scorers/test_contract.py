@@ -86,7 +86,7 @@ def test_a_rows_scores_are_its_own_and_its_cells_are_its_scores(name, model):
     assert scores.shape == (9, len(scorer.priors), len(scorer.nodes)) and scores.isfinite().all()
 
     if scorer.gives_entries:
-        cells = scorer.cells(features)
+        cells = scorer.entries(features)
         listed = torch.zeros_like(scores)
         listed[cells.rows, :, cells.nodes] = cells.values
         torch.testing.assert_close(listed, scores, atol=1e-4, rtol=0)
