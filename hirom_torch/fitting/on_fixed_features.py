@@ -242,11 +242,12 @@ def _layout(rows: TrainingRows, plan: Plan, fitted: FittedParts, parts: Combined
     labels_a_row = rows.target.nnz // max(1, len(rows.train))
     candidates = CANDIDATES_WHEN_LARGE if plan.is_large else max(CANDIDATES, 2 * labels_a_row)
 
+    # Without rows, nothing could calibrate away the probability that the others would lose.
+    most_nodes = np.clip(NODES_PER_LABEL * labels_a_row, *ALL_NODES) if len(rows.train) else ALL_NODES[1]
+
     plain_width = fitted.parts.table_width
     return {
-        "candidates": candidates
-        if plan.is_large or nodes > np.clip(NODES_PER_LABEL * labels_a_row, *ALL_NODES)
-        else None,
+        "candidates": candidates if plan.is_large or nodes > most_nodes else None,
         "table_views": parts.table_width // max(1, plain_width) - bool(plain_width),
         "has_bags": parts.bags is not None,
         "table_width": parts.table_width,
