@@ -20,7 +20,8 @@ from .descent import score_families
 from .head import TreeHead, TreeScores
 from .nodes import TreeNodes, build_nodes, moved_nodes, profiles
 
-CANDIDATES = 6  # labels a row, and two for each that a training row has
+CANDIDATES = (6, 30)  # the fewest and the most labels a row, and two more for each that a training row has
+CANDIDATES_TIMES_LABELS = 100_000  # more candidates rank better, but each costs more time in a larger tree
 WEIGHED_ROWS = 500  # at a time
 MOST_WEIGHED_ENTRIES = 2_000_000
 COST = 0.5
@@ -128,7 +129,8 @@ class LabelTree(Scorer):
         return TreeNodes(self.head.parent.numpy(), self.head.node_of_label.numpy(), self.config["group_depth"])
 
     def _solve(self, training: TrainingSet, tree: TreeNodes, x: Any, target: Any, start: Svms | None = None) -> None:
-        candidates = CANDIDATES + 2 * training.terminals.nnz // len(training)
+        candidates = int(np.clip(CANDIDATES_TIMES_LABELS // len(self.nodes.hierarchy), *CANDIDATES))
+        candidates += 2 * training.terminals.nnz // len(training)
         self.config |= {"width": len(tree.parent), "group_depth": tree.group_depth, "listed": candidates}
         self.head = TreeHead(self.nodes.hierarchy, len(tree.parent), group_depth=tree.group_depth)
         self.head.set_nodes(tree.parent, tree.node_of_label)
