@@ -50,6 +50,7 @@ nav:
       - images.md
       - gene-function.md
       - penalties.md
+      - comparing.md
       - production.md
       - recipes.md
       - switching.md
