@@ -22,7 +22,7 @@ def run(options: Namespace) -> None:
     table, changed = comparison(olds, news, sources, options.miss_cost, options.rule)
 
     if options.out:
-        fields = {name: list[str] if name in ("old", "new", "truth") else str for name in changed}
+        fields = {name: list[str] if name.startswith(("old", "new", "truth")) else str for name in changed}
         records = changed.map(lambda cell: list(cell) if isinstance(cell, tuple) else cell).to_dict("records")
         write_records(options.out, records, fields, sources[0].schema.options.label_separator)
 

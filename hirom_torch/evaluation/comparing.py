@@ -162,6 +162,10 @@ def _changed(olds: list[RowScores], news: list[RowScores], hierarchy: Hierarchy,
     table.loc[table["new"] == table["truth"], "change"] = "fixed"
     table.loc[table["old"] == table["truth"], "change"] = "broken"
 
+    title_of = dict(zip(hierarchy.names, hierarchy.titles))
+    for side in ("old", "new", "truth") if hierarchy.has_titles else ():
+        table[f"{side}_names"] = [tuple(map(title_of.get, labels)) for labels in table[side]]
+
     if isinstance(rows, Rows) and any(texts := excerpts(rows.inputs)):
         table["excerpt"] = texts
     return table[table["old"] != table["new"]]

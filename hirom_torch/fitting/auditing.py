@@ -104,7 +104,10 @@ def _judged(model: HierarchicalClassifier, rows: Rows) -> Iterator[dict[str, Any
         belief = torch.where(predictions.sets_at_candidates(own), marginals, 1).amin(1).double()
         is_other = ~target if known is None else ~target & known
         rival = (predictions.specific * is_other).amax(1).clamp(min=0).double()
-        scores = torch.maximum(rival / (rival + belief + 1e-12), rival)
+
+        # By their odds: a model that has learned from wrong labels never quite rules the given one out.
+        for_rival, for_given = rival * (1 - belief), belief * (1 - rival)
+        scores = torch.maximum(for_rival / (for_rival + for_given + 1e-18), rival)
 
         suggested = (
             predictions.ranked(1)

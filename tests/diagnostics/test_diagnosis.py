@@ -12,7 +12,7 @@ from sklearn import metrics as sk
 import hirom_torch as hr
 from hirom_torch import diagnostics
 
-from .. import oracles, samples
+from .. import oracles, samples, shop
 from ..samples import hirom
 
 
@@ -116,3 +116,18 @@ def test_the_tree_command(tmp_path):
     assert by_column["chosen"] == 1 and by_column["trees"][1]["nodes"][0]["split"]["variable"] == "oolong"
     result = hirom("tree", tmp_path / "a.csv", "--target", "tea", "--predictors", "shop", "--out", tmp_path / "r.html")
     assert result.out.startswith("No penalty can be recommended") and "Penalty 200" in texts_in(tmp_path / "r.html")
+
+
+def test_a_report_tells_labels_of_one_name_apart_shows_its_rows_and_has_few_curves():
+    titles = {"00": "Home", "11": "Garden", "00 > 00": "Other", "11 > 10": "Other"}
+    plain = hr.Hierarchy.from_paths(shop.LEAVES)
+    model = hr.fit(shop.offers(400, 0), hierarchy=hr.Hierarchy.from_edges(plain.edges, titles=titles))
+    rows = shop.offers(300, 1)
+    found = hr.diagnose(model, hr.make_rows(rows), examples=["3"])
+
+    assert {"Home", "Home > Other", "Garden > Other"} <= set(found.labels["name"])
+    assert "Other" not in {*found.labels["name"], *found.confusions["true label"], *found.confusions["taken for"]}
+    assert rows["text"][2][:40] in found.plot_row("3").axes[0].get_title("left")
+
+    curves = [line for line in found.plot_costs().axes[0].lines if line.get_label() != "recommended"]
+    assert len(curves) == 4 and curves[0].get_label() == "HIROM, one path"

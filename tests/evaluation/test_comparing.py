@@ -60,6 +60,17 @@ def test_the_command_says_which_is_better_and_lists_what_changed(folder, tmp_pat
     assert "input file" in hirom("compare", folder / "old_0", folder / "new_0", *files[:2], files[0], fails=True).error
 
 
+def test_changed_rows_show_the_names_of_coded_labels(tmp_path):
+    hierarchy = hr.Hierarchy(["01", "02"], titles={"01": "Tea", "02": "Saws"})
+    for name, labels in [("old", ["02", "01"]), ("new", ["01", "02"])]:
+        hr.fit(["green", "steel"] * 10, labels * 10, hierarchy=hierarchy, scorers=["linear"], out=tmp_path / name)
+    (tmp_path / "test.csv").write_text("text,labels\nmore green,01\nmore steel,02\n")
+
+    hirom("compare", *(tmp_path / name for name in ("old", "new", "test.csv")), "--out", tmp_path / "changed.csv")
+    first = pd.read_csv(tmp_path / "changed.csv", dtype=str).iloc[0]
+    assert first[["new", "old_names", "new_names", "truth_names"]].tolist() == ["01", "Saws", "Tea", "Tea"]
+
+
 def test_patterns_name_several_seeds(folder):
     found = hirom("compare", folder / "old_*", folder / "new_*", folder / "test.csv", "--json").json()
     alone = [hr.compare(folder / "new_0", folder / f"new_{seed}", folder / "test.csv") for seed in (0, 1)]

@@ -70,6 +70,9 @@ def test_a_protein_encoder_reads_a_long_sequence_in_windows(tmp_path):
     found = model.backbone.encoder(model.preprocessor([ACIDS, sequences[0]]))[0]
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 
+    with pytest.raises(hr.InputError, match="cannot be exported"):
+        hr.export(model, tmp_path / "m.pt2")
+
 
 @pytest.mark.parametrize("seed", range(5))
 def test_fmax_and_smin_follow_their_definitions(seed):
