@@ -39,6 +39,7 @@ def main():
         wheel = next(Path(scratch).glob("*.whl")).as_uri()
         venv.create(bin_folder.parent, with_pip=True)
         Path(scratch, "shop.csv").write_text("text,labels\n" + "green tea,Drinks > Tea\nwood saw,Tools > Saws\n" * 10)
+        Path(scratch, "new.csv").write_text("text,labels\nblack tea,Drinks > Tea\nhand saw,Tools > Saws\n")
 
         for extras in ("", "[text,onnx,skos,serve]"):
             for source in (wheel, url):
@@ -47,7 +48,7 @@ def main():
                 run(bin_folder / "hirom", "predict", "model", "shop.csv", "--out", "labelled.csv")
                 assert "1,Drinks > Tea" in Path(scratch, "labelled.csv").read_text()
 
-                run(bin_folder / "hirom", "diagnose", "model", "shop.csv", "--miss_costs", "1")
+                run(bin_folder / "hirom", "diagnose", "model", "new.csv", "--miss_costs", "1")
                 run(bin_folder / "hirom", "download")
                 if extras:
                     run(bin_folder / "hirom", "export", "model", "--out", "model.onnx")

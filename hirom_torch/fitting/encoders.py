@@ -94,7 +94,7 @@ def _why_not_to_try(on_ngrams: Trial, texts: np.ndarray, plan: Plan) -> str | No
     if plan.device.type == "cpu" and size * (1 + len(of_val) / len(texts)) > CHARACTERS_A_MINUTE:
         return "a CPU would take over a minute to encode these texts and the labels' names"
     if importlib.util.find_spec("sentence_transformers") is None:
-        return "that needs pip install 'hirom_torch[text]'"
+        return 'that needs pip install ".[text]"'
     return None
 
 
