@@ -113,6 +113,7 @@ def load_transformer(name: str, choice: BackboneChoice, windows: int = 1) -> Fit
 
     With several `windows`, a long input is read in up to that many pieces of `max_tokens`.
     """
+    require("transformers", "text")  # before the hub is asked anything
     with hub.setting_up(repr(name)):
         if choice.recipe.pretrained and is_sentence_model(name):
             encoder, tokenizer, own_length, prefix = load_sentence_model(
