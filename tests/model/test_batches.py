@@ -78,7 +78,7 @@ def overconfident(rows, seed):
     return model, x, torch.rand(rows, 3, generator=generator) < x.sigmoid()
 
 
-@pytest.mark.parametrize("most_cells", [1 << 26, 9_000])
+@pytest.mark.parametrize("most_entries", [1 << 26, 9_000])
 def test_calibrate_from_a_generator(most_entries, monkeypatch):
     monkeypatch.setattr("hirom_torch.fitting.calibration.MOST_ENTRIES", most_entries)
     model, x, target = overconfident(6_000, 0)

@@ -127,7 +127,7 @@ def test_scores_from_the_descent_match_the_dense_ones(tree, monkeypatch):
     rows = hr.read_data(tree[1])
     listed = hr.evaluate(model, rows)
 
-    monkeypatch.setattr(model.backbone, "listed", model.backbone.forward)
+    monkeypatch.setattr(model.backbone, "score_candidates", model.backbone.forward)
     dense = hr.evaluate(model, rows)
     for name in ("hmc_loss", "micro_f1", "macro_f1", "exact_match", "precision_at_5", "ndcg_at_20", "confidence"):
         assert listed[name] == pytest.approx(dense[name], abs=1e-4), name
