@@ -25,6 +25,6 @@ trainer:
     - class_path: ModelCheckpoint
       init_args:
         monitor: val_hmc_loss
-        dirpath: runs/digits_logs
+        dirpath: runs/digits_checkpoints
         filename: best
 out: runs/digits

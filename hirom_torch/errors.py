@@ -98,3 +98,8 @@ def require(module: str, extra: str) -> ModuleType:
 def decimals(value: float, digits: int) -> str:
     """With so many decimals, or two digits where those would hide it, as they do the HMC-loss over many labels."""
     return f"{value:.2g}" if 0 < abs(value) < 10 ** (1 - digits) else f"{value:.{digits}f}"
+
+
+def three_digits(value: float) -> str:
+    """As 2.54 or 1290, where Python's own format would write 1.29e+03."""
+    return f"{float(f'{value:.3g}'):g}"

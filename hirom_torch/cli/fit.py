@@ -14,7 +14,7 @@ from jsonargparse import Namespace
 from .. import storage
 from .._util.processes import is_first_process
 from .._util.progress import log
-from ..errors import InputError
+from ..errors import InputError, three_digits
 from ..fitting.arguments import read_arguments
 from ..fitting.steps import fit_own_data, fit_rows
 from ..inputs.fit_rows import FEWEST_UNSEEN, TrainingRows
@@ -101,8 +101,8 @@ def _print_result(model: HierarchicalClassifier, out: Path, backbone: Any) -> No
         print_table(["Scorer", "Held-out accuracy", ""], [*table, ["together", f"{together:.3f}", ""]])
         print()
 
-    costs = ", ".join(f"{name} {value:.3g}" for name, value in model.miss_costs.items())
-    print(f"Saved the model in {out}. Its miss cost is {model.miss_cost:.3g} ({costs}).")
+    costs = ", ".join(f"{name} {three_digits(value)}" for name, value in model.miss_costs.items())
+    print(f"Saved the model in {out}. Its miss cost is {three_digits(model.miss_cost)} ({costs}).")
     own = ["--backbone", as_option(backbone.as_dict())] if isinstance(backbone, Namespace) else []
     print("Next:", shlex.join(["hirom", "predict", str(out), "FILE", "--out", "predictions.csv", *own]))
     if scores is None:

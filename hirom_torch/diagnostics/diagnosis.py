@@ -193,9 +193,7 @@ def diagnose(
 
     goal, chosen, rule = _recommend(scored, independent, mean_labels, miss_rate, precision)
     if rule != model.rule:
-        message = (
-            f"this goal is met by the rule {rule}, and the model's own is {model.rule}: adopt both, as --save does"
-        )
+        message = f"this goal also needs the rule {rule}, in place of {model.rule}; --save keeps both"
         warnings.warn(message, InputWarning, stacklevel=2)
 
     judged = mistakes.judge(scored, model.resolve_miss_cost(None) if is_by_label else chosen, rule)

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from .._util.files import PathLike
-from ..errors import decimals
+from ..errors import decimals, three_digits
 from ..familiarity import HOW_TO_GET_IT, UNFAMILIAR
 from .diagnosis import DRAWN_LEAVES, Diagnosis
 from .mistakes import FEW_ROWS
@@ -64,7 +64,7 @@ def recommendation(diagnosis: Diagnosis) -> list[str]:
     }[diagnosis.rule]
 
     lines = [
-        f"Use a miss cost of {cost:.3g}.",
+        f"Use a miss cost of {three_digits(cost)}.",
         f"{reason} on {diagnosis.all_rows:,} rows. {effect} above {100 / (1 + cost):.3g}%.",
         f"The model finds {percent(own['recall'])} of the true labels, {percent(own['precision'])} of its labels are "
         f"right, and a row gets {own['labels_per_row']:.1f} labels, ancestors included.",
@@ -83,7 +83,7 @@ def summary(diagnosis: Diagnosis) -> pd.DataFrame:
     own, blind = (diagnosis.rules[diagnosis.rules["rule"] == rule].reset_index() for rule in (diagnosis.rule, "blind"))
     names = {"labels_per_row": "labels per row", "recall": "recall", "precision": "precision", "micro_f1": "micro-F1"}
     table = own[[*names, "hmc_loss"]].rename(columns={**names, "hmc_loss": "HMC-loss"})
-    table.insert(0, "miss cost", [f"{cost:.3g}" for cost in own["miss_cost"]])
+    table.insert(0, "miss cost", [three_digits(cost) for cost in own["miss_cost"]])
     return table.assign(**{"blind micro-F1": blind["micro_f1"], "blind HMC-loss": blind["hmc_loss"]})
 
 

@@ -152,7 +152,7 @@ def fit_inputs(rows: TrainingRows, plan: Plan, warm_start: WarmStart | None) -> 
     )
     report_cut(preprocessor.count_cut(rows.train.inputs), len(rows.train))
 
-    if encoder is not None and recipe.freeze is not False and not plan.tries_tuning:
+    if encoder is not None and len(rows.train) and recipe.freeze is not False and not plan.tries_tuning:
         hint = "" if plan.is_end_to_end else " To try fine-tuning it too, list fine_tuned in --model.scorers."
         log.info("The encoder is frozen, and its features are computed once.%s", hint)
     return FittedParts(CombinedPreprocessor.of(preprocessor, encoder is not None), encoder)

@@ -145,13 +145,12 @@ class TrainingRows:
     def report_groups(self) -> None:
         sizes = np.bincount(self.groups)
         if (sizes > 1).any():
-            found = f"{sizes[sizes > 1].sum():,} rows lie in {(sizes > 1).sum():,} groups"
             why = (
                 "equal or nearly equal rows"
                 if self.train.groups is None
                 else "rows that share a name or are near copies"
             )
-            log.info("%s of %s.", found, why)
+            log.info("%s rows lie in groups of %s.", f"{sizes[sizes > 1].sum():,}", why)
 
     @cached_property
     def fingerprints(self) -> tuple[str, ...]:

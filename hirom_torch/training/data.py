@@ -1,6 +1,7 @@
 """The DataModule that reads users' files and prepares their rows for a model, and what a fit needs of their own."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
@@ -227,7 +228,10 @@ class OwnData:
             self._set_up("fit")
             loaders = getattr(self.module, f"{stage}_dataloader")()
 
-        for loader in CombinedLoader(loaders).flattened:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # from torch, about Lightning's code
+            each_loader = CombinedLoader(loaders).flattened
+
+        for loader in each_loader:
             for batch in loader:
                 yield self.module.on_after_batch_transfer(self.module.on_before_batch_transfer(batch, 0), 0)
 

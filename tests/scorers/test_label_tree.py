@@ -176,6 +176,16 @@ def test_a_tree_exports(tree, tmp_path):
     torch.testing.assert_close(torch.export.load(tmp_path / "tree.pt2").module()(*x)[0], model(x))
 
 
+def test_a_tree_without_hidden_groups_exports(tmp_path):
+    texts = ["green tea", "wood saw", "black tea", "hand saw"]
+    model = hr.fit(texts * 5, ["Drinks > Tea", "Tools > Saws"] * 10, backbone="tree")
+    assert model.backbone.scorers["label_tree"].config["group_depth"] == 0
+
+    hr.export(model, tmp_path / "tree.pt2")
+    x = model.prepare(texts)
+    torch.testing.assert_close(torch.export.load(tmp_path / "tree.pt2").module()(*x)[0], model(x))
+
+
 def test_what_cannot_fit_in_memory_is_refused_with_the_remedy(tree, tmp_path, monkeypatch):
     folder, test = tree
     monkeypatch.setattr("hirom_torch._util.limits.BYTES_PER_CELL", 10**12)

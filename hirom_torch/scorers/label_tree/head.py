@@ -180,7 +180,7 @@ class TreeHead(Head):
     def probs(self, outputs: Tensor) -> Tensor:
         node_probs = F.pad(self.node_probs(outputs), (0, 1), value=1.0)
         probs = node_probs.index_select(-1, self.chains[0])
-        for groups in self.chains[1:]:
+        for groups in self.chains.unbind()[1:]:  # a .pt2 file cannot hold the rows of an empty slice
             probs = probs * node_probs.index_select(-1, groups)
         return probs
 
