@@ -94,13 +94,14 @@ def choose(rows: TrainingRows, recipe: Recipe, run: Run, warm_start: WarmStart |
     kind = kind_of(rows.train.schema)
     is_text = kind.reads_text(rows.train.schema)
     leaves_encoder_open = recipe.encoder is None and recipe.backbone is None and recipe.pretrained
+    asked_for = recipe
     recipe = replace(recipe, encoder=None) if str(recipe.encoder).lower() == "none" else recipe
     _check_recipe(recipe, rows, is_text)
 
     tries_tuning = "fine_tuned" in recipe.scorers if recipe.scorers else device.type == "cuda"
     tries_tuning &= recipe.freeze is None and recipe.pretrained and not warm_start
     if warm_start:
-        recipe = warm_start.continued(recipe, rows)
+        recipe = warm_start.continued(asked_for, rows)
         is_end_to_end = warm_start.is_end_to_end
     else:
         recipe = _with_encoder(recipe, rows, device)
