@@ -1,7 +1,6 @@
 """Tables of how each rule, label and level fares, from probabilities that are already computed."""
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._util.progress import progress
+from ..costs import BLIND_RULES
 from ..evaluation.scoring import PredictedBatch
 from ..hierarchy import Hierarchy
 from ..hierarchy.label_text import distinct_titles
@@ -37,12 +37,21 @@ def count_by_rule(
 
     outcomes: Outcomes = {}
     for batch in progress("Comparing rules", batches):
-        for rule, cost in itertools.product(dict.fromkeys(rules), miss_costs):
-            pred = batch.decode(rule=rule, miss_cost=cost)
+        for rule, costs in _with_the_same_answers(rules, miss_costs):
+            pred = batch.decode(rule=rule, miss_cost=costs[0])
             counts = metrics.count_outcomes(pred, batch.target, batch.predictions.columns, len(hierarchy))
-            outcomes[rule, cost] = counts + outcomes.get((rule, cost), 0)
+            outcomes |= {(rule, cost): counts + outcomes.get((rule, cost), 0) for cost in costs}
 
     return outcomes
+
+
+def _with_the_same_answers(rules: list[str], miss_costs: Sequence[float]) -> Iterator[tuple[str, Sequence[float]]]:
+    """A rule that looks at no costs is decoded once for them all."""
+    for rule in dict.fromkeys(rules):
+        if rule in BLIND_RULES:
+            yield rule, miss_costs
+        else:
+            yield from ((rule, [cost]) for cost in miss_costs)
 
 
 def scores_of(counts: Tensor, costs: Tensor, miss_cost: float, rows: int) -> dict[str, float]:
