@@ -63,10 +63,10 @@ def hierarchy_of(rows: Rows) -> Hierarchy:
 
 def _refuse_doubtful_gaps(counts: Counter[str], rows: int) -> None:
     """`NA` and `None` are also names. As gaps, they stand below several labels, or in few rows."""
-    terminals = [label for label in counts if label.rpartition(PATH_SEPARATOR)[2].strip() in ("NA", "None")]
-    if len(terminals) == 1 and counts[terminals[0]] > max(FEW_GAPS, FEW_GAPS_SHARE * rows):
+    doubtful = [label for label in counts if label.rpartition(PATH_SEPARATOR)[2].strip() in ("NA", "None")]
+    if len(doubtful) == 1 and counts[doubtful[0]] > max(FEW_GAPS, FEW_GAPS_SHARE * rows):
         raise InputError(
-            f"{counts[terminals[0]]:,} rows have {terminals[0]!r}, which could end in a name or in a missing value; "
+            f"{counts[doubtful[0]]:,} rows have {doubtful[0]!r}, which could end in a name or in a missing value; "
             "set literal_labels to true if it is a name, and to false if it is missing"
         )
 

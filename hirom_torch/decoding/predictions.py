@@ -242,7 +242,7 @@ class Branches:
         if not self.hierarchy.is_exclusive:
             return probs * graph.fill(inside)
 
-        # Where the model rules out every ending inside, all of them are equally likely.
+        # Where the model rules out every terminal inside, all of them are equally likely.
         leaves = graph.most_specific(inside)
         terminals = specific.to(probs.device) * inside + 1e-30 * leaves
         return graph.conditionals(graph.sum_below(terminals / terminals.sum(-1, keepdim=True)))

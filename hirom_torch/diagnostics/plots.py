@@ -108,10 +108,10 @@ def costliest_labels(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def _cost_bars(draw: Any, start: str, indices: Any, table: pd.DataFrame) -> None:
-    draw(indices, table["false_negative_cost"], color=RED, label="misses")
+def _cost_bars(draw: Any, start: str, positions: Any, table: pd.DataFrame) -> None:
+    draw(positions, table["false_negative_cost"], color=RED, label="misses")
     options = {start: table["false_negative_cost"], "hatch": "///", "edgecolor": "white", "linewidth": 0}
-    draw(indices, table["false_positive_cost"], color=ORANGE, label="false alarms", **options)
+    draw(positions, table["false_positive_cost"], color=ORANGE, label="false alarms", **options)
 
 
 def row_on_hierarchy(table: pd.DataFrame, hierarchy: Hierarchy, title: str) -> Figure:
@@ -121,21 +121,21 @@ def row_on_hierarchy(table: pd.DataFrame, hierarchy: Hierarchy, title: str) -> F
     for name in rows.index:
         below.setdefault(next(reversed(hierarchy.parents(name)), None), []).append(name)
 
-    indices = dict[str, tuple[int, int]]()
+    positions = dict[str, tuple[int, int]]()
     stack = [(name, 0) for name in reversed(below.get(None, []))]
     while stack:
         name, depth = stack.pop()
-        indices[name] = depth, len(indices)
+        positions[name] = depth, len(positions)
         stack += [(child, depth + 1) for child in reversed(below.get(name, []))]
 
-    figure, (axes,) = new_figure(1, (9, 1.1 + 0.23 * max(len(indices), 2)))
-    for name, (x, y) in indices.items():
+    figure, (axes,) = new_figure(1, (9, 1.1 + 0.23 * max(len(positions), 2)))
+    for name, (x, y) in positions.items():
         *others, main = hierarchy.parents(name) or [name]
-        axes.plot([indices[main][0], indices[main][0], x], [indices[main][1], y, y], color="0.6", lw=1)
+        axes.plot([positions[main][0], positions[main][0], x], [positions[main][1], y, y], color="0.6", lw=1)
         for other in others:
-            bend = 0.35 if indices[other][1] < y else -0.35
+            bend = 0.35 if positions[other][1] < y else -0.35
             arc = {"arrowstyle": "-", "color": "0.7", "ls": ":", "connectionstyle": f"arc3,rad={bend}"}
-            axes.annotate("", (x, y), indices[other], arrowprops=arc, zorder=1)
+            axes.annotate("", (x, y), positions[other], arrowprops=arc, zorder=1)
         colour, marker = OUTCOME_STYLES[rows.at[name, "outcome"]]
         axes.scatter(x, y, 55, colour, marker=marker, zorder=3, linewidths=0)
         shown = hierarchy.titles[hierarchy.index(name)].removeprefix(f"{main} {PATH_SEPARATOR} ")
@@ -145,9 +145,9 @@ def row_on_hierarchy(table: pd.DataFrame, hierarchy: Hierarchy, title: str) -> F
         axes.text(x + 0.35, y, text, va="center", fontsize=9, parse_math=False, bbox=box)
 
     cut = f" (the top {len(rows)} of {len(table)} labels)" if len(table) > len(rows) else ""
-    lines = textwrap.wrap(shortened(title, 220) + (cut if indices else " (no label is true or predicted)"), 90)
+    lines = textwrap.wrap(shortened(title, 220) + (cut if positions else " (no label is true or predicted)"), 90)
     axes.set_title("\n".join(lines), loc="left", parse_math=False, fontsize=10)
-    axes.set(xlim=(-2, max((x for x, _ in indices.values()), default=0) + 20), ylim=(max(len(indices), 2), -1))
+    axes.set(xlim=(-2, max((x for x, _ in positions.values()), default=0) + 20), ylim=(max(len(positions), 2), -1))
     axes.set_axis_off()
     handles = [Line2D([], [], ls="", color=c, marker=m, label=name) for name, (c, m) in OUTCOME_STYLES.items()]
     figure.legend(handles=handles, loc="outside right upper", frameon=False)

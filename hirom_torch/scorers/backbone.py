@@ -28,7 +28,7 @@ class Scorers(MultiView, Fixed):
 
     Attributes:
         row_counts: The training rows of each node.
-        commonest: The ending with the most, which is a candidate in every row.
+        commonest: The terminal with the most, which is a candidate in every row.
     """
 
     members = 3  # of the head

@@ -76,8 +76,8 @@ class FitTask(Task):
 
 def train(model: HierarchicalClassifier, splits: Splits, recipe: Recipe, asked_for: Recipe, run: Run) -> None:
     """`recipe` is filled in, and `asked_for` has only what the user gave."""
-    index = placement(_is_fine_tuning(recipe), run.trainer)
-    processes = index["num_nodes"] * len(device_numbers(index["devices"], splits.device))
+    placed = placement(_is_fine_tuning(recipe), run.trainer)
+    processes = placed["num_nodes"] * len(device_numbers(placed["devices"], splits.device))
     recipe, splits.batch_size = shared_among(
         processes, recipe, asked_for, splits.batch_size, bool(splits.rows.batch_size)
     )

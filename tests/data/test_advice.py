@@ -273,7 +273,7 @@ def test_a_second_column_of_labels(tmp_path):
     assert labels_in(path, ignore_columns="label2") == [["a"], ["c"]]
 
 
-def test_a_common_terminal_may_be_a_name(tmp_path):
+def test_a_common_end_of_a_path_may_be_a_name(tmp_path):
     path = written(tmp_path, "text,labels\n" + "".join(f"a{i},Region > NA\nb{i},Region > EU\n" for i in range(5)))
     with pytest.raises(hr.InputError, match="5 rows have 'Region > NA'"):
         labels_in(path)

@@ -81,26 +81,26 @@ def _fill_features(
     features: np.ndarray,
 ) -> None:
     sources = len(values) - 1
-    indices = len(above)
-    best_child = np.empty(indices + 1, np.float32)
-    flattened = np.empty(indices + 1, np.float32)
-    flattened[indices] = 0
+    size = len(above)
+    best_child = np.empty(size + 1, np.float32)
+    flattened = np.empty(size + 1, np.float32)
+    flattened[size] = 0
 
     for source in range(sources):
         own = values[source]
         best = np.float32(own[0] * is_terminal[nodes[0]])
-        best_child[indices] = 0
-        for index in range(indices):  # parents come first
+        best_child[size] = 0
+        for index in range(size):  # parents come first
             best = max(best, np.float32(own[index] * is_terminal[nodes[index]]))
             best_child[index] = 0
             best_child[above[index]] = max(best_child[above[index]], own[index])
             flattened[index] = math.log(np.float32(SATURATION * own[index] + 1)) if own[index] > 0 else 0
 
-        for index in range(indices):
+        for index in range(size):
             ancestor = above[index]
             ancestors = flattened[ancestor]
             for _ in range(levels - 1):
-                ancestor = above[ancestor] if ancestor < indices else ancestor
+                ancestor = above[ancestor] if ancestor < size else ancestor
                 ancestors += flattened[ancestor]
 
             features[index, source] = own[index]
@@ -110,9 +110,9 @@ def _fill_features(
             features[index, 4 * sources + source] = flattened[above[index]]
             features[index, 5 * sources + source] = ancestors * node_features[-1, nodes[index]]
 
-    for index in range(indices):
+    for index in range(size):
         features[index, 6 * sources] = values[-1, index]
-        features[index, 6 * sources + 1] = values[-1, above[index]] if above[index] < indices else 0
+        features[index, 6 * sources + 1] = values[-1, above[index]] if above[index] < size else 0
         features[index, 6 * sources + 2] = values[-1, index] > 0
         for feature in range(len(node_features) - 1):
             features[index, 6 * sources + 3 + feature] = node_features[feature, nodes[index]]

@@ -150,10 +150,10 @@ def sample_terminals(model: HierarchicalClassifier, batches: Sequence[Batch], tr
     assert isinstance(head, SharedHead)
     rows = sum(batch.target.shape[0] for batch in batches)
     most_terminals = max(int(batch.inputs.features.at_nodes(head.nodes.is_terminal).sum(1).max()) for batch in batches)
-    indices = min(most_terminals, int(np.clip(SAMPLED_ENTRIES // rows, *SAMPLED_NODES)))
+    slots = min(most_terminals, int(np.clip(SAMPLED_ENTRIES // rows, *SAMPLED_NODES)))
 
     generator = torch.Generator().manual_seed(0)
-    parts = [_sample(head, piece, indices, generator) for piece in _pieces(head, batches, model.unknown_below)]
+    parts = [_sample(head, piece, slots, generator) for piece in _pieces(head, batches, model.unknown_below)]
     sample = Sample(*map(torch.cat, zip(*parts)))
     return sample._replace(is_empty=sample.is_empty & _has_empty_rows(training))
 
@@ -170,7 +170,7 @@ def fit_weights(
         learns: Of shape (heads, rows): which rows each head learns from.
     """
     heads, width = prior.shape
-    rows, indices = sample.truth.shape
+    rows, slots = sample.truth.shape
     scaling = _scaling(sample)
     generator = torch.Generator().manual_seed(0)
 
@@ -185,7 +185,7 @@ def fit_weights(
         linear = prior + (moved * is_used) @ scaling
         return Weights(linear * is_used, first @ scaling, output, empty_logit if can_be_empty else torch.tensor(NEVER))
 
-    batch_rows = min(rows, max(16, BATCH_ENTRIES // indices))
+    batch_rows = min(rows, max(16, BATCH_ENTRIES // slots))
     steps = _steps(sample, has_hidden=bool(hidden))
     groups = [
         {"params": [moved, empty_logit], "lr": LINEAR_LR * (1 if hidden else 3)},
@@ -289,11 +289,11 @@ def _counted(scores: Scores, of_nodes: Tensor) -> Tensor:
     return mask if scores.is_candidate is None else mask & scores.is_candidate
 
 
-def _sample(head: SharedHead, piece: _Piece, indices: int, generator: torch.Generator) -> Sample:
+def _sample(head: SharedHead, piece: _Piece, slots: int, generator: torch.Generator) -> Sample:
     scores, truth, unknown, is_marked, *of_rows = piece
     is_terminal = _counted(scores, head.nodes.is_terminal) & ~is_marked
     own = scores.values.masked_fill(~is_terminal[:, None], -torch.inf)
-    each = max(1, min(indices // own.shape[1], own.shape[2]))
+    each = max(1, min(slots // own.shape[1], own.shape[2]))
 
     is_best = torch.zeros_like(truth).scatter_(1, own.topk(each).indices.flatten(1), True)
     is_best |= unknown & torch.zeros_like(truth).scatter_(
@@ -302,7 +302,7 @@ def _sample(head: SharedHead, piece: _Piece, indices: int, generator: torch.Gene
     is_certain = is_terminal & (truth | is_best)
 
     keys = is_terminal * (1 + torch.rand(truth.shape, generator=generator) + is_certain + truth)
-    keys, picks = F.pad(keys, (0, max(0, indices - keys.shape[1]))).topk(indices)
+    keys, picks = F.pad(keys, (0, max(0, slots - keys.shape[1]))).topk(slots)
     picks = picks.clamp(max=truth.shape[1] - 1)
 
     is_drawn = (keys > 0) & ~is_certain.gather(1, picks)
