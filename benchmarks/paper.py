@@ -16,10 +16,10 @@ import hirom_torch as hr
 from hirom_torch.backbones import ImageEncoder
 from hirom_torch.data.targets import encode_targets, hierarchy_of
 from hirom_torch.diagnostics import curves, plots
-from hirom_torch.diagnostics.reports import figures
 from hirom_torch.inputs import ImagePreprocessor, TablePreprocessor
 from hirom_torch.inputs.encoding import encode_once
 from hirom_torch.metrics.functions import count_outcomes
+from hirom_torch.pages import figures
 
 from .common import RUNS, kept, print_table
 from .sets import PUBLISHED, files_of, paper_labels

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 from torch import Tensor
 
-from .diagnostics.reports.figures import BLUE, GREY, ORANGE, RED, new_figure
 from .hierarchy import Hierarchy
 from .model import HierarchicalClassifier
+from .pages.figures import BLUE, GREY, ORANGE, RED, new_figure
 
 FAMILIES = {"even": "02468", "odd": "13579", "prime": "2357", "square": "0149"}
 NOISE = 5  # in grey levels out of 16, so that the model has something to be unsure about

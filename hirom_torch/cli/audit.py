@@ -8,10 +8,10 @@ from ..data.images import thumbnails
 from ..data.options import as_list
 from ..data.rows import Rows
 from ..data.writers import SUFFIXES, check_output, write_records
-from ..diagnostics.reports.page import Page, Picture
 from ..fitting.arguments import trainer_run
 from ..fitting.auditing import FOLDS, audit_rows
 from ..inputs import kind_of
+from ..pages.page import Page, Picture
 from ..recipe import Recipe
 from .fit import read_rows
 from .fit_options import plain_parser

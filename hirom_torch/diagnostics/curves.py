@@ -15,7 +15,7 @@ from ..hierarchy.label_text import distinct_titles
 from ..hierarchy.passes import graph_of
 from ..metrics import functions as metrics
 from ..metrics.accumulator import outcome_scores
-from .reports.figures import purity
+from ..pages.figures import purity
 
 MIN_MARGINAL = 1e-3  # down to which a model with many labels is taken to have listed them
 RELIABILITY_EDGES = [0, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.01]

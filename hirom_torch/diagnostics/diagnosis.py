@@ -20,9 +20,9 @@ from ..hierarchy.counts import count_labels
 from ..metrics import miss_costs as from_goal
 from ..metrics.functions import constant_outcomes
 from ..model import HierarchicalClassifier, require_model
+from ..pages.figures import purity_plot
+from ..pages.page import Picture
 from . import curves, mistakes, plots
-from .reports.figures import purity_plot
-from .reports.page import Picture
 
 MISS_COSTS = (0.1, 0.2, 0.5, 1, 2, 3, 5, 10, 20, 50, 100)
 SAMPLED_ENTRIES = 1 << 25  # goals use every row; the tables use a random sample of this many cells

@@ -18,7 +18,7 @@ from ..familiarity import UNFAMILIAR
 from ..hierarchy.counts import most_specific
 from ..hierarchy.label_text import distinct_titles
 from ..inputs import kind_of
-from .reports.page import Picture
+from ..pages.page import Picture
 
 LISTED = 10
 FEWEST_BRANCHES = 5

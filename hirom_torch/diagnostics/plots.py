@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from ..hierarchy import PATH_SEPARATOR, Hierarchy
-from .reports.figures import BLUE, GREEN, GREY, ORANGE, RED, new_figure, shortened
+from ..pages.figures import BLUE, GREEN, GREY, ORANGE, RED, new_figure, shortened
 
 RULE_STYLES: dict[str, dict[str, Any]] = {  # a plot shows the model's own, and the first of the others
     "blind": {"label": "ignoring the features", "color": "0.6", "lw": 2},

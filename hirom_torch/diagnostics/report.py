@@ -5,9 +5,9 @@ import pandas as pd
 from .._util.files import PathLike
 from ..errors import decimals, three_digits
 from ..familiarity import HOW_TO_GET_IT, UNFAMILIAR
+from ..pages.page import Page, measure_glossary, percent
 from .diagnosis import DRAWN_LEAVES, Diagnosis
 from .mistakes import FEW_ROWS
-from .reports.page import Page, measure_glossary, percent
 
 
 def decision(diagnosis: Diagnosis) -> list[str]:

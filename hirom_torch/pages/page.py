@@ -13,8 +13,8 @@ import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..._util.files import PathLike, replacing
-from ...errors import decimals
+from .._util.files import PathLike, replacing
+from ..errors import decimals
 
 
 class Picture(NamedTuple):

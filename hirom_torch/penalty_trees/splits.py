@@ -6,7 +6,7 @@
 
 import numpy as np
 
-from ..._util.jit import inlined, kernel
+from .._util.jit import inlined, kernel
 
 LEFT, NOWHERE, RIGHT = -1, 0, 1
 

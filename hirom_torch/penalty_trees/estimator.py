@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
-from ...errors import InputError
-from ..reports.figures import purity
+from ..errors import InputError
+from ..pages.figures import purity
 from .growing import Grower
 from .nodes import Node
 from .plots import dendrograms

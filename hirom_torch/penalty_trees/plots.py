@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..reports.figures import BLUE, GREY, RED, class_legend, leaf_colour, new_figure, shortened
+from ..pages.figures import BLUE, GREY, RED, class_legend, leaf_colour, new_figure, shortened
 from .nodes import Node, Predictor
 from .splits import LEFT, RIGHT
 

@@ -10,9 +10,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from sklearn.base import clone
 
-from ..._util.progress import progress
-from ...errors import InputError
-from ..reports.figures import MEASURES, purity, purity_plot, share
+from .._util.progress import progress
+from ..errors import InputError
+from ..pages.figures import MEASURES, purity, purity_plot, share
 from . import plots
 from .estimator import CostSensitiveTree
 from .problems import TreeRows

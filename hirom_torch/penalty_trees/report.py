@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from ..._util.files import PathLike
-from ..reports.page import Page, measure_glossary, percent
+from .._util.files import PathLike
+from ..pages.page import Page, measure_glossary, percent
 from .sweep import PenaltySweep
 
 

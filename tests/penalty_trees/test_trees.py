@@ -9,8 +9,8 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.tree import DecisionTreeClassifier
 
 import hirom_torch as hr
-from hirom_torch.diagnostics import label_problem
-from hirom_torch.diagnostics.trees.nodes import Node, set_heights
+from hirom_torch.penalty_trees import label_problem
+from hirom_torch.penalty_trees.nodes import Node, set_heights
 
 REFERENCES = [
     f"{case}_{criterion}_{side}"

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..._util.files import PathLike
-from ...data.cells import MISSING, cell_text, find_column, require_column
-from ...data.features import conform, distinct_levels, infer_types, level_numbers
-from ...data.frames import read_frames
-from ...data.options import ReadOptions, as_list
-from ...data.rows import Rows
-from ...data.targets import encode_targets, hierarchy_of
-from ...errors import InputError, InputWarning, some
-from ...hierarchy import Hierarchy
+from .._util.files import PathLike
+from ..data.cells import MISSING, cell_text, find_column, require_column
+from ..data.features import conform, distinct_levels, infer_types, level_numbers
+from ..data.frames import read_frames
+from ..data.options import ReadOptions, as_list
+from ..data.rows import Rows
+from ..data.targets import encode_targets, hierarchy_of
+from ..errors import InputError, InputWarning, some
+from ..hierarchy import Hierarchy
 from .nodes import Predictor
 
 PRESENCE_WORDS = ("1", "true", "t", "yes", "y", "present", "presence", "positive", "pos")
