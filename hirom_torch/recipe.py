@@ -1,5 +1,6 @@
 """The options of a fit: what to fit, and how to run it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -38,11 +39,11 @@ class Recipe:
             rows choose, wherever fine_tuned is among the scorers.
         hidden: The width of each hidden layer.
         members: The number of networks in the ensemble.
-        dropout: After each hidden layer.
+        dropout: After each hidden layer; or on the features of a backbone that is pretrained, linear or your own.
         input_dropout: On the features.
         input_noise: The standard deviation of noise added to dense features, as a share of their own.
         epochs: Passes over the training rows.
-        patience: End to end, the validation checks with no record in average precision or loss before training stops.
+        patience: End to end, the validation checks with no record in `monitor` before training stops.
         lr: The peak learning rate.
         backbone_lr: The peak learning rate of a backbone that is fine-tuned.
         weight_decay: For AdamW.
@@ -51,7 +52,8 @@ class Recipe:
         calibrate: Whether to calibrate the probabilities on held-out rows.
         miss_cost: The saved model's default: a number, balanced or best_f1.
         image_size: The side in pixels that images are resized to.
-        augment: Whether images are cropped and tinted at random while fine-tuning.
+        augment: Whether images are cropped and tinted at random while fine-tuning; or a torchvision transform to
+            apply in place of that. The model resizes and normalises what it returns.
         max_tokens: How much of each text a transformer reads. Default: the encoder's own length, up to 512, or 256.
         brier_weight: The weight of the marginals' squared error, where their cross-entropy has 1.
         marginals: On a DAG, conditioning_parent, or the product over all ancestors.
@@ -68,6 +70,14 @@ class Recipe:
         width: The output width of a backbone of your own, if its last layer does not show it.
         label_costs: A table with the column label, and cost or miss_cost or both; or with true, answered and cost.
             The model keeps them.
+        mixup: Mixup's alpha, such as 0.2, for images and dense features. Every other batch of images gets CutMix.
+        label_smoothing: The share of each row's target that is spread evenly over the leaves.
+        layer_decay: Each layer of the backbone learns at this share of the rate of the layer above it.
+        backbone_options: Changes to a named backbone, such as drop_path_rate: arguments of a timm or torchvision
+            model, or entries of a Hugging Face config.
+        monitor: The validation score that stops training and picks the saved weights, such as val_hmc_loss.
+            Default: that of your ModelCheckpoint, or val_progress.
+        lr_interval: Whether your lr_scheduler advances at each step or, by default, at each epoch.
     """
 
     backbone: str | nn.Module | None = None
@@ -88,7 +98,7 @@ class Recipe:
     calibrate: bool = True
     miss_cost: float | str = "best_f1"
     image_size: int | None = None
-    augment: bool = True
+    augment: bool | Callable = True
     max_tokens: int | None = None
     brier_weight: float | None = None
     marginals: str = "conditioning_parent"
@@ -102,6 +112,12 @@ class Recipe:
     tokenizer: str | None = None
     width: int | None = None
     label_costs: str | None = None
+    mixup: float | None = None
+    label_smoothing: float | None = None
+    layer_decay: float | None = None
+    backbone_options: dict[str, Any] | None = None
+    monitor: str | None = None
+    lr_interval: str | None = None
 
     def __post_init__(self) -> None:
         if any(
@@ -110,6 +126,9 @@ class Recipe:
             raise InputError("epochs, patience, max_tokens and lora_rank must be 1 or more")
         if self.marginals not in MARGINAL_RULES:
             raise InputError(f"marginals must be {' or '.join(MARGINAL_RULES)}; found {self.marginals!r}")
+        if not (isinstance(self.augment, bool) or callable(self.augment)):
+            raise InputError(f"augment must be true, false or a torchvision transform; found {self.augment!r}")
+        check_steps(self.dropout, self.mixup, self.label_smoothing, self.layer_decay, self.lr_interval)
 
     def filled(self, **defaults: Any) -> "Recipe":
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
@@ -121,7 +140,29 @@ class Recipe:
     def as_settings(self) -> dict[str, Any]:
         values = {own.name: getattr(self, own.name) for own in fields(self)}
         del values["label_costs"]  # a path is the user's own business
-        return {name: value for name, value in values.items() if isinstance(value, str | int | float | list | tuple)}
+        if callable(self.augment):  # in words, since a model folder holds no code
+            values |= {"augment": True, "augmentation": " ".join(repr(self.augment).split())}
+        plain = str | int | float | list | tuple | dict
+        return {name: value for name, value in values.items() if isinstance(value, plain)}
+
+
+def check_steps(
+    dropout: float | None,
+    mixup: float | None,
+    label_smoothing: float | None,
+    layer_decay: float | None,
+    lr_interval: str | None,
+) -> None:
+    """The options that `hr.Task` shares with a recipe."""
+    for name, share in (("dropout", dropout), ("label_smoothing", label_smoothing)):
+        if not 0 <= (share or 0) < 1:
+            raise InputError(f"{name} must be at least 0 and under 1; found {share}")
+    if not 0 <= (mixup or 0) < float("inf"):
+        raise InputError(f"mixup must be 0 or more, such as 0.2; found {mixup}")
+    if layer_decay is not None and not 0 < layer_decay <= 1:
+        raise InputError(f"layer_decay must be above 0 and at most 1; found {layer_decay}")
+    if lr_interval not in (None, "step", "epoch"):
+        raise InputError(f"lr_interval must be step or epoch; found {lr_interval!r}")
 
 
 @dataclass(frozen=True)
