@@ -49,7 +49,8 @@ _MODULES = {
     "inference.exporting": ["export"],
     "training": ["Task"],
     "estimators": ["HiromClassifier", "PerLabelClassifier", "hmc_scorer"],
-    "diagnostics": ["CostSensitiveTree", "diagnose", "penalty_sweep"],
+    "penalty_trees": ["CostSensitiveTree", "penalty_sweep"],
+    "diagnostics": ["diagnose"],
 }
 _HOME = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOME)

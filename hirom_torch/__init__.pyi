@@ -10,9 +10,7 @@ from .decoding import cssa as cssa
 from .decoding import cssa_order as cssa_order
 from .decoding import decode as decode
 from .decoding import decode_marginals as decode_marginals
-from .diagnostics import CostSensitiveTree as CostSensitiveTree
 from .diagnostics import diagnose as diagnose
-from .diagnostics import penalty_sweep as penalty_sweep
 from .errors import InputError as InputError
 from .errors import InputWarning as InputWarning
 from .errors import TimeLimitWarning as TimeLimitWarning
@@ -48,6 +46,8 @@ from .metrics import macro_f1 as macro_f1
 from .metrics import micro_average_precision as micro_average_precision
 from .metrics import smin as smin
 from .model import HierarchicalClassifier as HierarchicalClassifier
+from .penalty_trees import CostSensitiveTree as CostSensitiveTree
+from .penalty_trees import penalty_sweep as penalty_sweep
 from .storage import load as load
 from .training import Task as Task
 
