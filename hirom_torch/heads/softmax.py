@@ -73,13 +73,17 @@ class SoftmaxHead(MarginalHead, LinearHead):
 
         slope, shift = super().fit_calibration(held_out)
         logits = torch.cat([self._possible(part.outputs) for part in held_out])
-        weights = torch.cat([part.weights for part in held_out])
+        truth = torch.cat([self._true_terminals(part.target, part.known) for part in held_out])
+
+        # Where a row may end at several terminals, nothing tells whether its first answer is right.
+        weights = torch.cat([part.weights for part in held_out]) * (truth.sum(1) == 1)
         rows = float(weights.sum())
+        if not rows:
+            return slope, shift
 
         def confidence(log_slope: float) -> float:
             return float((math.exp(log_slope) * logits).softmax(1).amax(1) @ weights) / rows
 
-        truth = torch.cat([self._true_terminals(part.target, part.known) for part in held_out])
         right = float(truth.gather(1, logits.argmax(1, keepdim=True))[:, 0].float() @ weights)
         wanted = (right + TRUSTED_ROWS * confidence(math.log(slope))) / (rows + TRUSTED_ROWS)
 

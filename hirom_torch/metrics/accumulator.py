@@ -134,6 +134,8 @@ class RankAccumulator:
 
     Attributes:
         leaves: If no row has two paths, each row's first ranked leaves, and then -1.
+        is_fine: False for a row that stops at an inner label under `unknown_below`. Nothing tells whether its first
+            label is right, so it counts only in the scores of the levels that it has.
     """
 
     def __init__(
@@ -149,6 +151,7 @@ class RankAccumulator:
         self.terminals = most_specific(target, hierarchy).sorted_indices()
         self.unknown = unknown
         self.rows = 0
+        self.is_fine = np.ones(len(unknown), bool)
         self.first = np.zeros(len(unknown), np.int64)
         self.ranks = np.full(self.terminals.nnz, np.inf)
 
@@ -167,10 +170,8 @@ class RankAccumulator:
         indices = label if columns is None else (columns.numpy()[row] == label[:, None]).argmax(1)
         ranks = _ranks_at(scores.numpy(), row, indices)
 
-        if known is not None:  # any label below the last known ones may be the true one
-            order = np.lexsort((ranks, row))
-            labelled, best = np.unique(row[order], return_index=True)
-            ranks[order[best]] = np.minimum(ranks[order[best]], best_ranks(scores, ~known).numpy()[labelled])
+        if known is not None:  # a row that lost a label to the model is known to be wrong
+            self.is_fine[rows] = ~(self.terminals[rows] @ ~self.hierarchy.leaves.numpy()) | (self.unknown[rows] > 0)
 
         first = scores.argmax(1, keepdim=True)
         self.first[rows] = (first if columns is None else columns.gather(1, first))[:, 0].numpy()
@@ -206,11 +207,13 @@ class RankAccumulator:
         found = {"accuracy": best == 1, **found, "mrr": 1 / best}
 
         means = {name: Ratio(values, np.ones(len(best))) for name, values in found.items()}
-        return means if self.leaves is None else means | self._distances(self.leaves, is_wrong=best != 1)
+        means |= {} if self.leaves is None else self._distances(self.leaves, is_wrong=best != 1)
+        return {name: Ratio(part * self.is_fine, whole * self.is_fine) for name, (part, whole) in means.items()}
 
     def scores(self) -> dict[str, Any]:
         means = {name: float(ratio.at(self.weights)) for name, ratio in self.by_row().items()}
-        return dict.fromkeys(DISTANCES) | means | {"by_level": self._by_level()}
+        own = means if self.weights @ self.is_fine else dict.fromkeys(means)
+        return dict.fromkeys(DISTANCES) | own | {"by_level": self._by_level()}
 
     def _distances(self, leaves: np.ndarray, is_wrong: np.ndarray) -> dict[str, Ratio]:
         """The height of the lowest ancestor that a label shares with the truth (Bertinetto et al., 2020)."""
@@ -255,21 +258,13 @@ def written_f1(answers: scipy.sparse.csr_array, ranks: RankAccumulator) -> Ratio
     return Ratio(2 * hits, answered.sum(1) + ranks.sizes + ranks.unknown - ranks.is_stand_in)
 
 
-def best_ranks(scores: Tensor, truth: Tensor) -> Tensor:
-    """The place of each row's best true label, from 1; infinite if it has none."""
-    values = scores.detach().numpy()
-    best = np.where(truth.numpy(), values, -np.inf).argmax(1)
-    ranks = _ranks_at(values, np.arange(len(values)), best, -np.inf)
-    return torch.from_numpy(ranks).masked_fill(~truth.gather(1, torch.from_numpy(best)[:, None])[:, 0], torch.inf)
-
-
 @kernel
-def _ranks_at(scores: np.ndarray, rows: np.ndarray, indices: np.ndarray, least: float = 0.0) -> np.ndarray:
+def _ranks_at(scores: np.ndarray, rows: np.ndarray, indices: np.ndarray) -> np.ndarray:
     ranks = np.full(len(rows), np.inf)
     for number in range(len(rows)):
         own = scores[rows[number]]
         index = indices[number]
-        if own[index] >= least:
+        if own[index] >= 0:
             ranks[number] = 1 + (own[:index] >= own[index]).sum() + (own[index:] > own[index]).sum()
 
     return ranks
