@@ -16,11 +16,11 @@ from ..released_models.write import answers, as_input
 RELEASES = Path(__file__).parents[1] / "released_models"
 MODELS = sorted(path.parent for path in RELEASES.glob("*/*/expected.json"))
 SURFACE = [item for path in RELEASES.glob("*/surface.json") for item in json.loads(path.read_text()).items()]
-PASSED_ON = {"hirom_torch.training:DataModule": "hirom_torch.inputs.reading.training_rows:read_training_rows"}
-IN_THE_CHANGELOG = {("hirom_torch.training:DataModule", "init_from"), ("hirom_torch:ReadOptions", "literal_labels")}
+IN_THE_CHANGELOG = set()  # (name, argument), for a break whose upgrade step the changelog gives
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
+@pytest.mark.filterwarnings("ignore:the rule .* looks at no costs")
 @pytest.mark.parametrize("folder", MODELS, ids=lambda path: "/".join(path.parts[-2:]))
 def test_a_released_model_gives_the_same_answers_and_survives_saving_again(folder, tmp_path):
     expected = json.loads((folder / "expected.json").read_text())
@@ -40,7 +40,7 @@ def test_every_released_name_takes_the_same_arguments():
     for name, released in SURFACE:
         if name.startswith("hirom "):
             continue
-        current = surface.arguments(pkgutil.resolve_name(PASSED_ON.get(name, name))) or []
+        current = surface.arguments(pkgutil.resolve_name(name)) or []
         by_name = {argument[0]: argument for argument in current}
 
         for place, (argument, kind, default) in enumerate(released or []):
@@ -62,7 +62,7 @@ def test_every_released_flag_is_still_there(command):
 
 
 def test_a_released_model_still_recognises_its_training_rows():
-    for release in ("f1b67ae", "0547e6e", "007e403"):
+    for release in ("f1b67ae", "0547e6e", "007e403", "c12ea56"):
         for judge in (hr.diagnose, hr.evaluate):
             with pytest.raises(hr.InputError, match="saw 60 of these 60"):
                 judge(hr.load(RELEASES / release / "table"), hr.make_rows(samples.table(60)))
