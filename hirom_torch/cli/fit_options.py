@@ -39,7 +39,7 @@ def parse(command: str, arguments: list[str]) -> Parsed:
         return parse_with_lightning(command, arguments)
 
     torch.manual_seed(config.seed_everything)
-    return Parsed(parser, config, parser.instantiate_classes(config), {})
+    return Parsed(parser, config, parser.instantiate(config), {})
 
 
 def plain_parser(command: str, **options: Any) -> Parser:

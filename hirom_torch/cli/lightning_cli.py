@@ -55,7 +55,7 @@ class TrainingCLI(LightningCLI):
         parser.add_argument("--lr_scheduler", type=LRSchedulerCallable | None, help="It takes a step each epoch.")
 
     def instantiate_classes(self) -> None:
-        self.config_init = self.parser.instantiate_classes(self.config)
+        self.config_init = self.parser.instantiate(self.config)
 
 
 def parse_with_lightning(command: str, arguments: list[str]) -> Parsed:

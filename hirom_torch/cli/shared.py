@@ -132,6 +132,6 @@ def _from_config(config: dict[str, Any]) -> nn.Module:
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--backbone", type=nn.Module)
     try:
-        return parser.instantiate_classes(parser.parse_object({"backbone": config})).backbone
+        return parser.instantiate(parser.parse_object({"backbone": config})).backbone
     except ArgumentError as error:
         raise ValueError(error) from None
