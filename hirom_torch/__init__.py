@@ -28,7 +28,9 @@ _MODULES = {
     "data.options": ["ReadOptions"],
     "inputs.reading": ["make_rows", "read_data"],
     "batch": ["Batch"],
-    "fitting": ["audit", "calibrate", "fit"],
+    "fitting.calibration": ["calibrate"],
+    "fit_sequence": ["fit"],
+    "auditing": ["audit"],
     "metrics": [
         "calibration_error",
         "fmax",

@@ -1,4 +1,5 @@
 # What `__init__.py` imports on first use, spelled out for editors and type checkers.
+from .auditing import audit as audit
 from .backbones import MLP as MLP
 from .backbones import Linear as Linear
 from .batch import Batch as Batch
@@ -19,9 +20,8 @@ from .estimators import PerLabelClassifier as PerLabelClassifier
 from .estimators import hmc_scorer as hmc_scorer
 from .evaluation import compare as compare
 from .evaluation import evaluate as evaluate
-from .fitting import audit as audit
-from .fitting import calibrate as calibrate
-from .fitting import fit as fit
+from .fit_sequence import fit as fit
+from .fitting.calibration import calibrate as calibrate
 from .functional import balanced_miss_cost as balanced_miss_cost
 from .functional import gains as gains
 from .functional import h_loss as h_loss

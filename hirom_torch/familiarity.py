@@ -18,10 +18,10 @@ from torch import Tensor
 
 from .data.rows import MAIN, Rows, Schema
 from .errors import InputWarning, some
+from .fitting.rehearsing import centres_of
 from .heads import Head
 from .inputs import kind_of
 from .inputs.hashing import BUCKETS, hash_ngrams
-from .scorers.network.rehearsing import centres_of
 from .scorers.nodes import Scores
 
 UNFAMILIAR = 0.05  # rows below it are never accepted

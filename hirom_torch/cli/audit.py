@@ -4,12 +4,12 @@ import pandas as pd
 from jsonargparse import Namespace
 
 from .._util.files import refuse_overwriting
+from ..auditing import FOLDS, audit_rows
 from ..data.images import thumbnails
 from ..data.options import as_list
 from ..data.rows import Rows
 from ..data.writers import SUFFIXES, check_output, write_records
 from ..fitting.arguments import trainer_run
-from ..fitting.auditing import FOLDS, audit_rows
 from ..inputs import kind_of
 from ..pages.page import Page, Picture
 from ..recipe import Recipe

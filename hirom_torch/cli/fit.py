@@ -15,8 +15,8 @@ from .. import storage
 from .._util.processes import is_first_process
 from .._util.progress import log
 from ..errors import InputError, three_digits
+from ..fit_sequence import fit_own_data, fit_rows
 from ..fitting.arguments import read_arguments
-from ..fitting.steps import fit_own_data, fit_rows
 from ..inputs.fit_rows import FEWEST_UNSEEN, TrainingRows
 from ..model import HierarchicalClassifier
 from ..recipe import NETWORK_OPTIONS, Recipe, Run

@@ -1,7 +1,1 @@
-"""From rows to a model: read, choose, hold out, fit, calibrate, save."""
-
-from .auditing import audit
-from .calibration import calibrate
-from .steps import fit
-
-__all__ = ["audit", "calibrate", "fit"]
+"""The steps of a fit, and the networks that it trains end to end."""

@@ -24,11 +24,11 @@ from ..inputs import BackboneChoice, CombinedPreprocessor, Preprocessor, kind_of
 from ..inputs.base import Vocabulary, report_cut
 from ..inputs.combined import FittedParts
 from ..inputs.fit_rows import TrainingRows
+from ..inputs.label_text import LabelText, Texts, texts_of
 from ..inputs.text import ON_NGRAMS
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
 from ..scorers import SCORERS
-from ..scorers.label_text import LabelText, Texts, texts_of
 from .calibration import check_default_miss_cost
 from .warm_start import WarmStart
 

@@ -29,12 +29,12 @@ from ..inputs.pretrained import PRETRAINED_OPTIONS
 from ..inputs.reading.training_rows import hierarchy_from
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
-from ..scorers.network import presets
-from ..scorers.network.presets import dense_network, sparse_network
-from ..scorers.network.rehearsing import copy_weights, refit_head, rehearsal_of, with_new_rows
 from ..scorers.regression import NAME_WEIGHT
+from . import presets
 from .calibration import calibrate_from, check_default_miss_cost, precomputed, record_scores
 from .choosing import Plan, UncalibratedModel, device_of, new_model, take_settings
+from .presets import dense_network, sparse_network
+from .rehearsing import copy_weights, refit_head, rehearsal_of, with_new_rows
 from .warm_start import WarmStart
 
 SAMPLED_ROWS = 3_000

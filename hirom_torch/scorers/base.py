@@ -18,9 +18,9 @@ from ..heads import Head
 from ..inputs import CombinedPreprocessor
 from ..inputs.combined import Parts
 from ..inputs.encoding import as_views, dense_views
+from ..inputs.label_text import LabelText
 from ..inputs.ngrams import NgramPreprocessor, unit_rows
 from ..recipe import Recipe
-from .label_text import LabelText
 from .nodes import Nodes
 from .shared_head.head import log_odds
 from .sparse_weights import Solved

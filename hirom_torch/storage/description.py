@@ -25,9 +25,8 @@ from ..hierarchy import Hierarchy
 from ..inputs import FunctionPreprocessor, describe_preprocessor, rebuild_preprocessor
 from ..inputs.pretrained import find_preparation
 from ..model import HierarchicalClassifier
-from ..scorers import SCORERS, Scorers
+from ..scorers import SCORERS, Scorers, format_2
 from ..scorers.shared_head.head import HEADS as OF_SCORERS
-from . import format_2
 from .folder import opening, read, write
 from .migrations import Description
 

@@ -10,9 +10,10 @@ import torch
 from fastapi.testclient import TestClient
 
 import hirom_torch as hr
-from hirom_torch.fitting import choosing, encoders
+from hirom_torch.fitting import choosing
 from hirom_torch.inputs.reading.training_rows import read_training_rows
 from hirom_torch.recipe import Recipe, Run
+from hirom_torch.scorers import fit as encoders
 from hirom_torch.serving import make_app
 
 from .. import samples, shop

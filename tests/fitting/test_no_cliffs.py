@@ -146,8 +146,8 @@ def test_the_final_model_expects_as_many_labels_as_new_rows_have():
     "constant, other_side",
     [
         ("fitting.choosing.MOST_WORK", 1),
-        ("fitting.on_fixed_features.ALL_NODES", (5, 5)),
-        ("fitting.on_fixed_features.HELD_ROWS", 240),
+        ("scorers.trials.ALL_NODES", (5, 5)),
+        ("scorers.trials.HELD_ROWS", 240),
         ("scorers.base.SPARE_WORK", 1),
         ("scorers.base.TrainingSet.has_few_long_rows", True),
     ],

@@ -13,7 +13,7 @@ from PIL import Image
 
 import hirom_torch as hr
 from examples import exported_input
-from hirom_torch.fitting import on_fixed_features
+from hirom_torch.scorers import trials
 
 from .. import oracles, samples
 from ..samples import hirom
@@ -107,8 +107,8 @@ def test_the_specification_covers_records_with_several_columns(tmp_path):
 
 @pytest.mark.parametrize("scorers", [["linear", "neighbours", "names", "coverage"], ["label_tree", "centroids"]])
 def test_odd_texts_get_the_same_answers(scorers, tmp_path, monkeypatch):
-    select = on_fixed_features.select_scorers
-    monkeypatch.setattr(on_fixed_features, "select_scorers", lambda *given: select(*given)._replace(kept=scorers))
+    select = trials.select_scorers
+    monkeypatch.setattr(trials, "select_scorers", lambda *given: select(*given)._replace(kept=scorers))
     model = hr.fit(samples.texts(80), scorers=scorers)
     hr.export(model, tmp_path / "m.onnx")
 

@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import hirom_torch as hr
 from hirom_torch import training
+from hirom_torch.fitting.presets import for_dense, for_sparse
 from hirom_torch.heads.objective import Objective
 from hirom_torch.heads.sigmoid import Examples, fit_platt
 from hirom_torch.hierarchy.counts import count_labels
 from hirom_torch.recipe import Recipe
-from hirom_torch.scorers.network.presets import for_dense, for_sparse
 from hirom_torch.scorers.network.sampled import SampledObjective
 
 from .. import oracles

@@ -108,7 +108,7 @@ def test_no_held_out_row_is_scored_by_what_learned_it(name, options):
 @pytest.mark.slow
 def test_all_of_them_export_together(is_large, tmp_path, monkeypatch):
     monkeypatch.setattr("hirom_torch.scorers.shared_head.selecting._is_needed", lambda *_: True)
-    monkeypatch.setattr("hirom_torch.fitting.encoders._is_better", lambda *_: True)
+    monkeypatch.setattr("hirom_torch.scorers.fit._is_better", lambda *_: True)
     names = ["label_tree", "neighbours"] if is_large else [name for name in SCORERS if name != "label_tree"]
     more = {
         "encoder": str(samples.write_transformer(tmp_path / "bert")),

@@ -209,8 +209,8 @@ def test_altered_nodes_never_reach_the_kernel(name, tree, tmp_path):
 
 @pytest.mark.parametrize("scorers", [["label_tree"], ["linear"]])
 def test_a_ranking_goes_on_past_the_candidates(scorers, monkeypatch):
-    monkeypatch.setattr("hirom_torch.fitting.on_fixed_features.ALL_NODES", (10, 10))
-    monkeypatch.setattr("hirom_torch.fitting.on_fixed_features.CANDIDATES", 10)
+    monkeypatch.setattr("hirom_torch.scorers.trials.ALL_NODES", (10, 10))
+    monkeypatch.setattr("hirom_torch.scorers.trials.CANDIDATES", 10)
     rng = np.random.default_rng(0)
     words = np.array(samples.made_up_words(rng, 150))
     labels = np.array([f"{number // 10:02} > {number:03}" for number in range(150)])

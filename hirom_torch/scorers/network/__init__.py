@@ -1,4 +1,4 @@
-"""An ensemble of small networks as a scorer, and the settings and layers that end-to-end fits share with it."""
+"""An ensemble of small networks as a scorer."""
 
 from .scorer import FineTuned, Network
 

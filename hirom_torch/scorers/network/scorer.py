@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from ..._util.devices import to_device
 from ..._util.progress import progress
 from ...backbones import MLP, Linear, SparseMLP, members_of
+from ...fitting import presets
+from ...fitting.presets import dense_network, sparse_network
+from ...fitting.rehearsing import refit_head, rehearsal_of, with_new_rows
 from ...heads import SigmoidHead, SoftmaxHead
 from ...heads.objective import parameter_groups, warm_up_and_decay
 from ...hierarchy.counts import count_labels
@@ -20,9 +23,6 @@ from ...inputs.bags import commonest
 from ...recipe import Recipe
 from ..base import LOG_ODDS_RANGE, Changes, Features, Fold, Prior, Scorer, TrainingSet, as_score
 from ..nodes import Nodes
-from . import presets
-from .presets import dense_network, sparse_network
-from .rehearsing import refit_head, rehearsal_of, with_new_rows
 from .sampled import SampledObjective
 
 SAMPLED_ROWS = 3_000

@@ -10,9 +10,9 @@ from .._util.devices import full_precision
 from ..backbones import Composite
 from ..heads import Head, LinearHead, SigmoidHead, SoftmaxHead
 from ..hierarchy import Hierarchy
-from ..scorers.label_tree import TreeHead, TreeScores
-from ..scorers.nodes import saturated
-from ..scorers.sparse_weights import SparseWeights
+from .label_tree import TreeHead, TreeScores
+from .nodes import saturated
+from .sparse_weights import SparseWeights
 
 
 class LabelScores(SparseWeights):

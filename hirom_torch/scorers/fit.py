@@ -10,16 +10,16 @@ import numpy as np
 from .._util.progress import log
 from ..backbones import TextEncoder, hub
 from ..errors import InputError
+from ..fitting.choosing import Plan, UncalibratedModel
+from ..fitting.end_to_end import fine_tune
 from ..inputs import BackboneChoice, CombinedPreprocessor
 from ..inputs.combined import FittedParts
 from ..inputs.fit_rows import TrainingRows
 from ..inputs.text import transformer_for
 from ..recipe import Run
-from ..scorers import SCORERS
-from ..scorers.shared_head.selecting import CHANCE_GAIN
-from .choosing import Plan, UncalibratedModel
-from .end_to_end import fine_tune
-from .on_fixed_features import Trial, finished, first_trial, further_trial
+from . import SCORERS
+from .shared_head.selecting import CHANCE_GAIN
+from .trials import Trial, finished, first_trial, further_trial
 
 SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 ITS_FILES = ("modules.json", "tokenizer.json", "1_Pooling/config.json", "model.safetensors")

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...heads import HEADS, Head, LinearHead
+from ..heads import HEADS, Head, LinearHead
 
 REHEARSED_ROWS = 1_500
 ITERATIONS = 30

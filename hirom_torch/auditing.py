@@ -11,19 +11,19 @@ import numpy as np
 import pandas as pd
 import torch
 
-from .._util.progress import log, progress
-from ..data.copies import hold_out
-from ..data.rows import Rows, excerpts
-from ..errors import InputError, InputWarning
-from ..evaluation.scoring import PredictedRows
-from ..hierarchy import Hierarchy
-from ..hierarchy.counts import most_specific
-from ..inputs.fit_rows import TrainingRows
-from ..model import HierarchicalClassifier
-from ..recipe import Recipe, Run
-from .arguments import read_arguments, trainer_run
-from .choosing import choose, fit_inputs
-from .steps import fit_rows
+from ._util.progress import log, progress
+from .data.copies import hold_out
+from .data.rows import Rows, excerpts
+from .errors import InputError, InputWarning
+from .evaluation.scoring import PredictedRows
+from .fit_sequence import fit_rows
+from .fitting.arguments import read_arguments, trainer_run
+from .fitting.choosing import choose, fit_inputs
+from .hierarchy import Hierarchy
+from .hierarchy.counts import most_specific
+from .inputs.fit_rows import TrainingRows
+from .model import HierarchicalClassifier
+from .recipe import Recipe, Run
 
 FOLDS = 5
 

@@ -8,8 +8,8 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from ...backbones import MLP, SparseMLP, is_from_transformers
-from ...recipe import Recipe
+from ..backbones import MLP, SparseMLP, is_from_transformers
+from ..recipe import Recipe
 
 MOST_MEMBERS = 10
 MANY_ROWS = 20_000  # with more, batches are larger and sparse features get one network

@@ -9,20 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._util.files import PathLike
-from .._util.processes import is_first_process
-from .._util.progress import log
-from ..data.label_tables import read_label_costs
-from ..data.provenance import Provenance
-from ..errors import InputError, some
-from ..familiarity import shared_words
-from ..given_scores import from_scores
-from ..inputs.fit_rows import TrainingRows
-from ..model import HierarchicalClassifier
-from ..recipe import Recipe, Run
-from ..storage.folder import locked_for_fit, remove_checkpoints
-from .arguments import is_own_data, read_arguments, read_own_data, trainer_run
-from .calibration import (
+from ._util.files import PathLike
+from ._util.processes import is_first_process
+from ._util.progress import log
+from .data.label_tables import read_label_costs
+from .data.provenance import Provenance
+from .errors import InputError, some
+from .familiarity import shared_words
+from .fitting.arguments import is_own_data, read_arguments, read_own_data, trainer_run
+from .fitting.calibration import (
     calibrate_from,
     calibrate_on,
     check_default_miss_cost,
@@ -30,11 +25,16 @@ from .calibration import (
     record_scores,
     split_by_twins,
 )
-from .choosing import Plan, UncalibratedModel, choose, fit_inputs, take_settings, without_stray_paths
-from .encoders import fit_scorers
-from .end_to_end import fit_on_loaders, train_end_to_end
-from .updating import update_scorers
-from .warm_start import WarmStart
+from .fitting.choosing import Plan, UncalibratedModel, choose, fit_inputs, take_settings, without_stray_paths
+from .fitting.end_to_end import fit_on_loaders, train_end_to_end
+from .fitting.warm_start import WarmStart
+from .given_scores import from_scores
+from .inputs.fit_rows import TrainingRows
+from .model import HierarchicalClassifier
+from .recipe import Recipe, Run
+from .scorers.fit import fit_scorers
+from .scorers.update import update_scorers
+from .storage.folder import locked_for_fit, remove_checkpoints
 
 
 def fit(

@@ -7,15 +7,15 @@ import numpy as np
 import pandas as pd
 import torch
 
+from ..fitting.choosing import Plan, UncalibratedModel
+from ..fitting.warm_start import WarmStart
 from ..inputs import WordPreprocessor
 from ..inputs.combined import FittedParts
 from ..inputs.fit_rows import TrainingRows
-from ..scorers import Scorers
-from ..scorers.base import Changes
-from ..scorers.nodes import Nodes
-from .choosing import Plan, UncalibratedModel
-from .on_fixed_features import HELD_ROWS, held_out_batches, scorer_model, training_set, validation_fold
-from .warm_start import WarmStart
+from . import Scorers
+from .base import Changes
+from .nodes import Nodes
+from .trials import HELD_ROWS, held_out_batches, scorer_model, training_set, validation_fold
 
 
 def update_scorers(rows: TrainingRows, plan: Plan, fitted: FittedParts, warm_start: WarmStart) -> UncalibratedModel:

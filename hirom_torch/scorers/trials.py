@@ -14,20 +14,20 @@ from ..batch import Batch, Precomputed
 from ..data.copies import half_dissolved, hold_out, join_bursts
 from ..data.rows import relative_weights
 from ..errors import InputError, some
+from ..fitting.choosing import Plan, UncalibratedModel, new_model
 from ..hierarchy.counts import LabelCounts, count_labels
 from ..inputs import CombinedPreprocessor, WordPreprocessor, kind_of
 from ..inputs.combined import FittedParts, Parts
 from ..inputs.encoding import dense_views, prepare_views
 from ..inputs.fit_rows import TrainingRows
 from ..model import HierarchicalClassifier
-from ..scorers import SCORERS, Scorer, Scorers, TrainingSet
-from ..scorers.base import Fold
-from ..scorers.names import are_worth_comparing
-from ..scorers.nodes import Scores
-from ..scorers.shared_head.head import ExclusiveSharedHead, SharedHead
-from ..scorers.shared_head.selecting import Selection, select_scorers
-from ..scorers.shared_head.stacking import fit_head, sample_terminals
-from .choosing import Plan, UncalibratedModel, new_model
+from . import SCORERS, Scorer, Scorers, TrainingSet
+from .base import Fold
+from .names import are_worth_comparing
+from .nodes import Scores
+from .shared_head.head import ExclusiveSharedHead, SharedHead
+from .shared_head.selecting import Selection, select_scorers
+from .shared_head.stacking import fit_head, sample_terminals
 
 FOLDS = 5
 HELD_ROWS = 4_000  # enough for the head,

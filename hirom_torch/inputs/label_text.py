@@ -17,10 +17,10 @@ from ..data.rows import object_array
 from ..errors import require
 from ..hierarchy import Hierarchy
 from ..hierarchy.label_text import label_names
-from ..inputs import CombinedPreprocessor, NgramPreprocessor, WordPreprocessor
-from ..inputs.base import Preprocessor
-from ..inputs.encoding import encode_once
-from ..inputs.ngrams import unit_rows
+from . import CombinedPreprocessor, NgramPreprocessor, WordPreprocessor
+from .base import Preprocessor
+from .encoding import encode_once
+from .ngrams import unit_rows
 
 DESCRIPTION_CHARACTERS = 300  # the start says what a label is; the rest is often what it is not
 PRIOR_TEXTS = 10  # so that the mean of a few names does not take their meaning with it
