@@ -16,13 +16,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._util.centres import centres_of
 from .data.rows import MAIN, Rows, Schema
 from .errors import InputWarning, some
-from .fitting.rehearsing import centres_of
-from .heads import Head
 from .inputs import kind_of
 from .inputs.hashing import BUCKETS, hash_ngrams
-from .scorers.nodes import Scores
+from .model import HierarchicalClassifier
 
 UNFAMILIAR = 0.05  # rows below it are never accepted
 HOW_TO_GET_IT = "To get it, fit the model again with this release, on at least a few dozen rows."
@@ -66,9 +65,9 @@ class Familiarity:
     scaling: np.ndarray = _empty(2, 0)
     reference: np.ndarray = _empty(0)
 
-    def __call__(self, head: Head, features: Any, inputs: Any) -> np.ndarray:
+    def __call__(self, model: HierarchicalClassifier, features: Any, inputs: Any) -> np.ndarray:
         """From 0 to 1, for a batch's backbone output and its inputs as a reader returns them."""
-        sums = self.sums(self.signals(head, features, inputs), inputs)
+        sums = self.sums(self.signals(model, features, inputs), inputs)
         return self.reference.searchsorted(sums + 1e-4, side="right") / len(self.reference)
 
     def including(self, rows: Rows, new_words: np.ndarray, points: Tensor | None) -> "Familiarity":
@@ -82,11 +81,13 @@ class Familiarity:
             centres = np.concatenate([centres.reshape(-1, new.shape[1]), new.numpy()])
         return replace(self, centres=centres)
 
-    def signals(self, head: Head, features: Any, inputs: Any, known_words: np.ndarray | None = None) -> np.ndarray:
+    def signals(
+        self, model: HierarchicalClassifier, features: Any, inputs: Any, known_words: np.ndarray | None = None
+    ) -> np.ndarray:
         """Of shape (rows, signals). Higher is more familiar."""
-        found = [own.float().cpu().numpy() for own in _best_scores(head, features, self.sources)]
-        if len(self.centres):
-            points: Any = features.points if isinstance(features, Scores) else features
+        best_scores, points = model.familiarity_signals(features, self.sources)
+        found = [own.float().cpu().numpy() for own in best_scores]
+        if len(self.centres) and points is not None:
             distances = torch.cdist(self._placed(points), torch.from_numpy(self.centres))
             found.append(-(distances.amin(1) + 0.05).log().numpy())
         if len(self.words):
@@ -149,16 +150,6 @@ def _known_share(inputs: Any, is_known: np.ndarray) -> np.ndarray:
 
     count = inputs.shape[0]
     return np.bincount(rows, is_known[words], count) / np.bincount(rows, minlength=count).clip(min=1)
-
-
-def _best_scores(head: Any, features: Any, sources: list[int]) -> list[Tensor]:
-    if isinstance(features, Scores):
-        is_terminal = features.at_nodes(head.nodes.is_terminal)
-        is_terminal = is_terminal if features.is_candidate is None else is_terminal & features.is_candidate
-        return [(features.values[:, source] * is_terminal).amax(1) for source in sources]
-
-    # A held-out row has only one member of an ensemble to judge it, whose outputs are not like those of them all.
-    return [head(features).detach().amax(1)] if head.members == 1 else []
 
 
 def _widened(ranges: dict[str, list[float]], rows: Rows) -> dict[str, list[float]]:

@@ -148,7 +148,7 @@ def _calibrate(learned: UncalibratedModel, rows: TrainingRows, plan: Plan, warm_
     record_scores(model, rows.target, plan.recipe, scored, with_twin)
 
     if alone:
-        model.familiarity = fit_familiarity(model, alone, learned.points, learned.point_rows, rows)
+        model.familiarity = fit_familiarity(model, alone, learned.points, learned.point_rows, rows, learned.familiarity)
     elif earlier and (familiarity := earlier.model.familiarity):
         points = learned.points if len(familiarity.centres) else None
         model.familiarity = familiarity.including(rows.train, shared_words(rows.train, rows.groups)[0], points)

@@ -3,12 +3,12 @@
 Saving, files and raw inputs are built on top of it, so the methods that offer them import them when they are called.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from os import PathLike
 from types import MappingProxyType
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -16,16 +16,25 @@ from torch import Tensor, nn
 from . import backbones
 from ._util.checks import check_probabilities, checks_on_host_only
 from ._util.devices import full_precision, map_tensors, to_device
-from .batch import Precomputed, both_known, check_known, check_weights
+from .batch import Batch, Precomputed, both_known, check_known, check_weights
 from .costs import ConfusionCosts, PerLabel, check_miss_cost, checked_confusion_costs, per_label, warn_of_idle_costs
 from .decoding import decode, default_rule
-from .decoding.predictions import Labels
-from .decoding.rules import RuleOptions
+from .decoding.predictions import Branches, Labels, Predictions
+from .decoding.rules import RuleOptions, check_rule_name
 from .errors import InputError
 from .heads import Head, HeadChoice, make_head
 from .hierarchy import Hierarchy
 from .hierarchy.passes import graph_of
 from .training_tools import TrainableModule
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from .data.provenance import Provenance
+    from .data.rows import Schema
+    from .decoding.acceptance import Acceptance
+    from .familiarity import Familiarity
+    from .inputs import Preprocessor
 
 
 class HierarchicalClassifier(TrainableModule):
@@ -69,6 +78,8 @@ class HierarchicalClassifier(TrainableModule):
     shift: Tensor
     excess: Tensor
     label_counts: Tensor
+    has_candidates = False  # whether `predictions` can leave out the labels that cannot matter to a row
+    relearns_held_out_rows = False  # whether its fit went on to learn from the rows that it had held out
     _has_checked_on_device = False
 
     def __init__(
@@ -78,7 +89,7 @@ class HierarchicalClassifier(TrainableModule):
         width: int | None = None,
         *,
         miss_cost: float = 1.0,
-        preprocessor: Any = None,
+        preprocessor: "Preprocessor | None" = None,
         unknown_below: bool = False,
         head: HeadChoice | None = None,
         exclusive: bool = False,
@@ -91,9 +102,8 @@ class HierarchicalClassifier(TrainableModule):
         self.width = int(width or backbones.output_width(backbone))
         self.unknown_below = bool(unknown_below)
 
-        # Released state dicts have the head's weights under this name.
         head = ("softmax" if exclusive else "sigmoid") if head is None else head
-        self.heads = make_head(head, hierarchy, self.width, int(members or backbones.members_of(backbone)))
+        self.head: Head = make_head(head, hierarchy, self.width, int(members or backbones.members_of(backbone)))
         self.hierarchy = self.head.hierarchy
         if exclusive and not self.exclusive:
             raise InputError(f"exclusive needs a head that gives each row one path; found {type(self.head).__name__}")
@@ -114,10 +124,10 @@ class HierarchicalClassifier(TrainableModule):
 
             self.preprocessor = FunctionPreprocessor(prepare)
 
-        self.schema: Any = None
-        self.acceptance: Any = None
-        self.familiarity: Any = None
-        self.rehearsal: Any = None  # centres of the training rows' features, for updates
+        self.schema: Schema | None = None
+        self.acceptance: Acceptance | None = None
+        self.familiarity: Familiarity | None = None
+        self.rehearsal: np.ndarray | None = None  # centres of the training rows' features, for updates
         self.settings: dict[str, Any] = {}
 
     def forward(
@@ -248,6 +258,54 @@ class HierarchicalClassifier(TrainableModule):
         features = backbones.bare_features(self.backbone, x) if is_bare else self.backbone(x)
         return self.head.checked_features(features)
 
+    # Every answer and every score comes from `predictions`. A model of scorers overrides these five methods.
+
+    def prediction_features(self, x: Any) -> Any:
+        """What reaches the head, for calibration and familiarity."""
+        if isinstance(x, Precomputed) or not self._has_own_forward:
+            return self.features(x)
+
+        reached: list[Any] = []  # a subclass may change the input on its way
+        with self.head.register_forward_pre_hook(lambda _, arguments: reached.append(arguments[0])):
+            self(x)
+        return reached[0] if reached else self.features(x)
+
+    def predictions(
+        self, x: Any, features: Any = None, fold: Tensor | None = None, k: int = 0, branches: Branches | None = None
+    ) -> Predictions:
+        """A batch's probabilities, which are those of `forward`.
+
+        Args:
+            x: What the backbone takes.
+            features: Its `prediction_features`, if they are at hand.
+            fold: For each row, the member that did not learn from it, and alone predicts it.
+            k: How many ranked labels are needed.
+            branches: Those that the answers will be limited to.
+        """
+        features = x.features if isinstance(x, Precomputed) else None if self._has_own_forward else features
+        if features is None and fold is None:
+            return Predictions(self.hierarchy, probs=self(to_device(x, self.device)))
+
+        x = x if features is None else Precomputed(features.to(self.device))
+        outputs = self.outputs(x, to_device(fold, self.device))
+        return Predictions(self.hierarchy, probs=self.head.probs(self.calibrated(outputs)))
+
+    def entries_a_row(self, k: int, needs_all: bool) -> int:
+        """About how many labels a row's `predictions` score, which bounds the size of a batch."""
+        return len(self.hierarchy)
+
+    def familiarity_signals(self, features: Any, sources: Sequence[int]) -> tuple[list[Tensor], Tensor | None]:
+        """The best raw scores of each row, and its place among the training rows."""
+        # A held-out row has only one member of an ensemble to judge it, whose outputs are not like those of them all.
+        return [self.head(features).detach().amax(1)] if self.head.members == 1 else [], features
+
+    def finish_calibration(self, held_out: list[Batch]) -> None:
+        """A last correction on the `Precomputed` held-out rows, once `slope` and `shift` are fitted."""
+
+    @property
+    def _has_own_forward(self) -> bool:
+        return type(self).forward is not HierarchicalClassifier.forward
+
     def calibrated(self, logits: Tensor) -> Tensor:
         return torch.addcmul(self.shift, logits, self.slope)
 
@@ -262,8 +320,12 @@ class HierarchicalClassifier(TrainableModule):
         return both_known(graph_of(self.hierarchy, target.device).known(target) if self.unknown_below else None, mask)
 
     @property
-    def head(self) -> Head:
-        return self.heads
+    def rule(self) -> str:
+        return self._rule
+
+    @rule.setter
+    def rule(self, name: str) -> None:
+        self._rule = check_rule_name(name)
 
     @property
     def exclusive(self) -> bool:
@@ -449,7 +511,7 @@ class HierarchicalClassifier(TrainableModule):
         save(self, folder)
 
     @cached_property
-    def provenance(self) -> Any:
+    def provenance(self) -> "Provenance":
         """Which rows it was fitted on."""
         from .data.provenance import Provenance
 

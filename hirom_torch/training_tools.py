@@ -1,6 +1,7 @@
 """What PyTorch's own training tools, and those of transformers, expect of a model."""
 
 import hashlib
+import re
 from functools import cached_property
 from typing import Any
 
@@ -93,7 +94,14 @@ class TrainableModule(Fixed):
                 "these weights are for other labels, or for the same labels in another order. Build the model on "
                 f"the hierarchy that they were trained with, or if labels were only renamed, drop {LABEL_ORDER!r}"
             )
+        for name in [name for name in state if name.startswith(prefix)]:
+            state[prefix + current_name(name.removeprefix(prefix))] = state.pop(name)
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def current_name(weight: str) -> str:
+    """Releases up to 0.4 saved the head's weights under `heads`."""
+    return re.sub(r"^heads\.", "head.", weight)
 
 
 def _digest(hierarchy: Hierarchy) -> Tensor:

@@ -24,7 +24,6 @@ from ..inputs.reading import read_data
 from ..inputs.reading.training_rows import reading_options, sources_of
 from ..model import HierarchicalClassifier
 from ..recipe import Run
-from ..scorers import Scorers
 from ..storage import load
 from .evaluate import scores_by_options
 from .fit import checkpoint_of, read_rows
@@ -97,7 +96,7 @@ def _validation_scores(model: HierarchicalClassifier, parsed: Parsed) -> dict[st
     if rows.val:
         return scores_by_options(model, without_seen(model, rows.val, counts_calibration=False)[0], options)
 
-    if not isinstance(model.backbone, Scorers):
+    if not model.relearns_held_out_rows:
         seed = rows.seed if model.provenance.seed is None else model.provenance.seed
         _, held, folds = divide(replace(rows, seed=seed).grouped(model.preprocessor), model.head.members)
         size = Predictor(model, needs_all=True).batch_size

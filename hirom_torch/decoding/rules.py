@@ -40,6 +40,12 @@ RULES = (
 )
 
 
+def check_rule_name(rule: str) -> str:
+    if rule not in RULES:
+        raise InputError(f"rule must be one of {', '.join(RULES)}; found {rule!r}")
+    return rule
+
+
 def default_rule(hierarchy: Hierarchy) -> str:
     """What a model with this hierarchy decodes by, unless told otherwise."""
     return "one_path" if hierarchy.is_exclusive else "hirom"
@@ -96,8 +102,7 @@ def decode(
     >>> h.names_of(hr.decode(probs, h)), h.names_of(hr.decode(probs, h, miss_cost=3))
     ([['animal', 'animal > dog']], [['animal', 'animal > dog', 'animal > cat']])
     """
-    if rule not in RULES:
-        raise InputError(f"rule must be one of {', '.join(RULES)}; found {rule!r}")
+    check_rule_name(rule)
     probs = check_floats(probs, "probs", len(hierarchy))
     miss_cost = check_miss_cost(miss_cost, hierarchy)
 

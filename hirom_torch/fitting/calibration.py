@@ -28,12 +28,9 @@ from ..metrics.curves import precision_curve
 from ..metrics.miss_costs import best_f1_miss_cost
 from ..model import HierarchicalClassifier, require_model
 from ..recipe import Recipe
-from ..scorers import Scorers
-from ..scorers.shared_head.head import SharedHead
 from .ensembles import calibrate_for_the_mean
 
 MOST_ENTRIES = 1 << 26  # past this, a random sample of the rows is used
-INNER_SHIFT = 0.15
 NAMED_MISS_COSTS = ("balanced", "best_f1")
 WHOLE_PATH_MISS_COST = 1_000.0
 RECORDED = ("rows", "precision_at_1", "confidence", "micro_ap", "micro_f1", "hmc_loss", "exact_match")
@@ -102,7 +99,6 @@ def check_default_miss_cost(miss_cost: float | str, hierarchy: Hierarchy) -> Non
 
 def precomputed(model: HierarchicalClassifier, batches: Iterable[Batch]) -> list[Batch]:
     """With the backbone's output in place of their inputs, so that the backbone runs once. Targets are CSR arrays."""
-    predictor = Predictor(model, 1.0, "hirom")
     rng = np.random.default_rng(0)
     kept: list[Batch] = []
     share = 1.0
@@ -111,7 +107,7 @@ def precomputed(model: HierarchicalClassifier, batches: Iterable[Batch]) -> list
 
     for batch in progress("Calibrating", batches):
         with evaluating(model):
-            features = predictor.features(batch.inputs)
+            features = model.prediction_features(batch.inputs)
         values = features if isinstance(features, Tensor) else features.values
         check_row_counts(len(values), batch)
 
@@ -141,8 +137,8 @@ def calibrate_on(model: HierarchicalClassifier, batches: list[Batch], corrects: 
             calibrate_for_the_mean(model, batches, held_out)
 
     del held_out
-    if corrects and isinstance(model.head, SharedHead) and not model.exclusive and model.hierarchy.depth > 1:
-        _shift_inner_labels(model, model.head, batches)
+    if corrects:
+        model.finish_calibration(batches)
 
     scored = PredictedRows(model, batches)
     if corrects and not model.hierarchy.has_exact_chain_rule:
@@ -220,24 +216,6 @@ def _held_out(model: HierarchicalClassifier, batch: Batch, weights: Tensor) -> A
     return held_out
 
 
-def _shift_inner_labels(model: HierarchicalClassifier, head: SharedHead, batches: list[Batch]) -> None:
-    """So that the marginals add up to the true labels. Calibrating the terminals, and each parent's cap, lose some."""
-    is_inner = ~head.nodes.is_terminal[:-1].to(model.device)
-
-    def shortfall() -> float:
-        scored = PredictedRows(model, batches)
-        gaps = torch.cat(
-            [((target & (marginals > 0)).float() - marginals).sum(1) for marginals, target in scored.marginals]
-        )
-        return float(np.average(gaps, weights=scored.weights))
-
-    # It is nearly linear in so small a shift.
-    before = shortfall()
-    model.shift += INNER_SHIFT * is_inner
-    share = before / max(before - shortfall(), 1e-6)
-    model.shift += (float(np.clip(share, -2, 2)) - 1) * INNER_SHIFT * is_inner
-
-
 def _excess(scored: PredictedRows) -> Tensor:
     """No calibration can lift a label above the product of its parents, so the shortfall is kept for `risk`."""
     return torch.stack([target.sum(0) - marginals.sum(0) for marginals, target in scored.marginals]).sum(0) / len(
@@ -262,19 +240,16 @@ def fit_familiarity(
     points: torch.Tensor | None,
     point_rows: Any,
     rows: TrainingRows,
+    blank: Familiarity,
 ) -> Familiarity | None:
     """No held-out row may count towards what it is compared with. So without validation rows, the centres come from
     half the groups and the reference from the other half, and a known word needs one group more."""
-    backbone = model.backbone
-    sources = backbone.familiar_sources if isinstance(backbone, Scorers) else []
-    is_angular = not isinstance(backbone, Scorers) or backbone.encoder is not None
-
     is_halved = points is not None and not rows.val
     is_reference = np.unique(rows.groups, return_inverse=True)[1] % 2 == 1
     if points is not None and is_halved:
         points = points[~is_reference[point_rows]]
     words, groups_with = shared_words(rows.train, rows.groups)
-    familiarity = Familiarity(sources, is_angular, {}).including(rows.train, words, points)
+    familiarity = blank.including(rows.train, words, points)
     known_words = as_table(words[groups_with > FEWEST_GROUPS]) if len(words) and not rows.val else None
 
     source = rows.val or rows.train
@@ -282,7 +257,7 @@ def fit_familiarity(
     signals = np.concatenate(
         [
             familiarity.signals(
-                model.head, batch.inputs.features, take(source.inputs, batch.inputs.row.numpy()), known_words
+                model, batch.inputs.features, take(source.inputs, batch.inputs.row.numpy()), known_words
             )
             for batch in held_out
         ]
@@ -307,7 +282,7 @@ def familiarity_among(model: HierarchicalClassifier, held_out: list[Batch]) -> F
     known, others = points[order[::2]], points[order[1::2]]
 
     familiarity = Familiarity([], is_angular=True, ranges={}).with_centres(known)
-    signals = np.concatenate([familiarity.signals(model.head, part, part) for part in others.split(256)])
+    signals = np.concatenate([familiarity.signals(model, part, part) for part in others.split(256)])
     return _with_reference(familiarity, signals, others)
 
 

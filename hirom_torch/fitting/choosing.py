@@ -15,6 +15,7 @@ from ..batch import Batch
 from ..costs import per_label
 from ..data.label_tables import LabelCosts, read_label_costs
 from ..errors import InputError, some, suggest
+from ..familiarity import Familiarity
 from ..functional import balance
 from ..heads import head_class
 from ..hierarchy import Hierarchy
@@ -229,8 +230,6 @@ def _check_recipe(recipe: Recipe, rows: TrainingRows, is_text: bool) -> None:
     for name in recipe.scorers or ():
         if name not in SCORERS:
             raise InputError(f"there is no scorer {name!r} in hirom_torch.scorers.SCORERS{suggest(name, SCORERS)}")
-    if recipe.head == "tree":
-        raise InputError("the label tree is no head: leave head out, and give --model.backbone tree")
 
     if isinstance(recipe.backbone, str) and recipe.backbone in SCORERS_OF_BACKBONE:
         if rows.stream:
@@ -346,6 +345,7 @@ class UncalibratedModel(NamedTuple):
         held_out: `Precomputed` batches of the validation rows, or else of training rows that it did not learn from.
         points: The dense features of some training rows, if it has any, and `point_rows` their numbers.
         has_twin: The training rows that were held out while a near copy was learned, if any were.
+        familiarity: One without rows, which says what signals the model has.
     """
 
     model: HierarchicalClassifier
@@ -353,13 +353,20 @@ class UncalibratedModel(NamedTuple):
     points: torch.Tensor | None
     point_rows: Any = slice(None)
     has_twin: np.ndarray | None = None
+    familiarity: Familiarity = Familiarity([], is_angular=True, ranges={})
 
 
 def new_model(
-    rows: TrainingRows, plan: Plan, backbone: nn.Module, preprocessor: Preprocessor, head: Any, counts: LabelCounts
+    rows: TrainingRows,
+    plan: Plan,
+    backbone: nn.Module,
+    preprocessor: Preprocessor,
+    head: Any,
+    counts: LabelCounts,
+    kind: type[HierarchicalClassifier] = HierarchicalClassifier,
 ) -> HierarchicalClassifier:
     """`counts` are those of the rows that it learns from."""
-    model = HierarchicalClassifier(
+    model = kind(
         backbone,
         plan.hierarchy,
         plan.recipe.width,

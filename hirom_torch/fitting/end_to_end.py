@@ -25,11 +25,11 @@ from ..inputs import CombinedPreprocessor, Preprocessor, TablePreprocessor
 from ..inputs.combined import FittedParts
 from ..inputs.encoding import dense_views, encode_once, prepare_views
 from ..inputs.fit_rows import TrainingRows, divide
+from ..inputs.label_text import NAME_WEIGHT
 from ..inputs.pretrained import PRETRAINED_OPTIONS
 from ..inputs.reading.training_rows import hierarchy_from
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
-from ..scorers.regression import NAME_WEIGHT
 from . import presets
 from .calibration import calibrate_from, check_default_miss_cost, precomputed, record_scores
 from .choosing import Plan, UncalibratedModel, device_of, new_model, take_settings

@@ -9,17 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._util.centres import centres_of
 from ..heads import HEADS, Head, LinearHead
 
 REHEARSED_ROWS = 1_500
 ITERATIONS = 30
 PULL = 1.0  # towards the earlier weights, for features of length 1
-MOST_CENTRES = 800
-MOST_ENTRIES = 1 << 20
-MOST_POINTS = 8_000
-ROWS_EACH = 5
-FEWEST_ROWS = 3
-ROUNDS = 4
 
 
 def rehearsal_of(features: Tensor, rows: int) -> np.ndarray:
@@ -94,19 +89,3 @@ def _rehearsed(rehearsal: Tensor) -> tuple[Tensor, Tensor]:
     one, other = (centres[torch.randperm(len(centres), generator=generator)] for _ in range(2))
     moved = centres + 0.25 * (one - other) * (torch.arange(len(centres)) >= len(rehearsal))[:, None]
     return moved, rehearsal[:, -1].repeat(repeats) / repeats
-
-
-def centres_of(points: Tensor) -> tuple[Tensor, Tensor]:
-    """By k-means, with the number of rows that each stands for."""
-    share = min(1, MOST_POINTS / max(len(points), 1))
-    points = points[torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:MOST_POINTS]].float()
-    centres = points[: max(1, min(len(points) // ROWS_EACH, MOST_CENTRES, MOST_ENTRIES // points.shape[1]))]
-    sizes = torch.zeros(len(centres))
-
-    for _ in range(ROUNDS if len(points) >= FEWEST_ROWS else 0):
-        nearest = torch.cdist(points, centres).argmin(1)
-        sizes = torch.bincount(nearest, minlength=len(centres)).float()
-        centres = torch.zeros_like(centres).index_add_(0, nearest, points) / sizes.clamp(min=1)[:, None]
-
-    is_kept = sizes >= FEWEST_ROWS
-    return centres[is_kept], sizes[is_kept] / share

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from .._util import limits
 from .._util.checks import check_count
-from .._util.devices import evaluating, full_precision, to_device
-from ..batch import Precomputed
+from .._util.devices import evaluating, to_device
 from ..costs import PerLabel
 from ..data.hugging_face import as_frame_if_table
 from ..data.rows import MAIN, Rows, take
@@ -22,12 +21,9 @@ from ..inputs.base import require_input
 from ..inputs.own import FunctionPreprocessor, Prepared, is_prepared
 from ..inputs.pretrained import find_preparation
 from ..model import HierarchicalClassifier
-from ..scorers.nodes import Scores
-from ..scorers.shared_head.head import SharedHead
 
 BATCH_ENTRIES = 1 << 21
 BATCH_CHARACTERS = 2_000_000
-USUAL_CANDIDATES = 1_000  # more than a row's candidates and their ancestors
 
 
 class Predictor:
@@ -63,10 +59,8 @@ class Predictor:
         self.decoding: dict[str, Any] = {"miss_cost": model.resolve_miss_cost(miss_cost), "rule": rule or model.rule}
         self.decoding |= options
 
-        backbone: Any = model.backbone
-        self.scorers: Any = backbone if isinstance(model.head, SharedHead) else None
         is_plain = not (self.branches or needs_all) and goes_by_threshold(model.hierarchy, **self.decoding)
-        self.has_candidates = bool(is_plain and self.scorers and self.scorers.config["candidates"])
+        self.has_candidates = is_plain and model.has_candidates
         self.batch_size = batch_size or self._usual_batch_size()
 
     def __call__(self, x: Any, fold: Tensor | None = None, inputs: Any = None) -> Predictions:
@@ -81,23 +75,13 @@ class Predictor:
         familiarity = None if inputs is None else model.familiarity
 
         with evaluating(model):
-            if self.scorers is None and fold is None and not familiarity:  # a subclass may have changed `forward`
-                found = Predictions(model.hierarchy, probs=model(to_device(x, model.device)))
-            else:
-                features = self.features(x)
-                found = self._from_scores(features, fold, x) if self.scorers else self._from_features(features, fold)
-
+            features = model.prediction_features(x) if familiarity else None
+            found = model.predictions(x, features, fold, self.k, self.branches)
+            found = found if self.has_candidates else found.dense()
             found = found.within(self.branches) if self.branches else found
             if familiarity:
-                found.familiarity = familiarity(model.head, features, inputs)
+                found.familiarity = familiarity(model, features, inputs)
         return found
-
-    def features(self, x: Any) -> Any:
-        """The backbone's output. Scorers give only that of their candidates."""
-        if self.scorers is None or isinstance(x, Precomputed):
-            return self.model.features(x)
-        with full_precision(torch.device("cpu")):
-            return self.scorers.score_candidates(x)
 
     def in_batches(self, inputs: Any, with_familiarity: bool = False) -> Iterator[Predictions]:
         """For inputs as a reader returns them."""
@@ -145,37 +129,9 @@ class Predictor:
             batches = [model(to_device(x, model.device)) for _, x in self.input_batches(inputs)]
         return torch.cat([model.slope.new_zeros(0, len(model.hierarchy)), *batches])
 
-    def _from_features(self, features: Tensor, fold: Tensor | None) -> Predictions:
-        model = self.model
-        outputs = model.outputs(Precomputed(features.to(model.device)), to_device(fold, model.device))
-        return Predictions(model.hierarchy, probs=model.head.probs(model.calibrated(outputs)))
-
-    def _from_scores(self, scores: Scores, fold: Tensor | None, x: Any) -> Predictions:
-        head: Any = self.model.head
-        found = head.predictions(scores, fold, self.model.slope, self.model.shift)
-        if scores.nodes is not None and (self.k or self.branches) and not isinstance(x, Precomputed):
-            found = self._past_candidates(found, x)
-        return found if self.has_candidates else found.dense()
-
-    def _past_candidates(self, found: Predictions, x: Any) -> Predictions:
-        """More labels may be asked for than a row has candidates, or those of a branch in which it has none."""
-        if self.branches:
-            return found.dense().with_tail(*self.scorers.likeliest(x, len(found.hierarchy)))
-
-        is_candidate = (found.specific > 0) & found.at_candidates(found.hierarchy.leaves)
-        if int(is_candidate.sum(1).min()) >= self.k:
-            return found
-
-        # Below every candidate, so that the ranking starts the same for any k.
-        probabilities, labels = self.scorers.likeliest(x, self.k)
-        least = found.specific.masked_fill(~is_candidate, 1).amin(1, keepdim=True)
-        return found.with_tail(probabilities * least, labels)
-
     def _usual_batch_size(self) -> int:
-        model = self.model
-        most = model.preprocessor.batch_size if model.preprocessor else 256
-        is_sparse = self.has_candidates and not self.scorers.scores_every_label
-        return max(1, min(most, BATCH_ENTRIES // (USUAL_CANDIDATES + self.k if is_sparse else len(model.hierarchy))))
+        most = self.model.preprocessor.batch_size if self.model.preprocessor else 256
+        return max(1, min(most, BATCH_ENTRIES // self.model.entries_a_row(self.k, not self.has_candidates)))
 
 
 def accept(model: HierarchicalClassifier, raw: Any) -> Any:

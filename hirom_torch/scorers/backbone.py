@@ -11,9 +11,12 @@ from .._util.devices import full_precision, map_tensors, to_device
 from .._util.fixed import Fixed
 from .._util.jit import kernel
 from ..backbones import MultiView, Views
+from ..errors import InputError
+from ..familiarity import Familiarity
 from ..hierarchy import Hierarchy, Structure
 from .base import Features, Scorer
 from .nodes import Nodes, Scores
+from .table import SCORERS
 
 ROWS_SCALE = 4.0  # brings the logarithm of a node's rows to the size of a score
 
@@ -51,6 +54,16 @@ class Scorers(MultiView, Fixed):
         self.out_features = len(self.nodes)
         self.use({}, np.zeros(len(self.nodes), np.int64))
 
+    @classmethod
+    def of_saved(cls, hierarchy: Hierarchy, configs: dict[str, dict[str, Any]], **options: Any) -> Self:
+        """With these scorers, whose weights have yet to be loaded."""
+        backbone = cls(hierarchy, **options)
+        for name, config in configs.items():
+            if name not in SCORERS:
+                raise InputError(f"it has your own scorer {name!r}: add that to hirom_torch.scorers.SCORERS")
+            backbone.scorers[name] = SCORERS[name](backbone.nodes, **config)
+        return backbone
+
     @property
     def sources(self) -> int:
         return sum(len(scorer.priors) for scorer in self.scorers.values())
@@ -60,6 +73,10 @@ class Scorers(MultiView, Fixed):
         """The indices of the scores that fall for a row unlike any in training."""
         owned = [(scorer, source) for scorer in self.scorers.values() for source in range(len(scorer.priors))]
         return [index for index, (scorer, source) in enumerate(owned) if source == scorer.familiar_source]
+
+    @property
+    def blank_familiarity(self) -> Familiarity:
+        return Familiarity(self.familiar_sources, is_angular=self.encoder is not None, ranges={})
 
     @property
     def scores_every_label(self) -> bool:

@@ -10,7 +10,7 @@ from .._util.devices import full_precision
 from ..backbones import Composite
 from ..heads import Head, LinearHead, SigmoidHead, SoftmaxHead
 from ..hierarchy import Hierarchy
-from .label_tree import TreeHead, TreeScores
+from .label_tree import TreeHead
 from .nodes import saturated
 from .sparse_weights import SparseWeights
 
@@ -97,12 +97,3 @@ class ExclusiveTreeHead(TreeHead):
         odds = (logits - top.index_select(-1, family)).exp()
         totals = (stop_node_logits - top).exp().scatter_add(-1, family.expand_as(logits), odds)
         return odds / totals.index_select(-1, family)
-
-
-BACKBONES: dict[str, type[nn.Module]] = {"scores": LabelScores, "tree": TreeScores}
-HEADS: dict[str, type[Head]] = {
-    "sigmoid_with_scores": SigmoidsWithScores,
-    "softmax_with_scores": SoftmaxWithScores,
-    "tree": TreeHead,
-    "exclusive_tree": ExclusiveTreeHead,
-}

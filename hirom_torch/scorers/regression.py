@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..hierarchy.passes import graph_of
+from ..inputs.label_text import NAME_WEIGHT
 from .base import LOG_ODDS_RANGE, Changes, Features, Prior, Scorer, TrainingSet
 from .shared_head.head import NEVER
 
-NAME_WEIGHT = 14.0
 SHARED_BY_NAME = 2.0  # how freely labels with like names move together, where a path's labels have 1
 ITERATIONS = 25
 ITERATIONS_OF_UPDATE = 8

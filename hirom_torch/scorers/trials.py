@@ -23,6 +23,7 @@ from ..inputs.fit_rows import TrainingRows
 from ..model import HierarchicalClassifier
 from . import SCORERS, Scorer, Scorers, TrainingSet
 from .base import Fold
+from .model import ScorerModel
 from .names import are_worth_comparing
 from .nodes import Scores
 from .shared_head.head import ExclusiveSharedHead, SharedHead
@@ -113,7 +114,9 @@ def finished(trial: Trial, rows: TrainingRows, plan: Plan) -> UncalibratedModel:
 
     fit_head(model, sum(held_out, []), training)
     judged = held_out[0] if rows.val and held_out else sum(held_out, [])
-    return UncalibratedModel(model, judged, training.dense.standardized, training.row_numbers, _with_twin(rows, folds))
+    familiarity = backbone.blank_familiarity
+    points = training.dense.standardized
+    return UncalibratedModel(model, judged, points, training.row_numbers, _with_twin(rows, folds), familiarity)
 
 
 def _try_scorers(trial: Trial, rows: TrainingRows, plan: Plan, names: list[str]) -> None:
@@ -182,7 +185,7 @@ def scorer_model(
 
     kind = ExclusiveSharedHead if plan.hierarchy.is_exclusive else SharedHead
     head = partial(kind, sources=backbone.sources)
-    return new_model(rows, plan, backbone, preprocessor, head, counts).eval()
+    return new_model(rows, plan, backbone, preprocessor, head, counts, ScorerModel).eval()
 
 
 def validation_fold(rows: TrainingRows, training: TrainingSet, backbone: Scorers, most: int) -> Fold:

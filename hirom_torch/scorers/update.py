@@ -49,7 +49,8 @@ def update_scorers(rows: TrainingRows, plan: Plan, fitted: FittedParts, warm_sta
         new.copy_(torch.where(backbone.nodes.is_terminal[:-1], old[a_terminal], old[an_inner_label]))
 
     held = validation_fold(rows, training, backbone, HELD_ROWS).held if rows.val else None
-    return UncalibratedModel(model, list(held_out_batches(backbone, held)) if held else [], training.dense.standardized)
+    judged = list(held_out_batches(backbone, held)) if held else []
+    return UncalibratedModel(model, judged, training.dense.standardized, familiarity=backbone.blank_familiarity)
 
 
 def _old_words(old: Any, new: Any) -> np.ndarray:

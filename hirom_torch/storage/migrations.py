@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 Description = dict[str, Any]
 
@@ -67,6 +67,17 @@ def _from_version_3(saved: Description, tensors: dict[str, Tensor]) -> Descripti
     return saved
 
 
+def _from_version_4(saved: Description, tensors: dict[str, Tensor]) -> Description:
+    """Scorers named their encoder in a way of their own, and every composite had a list of scores."""
+    backbone = saved["backbone"]
+    if backbone["type"] == "scorers":
+        encoder = backbone.pop("encoder")
+        backbone["parts"] = {"encoder": encoder} if encoder else {}
+    if backbone.get("scores"):
+        backbone["type"] = "composite_with_scores"
+    return saved
+
+
 def _row_terminals(saved: Description, tensors: dict[str, Tensor]) -> list[str]:
     """Scorers counted the rows that stop at each inner label. Otherwise, those that its children cannot account for."""
     names = saved["hierarchy"]["names"]
@@ -103,6 +114,7 @@ STEPS: dict[int, Callable[[Description, dict[str, Tensor]], Description]] = {
     1: _from_version_1,
     2: _from_version_2,
     3: _from_version_3,
+    4: _from_version_4,
 }
 
 

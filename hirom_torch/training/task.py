@@ -27,7 +27,7 @@ from ..metrics.cafa import go_roots
 from ..metrics.classes import MicroAP
 from ..metrics.functions import weighted
 from ..model import HierarchicalClassifier
-from ..training_tools import LABEL_ORDER
+from ..training_tools import LABEL_ORDER, current_name
 from . import checkpoints
 
 
@@ -222,6 +222,8 @@ class Task(pl.LightningModule):
             return
 
         saved = {"rules for marginals": None, **checkpoint["hirom"]}  # the first release had only the product
+        if "layers" in saved:
+            saved["layers"] = {current_name(name): shape for name, shape in saved["layers"].items()}
         for part, own in self._identity().items():
             if saved.get(part, own) != own:
                 raise InputError(f"the checkpoint comes from a run with other {part}")

@@ -18,7 +18,7 @@ from ..._util.checks import is_capturing
 from ..._util.jit import in_threads
 from ...batch import Batch
 from ...decoding.predictions import UNRANKED, Predictions
-from ...heads.base import Head, HeldOut, MarginalHead
+from ...heads.base import HeldOut, MarginalHead
 from ...hierarchy import Hierarchy
 from ..nodes import Nodes, Scores
 from . import compiled
@@ -198,9 +198,6 @@ class ExclusiveSharedHead(SharedHead):
         empty = self.empty_logit.to(logits).expand(*logits.shape[:-1], 1)
         terminals = torch.cat([logits, empty], dim=-1).softmax(-1)[..., :-1]
         return terminals, terminals, torch.ones_like(empty)
-
-
-HEADS: dict[str, type[Head]] = {"shared": SharedHead, "exclusive_shared": ExclusiveSharedHead}
 
 
 def log_odds(probabilities: Tensor) -> Tensor:
