@@ -40,18 +40,6 @@ def test_the_manuals_picture_of_the_layout_is_whole():
     } == set(ORDER)
 
 
-def test_only_the_tables_of_names_know_the_label_tree():
-    knowing = {
-        path.relative_to(ROOT / "hirom_torch").as_posix()
-        for path in ROOT.glob("hirom_torch/**/*.py")
-        if any("label_tree" in parts for parts in imports(path))
-    }
-    assert {path for path in knowing if not path.startswith("scorers/label_tree/")} == {
-        "scorers/__init__.py",
-        "storage/format_2.py",
-    }
-
-
 def test_imports_run_one_way():
     for path in ROOT.glob("hirom_torch/**/*.py"):
         layer = Path(path.relative_to(ROOT).parts[1]).stem

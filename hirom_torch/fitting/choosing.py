@@ -29,7 +29,6 @@ from ..inputs.label_text import LabelText, Texts, texts_of
 from ..inputs.text import ON_NGRAMS
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
-from ..scorers import SCORERS
 from .calibration import check_default_miss_cost
 from .warm_start import WarmStart
 
@@ -90,6 +89,8 @@ class Plan:
 
 
 def choose(rows: TrainingRows, recipe: Recipe, run: Run, warm_start: WarmStart | None) -> Plan:
+    from ..scorers import SCORERS
+
     check_default_miss_cost(recipe.miss_cost, rows.hierarchy)
     device = device_of(run)
     kind = kind_of(rows.train.schema)
@@ -215,6 +216,8 @@ def without_stray_paths(rows: TrainingRows) -> TrainingRows:
 
 
 def _check_recipe(recipe: Recipe, rows: TrainingRows, is_text: bool) -> None:
+    from ..scorers import SCORERS
+
     schema = rows.train.schema
     if recipe.encoder and not is_text:
         raise InputError(f"encoder adds to the n-grams of texts, and this is {schema.kind} data")

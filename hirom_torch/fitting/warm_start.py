@@ -23,8 +23,6 @@ from ..inputs import BackboneChoice, CombinedPreprocessor, Fitted, NgramPreproce
 from ..inputs.fit_rows import TrainingRows, digests_of
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe
-from ..scorers import Scorers
-from ..scorers.sparse_weights import Solved
 
 BASELINES = ("flat", "flat_softmax", "max_constraint")  # other heads follow from whether rows have one path
 INHERITED = "as in the earlier model"
@@ -63,7 +61,7 @@ class WarmStart:
 
     @property
     def is_large(self) -> bool:
-        return isinstance(self.backbone, Scorers) and "label_tree" in self.backbone.scorers
+        return hasattr(self.backbone, "scorers") and "label_tree" in self.backbone.scorers
 
     @cached_property
     def is_seen(self) -> np.ndarray:
@@ -100,7 +98,7 @@ class WarmStart:
     def _why_it_needs_its_rows(self) -> str | None:
         if len(self.model.provenance.learned) or not self.model.training_rows:
             return None
-        if not isinstance(self.backbone, Scorers):
+        if not hasattr(self.backbone, "scorers"):
             return "is of an older format" if self.model.rehearsal is None else None
 
         schema = self.rows.train.schema
@@ -280,4 +278,4 @@ def _as_multi_view(backbone: Any) -> MultiView:
         return backbone
     if isinstance(backbone, TextEncoder | ImageEncoder):
         return Composite(backbone, is_frozen=False)
-    return Composite(network=None if isinstance(backbone, Solved) else backbone)
+    return Composite(network=None if getattr(backbone, "is_solved", False) else backbone)

@@ -21,6 +21,8 @@ LINE_ENTRIES = 1 << 21
 class Solved(Fixed):
     """A module whose tensors were solved for and not trained. Loading a state gives them their sizes."""
 
+    is_solved = True
+
     def __init__(self) -> None:
         super().__init__()
         self.register_load_state_dict_post_hook(_check_loaded)

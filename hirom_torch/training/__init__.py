@@ -1,5 +1,7 @@
 """End-to-end training with Lightning."""
 
+from typing import TYPE_CHECKING, Any
+
 from ..metrics.classes import (
     HierarchicalF1,
     HierarchicalPrecision,
@@ -10,8 +12,10 @@ from ..metrics.classes import (
     MicroAP,
     Risk,
 )
-from .data import DataModule
 from .task import Task
+
+if TYPE_CHECKING:
+    from .data import DataModule
 
 __all__ = [
     "DataModule",
@@ -25,3 +29,12 @@ __all__ = [
     "Risk",
     "Task",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The DataModule brings every file reader with it, which a `Task` does not need."""
+    if name != "DataModule":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .data import DataModule
+
+    return DataModule

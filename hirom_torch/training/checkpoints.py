@@ -1,4 +1,7 @@
-"""What a checkpoint holds to rebuild its task: plain data, from which no code can run."""
+"""What a checkpoint holds to rebuild its task: plain data, from which no code can run.
+
+Storage knows every kind of input, and so is imported only when a checkpoint is written or opened.
+"""
 
 import json
 from contextlib import suppress
@@ -10,11 +13,11 @@ from torch import nn
 
 from ..errors import InputError
 from ..model import HierarchicalClassifier
-from ..storage.description import build, describe
-from ..storage.migrations import FORMAT_VERSION, migrate
 
 
 def described(model: HierarchicalClassifier, options: dict[str, Any]) -> dict[str, Any]:
+    from ..storage import FORMAT_VERSION, describe
+
     block: dict[str, Any] = {"options": options}
     with suppress(InputError, TypeError):  # it has parts that no description can hold
         description, tensors = describe(model)
@@ -41,6 +44,9 @@ def options_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def model_in(checkpoint: dict[str, Any], backbone: nn.Module | None) -> HierarchicalClassifier:
+    from ..storage.description import build
+    from ..storage.migrations import FORMAT_VERSION, migrate
+
     block = checkpoint.get("hirom", {})
     description = json.loads(block.get("model", "{}"))
     remedy = "build it again, and call load_from_checkpoint(path, model=...)"
