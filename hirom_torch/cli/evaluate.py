@@ -5,8 +5,8 @@ from argparse import Namespace
 from typing import Any
 
 from ..errors import some
+from ..evaluation.ranking import DISTANCE_RANKS
 from ..evaluation.scores import evaluate
-from ..metrics.accumulator import DISTANCE_RANKS
 from ..model import HierarchicalClassifier
 from .shared import decoding_options, labelled_rows, open_model, print_table
 
@@ -56,10 +56,13 @@ def run(options: Namespace) -> None:
         lines = [
             [title, scores[key], baseline.get(key)] for key, title in titles.items() if scores.get(key) is not None
         ]
-        print()
-        print_table([heading, "model", "feature-blind baseline"], lines)
+        if lines:
+            print()
+            print_table([heading, "model", "feature-blind baseline"], lines)
     _print_levels(scores["by_level"], baseline.get("by_level") or [{}] * len(scores["by_level"]))
 
+    if scores.get("coarse_rows"):
+        print(f"\nRows that stop at an inner label, and so rank only at their levels: {scores['coarse_rows']:,}")
     if scores["seen_rows"]:
         print(f"\nLeft out as rows that the model saw: {scores['seen_rows']:,}")
     if scores["ignored_in_micro_ap"]:

@@ -1,5 +1,6 @@
 """The feature-blind baseline: every row gets the label frequencies of the training rows."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -33,29 +34,38 @@ def blind_prediction(model: HierarchicalClassifier, rule: str = "hirom", **optio
 
 def blind_ranking_of(model: HierarchicalClassifier) -> Tensor:
     """By the training rows that surely ended at each label: those that its children cannot account for."""
+    if model.unknown_below:  # no row is known to end at an inner label
+        return blind_prediction(model)[0] * model.hierarchy.leaves
+
     positives = model.label_counts[0].cpu().double()
     graph = graph_of(model.hierarchy, torch.device("cpu"))
     return positives.index_add(0, graph.edge_parent, -positives[graph.edge_child]).clamp(min=0)
 
 
-def known_and_exact(pred: Tensor, scored: PredictedRows, weights: np.ndarray) -> tuple[Tensor, float]:
-    """The weight of the rows in which each label is known, and of those for which `pred` is wholly right."""
-    unknown = scored.labelled.unknown_entries
-    if not scored.model.unknown_below and unknown is None:
-        agreement = scored.target @ np.where(pred.numpy(), 1, -1)
-        return torch.full(pred.shape, weights.sum(), dtype=torch.float64), weights @ (agreement == int(pred.sum()))
+def known_weights(scored: PredictedRows, weights: np.ndarray) -> Tensor:
+    """The weight of the rows in which each label is known."""
+    if not scored.unknown_below and scored.labelled.unknown_entries is None:
+        return torch.full((scored.target.shape[1],), weights.sum(), dtype=torch.float64)
+    return torch.from_numpy(np.sum([weights[rows] @ known for rows, _, known in _with_known(scored)], axis=0))
 
+
+def right_for_all(pred: Tensor, scored: PredictedRows) -> np.ndarray:
+    """The rows for which this one label set is wholly right."""
+    answer = pred.numpy()
+    if not scored.unknown_below and scored.labelled.unknown_entries is None:
+        is_right = scored.target @ np.where(answer, 1, -1) == answer.sum()
+    else:
+        is_right = np.concatenate([((answer & known) == target).all(1) for _, target, known in _with_known(scored)])
+    return is_right & (scored.labelled.unknown_per_row == 0)
+
+
+def _with_known(scored: PredictedRows) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+    """Some rows at a time, with their dense target and where it is known."""
     graph = graph_of(scored.model.hierarchy, torch.device("cpu"))
-    size = max(1, BATCH_ENTRIES // len(pred))
-    known_weight = np.zeros(len(pred))
-    exact_weight = 0.0
+    unknown = scored.labelled.unknown_entries
+    size = max(1, BATCH_ENTRIES // scored.target.shape[1])
     for start in range(0, len(scored), size):
         rows = slice(start, start + size)
-        target = torch.from_numpy(scored.target[rows].toarray())
-        known = graph.known(target) if scored.model.unknown_below else torch.ones_like(target)
-        known &= True if unknown is None else torch.from_numpy(~unknown[rows].toarray())
-
-        known_weight += weights[rows] @ known.numpy()
-        exact_weight += weights[rows] @ ((pred & known) == target).all(1).numpy()
-
-    return torch.from_numpy(known_weight), exact_weight
+        target = scored.target[rows].toarray()
+        known = graph.known(torch.from_numpy(target)).numpy() if scored.unknown_below else np.ones_like(target)
+        yield rows, target, known if unknown is None else known & ~unknown[rows].toarray()

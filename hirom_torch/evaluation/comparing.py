@@ -4,6 +4,7 @@ import glob
 import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,8 @@ from .._util.progress import log
 from ..costs import PerLabel
 from ..data.copies import named_groups
 from ..data.rows import Rows, excerpts
-from ..errors import InputError, decimals
+from ..data.targets import encode_targets
+from ..errors import InputError, decimals, some
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import most_specific
 from ..inference.predictor import adopt_schema
@@ -42,7 +44,8 @@ def compare(
     """Score two models on the same rows, and say how sure each difference is.
 
     The rows are resampled for both together, by their groups if they have any. With several seeds a side, the
-    interval also allows for the spread between them. Models with other hierarchies are compared on their common labels.
+    interval also allows for the spread between them. Models with other hierarchies are compared against one truth, on
+    the labels that both have with the same labels below them.
 
     Args:
         old: A model, its folder, a pattern such as `runs/flat_*`, or a list of them: the same fit with several seeds.
@@ -98,6 +101,11 @@ def comparison(
     common = _common_labels(models)
     have_same_labels = all(len(model.hierarchy) == len(common) for model in models)
     sources = _unseen(models, sources)
+    if not isinstance(sources[0], Rows) and any(model.hierarchy.names != models[0].hierarchy.names for model in models):
+        raise InputError("the models' labels differ, so one target cannot serve both; give files, or hr.make_rows")
+    if not have_same_labels and isinstance(sources[0], Rows):
+        sources = _with_one_truth(models, sources, common)
+    unknown_below = any(model.unknown_below for model in models)
 
     price = olds[0].resolve_miss_cost(miss_cost)
     by_name = None if isinstance(price, float) else dict(zip(olds[0].hierarchy.names, price.tolist()))
@@ -105,7 +113,8 @@ def comparison(
     for model, rows in zip(models, sources):
         own_price = price if by_name is None else {name: by_name[name] for name in common.names}
         decoding: dict[str, Any] = {"miss_cost": model.resolve_miss_cost(own_price), "rule": rule or model.rule}
-        scores.append(RowScores(PredictedRows(model, rows, **decoding), decoding, common, own_price, have_same_labels))
+        scored = PredictedRows(model, rows, unknown_below=unknown_below, **decoding)
+        scores.append(RowScores(scored, decoding, common, own_price, have_same_labels))
 
     rows = sources[0]
     groups = named_groups(rows.groups if isinstance(rows, Rows) else None, len(scores[0].weights))
@@ -118,21 +127,52 @@ def comparison(
 
 
 def _common_labels(models: list[HierarchicalClassifier]) -> Hierarchy:
-    """With the first model's edges and costs."""
-    first = models[0].hierarchy
-    if all(first.has_same_labels(model.hierarchy) for model in models):
+    """Those that mean the same to all, with the first model's costs. A branch that lost or gained one does not."""
+    first, *others = (model.hierarchy for model in models)
+    if all(first.has_same_labels(other) for other in others):
         return first
 
-    everywhere = set.intersection(*(set(model.hierarchy.names) for model in models))
-    if not everywhere:
+    everywhere = set(first.names).intersection(*(other.names for other in others))
+    above = {name: everywhere.intersection(first.ancestors(name)) for name in everywhere}
+    changed = {label for other in others for name in everywhere for label in above[name] ^ {*other.ancestors(name)}}
+    common = everywhere - changed
+    if not common:
         raise InputError("the models have no label in common")
-    if len(everywhere) < max(len(model.hierarchy) for model in models):
-        sizes = f"{len(first):,} and {len(models[-1].hierarchy):,}"
-        log.warning("The models have %s labels, and are compared on the %s in common.", sizes, f"{len(everywhere):,}")
 
-    costs = {name: cost for name, cost in zip(first.names, first.cost_array.tolist()) if name in everywhere}
-    edges = [edge for edge in first.edges if everywhere.issuperset(edge)]
-    return first.replace(names=costs, edges=edges, costs=costs, conditioning=None, exclusive=False)
+    if len(common) < max(len(model.hierarchy) for model in models):
+        moves = f" Labels were moved into or out of {some(sorted(changed & everywhere))}, so those do not count."
+        log.warning(
+            "The models have %s labels, and are compared on the %s in common.%s",
+            f"{len(first):,} and {len(others[-1]):,}",
+            f"{len(common):,}",
+            moves if common < everywhere else "",
+        )
+
+    costs = {name: cost for name, cost in zip(first.names, first.cost_array.tolist()) if name in common}
+    lineages = {name: above[name] & common for name in costs}
+    parents = {name: own.difference(*(lineages[label] for label in own)) for name, own in lineages.items()}
+    return Hierarchy(
+        costs,
+        [(parent, name) for name, own in parents.items() for parent in sorted(own)],
+        titles={name: title for name, title in zip(first.names, first.titles) if name in common and title != name},
+        costs=costs,
+        confusion_costs={pair: cost for pair, cost in first.confusion_costs.items() if common.issuperset(pair)},
+    )
+
+
+def _with_one_truth(models: list[HierarchicalClassifier], sources: list[Any], common: Hierarchy) -> list[Rows]:
+    """A model that lacks a row's label may not know its ancestors either, so each learns them from the others."""
+    truth = sum(
+        encode_targets(rows, model.hierarchy, strict=False).closed[:, list(map(model.hierarchy.index, common.names))]
+        for model, rows in zip(models, sources)
+    )
+    labels = [list(own) for own in _named(scipy.sparse.csr_array(truth, dtype=bool), common)]
+    return [replace(rows, labels=list(labels)) for rows in sources]
+
+
+def _named(sets: scipy.sparse.csr_array, hierarchy: Hierarchy) -> list[tuple[str, ...]]:
+    last = most_specific(sets, hierarchy).sorted_indices()
+    return [tuple(hierarchy.names[label] for label in own) for own in np.split(last.indices, last.indptr[1:-1])]
 
 
 def _unseen(models: list[HierarchicalClassifier], sources: list[Any]) -> list[Any]:
@@ -147,20 +187,16 @@ def _unseen(models: list[HierarchicalClassifier], sources: list[Any]) -> list[An
 
 def _changed(olds: list[RowScores], news: list[RowScores], hierarchy: Hierarchy, rows: Any) -> pd.DataFrame:
     """With several seeds, a side's answer is the commonest among them."""
-
-    def named(sets: scipy.sparse.csr_array) -> list[tuple[str, ...]]:
-        last = most_specific(sets, hierarchy).sorted_indices()
-        return [tuple(hierarchy.names[label] for label in own) for own in np.split(last.indices, last.indptr[1:-1])]
-
     old, new = (
-        [Counter(answers).most_common(1)[0][0] for answers in zip(*(named(own.answers) for own in side))]
+        [Counter(answers).most_common(1)[0][0] for answers in zip(*(_named(own.answers, hierarchy) for own in side))]
         for side in (olds, news)
     )
     table = pd.DataFrame(
-        {"id": news[0].ids, "change": "changed", "old": old, "new": new, "truth": named(news[0].target)}
+        {"id": news[0].ids, "change": "changed", "old": old, "new": new, "truth": _named(news[0].target, hierarchy)}
     )
-    table.loc[table["new"] == table["truth"], "change"] = "fixed"
-    table.loc[table["old"] == table["truth"], "change"] = "broken"
+    can_be_right = ~news[0].lacks_labels
+    table.loc[(table["new"] == table["truth"]) & can_be_right, "change"] = "fixed"
+    table.loc[(table["old"] == table["truth"]) & can_be_right, "change"] = "broken"
 
     title_of = dict(zip(hierarchy.names, hierarchy.titles))
     for side in ("old", "new", "truth") if hierarchy.has_titles else ():

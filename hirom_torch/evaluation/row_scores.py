@@ -10,12 +10,12 @@ import torch
 from ..costs import PerLabel, confusions_of, prices
 from ..decoding.predictions import UNRANKED, Predictions
 from ..hierarchy import Hierarchy
-from ..metrics.accumulator import RankAccumulator, Ratio, written_f1
 from ..metrics.cafa import go_roots
 from ..metrics.curves import PrecisionCurve
 from ..metrics.functions import kept_labels
-from .scores import CPU, rankable, with_weights
-from .scoring import PredictedBatch, PredictedRows
+from .ranking import RankAccumulator, Ratio, written_f1
+from .scores import CPU
+from .scoring import PredictedBatch, PredictedRows, wholly_right
 
 RANKING = ("accuracy", "ndcg_at_5", "mrr", "mistake_severity")
 STEPS = 256  # of the precision curve under resampling. Its value on the rows themselves is exact.
@@ -43,30 +43,32 @@ class RowScores:
         own = scored.model.hierarchy
         columns = np.array([own.index(name) for name in common.names])
         self.ids = scored.ids
-        self.weights = np.ones(len(scored)) if scored.weights is None else scored.weights
+        self.weights = scored.row_weights
         self.target = scored.target[:, columns].sorted_indices()
 
         is_same = common.has_same_labels(own)
-        ranks = RankAccumulator(common, self.target, scored.labelled.unknown_per_row * misses_unknown, self.weights)
+        unknown = scored.labelled.unknown_per_row * misses_unknown
+        ranks = RankAccumulator(common, self.target, unknown, self.weights, scored.unknown_below)
         kept = kept_labels(common, go_roots(common))
 
         answers = []
         true_entries = []
-        for rows, _, batch in with_weights(scored):
+        for rows, _, batch in scored.with_weights():
             answers.append(batch.predictions.as_sets(batch.decode(**decoding))[:, columns])
-            above_stop_nodes = scored.known_above_stop_nodes(batch.predictions, scored.target[rows])
-            predictions, marginals, target, known = batch if is_same else _on_common(batch, columns, common)
-            ranks.add(rankable(predictions.specific, known, above_stop_nodes), predictions.columns, above_stop_nodes)
+            predictions, marginals, target, _ = batch if is_same else _on_common(batch, columns, common)
+            ranks.add(scored.rankable(predictions.specific, batch.predictions, rows), predictions.columns)
 
             is_true = target & predictions.at_candidates(kept)
             true_entries.append((rows.start + is_true.nonzero()[:, 0].numpy(), marginals[is_true].numpy()))
 
         self.answers = scipy.sparse.vstack(answers, "csr")
         self.hits = self.answers.multiply(self.target).tocsr()
-        self.ratios = {name: ratio for name, ratio in ranks.by_row().items() if name in RANKING}
-        self.ratios = (
-            self._of_answers(common, miss_cost) | {"written_f1": written_f1(self.answers, ranks)} | self.ratios
-        )
+        self.lacks_labels = unknown > 0
+        self.is_right = wholly_right(self.answers, self.target, unknown)
+        self.ratios = self._of_answers(common, miss_cost)
+        if self.weights @ ranks.is_fine:
+            self.ratios["written_f1"] = written_f1(self.answers, ranks)
+            self.ratios |= {name: ratio for name, ratio in ranks.by_row().items() if name in RANKING}
 
         batches = (batch if is_same else _on_common(batch, columns, common) for batch in scored)
         entries = (batch.marginals * batch.predictions.at_candidates(kept) for batch in batches)
@@ -94,7 +96,7 @@ class RowScores:
         each_row = np.ones(len(losses))
         return {
             "hmc_loss": Ratio(losses, each_row),
-            "exact_match": Ratio(predicted + true == 2 * hits, each_row),
+            "exact_match": Ratio(self.is_right, each_row),
             "micro_f1": Ratio(2 * hits, predicted + true),
             "precision": Ratio(hits, predicted),
             "recall": Ratio(hits, true),

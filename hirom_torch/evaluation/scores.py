@@ -1,6 +1,6 @@
 """A model's scores on labelled rows, beside those of a baseline that ignores the features."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from ..costs import ConfusionCosts, PerLabel, confusions_of, prices
-from ..decoding.predictions import UNRANKED
+from ..decoding.predictions import Predictions
 from ..functional import balance
 from ..metrics import functions as metrics
-from ..metrics.accumulator import RankAccumulator, ScoreAccumulator, written_f1
+from ..metrics.accumulator import ScoreAccumulator
 from ..metrics.cafa import CafaAccumulator, go_roots
 from ..metrics.curves import LevelCurves
 from ..model import HierarchicalClassifier, require_model
-from .baseline import blind_prediction, blind_ranking_of, known_and_exact
-from .scoring import Labelled, PredictedBatch, PredictedRows, without_seen
+from .baseline import blind_prediction, blind_ranking_of, known_weights, right_for_all
+from .ranking import written_f1
+from .scoring import Labelled, PredictedBatch, PredictedRows, wholly_right, without_seen
 
 CPU = torch.device("cpu")
 
@@ -55,9 +56,12 @@ def evaluate(
         Scores by name. `risk` is the HMC-loss that the model expected. It allows for `model.excess`, which
         `hr.risk` and `risk_of_marginals` do not. `accuracy`, `by_level`, `precision_at_K`, `ndcg_at_K` and `mrr` judge
         `model.rank`, whatever the rule: `accuracy` is how often its first label is right, and `confidence` is that
-        label's mean probability. `exact_match` is how often the whole answer is right, and `written_f1` the F1
-        of the most specific labels alone. `balanced_hmc_loss` is for answers at the balanced miss cost, and so can be
-        compared between models. `mistake_severity` and `distance_at_K` are None unless each row has one path.
+        label's mean probability. `exact_match` is how often the whole answer is right, which it never is for a row with
+        a label that the model lacks. `written_f1` is the F1 of the most specific labels alone. `balanced_hmc_loss` is
+        for the rule `hirom` at the balanced miss cost, and so can be compared between models. `mistake_severity` and
+        `distance_at_K` are None unless each row has one path. Under `unknown_below`, the `coarse_rows` that stop at an
+        inner label count in `by_level`, but not in `written_f1` or the other scores of the ranking, which are None
+        if no `ranked_rows` are left.
 
     >>> scores = hr.evaluate(model, hr.make_rows(new_texts, new_paths))
     >>> scores["accuracy"], round(scores["baseline"]["accuracy"], 1)
@@ -73,7 +77,10 @@ def evaluate(
     metrics.kept_labels(model.hierarchy, ignored)
 
     rows, seen = (rows, 0) if include_seen else without_seen(model, rows)
-    scored = PredictedRows(model, rows, batch_size=batch_size, **decoding)
+    widest = dict(decoding)
+    if isinstance(decoding["miss_cost"], float):
+        widest["miss_cost"] = max(decoding["miss_cost"], model.miss_costs.get("balanced", 0.0))
+    scored = PredictedRows(model, rows, batch_size=batch_size, **widest)
 
     scores = scores_of(scored, decoding, ignored, also_at=_balanced(scored))
     return scores | {"seen_rows": seen}
@@ -89,22 +96,18 @@ def scores_of(
     card, blind = (Scorecard(scored, decoding, also_at) for _ in range(2))
 
     true_entries = []
-    for rows, weights, batch in with_weights(scored):
-        card.add(batch, weights)
+    for rows, weights, batch in scored.with_weights():
+        card.add(batch, rows, weights)
         true_entries.append(_true_entries(batch, levels, card.weights[rows]))
 
     curves = LevelCurves(levels, *map(np.concatenate, zip(*true_entries)))
     blind_ranking = blind_ranking_of(model)
-    confidence = 0.0
-    for rows, weights, (predictions, marginals, _, known) in with_weights(scored):
+    for rows, weights, (predictions, marginals, *_) in scored.with_weights():
         curves.count(marginals, predictions.at_candidates(levels), weights)
-        confidence += float(predictions.specific.amax(1).numpy() @ card.weights[rows])
-
-        above_stop_nodes = scored.known_above_stop_nodes(predictions, scored.target[rows])
-        card.ranks.add(rankable(predictions.specific, known, above_stop_nodes), predictions.columns, above_stop_nodes)
-        if known is not None:
-            same = predictions.at_candidates(blind_ranking).expand_as(marginals)
-            blind.ranks.add(rankable(same, known, above_stop_nodes), predictions.columns, above_stop_nodes)
+        card.ranks.add(scored.rankable(predictions.specific, predictions, rows), predictions.columns)
+        if scored.labelled.unknown_entries is not None:
+            everywhere = Predictions(hierarchy, specific=blind_ranking.expand(len(marginals), -1))
+            blind.ranks.add(scored.rankable(everywhere.specific, everywhere, rows), None)
 
     curves.count_unlisted(len(scored))
     if not blind.ranks.rows:
@@ -118,7 +121,9 @@ def scores_of(
         **scores,
         "risk": max(0.0, scores["risk"] + card.risk_of_excess()),
         "risk_of_marginals": scores["risk"],
-        "confidence": confidence / len(scored),
+        "confidence": card.ranks.confidence(),
+        "ranked_rows": int(card.ranks.is_fine.sum()),
+        "coarse_rows": int((~card.ranks.is_fine).sum()),
         "balanced_miss_cost": also_at,
         "baseline": blind.scores(blind.add_label_frequencies(levels)) if model.training_rows else None,
         "ignored_in_micro_ap": ignored,
@@ -134,24 +139,27 @@ class Scorecard:
         hierarchy = scored.model.hierarchy
         confusions = confusions_of(hierarchy, CPU, decoding.get("confusion_costs"))
         self.scored = scored
-        self.weights = np.ones(len(scored)) if scored.weights is None else scored.weights
+        self.weights = scored.row_weights
 
-        self.decodings = [decoding, *([decoding | {"miss_cost": balanced}] if balanced else [])]
+        self.decodings = [decoding, *([decoding | {"miss_cost": balanced, "rule": "hirom"}] if balanced else [])]
         self.prices = [prices(hierarchy, CPU, own["miss_cost"], own.get("costs")) for own in self.decodings]
         self.sums = [ScoreAccumulator(len(hierarchy), CPU, confusions) for _ in self.decodings]
 
+        self.is_right: list[np.ndarray] = []
         self.answers: list[scipy.sparse.csr_array] = []
         self.bins = torch.zeros(3, metrics.CALIBRATION_BINS, dtype=torch.float64)
         self.cafa = CafaAccumulator(hierarchy)
-        self.ranks = RankAccumulator(hierarchy, scored.target, scored.labelled.unknown_per_row, self.weights)
+        self.ranks = scored.rank_accumulator()
 
-    def add(self, batch: PredictedBatch, weights: Tensor | None) -> None:
+    def add(self, batch: PredictedBatch, rows: slice, weights: Tensor | None) -> None:
         predictions, marginals, target, _ = batch
         preds = [batch.decode(**decoding) for decoding in self.decodings]
         for sums, pred in zip(self.sums, preds):
             sums.add(marginals, pred, target, predictions.columns, weights)
 
         self.answers.append(predictions.as_sets(preds[0]))
+        unknown = self.scored.labelled.unknown_per_row[rows]
+        self.is_right.append(wholly_right(self.answers[-1], self.scored.target[rows], unknown))
         self.cafa.add(marginals, target, predictions.columns, weights)
         self.bins += metrics.reliability_bins(marginals, target, weights)
 
@@ -159,13 +167,14 @@ class Scorecard:
         """The feature-blind baseline. Every row gets the same answer, so the label counts are enough."""
         scored = self.scored
         positives = torch.from_numpy(self.weights @ scored.target)
+        known = known_weights(scored, self.weights)
         preds = []
         for sums, decoding in zip(self.sums, self.decodings):
             frequencies, pred = blind_prediction(scored.model, **decoding)
-            known, exact_rows = known_and_exact(pred, scored, self.weights)
-            sums.add_same_for_all(frequencies, pred, positives, known, len(scored), exact_rows)
+            sums.add_same_for_all(frequencies, pred, positives, known, len(scored), 0)
             preds.append(pred)
 
+        self.is_right.append(right_for_all(preds[0], scored))
         self.answers.append(scipy.sparse.csr_array(preds[0][None].numpy()))
         self.cafa.add_same_for_all(frequencies, scored.target, self.weights)
         self.bins.index_add_(1, metrics.bin_of(frequencies), torch.stack([known, known * frequencies, positives]))
@@ -190,7 +199,8 @@ class Scorecard:
             | ranking
             | {
                 "balanced_hmc_loss": balanced[0]["hmc_loss"] if balanced else None,
-                "written_f1": float(written_f1(scipy.sparse.vstack(self.answers, "csr"), self.ranks).at(self.weights)),
+                "exact_match": float(np.average(np.concatenate(self.is_right), weights=self.weights)),
+                "written_f1": self.ranks.mean(written_f1(scipy.sparse.vstack(self.answers, "csr"), self.ranks)),
                 "micro_ap": curves.average_precision(),
                 "calibration_error": float(metrics.calibration_error_of(self.bins)),
                 "fmax": self.cafa.fmax(),
@@ -214,19 +224,3 @@ def _true_entries(batch: PredictedBatch, levels: Tensor, row_weights: np.ndarray
     levels = batch.predictions.at_candidates(levels).expand_as(batch.target)
     weights = row_weights.repeat(batch.target.sum(1).numpy())
     return levels[batch.target].numpy(), batch.marginals[batch.target].numpy(), weights
-
-
-def with_weights(scored: PredictedRows) -> Iterator[tuple[slice, Tensor | None, PredictedBatch]]:
-    """Each batch after its rows and their weights."""
-    start = 0
-    for batch in scored:
-        rows = slice(start, start + len(batch.target))
-        yield rows, None if scored.weights is None else torch.from_numpy(scored.weights[rows]), batch
-        start = rows.stop
-
-
-def rankable(scores: Tensor, known: Tensor | None, above_stop_nodes: Tensor | None) -> Tensor:
-    """A label that is marked as not known is passed over."""
-    if known is None:
-        return scores
-    return scores.masked_fill(~known if above_stop_nodes is None else ~known & above_stop_nodes, UNRANKED)

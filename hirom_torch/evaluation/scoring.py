@@ -17,14 +17,15 @@ from ..data.copies import named_groups
 from ..data.provenance import Digest, fingerprint, handed_back, joined
 from ..data.rows import Rows, row_numbers
 from ..data.targets import encode_targets, encode_unknown
-from ..decoding.predictions import Predictions
+from ..decoding.predictions import UNRANKED, Predictions
 from ..errors import InputError
 from ..hierarchy.passes import graph_of
 from ..inference.predictor import Predictor
 from ..inputs import kind_of
 from ..inputs.fit_rows import FEWEST_UNSEEN, digests_of
-from ..metrics.accumulator import DEEPEST_RANK, where_known
+from ..metrics.accumulator import where_known
 from ..model import HierarchicalClassifier
+from .ranking import DEEPEST_RANK, RankAccumulator, coarse_rows
 
 KEPT_ENTRIES = 1 << 26
 
@@ -125,13 +126,23 @@ class PredictedRows:
     each time, or only once, so theirs wait in a temporary file.
 
     Args:
+        unknown_below: Read a row that stops at an inner label as coarse, even if the model does not.
         options: Those of `Predictor`. Decoding at a lower miss cost is served too.
+
+    Attributes:
+        row_weights: With a mean of 1. So are `weights`, which are None if the rows have none.
     """
 
     def __init__(
-        self, model: HierarchicalClassifier, source: Labelled, with_familiarity: bool = False, **options: Any
+        self,
+        model: HierarchicalClassifier,
+        source: Labelled,
+        with_familiarity: bool = False,
+        unknown_below: bool = False,
+        **options: Any,
     ) -> None:
         self.model = model
+        self.unknown_below = unknown_below or model.unknown_below
         self.with_familiarity = with_familiarity
         self.familiarity: np.ndarray | None = None  # of all rows, after one pass
         self.predictor = Predictor(model, k=DEEPEST_RANK, **options)
@@ -146,6 +157,7 @@ class PredictedRows:
         if weights is not None and not weights.any():
             raise InputError("all rows have the weight 0")
         self.weights = None if weights is None else weights / weights.mean()
+        self.row_weights = np.ones(len(self)) if self.weights is None else self.weights
 
     def __len__(self) -> int:
         return self.target.shape[0]
@@ -157,7 +169,7 @@ class PredictedRows:
             predictions = Predictions(hierarchy, **tensors)
             rows = self.target[start : start + len(predictions)]
             target = predictions.sets_at_candidates(rows)
-            known = self.known_above_stop_nodes(predictions, rows)
+            known = self._known_above_stop_nodes(predictions, rows)
             if (unknown := self.labelled.unknown_entries) is not None:
                 known = both_known(known, ~predictions.sets_at_candidates(unknown[start : start + len(target)]))
             yield PredictedBatch(predictions, where_known(predictions.marginals, known), target, known)
@@ -185,9 +197,34 @@ class PredictedRows:
 
         return taken
 
-    def known_above_stop_nodes(self, predictions: Predictions, target: scipy.sparse.csr_array) -> Tensor | None:
+    def rank_accumulator(self) -> RankAccumulator:
+        unknown = self.labelled.unknown_per_row
+        return RankAccumulator(self.model.hierarchy, self.target, unknown, self.row_weights, self.unknown_below)
+
+    def rankable(self, scores: Tensor, predictions: Predictions, rows: slice) -> Tensor:
+        """Scores in the slots of these rows' predictions. A label that is marked as not known is passed over."""
+        unknown = self.labelled.unknown_entries
+        return (
+            scores if unknown is None else scores.masked_fill(predictions.sets_at_candidates(unknown[rows]), UNRANKED)
+        )
+
+    def with_weights(self) -> Iterator[tuple[slice, Tensor | None, PredictedBatch]]:
+        """Each batch after its rows and their weights."""
+        start = 0
+        for batch in self:
+            rows = slice(start, start + len(batch.target))
+            yield rows, None if self.weights is None else torch.from_numpy(self.weights[rows]), batch
+            start = rows.stop
+
+    def wholly_known(self) -> np.ndarray:
+        """False for a row that is coarse or has an unknown cell, where a wrong answer can look right."""
+        is_coarse = coarse_rows(self.target, self.model.hierarchy, self.labelled.unknown_per_row) & self.unknown_below
+        unknown = self.labelled.unknown_entries
+        return ~is_coarse if unknown is None else ~is_coarse & (unknown.sum(1) == 0)
+
+    def _known_above_stop_nodes(self, predictions: Predictions, target: scipy.sparse.csr_array) -> Tensor | None:
         """What `unknown_below` leaves known, in the slots of the predictions."""
-        if not self.model.unknown_below:
+        if not self.unknown_below:
             return None
 
         known = graph_of(self.model.hierarchy, torch.device("cpu")).known(torch.from_numpy(target.toarray()))
@@ -206,6 +243,11 @@ class PredictedRows:
                 bar.update(batch.target.shape[0])
 
         self.familiarity = np.concatenate(familiarity) if familiarity else None
+
+
+def wholly_right(answers: scipy.sparse.csr_array, target: scipy.sparse.csr_array, unknown: np.ndarray) -> np.ndarray:
+    """A row with a label that the model lacks never is. `unknown` counts those labels."""
+    return ((answers != target).sum(1) == 0) & (unknown == 0)
 
 
 def check_row_counts(input_rows: int, batch: Batch) -> None:
