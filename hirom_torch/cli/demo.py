@@ -9,7 +9,7 @@ from .._util.files import replacing
 from ..data.rows import Rows
 from ..demo import digit_pairs, digits_hierarchy, draw_examples
 from ..evaluation.scores import evaluate
-from ..fitting import fit
+from ..fit_sequence import fit
 from ..inputs.reading.memory import make_rows
 from ..model import HierarchicalClassifier
 from .shared import print_table

@@ -18,7 +18,7 @@ from ..data.rows import Rows, Schema, object_array
 from ..data.targets import encode_targets
 from ..decoding import decode, default_rule
 from ..errors import InputError
-from ..fitting import fit
+from ..fit_sequence import fit
 from ..functional import hmc_loss, marginals
 from ..hierarchy import Hierarchy
 from ..metrics.functions import hierarchical_f1
