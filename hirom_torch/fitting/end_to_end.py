@@ -17,15 +17,13 @@ from ..data.label_tables import read_label_costs
 from ..data.provenance import Provenance
 from ..data.rows import relative_weights
 from ..errors import InputError
-from ..heads import Head, LinearHead, MarginalHead, head_class
-from ..heads.baselines import FlatHead, FlatSoftmaxHead
+from ..heads import Head, LinearHead, MarginalHead, head_class, name_start
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import LabelCounts, count_labels
 from ..inputs import CombinedPreprocessor, Preprocessor, TablePreprocessor
 from ..inputs.combined import FittedParts
 from ..inputs.encoding import dense_views, encode_once, prepare_views
 from ..inputs.fit_rows import TrainingRows, divide
-from ..inputs.label_text import NAME_WEIGHT
 from ..inputs.pretrained import PRETRAINED_OPTIONS
 from ..inputs.reading.training_rows import hierarchy_from
 from ..model import HierarchicalClassifier
@@ -290,24 +288,7 @@ def start_from_names(model: HierarchicalClassifier, rows: TrainingRows, plan: Pl
 
     sample = parts.split(rows.train.inputs).embedding[:: len(rows.train) // NAME_SCALE_ROWS + 1]
     embeddings = torch.from_numpy(encode_once(fitted.encoder, parts.encoded, sample, plan.device))
-    mean = embeddings.mean(0)
-    length = (embeddings - mean).norm(dim=1).mean().clamp(min=0.1 * mean.norm())
-
-    weights = NAME_WEIGHT / length * _against_rivals(torch.from_numpy(label_text.embeddings[0]), head).T
-    head.weight.data[:, : len(weights)] += weights
-    head.bias.data -= mean @ weights
-
-
-def _against_rivals(names: Tensor, head: LinearHead) -> Tensor:
-    """A softmax adds up the weights along a path, and a sigmoid tells a label from its siblings."""
-    parents = torch.from_numpy(head.hierarchy.structure.main_parent.astype(np.int64)) + 1
-    if isinstance(head, FlatHead | FlatSoftmaxHead):
-        return names
-    if head.is_exclusive:
-        return names - torch.nn.functional.pad(names, (0, 0, 1, 0))[parents]
-
-    family_sums = names.new_zeros(len(names) + 1, names.shape[1]).index_add(0, parents, names)
-    return names - family_sums[parents] / torch.bincount(parents)[parents, None]
+    name_start.start_from_names(head, torch.from_numpy(label_text.embeddings[0]), embeddings)
 
 
 def fit_on_loaders(data: Any, hierarchy: Any, recipe: Recipe, run: Run, seed: int) -> HierarchicalClassifier:

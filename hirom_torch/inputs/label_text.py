@@ -24,7 +24,6 @@ from .ngrams import unit_rows
 
 DESCRIPTION_CHARACTERS = 300  # the start says what a label is; the rest is often what it is not
 PRIOR_TEXTS = 10  # so that the mean of a few names does not take their meaning with it
-NAME_WEIGHT = 14.0  # of the cosine between a row's embedding and a label's names, in the label's logit
 CAPTION_SCALE = 7.0  # SigLIP and CLIP weigh a cosine by about 100, where the names' prior has 14
 
 _ASIDE = re.compile(r"\([^()]*\)|\[[^][]*\]")

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..heads.name_start import NAME_WEIGHT
 from ..hierarchy.passes import graph_of
-from ..inputs.label_text import NAME_WEIGHT
 from .base import LOG_ODDS_RANGE, Changes, Features, Prior, Scorer, TrainingSet
 from .shared_head.head import NEVER
 
