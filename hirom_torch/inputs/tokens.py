@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._util.batches import batched
+from .._util.fetching import fetched, within_reach
 from ..backbones import TextEncoder, hub
 from ..backbones.text import Pretrained, is_sentence_model, load_sentence_model
 from ..data.cells import as_texts
@@ -115,12 +116,13 @@ def load_transformer(name: str, choice: BackboneChoice, windows: int = 1) -> Fit
     """
     require("transformers", "text")  # before the hub is asked anything
     with hub.setting_up(repr(name)):
-        if choice.recipe.pretrained and is_sentence_model(name):
+        source = fetched(name)
+        if choice.recipe.pretrained and is_sentence_model(source):
             encoder, tokenizer, own_length, prefix = load_sentence_model(
-                name, choice.recipe.pooling, choice.recipe.freeze is not False
+                source, choice.recipe.pooling, choice.recipe.freeze is not False
             )
         else:
-            encoder, tokenizer, own_length, prefix = _load_plain(name, choice)
+            encoder, tokenizer, own_length, prefix = _load_plain(source, choice)
 
         architecture = encoder.config["architecture"]
         positions = architecture.get("text_config", architecture).get("max_position_embeddings")
@@ -141,7 +143,8 @@ def for_own_module(choice: BackboneChoice) -> Fitted:
         )
 
     with hub.setting_up(repr(name)):
-        tokenizer = require("transformers", "text").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        library = require("transformers", "text")
+        tokenizer = library.AutoTokenizer.from_pretrained(within_reach(name), trust_remote_code=False)
 
     return Fitted(tokens_for(choice.backbone, tokenizer, choice.recipe.max_tokens, choice.recipe.prefix or ""))
 
