@@ -107,6 +107,7 @@ def images(part, rows):
 
 def pixels(part, image):
     resized = np.asarray(image.resize((part["size"],) * 2, Image.Resampling.BICUBIC))
+    resized = resized[..., ::-1] if part.get("bgr") else resized
     return ((resized / 255 - part["mean"]) / part["std"]).transpose(2, 0, 1).astype(np.float32)
 
 

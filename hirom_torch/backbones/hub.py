@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,13 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError, require, some
+from .options import RISKY, Options, change_config, checked
 
 POOLINGS = ("mean", "cls", "last", "max", "weightedmean", "mean_sqrt_len")
 
-# These keys could make transformers import or fetch code.
 # On a GPU, transformers would fetch kernels from the hub, which are code, and which a saved model goes without.
 AS_SAVED = {"dtype": "float32", "use_kernels": False}
-_RISKY = ("auto_map", "implementation", "custom_", "quantization", "name_or_path", "kernel_config")
 _UNUSED = ("pooler", "decoder", "contact_head", "mask_token")
 
 
@@ -32,16 +32,24 @@ def setting_up(name: str) -> Iterator[None]:
         raise InputError(f"cannot load the backbone {name}: {error}".strip().splitlines()[0]) from None
 
 
-def load_network(name: str, pretrained: bool) -> tuple[dict[str, Any], nn.Module | None]:
+def load_config(name: str, changes: Options | None = None) -> Any:
+    config = require("transformers", "text").AutoConfig.from_pretrained(name, trust_remote_code=False)
+    change_config(config, checked(changes))
+    return config
+
+
+def load_network(
+    name: str, pretrained: bool, changes: Options | None = None
+) -> tuple[dict[str, Any], nn.Module | None]:
     """Its architecture, and with `pretrained` the network itself."""
     transformers = require("transformers", "text")
-    with _quietly(transformers):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    with quietly():
+        config = load_config(name, changes)
         architecture = json.loads(config.to_json_string(use_diff=False))
         if not pretrained:
             return architecture, None
 
-        options = {"trust_remote_code": False, "output_loading_info": True, **AS_SAVED}
+        options = {"config": config, "trust_remote_code": False, "output_loading_info": True, **AS_SAVED}
         network, report = transformers.AutoModel.from_pretrained(name, **options)
 
     if missing := sorted(key for key in report["missing_keys"] if not any(part in key for part in _UNUSED)):
@@ -50,14 +58,27 @@ def load_network(name: str, pretrained: bool) -> tuple[dict[str, Any], nn.Module
 
 
 @contextmanager
-def _quietly(transformers: Any) -> Iterator[None]:
-    """It would list the heads that we leave off on purpose, and object to settings that only generation uses."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
+def quietly() -> Iterator[None]:
+    """transformers would list the heads that we leave off on purpose, object to settings that only generation uses,
+    and draw a bar for reading a file. The bar of a download stays."""
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    logging = require("transformers", "text").logging
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    restore_downloads = disable_progress_bars if are_progress_bars_disabled() else enable_progress_bars
+
+    def show_bars(are_shown: bool) -> None:
+        with warnings.catch_warnings(action="ignore"):  # that the environment has a say in the hub's
+            (logging.enable_progress_bar if are_shown else logging.disable_progress_bar)()
+            restore_downloads()
+
+    logging.set_verbosity_error()
+    show_bars(False)
     try:
         yield
     finally:
-        transformers.logging.set_verbosity(verbosity)
+        logging.set_verbosity(verbosity)
+        show_bars(has_bars)
 
 
 def has_file(name: str, file: str) -> bool:
@@ -84,12 +105,12 @@ def safe_architecture(config: Any) -> Any:
         return config
     if config.get("backbone") or str(config.get("model_type")).startswith("timm"):
         raise InputError("it is built around another model, which it would fetch; name that one, as timm/NAME")
-    return {key: safe_architecture(value) for key, value in config.items() if not any(word in key for word in _RISKY)}
+    return {key: safe_architecture(value) for key, value in config.items() if not any(word in key for word in RISKY)}
 
 
 def fresh_network(architecture: dict[str, Any]) -> nn.Module:
     transformers = require("transformers", "text")
-    with _quietly(transformers):
+    with quietly():
         config = transformers.AutoConfig.for_model(**architecture)
         return transformers.AutoModel.from_config(config, trust_remote_code=False, dtype=torch.float32)
 
@@ -158,17 +179,22 @@ def pooled(tokens: Tensor, mask: Tensor, pooling: str) -> Tensor:
 def add_lora(encoder: Any, rank: int) -> None:
     """Its `config` says so, by which a checkpoint rebuilds it."""
     peft = require("peft", "text")
+    from .adapters import IN_PLACE_OF
+
     parts = list(encoder.network.named_modules())
     linear = [name for name, part in parts if type(part) is nn.Linear or type(part).__name__ == "Conv1D"]
     convolutions = [name for name, part in parts if type(part) is nn.Conv2d and part.groups == 1]
-
-    for _, part in parts:
-        if hasattr(part, "qkv_bias_separate"):  # or timm's attention would read the weights past their adapter
-            part.qkv_bias_separate = True  # type: ignore[assignment]
+    unused = {name for name, part in parts if not any(weight.requires_grad for weight in part.parameters())}
 
     settings = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=linear or convolutions)
     peft.inject_adapter_in_model(settings, encoder.network)
     encoder.config["lora_rank"] = rank
+
+    for name in linear or convolutions:
+        layer = encoder.network.get_submodule(name)
+        layer.__class__ = IN_PLACE_OF.get(type(layer), type(layer))
+        if name in unused and "" not in unused:  # no input reaches it, and DDP would wait for its gradient
+            layer.requires_grad_(False)
 
 
 @contextmanager

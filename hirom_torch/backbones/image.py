@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from .._util import limits
 from ..errors import InputError, require, suggest
 from . import hub
+from .options import OF_LOADING, Options, check_taken, checked
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 USUAL_SIZE = 224
@@ -29,6 +31,8 @@ class ImageEncoder(nn.Module):
         architecture: A Hugging Face config, in which case `name` is only a name.
         network: That Hugging Face network with its weights. Without it they are fresh.
         projects: Whether CLIP's projection follows, into the space that it shares with texts.
+        keeps_pooler: Whether a pooler that only averages and normalises stays, as BEiT's. Before format 5 it did not.
+        torchvision_arguments: Changes to that torchvision model.
     """
 
     def __init__(
@@ -40,6 +44,8 @@ class ImageEncoder(nn.Module):
         architecture: dict[str, Any] | None = None,
         network: nn.Module | None = None,
         projects: bool = False,
+        keeps_pooler: bool = False,
+        torchvision_arguments: Options | None = None,
     ) -> None:
         super().__init__()
         limits.check("image_size", size, limits.IMAGE_SIZE)
@@ -49,11 +55,13 @@ class ImageEncoder(nn.Module):
         with hub.setting_up(f"{name} at {size} pixels"):
             if architecture:
                 self.config |= {"architecture": hub.safe_architecture(architecture), "projects": projects}
+                self.config["keeps_pooler"] = keeps_pooler
                 network = network or hub.fresh_network(self.config["architecture"])
-                self.network: nn.Module = _Transformer(network, projects)
+                self.network: nn.Module = _Transformer(network, projects, keeps_pooler)
                 self.normalization = IMAGENET
             elif library == "torchvision":
-                self.network, self.normalization = _from_torchvision(model, pretrained)
+                self.config["torchvision_arguments"] = arguments = checked(torchvision_arguments)
+                self.network, self.normalization = _from_torchvision(model, pretrained, arguments)
             elif library in ("", "timm"):
                 self.config["timm_arguments"] = timm_arguments
                 self.network, self.normalization = _from_timm(model, size, pretrained, timm_arguments or {})
@@ -77,35 +85,46 @@ class ImageEncoder(nn.Module):
         return shares[0].to(features.dtype) @ features if shares else features
 
 
-def load_image_encoder(name: str, size: int | None, pretrained: bool) -> ImageEncoder:
+def load_image_encoder(name: str, size: int | None, pretrained: bool, changes: Options | None = None) -> ImageEncoder:
     """By any name that `fit` takes, and by default at the size that the model's own config gives."""
     library, _, model = name.replace(":", "/").rpartition("/")
+    changes = checked(changes)
+    if "img_size" in changes:
+        raise InputError("backbone_options cannot have img_size: give image_size, to which the images are resized too")
+
     with hub.setting_up(name):
         if name.partition(":")[0] in TIMM_SOURCES:
-            return _from_timm_source(name, size, pretrained)
-        if library not in ("", "timm", "torchvision") or Path(name, "config.json").exists():
-            return _from_hub(name, size, pretrained)
+            encoder = _from_timm_source(name, size, pretrained, changes)
+        elif library not in ("", "timm", "torchvision") or Path(name, "config.json").exists():
+            return _from_hub(name, size, pretrained, changes)
+        elif library == "torchvision":
+            size = size or _torchvision_transforms(model).crop_size[0]
+            encoder = ImageEncoder(name, size, pretrained, torchvision_arguments=changes)
+        else:
+            import timm
 
-        if library == "torchvision":
-            return ImageEncoder(name, size or _torchvision_transforms(model).crop_size[0], pretrained)
+            defaults = timm.get_pretrained_cfg(model) if timm.is_model(model) else None
+            encoder = ImageEncoder(
+                name, size or (defaults.input_size[-1] if defaults else USUAL_SIZE), pretrained, changes
+            )
 
-        import timm
-
-        defaults = timm.get_pretrained_cfg(model) if timm.is_model(model) else None
-        return ImageEncoder(name, size or (defaults.input_size[-1] if defaults else USUAL_SIZE), pretrained)
+    check_taken(encoder.network, changes)
+    return encoder
 
 
 class _Transformer(nn.Module):
     """Its pooled output, or else its first token."""
 
-    def __init__(self, network: Any, projects: bool) -> None:
+    def __init__(self, network: Any, projects: bool, keeps_pooler: bool) -> None:
         super().__init__()
         self.model = getattr(network, "vision_model", network)
         self.projection = getattr(network, "visual_projection", nn.Identity()) if projects else nn.Identity()
         if hasattr(self.model.config, "mask_ratio"):  # ViT-MAE would hide a random part of each image
             self.model.config.mask_ratio = 0.0
-        if list(getattr(self.model, "pooler", nn.Identity()).parameters()):  # classifiers are published without these
-            self.model.pooler = None
+
+        pooler = getattr(self.model, "pooler", None) or nn.Identity()
+        if any(weight.ndim > 1 or not keeps_pooler for weight in pooler.parameters()):
+            self.model.pooler = None  # classifiers are published without a pooler's dense layer
 
         can_resize = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
         self.options = {"interpolate_pos_encoding": True} if can_resize else {}
@@ -121,11 +140,12 @@ class _Transformer(nn.Module):
         return self.projection(pooled)
 
 
-def _from_hub(name: str, size: int | None, pretrained: bool) -> ImageEncoder:
-    architecture, network = hub.load_network(name, pretrained)
+def _from_hub(name: str, size: int | None, pretrained: bool, changes: Options) -> ImageEncoder:
+    architecture, network = hub.load_network(name, pretrained, changes)
     own_size, normalization = _preparation_of(name, architecture)
 
-    encoder = ImageEncoder(Path(name).name, size or own_size, architecture=architecture, network=network, projects=True)
+    parts: dict[str, Any] = {"architecture": architecture, "network": network, "projects": True, "keeps_pooler": True}
+    encoder = ImageEncoder(Path(name).name, size or own_size, **parts)
     encoder.normalization = normalization
     return encoder
 
@@ -147,14 +167,21 @@ def _preparation_of(name: str, architecture: dict[str, Any]) -> tuple[int, dict[
 
     processor = require("transformers", "text").AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     sizes = dict((processor.crop_size if getattr(processor, "do_center_crop", False) else processor.size) or {})
-    size = min(filter(None, sizes.values()), default=usual_size)
-
-    if getattr(processor, "do_normalize", True) is False:
-        return size, {"mean": [0.0] * 3, "std": [1.0] * 3}
-    return size, {key: list(getattr(processor, f"image_{key}", None) or usual) for key, usual in IMAGENET.items()}
+    return min(filter(None, sizes.values()), default=usual_size), _normalization_by(processor)
 
 
-def _from_timm_source(source: str, size: int | None, pretrained: bool) -> ImageEncoder:
+def _normalization_by(processor: Any) -> dict[str, Any]:
+    """From what it makes of plain colours, since each kind has switches of its own to scale and reorder them."""
+    colours = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red")]
+    pixels = processor(colours, return_tensors="pt")["pixel_values"].double()
+    black, white, red = pixels[..., pixels.shape[-2] // 2, pixels.shape[-1] // 2].reshape(3, -1)[:, :3]
+
+    std = 1 / (white - black)
+    found = {"mean": (-black * std).round(decimals=6).tolist(), "std": std.round(decimals=6).tolist()}
+    return found | ({"bgr": True} if red[2] > black[2] else {})
+
+
+def _from_timm_source(source: str, size: int | None, pretrained: bool, changes: Options) -> ImageEncoder:
     """It is saved under the name of its architecture, which needs neither the hub nor that folder."""
     import timm
     from huggingface_hub import hf_hub_download
@@ -168,12 +195,12 @@ def _from_timm_source(source: str, size: int | None, pretrained: bool) -> ImageE
     config = json.loads(file.read_text("utf-8"))
     defaults = config.get("pretrained_cfg", config)
     size = size or defaults.get("input_size", [USUAL_SIZE])[-1]
-    arguments = config.get("model_args", {})
+    arguments = config.get("model_args", {}) | changes
 
     encoder = ImageEncoder(config["architecture"], size, timm_arguments=arguments)
     encoder.normalization = _normalization(defaults)
     if pretrained:
-        sized = _sized(config["architecture"], size)
+        sized = changes | _sized(config["architecture"], size)
         encoder.network.load_state_dict(timm.create_model(source, True, num_classes=0, **sized).state_dict())
     return encoder
 
@@ -185,7 +212,7 @@ def _from_timm(name: str, size: int, pretrained: bool, arguments: dict[str, Any]
         raise InputError(f"timm has no model {name!r}{suggest(name, timm.list_models())}")
 
     # Those about weights would open files or addresses.
-    safe = {key: value for key, value in arguments.items() if not key.startswith(("pretrained", "checkpoint", "cache"))}
+    safe = {key: value for key, value in arguments.items() if not key.startswith(OF_LOADING)}
     network = timm.create_model(name, pretrained=pretrained, **safe | {"num_classes": 0} | _sized(name, size))
     return network, _normalization(network.pretrained_cfg)
 
@@ -209,11 +236,11 @@ def _torchvision_transforms(name: str) -> Any:
     return models.get_model_weights(name).DEFAULT.transforms()
 
 
-def _from_torchvision(name: str, pretrained: bool) -> tuple[nn.Module, dict[str, Any]]:
+def _from_torchvision(name: str, pretrained: bool, arguments: Options) -> tuple[nn.Module, dict[str, Any]]:
     from torchvision import models
 
     transforms = _torchvision_transforms(name)
-    network = models.get_model(name, weights="DEFAULT" if pretrained else None)
+    network = models.get_model(name, weights="DEFAULT" if pretrained else None, **arguments)
     if hasattr(network, "aux_logits"):  # Inception and GoogLeNet: side outputs, and a rescaling tied to the weights
         network.aux_logits = False
         network.transform_input = True

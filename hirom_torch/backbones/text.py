@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError, require
 from . import hub
+from .options import Options
 
 POOLING_NAMES = {"lasttoken": "last", "mean_sqrt_len_tokens": "mean_sqrt_len"}
 
@@ -110,10 +111,15 @@ def is_sentence_model(name: str) -> bool:
     return hub.has_file(name, "modules.json")
 
 
-def load_sentence_model(name: str, pooling: str | None, is_frozen: bool) -> Pretrained:
+def load_sentence_model(name: str, pooling: str | None, is_frozen: bool, changes: Options | None = None) -> Pretrained:
     """With another `pooling`, the layers after its own no longer fit, and are left off."""
     library = require("sentence_transformers", "text")
-    model = library.SentenceTransformer(name, device="cpu", trust_remote_code=False, model_kwargs=dict(hub.AS_SAVED))
+    if changes:
+        hub.load_config(name, changes)  # which refuses what is no entry of the config
+
+    arguments = {"model_kwargs": dict(hub.AS_SAVED), "config_kwargs": dict(changes or {})}
+    with hub.quietly():
+        model = library.SentenceTransformer(name, device="cpu", trust_remote_code=False, **arguments)
     transformer, *others = model.children()
     if [type(module).__name__ for module in (transformer, *others[:1])] != ["Transformer", "Pooling"]:
         raise InputError(f"{name!r} is not a transformer followed by a pooling, so it cannot be a backbone")

@@ -2,8 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -24,6 +24,7 @@ from ..data.options import ReadOptions, as_list
 from ..data.provenance import Digest
 from ..data.rows import Rows, Schema, first_row, object_array
 from ..errors import InputError
+from .augmenting import transformed
 from .base import BackboneChoice, Example, Fitted, InputKind, Preprocessor
 
 THUMBNAIL = 12
@@ -47,6 +48,15 @@ class ImagePreprocessor(Preprocessor):
     augment: bool = True
     deep_range: list[float] | None = None  # as in `load_image`
     takes_any_number: bool = False  # of images a row, also in an exported graph
+    bgr: bool = False  # whether the encoder takes blue first; `mean` and `std` are in its order
+    transform: Callable | None = field(default=None, metadata={"is_saved": False})  # in place of our augmentation
+
+    def augment_by(self, augment: bool | Callable) -> None:
+        """A transform is tried at once, so that a fault in it is named before the long work."""
+        self.augment, self.transform = bool(augment), augment if callable(augment) else None
+        if self.transform:
+            with torch.random.fork_rng(devices=[]):
+                transformed(Image.linear_gradient("L").convert("RGB").resize((2 * self.size,) * 2), self.transform)
 
     def accept(self, raw: Any) -> np.ndarray:
         is_one_array = isinstance(raw, np.ndarray) and (raw.ndim == 2 or raw.shape[2:] in [(3,), (4,)])
@@ -62,10 +72,11 @@ class ImagePreprocessor(Preprocessor):
         for index, source in enumerate(sources):
             image = images.load_image(source, self.size, self.deep_range)
             if training and self.augment:
-                image = self._augmentation(image)
+                image = transformed(image, self.transform) if self.transform else self._augmentation(image)
             pixels[index] = np.asarray(image.resize((self.size, self.size), Image.Resampling.BICUBIC))
 
-        normalised = (torch.from_numpy(pixels) / 255 - torch.tensor(self.mean)) / torch.tensor(self.std)
+        ordered = torch.from_numpy(pixels).flip(-1) if self.bgr else torch.from_numpy(pixels)
+        normalised = (ordered / 255 - torch.tensor(self.mean)) / torch.tensor(self.std)
         if (counts == 1).all() and not self.takes_any_number:
             return normalised.permute(0, 3, 1, 2)
 
@@ -116,7 +127,9 @@ class ImageKind(InputKind):
         if isinstance(choice.backbone, str):
             is_slow = choice.backbone == self.default_backbone and choice.device.type == "cpu"
             size = choice.recipe.image_size or (CPU_SIZE if is_slow else None)
-            encoder = load_image_encoder(choice.backbone, size, choice.recipe.pretrained)
+            encoder = load_image_encoder(
+                choice.backbone, size, choice.recipe.pretrained, choice.recipe.backbone_options
+            )
             size, normalization = encoder.config["size"], encoder.normalization
         else:
             size, normalization = preparation_for(choice.backbone)
@@ -126,9 +139,8 @@ class ImageKind(InputKind):
             raise InputError("a backbone of your own takes one image a row, and some rows have none or several")
 
         deep_range = images.deep_range_of(source for item in inputs for source in images.images_in(item))
-        preprocessor = ImagePreprocessor(
-            choice.recipe.image_size or size, normalization["mean"], normalization["std"], choice.recipe.augment
-        )
+        preprocessor = ImagePreprocessor(choice.recipe.image_size or size, **normalization)
+        preprocessor.augment_by(choice.recipe.augment)
         return Fitted(replace(preprocessor, deep_range=deep_range, takes_any_number=has_other_counts), encoder)
 
     def reads_images(self, schema: Schema) -> bool:

@@ -12,7 +12,7 @@ from ..backbones import TextEncoder, hub
 from ..backbones.hub import add_lora
 from ..backbones.image import TIMM_SOURCES
 from ..data.rows import Schema, object_array
-from ..errors import InputError, InputWarning, require
+from ..errors import InputError, InputWarning
 from ..hierarchy import Hierarchy
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe
@@ -20,7 +20,17 @@ from . import KINDS
 from .base import BackboneChoice, Fitted
 from .tokens import TokenPreprocessor, tokens_for
 
-PRETRAINED_OPTIONS = ("kind", "pretrained", "image_size", "augment", "max_tokens", "pooling", "prefix", "tokenizer")
+PRETRAINED_OPTIONS = (
+    "kind",
+    "pretrained",
+    "image_size",
+    "augment",
+    "max_tokens",
+    "pooling",
+    "prefix",
+    "tokenizer",
+    "backbone_options",
+)
 OTHER_TOKENS = (
     "tokens were added to the backbone, so its published tokenizer is not used. To predict from texts and to save "
     "yours, set model.preprocessor = tokenizer, or give it as prepare=tokenizer"
@@ -67,7 +77,7 @@ def find_preparation(model: HierarchicalClassifier) -> None:
         return
 
     kind = "image" if module.main_input_name == "pixel_values" else "text"
-    published = require("transformers", "text").AutoConfig.from_pretrained(name, trust_remote_code=False)
+    published = hub.load_config(name)
     if kind == "text" and _tokens_in(module) > getattr(published, "vocab_size", math.inf):
         warnings.warn(OTHER_TOKENS, InputWarning, stacklevel=3)
     else:
@@ -105,7 +115,7 @@ def _kind_of(name: Any) -> str:
         return "image"
 
     with hub.setting_up(repr(name)):
-        config = require("transformers", "text").AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = hub.load_config(name)
     if hasattr(config, "vision_config") or hasattr(config, "num_channels"):
         return "image"
     return "sequence" if config.model_type.startswith("esm") else "text"
