@@ -7,43 +7,85 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import Callback, Checkpoint, EarlyStopping
+from lightning.pytorch.callbacks import Callback, Checkpoint, EarlyStopping, ModelCheckpoint
 from torch import Tensor
 
 from .._util.progress import log
+from ..errors import InputError
 from ..storage.folder import BESIDE_LAST, LAST, MARK, is_ours, scratch_for
 from .batches import mix
 
 PROGRESS = "val_progress"
+FEWEST_ROWS = 50  # with fewer held out, the best check is a matter of luck
+BETTER = {
+    "min": ("loss", "hmc_loss", "false_negative_cost", "false_positive_cost", "risk"),
+    "max": ("progress", "micro_ap", "precision", "recall", "micro_f1", "macro_f1", "exact_match"),
+}
+
+
+def watched_score(monitor: str | None, own: list[Callback]) -> tuple[str, str] | None:
+    """The score that the user wants the best weights by, and `min` or `max`. Their ModelCheckpoint says so too."""
+    if monitor is None:
+        savers = (callback for callback in own if isinstance(callback, ModelCheckpoint))
+        return next(((str(one.monitor), one.mode) for one in savers if str(one.monitor).startswith("val")), None)
+
+    modes = {f"val_{name}": mode for mode, names in BETTER.items() for name in names}
+    watchers = [callback for callback in own if isinstance(callback, ModelCheckpoint | EarlyStopping)]
+    if mode := modes.get(monitor.partition("/")[0]) or {one.monitor: one.mode for one in watchers}.get(monitor):
+        return monitor, mode
+    raise InputError(f"monitor must be one of {', '.join(modes)}; found {monitor!r}")
 
 
 class StopAtBest(EarlyStopping):
-    """It also goes back to the best weights. They wait in memory, since a fit without a folder writes nothing."""
+    """It also goes back to the best weights. They wait in memory, since a fit without a folder writes nothing.
 
-    def __init__(self, patience: int) -> None:
-        super().__init__(PROGRESS, patience=patience, mode="max", check_on_train_epoch_end=False)
+    Args:
+        watched: From `watched_score`. Without it, the weights after the last step are kept unless a check was worse.
+        fewest_rows: With fewer held out, training runs to its end, and keeps the last weights.
+    """
+
+    def __init__(self, patience: int, watched: tuple[str, str] | None = None, fewest_rows: int = 0) -> None:
+        monitor, mode = watched or (PROGRESS, "max")
+        super().__init__(monitor, patience=patience, mode=mode, check_on_train_epoch_end=False)
+        self.is_asked_for = watched is not None
+        self.fewest_rows = fewest_rows
         self.weights: dict[str, Tensor] = {}
+        self.epoch = 0  # that of the weights, from 0 as in Lightning's logs
 
     def on_fit_start(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
         trainer.should_stop = self.wait_count >= self.patience  # a resumed fit may have stopped already
 
     def on_validation_end(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
+        if trainer.sanity_checking or getattr(task, "scored_rows", 0) < self.fewest_rows:
+            return
+        if self.monitor not in trainer.callback_metrics:
+            raise InputError(
+                f"monitor names {self.monitor}, and the logged scores are {', '.join(trainer.callback_metrics)}"
+            )
+
         super().on_validation_end(trainer, task)
         if not self.wait_count:
             self.weights = {name: tensor.to("cpu", copy=True) for name, tensor in _changing(task).items()}
+            self.epoch = trainer.current_epoch
 
-    def on_fit_end(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
+    def on_fit_end(self, trainer: pl.Trainer, task: Any) -> None:
         if self.wait_count >= self.patience and trainer.global_step < trainer.estimated_stepping_batches:
             log.info("Stopped early: %d checks in a row brought no gain. --model.patience allows more.", self.patience)
-        if self.wait_count:
+
+        epoch, reason = trainer.current_epoch - 1, "the last"
+        if self.weights and (self.wait_count or self.is_asked_for):
             task.load_state_dict(self.weights, strict=False)
+            epoch, reason = self.epoch, f"which had the best {self.monitor}, {float(self.best_score):.4g}"
+        if trainer.global_step:
+            log.info("The model has the weights of epoch %d (counted from 0), %s.", epoch, reason)
+            task.model.settings["saved_epoch"] = epoch
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"weights": self.weights}
+        return super().state_dict() | {"weights": self.weights, "epoch": self.epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict | {"patience": self.patience})
-        self.weights = state_dict["weights"]
+        self.weights, self.epoch = state_dict["weights"], state_dict.get("epoch", 0)
 
 
 class SeedEachEpoch(Callback):

@@ -18,15 +18,18 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from torch import nn
 
 from .. import storage
 from .._util.devices import device_numbers
 from .._util.processes import launch
 from .._util.progress import log
+from ..backbones import MLP, SparseMLP
 from ..errors import InputError, Terminated
+from ..inputs import ImagePreprocessor
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
-from .callbacks import LastCheckpoint, SeedEachEpoch, StopAtBest
+from .callbacks import FEWEST_ROWS, LastCheckpoint, SeedEachEpoch, StopAtBest, watched_score
 from .data import DataModule, Splits
 from .task import Task
 
@@ -34,7 +37,9 @@ __all__ = ["Splits", "run_trainer", "train"]
 
 SMALLEST_SHARE = 16  # rows of a batch for one process; with fewer, BatchNorm suffers and a GPU idles
 LOSS_WEIGHT = 0.01  # of its logarithm, beside average precision
-TASK_OPTIONS = ("lr", "weight_decay", "backbone_lr", "marginal_weight", "brier_weight", "embedding_eps")
+OF_THE_OPTIMIZER = ("lr", "weight_decay", "backbone_lr", "embedding_eps")
+OF_THE_LOSS = ("marginal_weight", "brier_weight", "mixup", "label_smoothing")
+TASK_OPTIONS = (*OF_THE_OPTIMIZER, *OF_THE_LOSS, "layer_decay", "lr_interval")
 CHECKS = 10  # of the held-out rows in a whole run, so that `patience` is a share of it
 TRAINER_OPTIONS = list(inspect.signature(pl.Trainer).parameters)
 ADVICE = (
@@ -101,17 +106,30 @@ def run_trainer(
     steps_per_epoch: int = sys.maxsize,
     fingerprints: Sequence[str] = ("the user's loader",),
 ) -> None:
-    length = duration(run, recipe.epochs or 1, asked_for.epochs is not None, steps_per_epoch)
+    watched = watched_score(recipe.monitor, own_callbacks(run))
+    length = duration(run, recipe.epochs or 1, asked_for.epochs is not None, steps_per_epoch, bool(watched))
     given = length | run.trainer | placement(_is_fine_tuning(recipe), run.trainer)
+    is_fine_tuning = _is_fine_tuning(recipe)
+
     recipe = replace(recipe, epochs=max(given["max_epochs"], 0) or None)
+    if run.optimizer:  # its own settings hold, and not those that were chosen for ours
+        recipe = replace(recipe, **{name: getattr(asked_for, name) for name in OF_THE_OPTIMIZER})
+        model.settings = {name: value for name, value in model.settings.items() if name not in OF_THE_OPTIMIZER}
     model.settings |= recipe.as_settings()
+    _set_augmentation(model, data, recipe)
 
     callbacks: list[pl.Callback] = [SeedEachEpoch(model.provenance.seed or 0)]
     if not given.get("barebones"):  # which logs no scores
-        callbacks.append(StopAtBest(_patience(recipe, run, given)))
-    options = trainer_options(given, run, callbacks, _is_fine_tuning(recipe), device)
+        is_left_to_us = not watched and recipe.patience == Recipe.patience
+        callbacks.append(StopAtBest(_patience(recipe, run, given), watched, FEWEST_ROWS * is_left_to_us))
+    elif recipe.monitor:
+        raise InputError("monitor needs the validation scores, which barebones does not log")
+    options = trainer_options(given, run, callbacks, is_fine_tuning, device)
 
     chosen = {name: getattr(recipe, name) for name in TASK_OPTIONS}
+    has_dropout_inside = any(isinstance(part, MLP | SparseMLP) for part in model.backbone.modules())
+    if isinstance(asked_for.backbone, nn.Module) or not has_dropout_inside:
+        chosen["dropout"] = asked_for.dropout
     task = FitTask(model, fingerprints, run, **{name: value for name, value in chosen.items() if value is not None})
 
     with quiet_lightning():
@@ -127,6 +145,17 @@ def run_trainer(
                 trainer.fit(task, data, ckpt_path=run.checkpoint, weights_only=True)
         except MisconfigurationException as error:
             raise InputError(str(error)) from None
+
+
+def _set_augmentation(model: HierarchicalClassifier, data: pl.LightningDataModule, recipe: Recipe) -> None:
+    """The preprocessor may be an earlier model's, whose folder holds no transform."""
+    images = getattr(model.preprocessor, "encoded", model.preprocessor)
+    if isinstance(images, ImagePreprocessor) and isinstance(data, DataModule) and not recipe.freeze:
+        images.augment_by(recipe.augment)
+    elif callable(recipe.augment) and not isinstance(data, DataModule):
+        raise InputError("augment changes images as they are read, and your loader reads its own: put it there")
+    elif callable(recipe.augment):
+        raise InputError("a transform as augment needs images, and an encoder that is fine-tuned: set freeze to false")
 
 
 def _is_fine_tuning(recipe: Recipe) -> bool:
@@ -174,7 +203,7 @@ def placement(is_fine_tuning: bool, given: dict[str, Any]) -> dict[str, Any]:
     return {"devices": given.get("devices", usual), "num_nodes": given.get("num_nodes", 1)}
 
 
-def duration(run: Run, epochs: int, is_asked_for: bool, steps_per_epoch: int) -> dict[str, Any]:
+def duration(run: Run, epochs: int, is_asked_for: bool, steps_per_epoch: int, has_monitor: bool) -> dict[str, Any]:
     """How long to train and when to validate. The recipe's `epochs` give way to the Trainer's own limits."""
     given = run.trainer
     steps_per_epoch = math.ceil(steps_per_epoch / given.get("accumulate_grad_batches", 1))
@@ -182,7 +211,8 @@ def duration(run: Run, epochs: int, is_asked_for: bool, steps_per_epoch: int) ->
     max_epochs = given.get("max_epochs", -1 if "max_steps" in given and not is_asked_for else max(epochs, least))
 
     planned = math.ceil(given.get("max_steps", 0) / steps_per_epoch) if max_epochs < 0 else max_epochs
-    between_checks = 1 if _is_watched(run) or "val_check_interval" in given else max(1, planned // CHECKS)
+    checks_often = has_monitor or _is_watched(run) or "val_check_interval" in given
+    between_checks = 1 if checks_often else max(1, planned // CHECKS)
 
     interval = given.get("val_check_interval")
     goes_by_steps = isinstance(interval, int) and interval > 1  # across epochs, so that it may be longer than one

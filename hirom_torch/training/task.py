@@ -1,34 +1,34 @@
 """The LightningModule that trains a `HierarchicalClassifier`, and scores it without making the host wait."""
 
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 
 import lightning.pytorch as pl
 import torch
+import torch.nn.functional as F
 from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
-from torch.utils.data import DistributedSampler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from .._util.checks import checks_on_host_only
 from .._util.devices import full_precision
-from ..backbones import Composite
 from ..batch import Batch, as_batch, inputs_of
-from ..costs import confusions_of, prices
-from ..decoding.threshold import GraphDecoder, can_decode_on_graph
 from ..errors import InputError
-from ..functional import check_closed
-from ..heads.objective import Objective, parameter_groups, warm_up_and_decay
-from ..metrics.accumulator import ScoreAccumulator, where_known
-from ..metrics.cafa import go_roots
-from ..metrics.classes import MicroAP
-from ..metrics.functions import weighted
+from ..heads.objective import Objective, warm_up_and_decay
 from ..model import HierarchicalClassifier
+from ..recipe import check_steps
 from ..training_tools import LABEL_ORDER, current_name
 from . import checkpoints
+from .held_out import HeldOutScores, own_rows
+from .mixing import EvenTarget, mixed, mixed_losses, unless_held_out
+from .optimizing import OPTION_OF, USUAL_EPS, Beginning, encoder_in, groups_of, make_optimizer
+
+LR = 3e-3
+WEIGHT_DECAY = 0.01
 
 
 class Task(pl.LightningModule):
@@ -39,15 +39,20 @@ class Task(pl.LightningModule):
 
     Args:
         model: What to train, perhaps from `torch.compile`.
-        lr: The peak learning rate.
-        weight_decay: For weight matrices only.
+        lr: The peak learning rate, also after a checkpoint. Default: 0.003, or that of your own optimizer.
+        weight_decay: For weight matrices only. Default: 0.01, or that of your own optimizer.
         backbone_lr: A separate peak rate for a pretrained backbone.
         marginal_weight: The share of the loss that is on the marginals; 0 is the masked loss.
         embedding_eps: Adam's epsilon for a sparse backbone's embeddings. A large one keeps a rare feature from
             taking steps as long as a common one's, which would let it memorise its rows.
         brier_weight: The weight of the marginals' squared error, where their cross-entropy has 1.
         optimizer: From parameters to an optimizer, in place of AdamW and its schedule.
-        lr_scheduler: From the optimizer to a scheduler, which takes a step each epoch.
+        lr_scheduler: From the optimizer to a scheduler, in place of the warm-up and decay.
+        lr_interval: Whether that scheduler advances at each `step` or, by default, at each `epoch`.
+        layer_decay: Each layer of the backbone learns at this share of the rate of the layer above it.
+        dropout: On the features that the backbone hands to the head.
+        mixup: Mixup's alpha, for inputs that are one tensor of floats. Every other batch of images gets CutMix.
+        label_smoothing: The share of each row's target that is spread evenly over the leaves.
 
     >>> import lightning
     >>> loader = torch.utils.data.DataLoader([(torch.randn(8), target[0])] * 4)
@@ -61,17 +66,28 @@ class Task(pl.LightningModule):
     def __init__(
         self,
         model: HierarchicalClassifier,
-        lr: float = 3e-3,
-        weight_decay: float = 0.01,
+        lr: float | None = None,
+        weight_decay: float | None = None,
         backbone_lr: float | None = None,
         marginal_weight: float = 0.0,
-        embedding_eps: float = 1e-8,
+        embedding_eps: float = USUAL_EPS,
         brier_weight: float = 0.0,
         optimizer: Callable[[Iterable[Any]], Optimizer] | None = None,
         lr_scheduler: Callable[[Optimizer], Any] | None = None,
+        *,
+        lr_interval: str | None = None,
+        layer_decay: float | None = None,
+        dropout: float = 0.0,
+        mixup: float = 0.0,
+        label_smoothing: float = 0.0,
     ) -> None:
         super().__init__()
-        if not (lr > 0 and min(weight_decay, backbone_lr or 0, brier_weight) >= 0 and 0 <= marginal_weight <= 1):
+        check_steps(dropout, mixup, label_smoothing, layer_decay, lr_interval)
+        if lr_interval and not lr_scheduler:
+            raise InputError("lr_interval is for an lr_scheduler of your own, and none is given")
+
+        least = min(weight_decay or 0, backbone_lr or 0, brier_weight)
+        if not ((lr is None or lr > 0) and least >= 0 and 0 <= marginal_weight <= 1):
             raise InputError("lr must be positive, marginal_weight from 0 to 1, and other weights not negative")
 
         # `torch.compile` wraps only `forward`, which training does not call.
@@ -79,13 +95,22 @@ class Task(pl.LightningModule):
         compiler = getattr(model, "dynamo_ctx", torch.compile if model._compiled_call_impl else None)
         self._member_outputs = compiler(_member_outputs) if compiler else _member_outputs
 
-        self.lr = float(lr)
-        self.weight_decay = float(weight_decay)
-        self.backbone_lr = None if backbone_lr is None else float(backbone_lr)
-        self.embedding_eps = float(embedding_eps) / model.head.members  # the loss is a mean over members
-        self.objective = Objective(model.head, model.label_counts[0], float(marginal_weight), float(brier_weight))
+        self.lr = _number(lr, None if optimizer else LR)
+        self.weight_decay = _number(weight_decay, None if optimizer else WEIGHT_DECAY)
+        self.backbone_lr = _number(backbone_lr)
+        self.layer_decay = _number(layer_decay)
+        self.embedding_eps = float(embedding_eps)
         self.make_optimizer = optimizer
         self.make_scheduler = lr_scheduler
+        self.lr_interval = lr_interval
+        self._beginning: Beginning | None = None
+        self._earlier_beginning: str | None = None
+
+        self.objective = Objective(model.head, model.label_counts[0], float(marginal_weight), float(brier_weight))
+        self.dropout = float(dropout)
+        self.mixup = float(mixup)
+        self.label_smoothing = float(label_smoothing)
+        self.even_target = EvenTarget(model.hierarchy) if label_smoothing else None
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -97,6 +122,8 @@ class Task(pl.LightningModule):
         takes_any = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
 
         known = {name: value for name, value in checkpoints.options_in(saved).items() if takes_any or name in arguments}
+        if options.get("optimizer"):  # which brings its own
+            known = {name: value for name, value in known.items() if name not in OPTION_OF.values()}
         if "model" not in options and ("model" in arguments or takes_any):
             known["model"] = checkpoints.model_in(saved, backbone)
         return super().load_from_checkpoint(checkpoint_path, *args, **known | options)
@@ -125,7 +152,11 @@ class Task(pl.LightningModule):
             logger.log_hyperparams(self.model.settings | self._options())
 
     def on_train_start(self) -> None:
-        """All this belongs to the weights as they were."""
+        if self._beginning and self._earlier_beginning and self.trainer.ckpt_path:
+            scheduler: Any = next((own.scheduler for own in self.trainer.lr_scheduler_configs), None)
+            self._beginning.apply_changes(self._earlier_beginning, self.trainer.optimizers[0], scheduler)
+
+        # All this belongs to the weights as they were.
         self.model.reset_calibration()
         self.model.familiarity = None
         self.model.rehearsal = None
@@ -142,9 +173,18 @@ class Task(pl.LightningModule):
         with checks_on_host_only():
             inputs, target, weights, fold, known = self._checked(batch)
 
+        if self.mixup:  # a cut would not suit a target for each pixel
+            can_cut = target.ndim == 2 and (batch_idx + self.current_epoch) % 2 == 1
+            inputs, kept = mixed(inputs, self.mixup, can_cut)
+
         with _running_statistics(model, rows=len(target)):
-            outputs = self._member_outputs(model, inputs)
-        losses = self.objective(model.head, outputs, target, model.known(target, known))
+            outputs = self._member_outputs(model, inputs, self.dropout)
+
+        losses_of = partial(self.objective, model.head, target=target, known=model.known(target, known))
+        losses = mixed_losses(losses_of, outputs, kept, fold) if self.mixup else losses_of(outputs)
+        if self.even_target:
+            even = self.objective(model.head, outputs, self.even_target(outputs), None)
+            losses = losses.lerp(unless_held_out(even, fold if self.mixup else None, 1), self.label_smoothing)
         loss = model.head.mean_loss(losses, weights, fold)
 
         # Lightning fetches a progress bar's values at every step.
@@ -176,46 +216,53 @@ class Task(pl.LightningModule):
         self._end_scores("test")
 
     def configure_optimizers(self) -> Any:
-        if self.make_optimizer:
-            optimizer = self.make_optimizer([weight for weight in self.parameters() if weight.requires_grad])
-        else:
-            # Under mixed precision Lightning cannot clip the gradients of a fused optimizer.
-            can_fuse = not (self.trainer.gradient_clip_val and "mixed" in str(self.trainer.precision))
-            fused = self.device.type in ("cpu", "cuda") and can_fuse
-            optimizer = AdamW(self._parameter_groups(), fused=fused or None)  # False would also switch off `foreach`
+        optimizer = self._optimizer()
+        scheduler = self._scheduler(optimizer)
+        interval = (self.lr_interval or "epoch") if self.make_scheduler else "step"
+        if isinstance(scheduler, ReduceLROnPlateau) and interval == "step":
+            raise InputError("ReduceLROnPlateau looks at a validation score, so its lr_interval must be epoch")
 
+        self._beginning = Beginning(optimizer, scheduler, interval)
+        if self._earlier_beginning and self.trainer.ckpt_path:
+            self._beginning.check(self._earlier_beginning)
+
+        if scheduler is None:
+            return optimizer
+        watching = {"monitor": getattr(scheduler, "monitor", "val_loss"), "strict": False}
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": interval, **watching}}
+
+    def _optimizer(self) -> Optimizer:
+        # Under mixed precision Lightning cannot clip the gradients of a fused optimizer.
+        can_fuse = not (self.trainer.gradient_clip_val and "mixed" in str(self.trainer.precision))
+        fused = self.device.type in ("cpu", "cuda") and can_fuse
+        make = self.make_optimizer or partial(AdamW, fused=fused or None)  # False would also switch off `foreach`
+
+        is_unsaid = self.make_optimizer and self.embedding_eps == USUAL_EPS
+        eps = USUAL_EPS if is_unsaid else self.embedding_eps / self.model.head.members  # the loss is their mean
+        rates = (self.lr, self.backbone_lr, self.layer_decay)
+        groups = groups_of(self, encoder_in(self.model.backbone), *rates, self.weight_decay, eps)
+        return make_optimizer(make, groups, self.lr)
+
+    def _scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
         if self.make_scheduler:
-            scheduler = self.make_scheduler(optimizer)
-            watching = {"monitor": getattr(scheduler, "monitor", "val_loss"), "strict": False}
-            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, **watching}}
+            return self.make_scheduler(optimizer)
+        if self.make_optimizer:
+            return None
 
         steps = self.trainer.estimated_stepping_batches
-        if not self.make_optimizer and steps < 0:
+        if steps < 0:
             raise InputError("the training loader has no length, so the learning rate's schedule needs max_steps")
-        if self.make_optimizer or not 0 < steps < float("inf"):
-            return optimizer
-        scheduler = warm_up_and_decay(optimizer, steps)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+        return warm_up_and_decay(optimizer, steps) if 0 < steps < float("inf") else None
 
     def _checked(self, batch: Any) -> Batch:
         batch = as_batch(batch, len(self.model.hierarchy), can_be_soft=not self.model.unknown_below)
         self.model.head.checked(batch.target, can_be_soft=True)
         return batch
 
-    def _parameter_groups(self) -> list[dict[str, Any]]:
-        backbone = self.model.backbone
-        encoder = backbone.encoder if isinstance(backbone, Composite) and backbone.encoder else backbone
-        pretrained = set(encoder.parameters()) if self.backbone_lr is not None else set()
-        named = list(self.model.named_parameters())
-
-        of_encoder = [(name, weight) for name, weight in named if weight in pretrained]
-        others = [(name, weight) for name, weight in named if weight not in pretrained]
-        groups = parameter_groups(of_encoder, self.backbone_lr, self.weight_decay, self.embedding_eps)
-        return groups + parameter_groups(others, self.lr, self.weight_decay, self.embedding_eps)
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Plain data: saved hyper-parameters would pickle the hierarchy and override the command line.
         checkpoint["hirom"] = self._identity() | checkpoints.described(self.model, self._options())
+        checkpoint["hirom"]["beginning"] = self._beginning and self._beginning.record
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if "hirom" not in checkpoint:
@@ -227,6 +274,7 @@ class Task(pl.LightningModule):
         for part, own in self._identity().items():
             if saved.get(part, own) != own:
                 raise InputError(f"the checkpoint comes from a run with other {part}")
+        self._earlier_beginning = saved.get("beginning")
 
     def _options(self) -> dict[str, float | None]:
         return {
@@ -234,8 +282,9 @@ class Task(pl.LightningModule):
             "weight_decay": self.weight_decay,
             "backbone_lr": self.backbone_lr,
             "marginal_weight": self.objective.marginal_weight,
-            "embedding_eps": self.embedding_eps * self.model.head.members,
+            "embedding_eps": self.embedding_eps,
             "brier_weight": self.objective.brier_weight,
+            **{name: getattr(self, name) for name in ("layer_decay", "dropout", "mixup", "label_smoothing")},
         }
 
     def _identity(self) -> dict[str, Any]:
@@ -268,6 +317,7 @@ class Task(pl.LightningModule):
     def _end_scores(self, stage: str) -> None:
         for suffix, scores in self._scores.items():
             self.log_scores(stage, scores.compute(self.trainer.strategy), suffix)
+        self.scored_rows = int(self._scores[""].count)
         del self._scores
 
     def log_scores(self, stage: str, scores: dict[str, float], suffix: str) -> None:
@@ -276,8 +326,14 @@ class Task(pl.LightningModule):
             self.log(key, value, prog_bar=name == "micro_ap", sync_dist=True, add_dataloader_idx=False)
 
 
-def _member_outputs(model: HierarchicalClassifier, inputs: Any) -> Tensor:
+def _number(value: float | None, default: float | None = None) -> float | None:
+    """Python's own, since a checkpoint with one of NumPy's could not be loaded safely."""
+    return default if value is None else float(value)
+
+
+def _member_outputs(model: HierarchicalClassifier, inputs: Any, dropout: float) -> Tensor:
     features = model.features(inputs)
+    features = F.dropout(features, dropout) if dropout else features
     with full_precision(model.device):
         return model.head.member_outputs(features)
 
@@ -295,52 +351,3 @@ def _running_statistics(model: nn.Module, rows: int) -> Iterator[None]:
     finally:
         for norm in norms:
             norm.training = True
-
-
-class HeldOutScores:
-    def __init__(self, model: HierarchicalClassifier) -> None:
-        hierarchy = model.hierarchy
-        miss_cost = model.resolve_miss_cost(None)
-        self.model = model
-        self.prices = prices(hierarchy, torch.device("cpu"), miss_cost)
-        self.sums = ScoreAccumulator(len(hierarchy), model.device, confusions_of(hierarchy, model.device))
-        self.micro_ap = MicroAP(hierarchy, go_roots(hierarchy)).to(model.device)
-        self.loss = torch.zeros((), device=model.device)
-
-        self.decoder = None
-        if model.device.type != "cpu" and can_decode_on_graph(hierarchy, miss_cost, model.rule):
-            self.decoder = GraphDecoder(hierarchy, miss_cost, model.rule, model.device)
-
-    def add(self, outputs: Tensor, target: Any, weights: Tensor | None, mask: Tensor | None) -> None:
-        model = self.model
-        graph = model.head.graph
-        check_closed(target, graph)
-        known = model.known(target, mask)
-
-        losses = weighted(model.head.loss(outputs, target, known)[:, None], weights)
-        self.loss += losses.sum().masked_fill(outputs.isnan().any(), torch.nan)
-
-        probs = model.head.probs(outputs.nan_to_num())
-        pred = where_known(self.decoder(probs, graph) if self.decoder else model.decode(probs), known)
-        marginals = where_known(graph.marginals(probs), known)
-        target = where_known(target, known)
-
-        self.sums.add(marginals, pred, target, None, weights)
-        self.micro_ap.update(marginals, target, weights)
-
-    def compute(self, strategy: pl.strategies.Strategy) -> dict[str, float]:
-        for total in (self.loss, *self.sums.totals):
-            total.copy_(strategy.reduce(total, reduce_op="sum"))
-        if self.loss.isnan():
-            raise InputError("training diverged: the model's output is NaN. Try a lower lr")
-
-        loss = float(self.loss) / (float(self.sums.rows) or 1)
-        return {"loss": loss, "micro_ap": float(self.micro_ap.compute()), **self.sums.scores(*self.prices)}
-
-
-def own_rows(loader: Any) -> int:
-    """A distributed sampler repeats rows at the end so that all processes get as many. Those must not count."""
-    sampler = getattr(loader, "sampler", None)
-    if not isinstance(sampler, DistributedSampler) or sampler.drop_last:
-        return sys.maxsize
-    return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
