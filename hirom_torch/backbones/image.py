@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from .._util import limits
+from .._util.fetching import timm_weights, within_reach
 from ..errors import InputError, require, suggest
 from . import hub
 from .options import OF_LOADING, Options, check_taken, checked
@@ -141,7 +142,7 @@ class _Transformer(nn.Module):
 
 
 def _from_hub(name: str, size: int | None, pretrained: bool, changes: Options) -> ImageEncoder:
-    architecture, network = hub.load_network(name, pretrained, changes)
+    architecture, network = hub.load_network(within_reach(name), pretrained, changes)
     own_size, normalization = _preparation_of(name, architecture)
 
     parts: dict[str, Any] = {"architecture": architecture, "network": network, "projects": True, "keeps_pooler": True}
@@ -190,7 +191,7 @@ def _from_timm_source(source: str, size: int | None, pretrained: bool, changes: 
     repository, _, revision = index.partition("@")
     file = Path(index, "config.json")
     if kind != "local-dir":
-        file = Path(hf_hub_download(repository, "config.json", revision=revision or None))
+        file = Path(hf_hub_download(within_reach(repository), "config.json", revision=revision or None))
 
     config = json.loads(file.read_text("utf-8"))
     defaults = config.get("pretrained_cfg", config)
@@ -213,6 +214,7 @@ def _from_timm(name: str, size: int, pretrained: bool, arguments: dict[str, Any]
 
     # Those about weights would open files or addresses.
     safe = {key: value for key, value in arguments.items() if not key.startswith(OF_LOADING)}
+    safe["pretrained_cfg_overlay"] = timm_weights(name) if pretrained else None
     network = timm.create_model(name, pretrained=pretrained, **safe | {"num_classes": 0} | _sized(name, size))
     return network, _normalization(network.pretrained_cfg)
 

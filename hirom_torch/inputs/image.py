@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from .._util.fetching import IMAGE_ENCODER
 from .._util.files import extension
 from .._util.progress import progress
 from ..backbones.image import load_image_encoder, preparation_for
@@ -118,7 +119,7 @@ class ImagePreprocessor(Preprocessor):
 
 
 class ImageKind(InputKind):
-    default_backbone = "timm/tf_efficientnetv2_s.in21k"
+    default_backbone = IMAGE_ENCODER
     comes_in_bursts = True
     preprocessors = {"image": ImagePreprocessor}
 

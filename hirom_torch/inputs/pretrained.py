@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._util.fetching import fetched
 from ..backbones import TextEncoder, hub
 from ..backbones.hub import add_lora
 from ..backbones.image import TIMM_SOURCES
@@ -115,7 +116,7 @@ def _kind_of(name: Any) -> str:
         return "image"
 
     with hub.setting_up(repr(name)):
-        config = hub.load_config(name)
+        config = hub.load_config(fetched(name))
     if hasattr(config, "vision_config") or hasattr(config, "num_channels"):
         return "image"
     return "sequence" if config.model_type.startswith("esm") else "text"
