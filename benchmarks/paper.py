@@ -14,10 +14,12 @@ from sklearn.svm import LinearSVC
 
 import hirom_torch as hr
 from hirom_torch.backbones import ImageEncoder
+from hirom_torch.costs import prices
 from hirom_torch.data.targets import encode_targets, hierarchy_of
-from hirom_torch.diagnostics import curves, plots
+from hirom_torch.diagnostics import plots
 from hirom_torch.inputs import ImagePreprocessor, TablePreprocessor
 from hirom_torch.inputs.encoding import encode_once
+from hirom_torch.metrics.accumulator import outcome_scores
 from hirom_torch.metrics.functions import count_outcomes
 from hirom_torch.pages import figures
 
@@ -63,7 +65,8 @@ def measure(name, jobs):
     table = []
     for rule, cost in itertools.product(RULES if h.is_tree else RULES[:-1], [*MISS_COSTS, balanced]):
         outcomes = count_outcomes(hr.decode(probs, h, cost, rule=rule), target)
-        table.append({"rule": rule, "miss_cost": cost, **curves.scores_of(outcomes, h.costs, cost, len(target))})
+        price = prices(h, target.device, cost)
+        table.append({"rule": rule, "miss_cost": cost, **outcome_scores(outcomes, len(target), *price)})
 
     blind = hr.decode_marginals(y.double().mean(0), h, balanced).expand_as(target)
     result = {"labels": len(h), "power": power, "balanced": balanced, "table": table}

@@ -10,10 +10,11 @@ from ..data.cells import require_column
 from ..data.hierarchies import read_hierarchy
 from ..errors import InputError, some
 from ..inputs.reading.files import read_data
+from ..pages.page import check_report_name
 from ..penalty_trees.problems import GuessedPresence, label_problem, read_problem
 from ..penalty_trees.report import recommendation, summary, write_report
 from ..penalty_trees.sweep import PENALTIES, penalty_sweep
-from .shared import check_report_name, print_findings, read_options
+from .shared import print_findings, read_options
 
 PASSED_ON = "penalised criterion minsplit minbucket maxdepth maxsurrogate cp positive folds max_error coverage seed"
 

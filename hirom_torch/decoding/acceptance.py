@@ -1,6 +1,7 @@
 """Which rows can be left to the machine, with a guarantee: Learn then Test (Angelopoulos et al., 2021)."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -109,51 +110,82 @@ def choose_acceptance(
     confidence: float,
     miss_cost: float,
     rule: str,
+    weights: np.ndarray | None = None,
 ) -> Acceptance:
-    """`is_right` judges each row's whole answer, and `is_true` each label of its lineage."""
+    """`is_right` judges each row's whole answer, and `is_true` each label of its lineage.
+
+    With `weights`, a threshold must pass whether rows count once or by their weights.
+    """
     confidences = answers.confidence.numpy()
-    counts, wrong = (_reaching(values) for values in (confidences, confidences[~is_right.numpy()]))
+    weightings = [np.ones(len(confidences)), *([] if weights is None else [weights])]
+    is_wrong = ~is_right.numpy()
+    counts, wrong = _evidence(confidences, weightings, lambda own: _reaching(confidences, own * is_wrong))
     threshold = loosest_passing(counts, wrong, precision, confidence)
     rejected = confidences < (threshold or math.inf)
 
     # A label is a row's answer at the thresholds that it reaches and the one below it does not.
-    marginals = answers.marginals.numpy()[rejected]
+    marginals = answers.marginals.numpy() * rejected[:, None]
     below = np.pad(marginals[:, :-1], ((0, 0), (1, 0)))
-    is_wrong = (~is_true & (answers.lineage >= 0)).numpy()[rejected]
-    safe_counts = _reaching(marginals.max(1, initial=0))
-    safe_wrong = _reaching(marginals[is_wrong]) - _reaching(below[is_wrong])
-    safe_threshold = loosest_passing(safe_counts, safe_wrong, precision, confidence)
+    is_false = (~is_true & (answers.lineage >= 0)).numpy()
 
-    safe_rows = (marginals >= (safe_threshold or math.inf)).any(1).sum()
-    shares = (float(1 - rejected.mean()), float(safe_rows / len(confidences)))
-    needed = None if threshold else _rows_needed(counts, wrong, len(confidences), precision, confidence)
+    def wrong_labels(own: np.ndarray) -> np.ndarray:
+        return _reaching(marginals, own[:, None] * is_false) - _reaching(below, own[:, None] * is_false)
+
+    safe_threshold = loosest_passing(*_evidence(marginals.max(1), weightings, wrong_labels), precision, confidence)
+
+    rows = len(confidences)
+    is_safe = (marginals >= (safe_threshold or math.inf)).any(1)
+    shares = (float(own.sum() / max(1, rows)) for own in (~rejected, is_safe))
+    needed = None if threshold else _rows_needed(counts, wrong, rows, precision, confidence)
     return Acceptance(precision, confidence, threshold, safe_threshold, miss_cost, rule, *shares, needed)
 
 
 def loosest_passing(counts: np.ndarray, wrong: np.ndarray, precision: float, confidence: float) -> float | None:
-    """From each start, test `THRESHOLDS` in order by an exact binomial bound, up to the first that fails."""
-    from scipy.special import bdtr
+    """From each start, test `THRESHOLDS` in order by an exact binomial bound, up to the first that fails.
 
-    chances = bdtr(wrong, counts, 1 - precision)  # of so few mistakes, if the precision were only just too low
-    passes = chances <= (1 - confidence) / len(STARTING_SHARES)
+    `counts` and `wrong` have a row for each weighting.
+    """
+    from scipy.special import betainc
+
+    # The chance of so few mistakes, if the precision were only just too low.
+    chances = betainc((counts - wrong).clip(min=1e-12), wrong.clip(min=0) + 1, precision)
+    passes = (chances <= (1 - confidence) / len(STARTING_SHARES)).all(0)
+    has_enough = (counts >= least_rows(precision, confidence)).all(0)
 
     passed = []
     for share in STARTING_SHARES:
-        start = np.searchsorted(counts, max(least_rows(precision, confidence), share * counts[-1]))
-        passed += THRESHOLDS[start:][np.logical_and.accumulate(passes[start:])].tolist()
+        is_tested = np.logical_or.accumulate(has_enough & (counts[0] >= share * counts[0, -1]))
+        passed += THRESHOLDS[is_tested][np.logical_and.accumulate(passes[is_tested])].tolist()
     return min(passed, default=None)
 
 
+def _evidence(
+    values: np.ndarray, weightings: list[np.ndarray], wrong_weight: Callable[[np.ndarray], np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that reach each threshold, and the wrong ones, as equal rows that would say as much (Kish, 1965)."""
+    counts = []
+    wrong = []
+    for weights in weightings:
+        total = _reaching(values, weights)
+        scale = total / _reaching(values, weights**2).clip(min=1e-300)
+        counts.append(scale * total)
+        wrong.append(scale * wrong_weight(weights))
+    return np.stack(counts), np.stack(wrong)
+
+
 def _rows_needed(counts: np.ndarray, wrong: np.ndarray, rows: int, precision: float, confidence: float) -> int | None:
+    """Allows for half a mistake more than was seen. Surer rows are taken to do no worse than all that are less sure."""
+    rates = np.minimum.accumulate(((wrong + 0.5) / counts.clip(min=0.5))[:, ::-1], axis=1)[:, ::-1]
     for times in (2, 3, 5, 10, 20, 50):
-        if loosest_passing(times * counts, times * wrong + times // 2, precision, confidence):
+        if loosest_passing(times * counts, times * counts * rates, precision, confidence):
             return times * rows
     return None
 
 
-def _reaching(values: np.ndarray) -> np.ndarray:
-    """How many reach each of `THRESHOLDS`."""
-    return len(values) - np.searchsorted(np.sort(values), THRESHOLDS)
+def _reaching(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The weight of the values that reach each of `THRESHOLDS`."""
+    first = np.searchsorted(-THRESHOLDS, -values.ravel())
+    return np.bincount(first, weights.ravel(), len(THRESHOLDS) + 1).cumsum()[:-1]
 
 
 def _padded(rows: list[list[int]]) -> Tensor:

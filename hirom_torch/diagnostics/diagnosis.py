@@ -1,36 +1,26 @@
 """How a fitted model behaves at each miss cost, found without training again."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-import numpy as np
 import pandas as pd
-import torch
 from matplotlib.figure import Figure
 
+from .._util.files import PathLike
 from ..costs import check_miss_cost
-from ..decoding import default_rule
+from ..data.rows import Rows
 from ..decoding.acceptance import CONFIDENCE, Acceptance, Answers, choose_acceptance, least_rows
 from ..errors import InputError, InputWarning
-from ..evaluation.baseline import blind_prediction
-from ..evaluation.scoring import Labelled, PredictedBatch, PredictedRows, one_of_each_group, without_seen
+from ..evaluation.scoring import Labelled, PredictedRows, without_seen
 from ..hierarchy import Hierarchy
-from ..hierarchy.counts import count_labels
-from ..metrics import miss_costs as from_goal
-from ..metrics.functions import constant_outcomes
 from ..model import HierarchicalClassifier, require_model
-from ..pages.figures import purity_plot
 from ..pages.page import Picture
-from . import curves, mistakes, plots
+from . import curves, goals, mistakes, plots, report
+from .examples import label_tables, pictures_of, telling_rows
 
 MISS_COSTS = (0.1, 0.2, 0.5, 1, 2, 3, 5, 10, 20, 50, 100)
-SAMPLED_ENTRIES = 1 << 25  # goals use every row; the tables use a random sample of this many cells
-LISTED_ROWS = 20_000
-DRAWN_LEAVES = 120
 USUAL_PRECISION = 0.95
-
-Goal = tuple[str, float | None]
 
 
 @dataclass(repr=False)
@@ -45,21 +35,25 @@ class Diagnosis:
         purity: The four purity measures by miss cost, where each label's predicted absences are one leaf.
         leaves: Those leaves, whose `node` is the label's column.
         examples: For some rows, a table of the labels that are true or predicted.
-        rows: The rows behind the tables, and `all_rows` those behind the recommendation.
+        rows: The rows behind the tables, `all_rows` those behind the recommendation, and `guarantee_rows` those behind
+            a guarantee: the rows whose labels are all known, and of each group only one.
+        label_miss_costs: The labels that keep a miss cost of their own throughout.
         rule: The rule that it holds for. `model.rule = diagnosis.rule` adopts it.
         acceptance: Which rows can be left to the machine. `model.acceptance = diagnosis.acceptance` adopts it.
         coverage: How often the surest rows are wholly right, by their share.
+        written: A mean row's most specific labels: the `true`, the `given` and the `right` ones.
         branches: The weakest branches.
+        worst_labels: If rows have several labels, those that are missed or wrongly given most often.
         confusions: The labels that are most often taken for each other, with examples.
         needing_rows: The labels with few training rows that are missed most.
         familiarity: How familiar and unfamiliar rows fare, and `least_familiar` the strangest of them.
         seen_rows: How many rows were left out, because the model saw them.
-        pictures: For images, thumbnails with their captions, of the `confusions` and of the `least_familiar`.
+        pictures: For images, thumbnails with their captions, by the name of their table.
     """
 
     hierarchy: Hierarchy
     miss_cost: float
-    goal: Goal
+    goal: tuple[str, float | None]
     rules: pd.DataFrame
     purity: pd.DataFrame
     leaves: pd.DataFrame
@@ -69,20 +63,28 @@ class Diagnosis:
     examples: dict[str, pd.DataFrame]
     rows: int
     all_rows: int
+    guarantee_rows: int
     unknown_labels: int
-    rule: str = "hirom"
-    acceptance: Acceptance | None = None
-    coverage: pd.DataFrame = field(default_factory=pd.DataFrame)
-    branches: pd.DataFrame = field(default_factory=pd.DataFrame)
-    confusions: pd.DataFrame = field(default_factory=pd.DataFrame)
-    needing_rows: pd.DataFrame = field(default_factory=pd.DataFrame)
-    familiarity: pd.DataFrame = field(default_factory=pd.DataFrame)
-    least_familiar: pd.DataFrame = field(default_factory=pd.DataFrame)
-    seen_rows: int = 0
-    pictures: dict[str, list[Picture]] = field(default_factory=dict)
+    rule: str
+    label_miss_costs: dict[str, float]
+    acceptance: Acceptance
+    coverage: pd.DataFrame
+    has_several_labels: bool
+    written: dict[str, float]
+    branches: pd.DataFrame
+    worst_labels: pd.DataFrame
+    confusions: pd.DataFrame
+    needing_rows: pd.DataFrame
+    familiarity: pd.DataFrame
+    least_familiar: pd.DataFrame
+    seen_rows: int
+    pictures: dict[str, list[Picture]]
+
+    def write_report(self, path: PathLike, title: str = "Diagnosis of a model") -> None:
+        """Write the self-contained HTML page of `hirom diagnose`."""
+        report.write_report(self, path, title)
 
     def plot_coverage(self) -> Figure:
-        assert self.acceptance is not None
         return plots.precision_by_share(self.coverage, self.acceptance.precision, self.acceptance.share)
 
     def plot_costs(self) -> Figure:
@@ -98,11 +100,9 @@ class Diagnosis:
         )
 
     def plot_purity(self) -> Figure:
-        """Points are drawn for the commonest labels only, and stop at a height of 1.2."""
-        order = (self.labels["hits"] + self.labels["misses"]).nlargest(DRAWN_LEAVES).index
-        drawn = self.leaves[self.leaves["node"].isin([self.hierarchy.index(n) for n in self.labels["label"][order]])]
-        drawn = drawn.dropna().assign(height=lambda table: table["height"].clip(upper=1.2))
-        return purity_plot(self.purity, drawn, "miss_cost", "Miss cost", self.miss_cost, "One leaf a label")
+        commonest = self.labels["label"][(self.labels["hits"] + self.labels["misses"]).nlargest(plots.DOTS).index]
+        leaves = self.leaves[self.leaves["node"].isin(map(self.hierarchy.index, commonest))]
+        return plots.trust_in_absence(self.purity, leaves.dropna(), self.miss_cost)
 
     def plot_reliability(self) -> Figure:
         return plots.reliability_diagram(self.reliability)
@@ -135,12 +135,13 @@ def diagnose(
     """Find on held-out rows what can be left to the machine, where the model errs, and which miss cost to use.
 
     The miss cost is by default that of best micro-F1. The guarantees come from conformal risk control and from
-    Learn then Test (Angelopoulos et al., 2021 and 2022), and need rows that `fit` never saw.
+    Learn then Test (Angelopoulos et al., 2021 and 2022), and need rows that `fit` never saw and whose labels
+    are all known. They hold for the model with its own costs, or are refused.
 
     Args:
         model: A fitted model.
         rows: What `read_data` or `make_rows` returns, or any iterable of `(inputs, target)` batches, whose
-            rows are numbered from 1. Every row counts once, whatever its weight.
+            rows are numbered from 1. Scores count rows by their weights, and a guarantee holds with or without those.
         mean_labels: Choose the miss cost to give this many labels a row, ancestors included.
         miss_rate: Choose it to guarantee that a row is expected to lose at most this share of its labels.
         precision: Keep the miss cost, and find the rows that are wholly right this often. Default: shown for 0.95.
@@ -150,7 +151,7 @@ def diagnose(
         batch_size: Rows to predict at a time, unless they come in batches.
 
     Returns:
-        The recommendation, with tables and plots.
+        The recommendation, with tables and plots. Its `write_report("report.html")` puts them all on one page.
 
     >>> diagnosis = hr.diagnose(model, hr.make_rows(new_texts, new_paths), precision=0.9)
     >>> model.acceptance = diagnosis.acceptance
@@ -161,89 +162,84 @@ def diagnose(
     hierarchy = model.hierarchy
     if sum(goal is not None for goal in (mean_labels, miss_rate, precision)) > 1:
         raise InputError("give one goal: mean_labels, miss_rate or precision")
-    if hierarchy.confusion_costs and (miss_rate or mean_labels):
-        raise InputError("mean_labels and miss_rate go by one threshold, which a model with confusion_costs does not")
     for cost in miss_costs:
         check_miss_cost(cost, hierarchy)
     needed = least_rows(USUAL_PRECISION if precision is None else precision, confidence)
-
-    highest = float(max([*miss_costs, 1 if precision is None else model.miss_cost]))
     rows, seen_rows = without_seen(model, rows)
-    is_by_label = bool(model.label_miss_costs) and precision is not None  # the guarantee is for the model's own answers
-    scored = PredictedRows(
-        model,
-        rows,
-        with_familiarity=True,
-        miss_cost=None if is_by_label else highest,
-        rule="hirom",
-        batch_size=batch_size,
-    )
-    independent = one_of_each_group(rows, len(scored))
-    if precision is not None and len(independent) < needed:
+
+    def predicted_up_to(miss_cost: float) -> PredictedRows:
+        decoding = goals.decoding_at(model, miss_cost, model.rule)
+        return PredictedRows(model, rows, with_familiarity=True, batch_size=batch_size, **decoding)
+
+    highest = float(max([*miss_costs, model.miss_cost]))
+    scored = predicted_up_to(highest)
+    picks = goals.rows_for_guarantee(scored)
+    if precision is not None and len(picks) < needed:
+        which = goals.which_rows(scored) or " that the model has not seen" * bool(seen_rows)
         raise InputError(
             f"to guarantee a precision of {precision:g} with confidence {confidence:g} takes at least {needed:,} rows "
-            f"that are all right, and in practice ten times as many; found {len(independent):,}"
-            + " that the model has not seen"
-            * bool(seen_rows)
+            f"that are all right, and in practice ten times as many; found {len(picks):,}{which}"
         )
 
     asked_for = [_row_with_id(str(row_id), scored) for row_id in examples or []]
     if model.provenance.fitted_on and model.provenance.has_seen(scored.labelled.fingerprint()):
         raise InputError("the model saw these rows, so they would flatter it; give rows that fit never saw")
+    if not scored.target.nnz:
+        raise InputError("no row has a label that the model knows, so no miss cost can be chosen")
 
-    goal, chosen, rule = _recommend(scored, independent, mean_labels, miss_rate, precision)
+    goal, chosen, rule = goals.choose(scored, picks, mean_labels, miss_rate, precision)
     if rule != model.rule:
         message = f"this goal also needs the rule {rule}, in place of {model.rule}; --save keeps both"
         warnings.warn(message, InputWarning, stacklevel=2)
+    if chosen > highest and scored.predictor.has_candidates and isinstance(rows, Rows):
+        scored = predicted_up_to(chosen)
 
-    judged = mistakes.judge(scored, model.resolve_miss_cost(None) if is_by_label else chosen, rule)
-    answers = Answers(*(part[independent] for part in judged.answers))
-    verdicts = answers, judged.is_right[independent], judged.is_true[independent]
-    acceptance = choose_acceptance(*verdicts, precision or USUAL_PRECISION, confidence, chosen, rule)
+    decoding = goals.decoding_at(model, chosen, rule)
+    judged = mistakes.judge(scored, **decoding)
+    verdicts = Answers(*(part[picks] for part in judged.answers)), judged.is_right[picks], judged.is_true[picks]
+    weights = None if scored.weights is None else scored.weights[picks]
+    acceptance = choose_acceptance(*verdicts, precision or USUAL_PRECISION, confidence, chosen, rule, weights)
 
     grid = sorted({chosen, *(float(cost) for cost in miss_costs if abs(cost / chosen - 1) > 0.05)})
+    sample = curves.Sample(scored)
+    outcomes = curves.count_by_rule(sample, grid, rule)
+    measures, leaves = zip(*(curves.label_leaves(outcomes[rule, cost].counts, cost, sample) for cost in grid))
+    drawn = asked_for or sample.rows[telling_rows(sample.batches, decoding, chosen)].tolist()
 
-    most_rows = LISTED_ROWS if scored.predictor.has_candidates else max(1, SAMPLED_ENTRIES // len(hierarchy))
-    picks = np.sort(np.random.default_rng(0).permutation(len(scored))[:most_rows])
-    sample = scored.take(picks)
-    counts = count_labels(scored.target[picks], hierarchy, model.unknown_below)
-
-    outcomes = curves.count_by_rule(sample, hierarchy, grid, rule)
-    for cost in grid if model.training_rows else []:
-        _, blind = blind_prediction(model, rule, miss_cost=cost)
-        outcomes["blind", cost] = constant_outcomes(blind, counts.positives, counts.known)
-
-    rules = [
-        {"rule": name, "miss_cost": cost, **curves.scores_of(found, hierarchy.costs, cost, len(picks))}
-        for (name, cost), found in outcomes.items()
-    ]
-    measures, leaves = zip(*(curves.label_leaves(outcomes[rule, cost], cost, counts.known.numpy()) for cost in grid))
-    drawn = asked_for or picks[_telling_rows(model, sample, chosen, rule)].tolist()
+    pictures = {"examples": [own for row in drawn for own in pictures_of(scored, f"Row {scored.ids[row]}", [row])]}
+    worst_labels, pictures["worst_labels"] = mistakes.worst_labels(scored, judged)
+    confusions, pictures["confusions"] = mistakes.confusions(scored, judged)
+    least_familiar, pictures["least_familiar"] = mistakes.least_familiar(scored, judged)
 
     return Diagnosis(
         hierarchy=hierarchy,
         miss_cost=chosen,
         goal=goal,
-        rules=pd.DataFrame(rules),
+        rules=curves.by_rule(outcomes, sample),
         purity=pd.DataFrame([{"miss_cost": cost, **row} for cost, row in zip(grid, measures)]),
         leaves=pd.concat(leaves, ignore_index=True),
         reliability=curves.reliability(sample),
-        levels=curves.by_level(outcomes[rule, chosen], hierarchy, chosen, len(picks)),
-        labels=curves.by_label(outcomes[rule, chosen], hierarchy, chosen, len(picks)),
-        examples=_examples(scored, drawn, chosen, rule),
-        rows=len(picks),
-        all_rows=len(scored),
+        levels=curves.by_level(outcomes[rule, chosen].counts, chosen, sample),
+        labels=curves.by_label(outcomes[rule, chosen].counts, chosen, sample),
+        examples=label_tables(scored, drawn, decoding),
+        rows=len(sample.rows),
+        all_rows=int((scored.row_weights > 0).sum()),
+        guarantee_rows=len(picks),
         unknown_labels=len(scored.labelled.unknown),
         rule=rule,
+        label_miss_costs=dict(model.label_miss_costs),
         acceptance=acceptance,
-        coverage=mistakes.coverage(judged),
+        coverage=mistakes.coverage(judged, scored.row_weights),
+        has_several_labels=mistakes.has_several_labels(scored),
+        written=mistakes.as_written(scored, judged),
         branches=mistakes.weakest_branches(scored, judged),
-        confusions=mistakes.confusions(scored, judged),
+        worst_labels=worst_labels,
+        confusions=confusions,
         needing_rows=mistakes.needing_rows(scored, judged),
         familiarity=mistakes.by_familiarity(scored, judged),
-        least_familiar=mistakes.least_familiar(scored, judged),
+        least_familiar=least_familiar,
         seen_rows=seen_rows,
-        pictures=mistakes.pictures(scored, judged),
+        pictures={name: own for name, own in pictures.items() if own},
     )
 
 
@@ -251,67 +247,3 @@ def _row_with_id(row_id: str, scored: PredictedRows) -> int:
     if row_id not in scored.ids:
         raise InputError(f"no row has the id {row_id!r}")
     return scored.ids.index(row_id)
-
-
-def _recommend(
-    scored: PredictedRows,
-    independent: np.ndarray,
-    mean_labels: float | None,
-    miss_rate: float | None,
-    precision: float | None,
-) -> tuple[Goal, float, str]:
-    """The goal, its miss cost and its rule."""
-    model = scored.model
-    usual_rule = "non_empty" if model.rule == "non_empty" else default_rule(model.hierarchy)
-
-    if precision is not None:  # a miss cost chosen on the same rows would void the guarantee
-        return ("precision", precision), model.miss_cost, "hirom" if model.rule == "hirom" else usual_rule
-    if miss_rate is not None:
-        return (
-            ("miss_rate", miss_rate),
-            from_goal.miss_cost_for_miss_rate(scored.marginals_of(independent), miss_rate),
-            "hirom",
-        )
-    if mean_labels is not None:
-        return ("mean_labels", mean_labels), from_goal.miss_cost_for_size(scored.marginals, mean_labels), "hirom"
-    return ("best_f1", None), from_goal.miss_cost_for_f1(scored.marginals), usual_rule
-
-
-def _telling_rows(
-    model: HierarchicalClassifier, sample: list[PredictedBatch], miss_cost: float, rule: str
-) -> list[int]:
-    """The indices in the sample of a good, a typical and a bad row."""
-    losses = []
-    for batch in sample:
-        pred = batch.decode(miss_cost=miss_cost, rule=rule)
-        mistakes = miss_cost * (batch.target & ~pred) + (pred & ~batch.target)
-        losses.append((mistakes * batch.predictions.at_candidates(model.hierarchy.costs)).sum(1))
-
-    order = torch.cat(losses).argsort(stable=True)
-    has_labels = torch.cat([batch.target.any(1) for batch in sample])
-    if has_labels.any():
-        order = order[has_labels[order]]
-    return list(dict.fromkeys(int(order[int(share * len(order))]) for share in (0.1, 0.5, 0.95)))
-
-
-def _examples(scored: PredictedRows, rows: list[int], miss_cost: float, rule: str) -> dict[str, pd.DataFrame]:
-    in_order = np.unique(rows)
-    batches = scored.take(in_order)
-    tables = dict(
-        zip(in_order, (table for batch in batches for table in _row_tables(scored.model, batch, miss_cost, rule)))
-    )
-    for row, table in tables.items():
-        table.attrs["caption"] = mistakes.row_captions(scored, [row])
-    return {scored.ids[row]: tables[row] for row in rows}
-
-
-def _row_tables(
-    model: HierarchicalClassifier, batch: PredictedBatch, miss_cost: float, rule: str
-) -> Iterator[pd.DataFrame]:
-    preds = batch.decode(miss_cost=miss_cost, rule=rule)
-    labels = batch.predictions.at_candidates(torch.arange(len(model.hierarchy))).expand_as(preds)
-    for own_labels, marginals, pred, truth in zip(labels, batch.marginals, preds, batch.target):
-        shown = sorted((pred | truth).nonzero()[:, 0].tolist(), key=own_labels.tolist().__getitem__)
-        outcomes = ["hit" if pred[i] and truth[i] else "miss" if truth[i] else "false alarm" for i in shown]
-        names = [model.hierarchy.names[label] for label in own_labels[shown].tolist()]
-        yield pd.DataFrame({"label": names, "marginal": marginals[shown].numpy(), "outcome": outcomes})

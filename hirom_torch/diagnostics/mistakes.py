@@ -1,7 +1,7 @@
 """Where a model's answers go wrong, row by row: what can be accepted, and what to mend first."""
 
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,139 +10,191 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.images import thumbnails
-from ..data.rows import Rows, excerpts, take
 from ..decoding.acceptance import Answers
-from ..evaluation.scoring import PredictedRows
+from ..evaluation.ranking import written_counts
+from ..evaluation.scoring import PredictedRows, wholly_right
 from ..familiarity import UNFAMILIAR
+from ..hierarchy import Hierarchy
 from ..hierarchy.counts import most_specific
-from ..hierarchy.label_text import distinct_titles
-from ..inputs import kind_of
+from ..hierarchy.label_text import distinct_titles, short_titles
 from ..pages.page import Picture
+from .examples import pictures_of, row_captions
 
 LISTED = 10
 FEWEST_BRANCHES = 5
 PRIOR_ROWS = 5  # of average quality, so that one bad row does not make a branch the weakest
 FEW_ROWS = 20
 SHOWN_IMAGES = 4
-PAIRED_LABELS = 5  # of one row's misses, and of its false alarms
+PAIRED_LABELS = 10  # of one row's misses, and of its false alarms
+CHANCE = 0.05  # that any pair of unrelated mistakes is listed as a confusion
+
+Sets = scipy.sparse.csr_array
 
 
 class CheckedAnswers(NamedTuple):
-    """For all rows: `is_right` judges the whole answer, and `is_true` each label of its lineage."""
+    """For all rows.
+
+    Attributes:
+        pred: The answers, where the truth is known.
+        is_right: Judges the whole answer, and `is_true` each label of its lineage.
+        stops_early: Whether the answer is empty, or any of its paths ends above a leaf.
+        missed: The most specific true labels that the answer lacks.
+        false: The answer's most specific labels that are not true.
+    """
 
     answers: Answers
-    pred: scipy.sparse.csr_array
+    pred: Sets
     is_right: Tensor
     is_true: Tensor
+    stops_early: np.ndarray
+    missed: Sets
+    false: Sets
 
 
 def judge(scored: PredictedRows, miss_cost: float | Tensor, rule: str) -> CheckedAnswers:
     hierarchy = scored.model.hierarchy
     parts = []
-    chosen: list[list[int]] = []
+    sets = []
     for predictions, _, target, known in scored:
         pred = predictions.decode(miss_cost=miss_cost, rule=rule)
         confidence, lineage, marginals = Answers.of(predictions, pred)
-        pred = pred if known is None else pred & known
-        chosen += ([label for label, _ in row] for row in predictions.chosen(pred))
+        sets.append((predictions.as_sets(pred), predictions.as_sets(pred if known is None else pred & known)))
 
         padding = (0, hierarchy.depth - lineage.shape[1])
-        padded = (
-            F.pad(lineage, padding, value=-1),
-            F.pad(marginals, padding),
-            F.pad(predictions.at(target, lineage), padding),
+        is_true = predictions.at(target, lineage)
+        parts.append(
+            (confidence, F.pad(lineage, padding, value=-1), F.pad(marginals, padding), F.pad(is_true, padding))
         )
-        parts.append((confidence, *padded, (pred == target).all(1)))
 
-    confidence, lineage, marginals, is_true, is_right = map(torch.cat, zip(*parts))
-    is_right &= torch.from_numpy(scored.labelled.unknown_per_row == 0)
-
+    confidence, lineage, marginals, is_true = map(torch.cat, zip(*parts))
     answers = Answers(confidence, lineage, marginals)
     if scored.familiarity is not None:
         answers = answers.only(scored.familiarity >= UNFAMILIAR)
-    return CheckedAnswers(answers, hierarchy.close(chosen), is_right, is_true)
+
+    whole, given = (scipy.sparse.vstack(own, "csr") for own in zip(*sets))
+    is_right = torch.from_numpy(wholly_right(given, scored.target, scored.labelled.unknown_per_row))
+    stops_early = (most_specific(whole, hierarchy) @ ~hierarchy.leaves.numpy()) | (np.diff(whole.indptr) == 0)
+    missed, false = most_specific(scored.target, hierarchy) > given, most_specific(given, hierarchy) > scored.target
+    return CheckedAnswers(answers, given, is_right, is_true, stops_early, missed, false)
 
 
-def coverage(judged: CheckedAnswers) -> pd.DataFrame:
+def has_several_labels(scored: PredictedRows) -> bool:
+    return not scored.model.exclusive and bool((most_specific(scored.target, scored.model.hierarchy).sum(1) > 1).any())
+
+
+def as_written(scored: PredictedRows, judged: CheckedAnswers) -> dict[str, float]:
+    """For a mean row that is not coarse: its most specific labels, those that it is given, and those in both."""
+    ranks = scored.rank_accumulator()
+    weights = ranks.weights * ranks.is_fine
+    counts = zip(("right", "given", "true"), written_counts(judged.pred, ranks))
+    return {name: float(np.average(own, weights=weights)) for name, own in counts if weights.any()}
+
+
+def coverage(judged: CheckedAnswers, weights: np.ndarray) -> pd.DataFrame:
     """How often the surest rows are wholly right, for each hundredth of the rows."""
-    order = judged.answers.confidence.argsort(descending=True, stable=True)
-    right_so_far = judged.is_right[order].cumsum(0).numpy()
-    counts = np.unique(np.ceil(np.linspace(0.01, 1, 100) * len(order)).astype(int))
-    return pd.DataFrame({"share": counts / len(order), "precision": right_so_far[counts - 1] / counts})
+    order = judged.answers.confidence.argsort(descending=True, stable=True).numpy()
+    order = order[weights[order] > 0]
+    right, rows = ((weights * own)[order].cumsum() for own in (judged.is_right.numpy(), 1))
+    last = np.unique(np.ceil(np.linspace(0.01, 1, 100) * len(order)).astype(int)) - 1
+    return pd.DataFrame({"share": (last + 1) / len(order), "precision": right[last] / rows[last]})
 
 
 def weakest_branches(scored: PredictedRows, judged: CheckedAnswers) -> pd.DataFrame:
-    """At the highest level that has several."""
+    """At the highest level that has several. Where rows have several labels, a branch answers for its own alone."""
     hierarchy = scored.model.hierarchy
-    rows = np.bincount(scored.target.indices, minlength=len(hierarchy))
+    rows = _per_label(scored.target)
     depths = hierarchy.depths.numpy()
     per_level = np.bincount(depths[rows > 0], minlength=2)
     branches = np.flatnonzero((depths == np.minimum(per_level, FEWEST_BRANCHES).argmax()) & (rows > 0))
 
-    is_right = judged.is_right.numpy().astype(float)
-    right = (is_right @ scored.target)[branches]
-    found = np.bincount(scored.target.multiply(judged.pred).nonzero()[1], minlength=len(hierarchy))[branches]
-    rows = rows[branches]
+    if has_several_labels(scored):
+        true, given = (most_specific(sets, hierarchy) for sets in (scored.target, judged.pred))
+        counts = np.stack([_per_label(sets) for sets in (true.multiply(given), true, given)])
+        used = np.flatnonzero(counts.any(0))
+        hits, true_labels, given_labels = (counts[:, used] @ hierarchy.close(used[:, None].tolist()))[:, branches]
+        shares = {"labels found": _share(hits, true_labels), "labels right": _share(hits, given_labels)}
+        right, tried = hits, (true_labels + given_labels) / 2
+    else:
+        right, tried = (judged.is_right.numpy().astype(float) @ scored.target)[branches], rows[branches]
+        shares = {"wholly right": right / tried}
 
     names = np.array(distinct_titles(hierarchy), object)[branches]
-    table = pd.DataFrame({"branch": names, "rows": rows, "wholly right": right / rows, "branch found": found / rows})
-    order = np.argsort((right + PRIOR_ROWS * is_right.mean()) / (rows + PRIOR_ROWS), kind="stable")
-    return table.iloc[order[(right < rows)[order]][:LISTED]].reset_index(drop=True)
+    found = _per_label(scored.target.multiply(judged.pred))[branches] / rows[branches]
+    table = pd.DataFrame({"branch": names, "rows": rows[branches], **shares, "branch found": found})
+    order = np.argsort((right + PRIOR_ROWS * right.sum() / max(1, tried.sum())) / (tried + PRIOR_ROWS), kind="stable")
+    return table.iloc[order[(right < tried)[order]][:LISTED]].reset_index(drop=True)
 
 
-def confusions(scored: PredictedRows, judged: CheckedAnswers) -> pd.DataFrame:
-    """Pairs of a most specific true label that was missed and one that was given in the same row, with examples."""
-    titles = distinct_titles(scored.model.hierarchy)
-    listed = [
-        (titles[true], titles[false], len(rows), row_captions(scored, rows[:2]))
-        for (true, false), rows in _confused_pairs(scored, judged)
+def worst_labels(scored: PredictedRows, judged: CheckedAnswers) -> tuple[pd.DataFrame, list[Picture]]:
+    """Where rows have several labels, the most specific ones that a reviewer would add or remove most often."""
+    hierarchy = scored.model.hierarchy
+    missed, false = judged.missed.tocsc(), judged.false.tocsc()
+    mistakes = (_per_label(missed) + _per_label(false)) * has_several_labels(scored)
+    labels = np.argsort(-mistakes, kind="stable")[: min(LISTED, np.count_nonzero(mistakes))]
+
+    titles = short_titles(hierarchy)
+    counts = {"rows": scored.target, "missed": missed, "wrongly given": false}
+    columns = {name: _per_label(sets)[labels] for name, sets in counts.items()}
+    pictures = [
+        picture
+        for label in labels[:SHOWN_IMAGES]
+        for caption, sets in [("Missed", missed), ("Wrongly given", false)]
+        for picture in pictures_of(scored, f"{caption}: {titles[label]}", sets[:, [label]].indices[:SHOWN_IMAGES])
     ]
-    return pd.DataFrame(listed, columns=["true label", "taken for", "rows", "examples"])
+    return pd.DataFrame({"label": [titles[label] for label in labels], **columns}), pictures
 
 
-def pictures(scored: PredictedRows, judged: CheckedAnswers) -> dict[str, list[Picture]]:
-    """Each confused pair is shown by rows that were mistaken, and by rows that do have the label they were given."""
-    source = scored.labelled.source
-    if not isinstance(source, Rows) or not kind_of(source.schema).reads_images(source.schema):
-        return {}
+def confusions(scored: PredictedRows, judged: CheckedAnswers) -> tuple[pd.DataFrame, list[Picture]]:
+    """Pairs of a true label that was missed and one that was given in its place, with examples.
 
-    def shown(caption: str, rows: Any) -> Picture:
-        return Picture(caption, thumbnails(take(source.inputs, np.array(rows[:SHOWN_IMAGES], int))))
-
-    titles = distinct_titles(scored.model.hierarchy)
+    The pictures show rows that were mistaken, and rows that do have the label they were given.
+    """
+    titles, short = distinct_titles(scored.model.hierarchy), short_titles(scored.model.hierarchy)
     by_label = scored.target.tocsc()
-    pairs = []
+    listed = []
+    pictures = []
     for (true, false), rows in _confused_pairs(scored, judged):
-        pairs.append(shown(f"{titles[true]}, taken for {titles[false]}", rows))
-        pairs.append(shown(f"Really {titles[false]}", by_label[:, [false]].indices))
-
-    strangest = zip(_least_familiar_rows(scored), least_familiar(scored, judged).get("answer", ()))
-    strange = [shown(f"Row {scored.ids[row]}\nAnswer: {answer}", [row]) for row, answer in strangest]
-    return {"confusions": [picture for picture in pairs if picture.thumbnails], "least_familiar": strange}
+        listed.append((titles[true], titles[false], len(rows), row_captions(scored, rows[:2])))
+        pictures += pictures_of(scored, f"{short[true]}, taken for {short[false]}", rows[:SHOWN_IMAGES])
+        pictures += pictures_of(scored, f"Really {short[false]}", by_label[:, [false]].indices[:SHOWN_IMAGES])
+    return pd.DataFrame(listed, columns=["true label", "taken for", "rows", "examples"]), pictures
 
 
 def _confused_pairs(scored: PredictedRows, judged: CheckedAnswers) -> list[tuple[tuple[int, int], list[int]]]:
     """The commonest, each with its rows."""
-    hierarchy = scored.model.hierarchy
-    missed = most_specific(scored.target, hierarchy) > judged.pred
-    given = most_specific(judged.pred, hierarchy) > scored.target
-
     rows_of: dict[tuple[int, int], list[int]] = {}
-    for row, (true, false) in enumerate(zip(_per_row(missed), _per_row(given))):
+    for row, (true, false) in enumerate(zip(_per_row(judged.missed), _per_row(judged.false))):
         for pair in product(true[:PAIRED_LABELS], false[:PAIRED_LABELS]):
             rows_of.setdefault(pair, []).append(row)
 
-    return sorted(rows_of.items(), key=lambda pair: -len(pair[1]))[:LISTED]
+    pairs = sorted(rows_of.items(), key=lambda pair: -len(pair[1]))
+    if not pairs or not has_several_labels(scored):
+        return pairs[:LISTED]
+
+    # A row with several labels can miss one and get another for unrelated reasons.
+    from scipy.stats import hypergeom
+
+    true, false, together = np.array([(*pair, len(rows)) for pair, rows in pairs]).T
+    misses, false_alarms = (_per_label(sets) for sets in (judged.missed, judged.false))
+    could_be_false = len(scored) - _per_label(scored.target)[false]
+    draws = np.minimum(misses[true], could_be_false)
+    chances = hypergeom.sf(together - 1, could_be_false, false_alarms[false], draws)
+    hierarchy = scored.model.hierarchy
+    is_related = [
+        chance * len(pairs) < CHANCE or (len(rows) > 1 and _are_siblings(*pair, hierarchy))
+        for (pair, rows), chance in zip(pairs, chances)
+    ]
+    return [pair for pair, is_kept in zip(pairs, is_related) if is_kept][:LISTED]
+
+
+def _are_siblings(one: int, other: int, hierarchy: Hierarchy) -> bool:
+    return not {*hierarchy.parents(hierarchy.names[one])}.isdisjoint(hierarchy.parents(hierarchy.names[other]))
 
 
 def needing_rows(scored: PredictedRows, judged: CheckedAnswers) -> pd.DataFrame:
     """Labels with few training rows, by how often they were missed."""
     hierarchy = scored.model.hierarchy
-    terminals = most_specific(scored.target, hierarchy)
-    rows, missed = (
-        np.bincount(sets.nonzero()[1], minlength=len(hierarchy)) for sets in (terminals, terminals > judged.pred)
-    )
+    rows, missed = _per_label(most_specific(scored.target, hierarchy)), _per_label(judged.missed)
     trained = scored.model.label_counts[0].cpu().numpy()
 
     titles = distinct_titles(hierarchy)
@@ -156,7 +208,6 @@ def by_familiarity(scored: PredictedRows, judged: CheckedAnswers) -> pd.DataFram
     if scored.familiarity is None:
         return pd.DataFrame()
 
-    hierarchy = scored.model.hierarchy
     has_no_rows = scored.model.label_counts[0].cpu().numpy() == 0
     kinds = {
         "familiar": scored.familiarity >= UNFAMILIAR,
@@ -166,8 +217,8 @@ def by_familiarity(scored: PredictedRows, judged: CheckedAnswers) -> pd.DataFram
     columns = {
         "unfamiliar": kinds["unfamiliar"],
         "wholly right": judged.is_right.numpy(),
-        "stopped above a leaf": ~(judged.pred @ hierarchy.leaves.numpy()),
-        "with no wrong label": (judged.pred > scored.target).sum(1) == 0,
+        "stopped above a leaf": judged.stops_early,
+        "with no wrong label": judged.false.sum(1) == 0,
     }
     return pd.DataFrame(
         {"rows that are": kind, "rows": int(mask.sum()), **{name: own[mask].mean() for name, own in columns.items()}}
@@ -176,36 +227,34 @@ def by_familiarity(scored: PredictedRows, judged: CheckedAnswers) -> pd.DataFram
     )
 
 
-def least_familiar(scored: PredictedRows, judged: CheckedAnswers) -> pd.DataFrame:
+def least_familiar(scored: PredictedRows, judged: CheckedAnswers) -> tuple[pd.DataFrame, list[Picture]]:
+    if scored.familiarity is None or not (scored.familiarity < UNFAMILIAR).any():
+        return pd.DataFrame(), []
+
     hierarchy = scored.model.hierarchy
-    rows = _least_familiar_rows(scored)
-    if scored.familiarity is None or not len(rows):
-        return pd.DataFrame()
-
-    shown = distinct_titles(hierarchy)
-
-    def titles(sets: scipy.sparse.csr_array) -> list[str]:
-        terminals = _per_row(most_specific(sets[rows], hierarchy))
-        return [", ".join(shown[label] for label in labels[:PAIRED_LABELS]) for labels in terminals]
+    rows = np.argsort(scored.familiarity, kind="stable")[:LISTED]
+    rows = rows[scored.familiarity[rows] < UNFAMILIAR]
+    titles = short_titles(hierarchy)
+    true, answers = (
+        ["; ".join(titles[label] for label in labels) for labels in _per_row(most_specific(sets[rows], hierarchy))]
+        for sets in (scored.target, judged.pred)
+    )
 
     examples = [row_captions(scored, [row]) for row in rows.tolist()]
-    columns = {"familiarity": scored.familiarity[rows], "true labels": titles(scored.target)}
-    return pd.DataFrame({"row": examples, **columns, "answer": titles(judged.pred)})
+    table = pd.DataFrame(
+        {"row": examples, "familiarity": scored.familiarity[rows], "true labels": true, "answer": answers}
+    )
+    captions = (f"Row {scored.ids[row]}\nAnswer: {answer}" for row, answer in zip(rows, answers))
+    return table, [picture for row, caption in zip(rows, captions) for picture in pictures_of(scored, caption, [row])]
 
 
-def _least_familiar_rows(scored: PredictedRows) -> np.ndarray:
-    if scored.familiarity is None:
-        return np.zeros(0, int)
-
-    rows = np.argsort(scored.familiarity, kind="stable")[:LISTED]
-    return rows[scored.familiarity[rows] < UNFAMILIAR]
-
-
-def _per_row(sets: scipy.sparse.csr_array) -> list[list[int]]:
+def _per_row(sets: Sets) -> list[list[int]]:
     return [labels.tolist() for labels in np.split(sets.indices, sets.indptr[1:-1])]
 
 
-def row_captions(scored: PredictedRows, rows: list[int]) -> str:
-    source = scored.labelled.source
-    texts = excerpts(take(source.inputs, np.array(rows))) if isinstance(source, Rows) else [""] * len(rows)
-    return "\n".join(f"Row {scored.ids[row]}" + (f": {text}" if text else "") for row, text in zip(rows, texts))
+def _per_label(sets: scipy.sparse.sparray) -> np.ndarray:
+    return np.bincount(sets.nonzero()[1], minlength=sets.shape[1])
+
+
+def _share(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return part / np.where(whole > 0, whole, np.nan)

@@ -10,8 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
+from ..errors import three_digits
 from ..hierarchy import PATH_SEPARATOR, Hierarchy
-from ..pages.figures import BLUE, GREEN, GREY, ORANGE, RED, new_figure, shortened
+from ..pages.figures import BLUE, GREEN, GREY, MEASURE_STYLES, ORANGE, RED, new_figure, shortened
 
 RULE_STYLES: dict[str, dict[str, Any]] = {  # a plot shows the model's own, and the first of the others
     "blind": {"label": "ignoring the features", "color": "0.6", "lw": 2},
@@ -21,17 +22,24 @@ RULE_STYLES: dict[str, dict[str, Any]] = {  # a plot shows the model's own, and 
     "h_loss": {"label": "least H-loss", "color": ORANGE, "marker": "D", "ls": "--"},
 }
 OWN_RULES = {"hirom": "HIROM", "non_empty": "HIROM, never empty", "one_path": "HIROM, one path"}
+ABSENCE_MEASURES = {
+    "LCP": "labels that are never missed (LCP)",
+    "iLCP": "right “no”s that are for such labels (iLCP)",
+    "iLCPT": "true absences that get such a “no” (iLCPT)",
+    "iPrCMT": "“no”s that are wrong (iPrCMT)",
+}
 MOST_CURVES = 4
 OUTCOME_STYLES = {"hit": (BLUE, "o"), "miss": (RED, "X"), "false alarm": (ORANGE, "^")}
-DRAWN_LABELS = 45
+DRAWN_LABELS = 70
+DOTS = 120  # labels, in the picture of their costs
 
 
 def against_miss_cost(
     table: pd.DataFrame, titles: Mapping[str, str], chosen: float | None = None, own_rule: str = "hirom"
 ) -> Figure:
     """A panel for each column in `titles`, with a line per rule. That of `own_rule` is thick."""
-    own_style = {"label": OWN_RULES[own_rule], "color": BLUE, "marker": "o", "lw": 3, "zorder": 5}
-    others = [pair for pair in RULE_STYLES.items() if pair[0] in set(table["rule"])]
+    own_style = {"label": OWN_RULES.get(own_rule, own_rule), "color": BLUE, "marker": "o", "lw": 3, "zorder": 5}
+    others = [pair for pair in RULE_STYLES.items() if pair[0] in set(table["rule"]) - {own_rule}]
 
     figure, panels = new_figure(len(titles), (11, 4))
     for axes, (column, title) in zip(panels, titles.items()):
@@ -62,6 +70,32 @@ def precision_by_share(table: pd.DataFrame, precision: float, accepted: float) -
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside right upper", frameon=False)
+    return figure
+
+
+def trust_in_absence(purity: pd.DataFrame, leaves: pd.DataFrame, chosen: float) -> Figure:
+    """The purity measures in words, and each label's cost, at evenly spaced miss costs."""
+    figure, (shares, labels) = new_figure(2, (11, 4.8))
+    costs = purity["miss_cost"].tolist()
+    for measure, style in MEASURE_STYLES.items():
+        shares.plot(purity[measure].to_numpy(float), lw=2, marker=".", **style | {"label": ABSENCE_MEASURES[measure]})
+    shares.set(title="How far a “no” can be trusted", ylim=(-0.03, 1.03))
+    shares.yaxis.set_major_formatter(PercentFormatter(1))
+
+    places = leaves["miss_cost"].map(costs.index) + (leaves["node"] * 0.618 % 1 - 0.5) * 0.6
+    is_pure = leaves["n1"] == 0
+    for mask, fill, name in [(~is_pure, BLUE, "a label that is sometimes missed"), (is_pure, "white", "never missed")]:
+        labels.scatter(places[mask], leaves["height"][mask].clip(upper=1.5), 14, fill, edgecolors=BLUE, label=name)
+    labels.axhline(1, color=GREY, ls="--", lw=1, label="as costly as one answer for all rows")
+    labels.set(title="What each label's mistakes cost: lower is better", ylim=(-0.05, 1.55))
+    labels.set_yticks([0, 0.5, 1, 1.5], ["0%", "50%", "100%", "150%\nor more"])
+
+    for axes in (shares, labels):
+        shown = slice(None, None, len(costs) // 15 + 1)
+        axes.set_xticks(range(len(costs))[shown], map(three_digits, costs[shown]), fontsize=8)
+        axes.set_xlabel("Miss cost (the recommended one is shaded)")
+        axes.axvspan(costs.index(chosen) - 0.45, costs.index(chosen) + 0.45, color="#FFF3C4", zorder=0)
+        axes.legend(loc="upper left", bbox_to_anchor=(0, -0.17), frameon=False, fontsize=9)
     return figure
 
 
@@ -100,9 +134,11 @@ def results_by_level(table: pd.DataFrame) -> Figure:
 
 
 def costliest_labels(table: pd.DataFrame) -> Figure:
-    figure, (axes,) = new_figure(1, (10, 1.2 + 0.27 * len(table)))
+    names = [textwrap.fill(shortened(name, 180), 62) for name in table["name"]]
+    lines = max((name.count("\n") for name in names), default=0)
+    figure, (axes,) = new_figure(1, (10, 1.2 + (0.27 + 0.12 * lines) * len(table)))
     _cost_bars(axes.barh, "left", range(len(table)), table)
-    axes.set_yticks(range(len(table)), [shortened(name, 50) for name in table["name"]], parse_math=False)
+    axes.set_yticks(range(len(table)), names, parse_math=False)
     axes.set(xlabel="Part of the HMC-loss", ylim=(len(table) - 0.4, -0.6))
     axes.legend(frameon=False, loc="lower right")
     return figure
@@ -140,7 +176,7 @@ def row_on_hierarchy(table: pd.DataFrame, hierarchy: Hierarchy, title: str) -> F
         axes.scatter(x, y, 55, colour, marker=marker, zorder=3, linewidths=0)
         shown = hierarchy.titles[hierarchy.index(name)].removeprefix(f"{main} {PATH_SEPARATOR} ")
         marginal = rows.at[name, "marginal"]
-        text = f"{shortened(shown, 60)}  " + (f"{marginal:.0%}" if marginal >= 0.005 else "<1%")
+        text = f"{shortened(shown, 90)}  " + (f"{marginal:.0%}" if marginal >= 0.005 else "<1%")
         box = {"facecolor": "white", "alpha": 0.8, "pad": 0.5, "linewidth": 0}
         axes.text(x + 0.35, y, text, va="center", fontsize=9, parse_math=False, bbox=box)
 

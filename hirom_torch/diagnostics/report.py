@@ -1,19 +1,31 @@
 """A model's diagnosis in words, and as an HTML page."""
 
+from typing import TYPE_CHECKING
+
 import pandas as pd
 
 from .._util.files import PathLike
-from ..errors import decimals, three_digits
+from ..costs import BLIND_RULES
+from ..errors import decimals, some, three_digits
 from ..familiarity import HOW_TO_GET_IT, UNFAMILIAR
-from ..pages.page import Page, measure_glossary, percent
-from .diagnosis import DRAWN_LEAVES, Diagnosis
+from ..pages.page import Page, percent
 from .mistakes import FEW_ROWS
+from .plots import DOTS
+
+if TYPE_CHECKING:
+    from .diagnosis import Diagnosis
+
+EFFECTS = {
+    "hirom": "A label is then predicted when its probability is",
+    "non_empty": "Each row then gets its likeliest top label, and every label whose probability is",
+    "one_path": "Each row then gets one path, which goes down as far as its probability is",
+    "complete": "A label at which rows end is then predicted, with its ancestors, when its probability is",
+}
 
 
-def decision(diagnosis: Diagnosis) -> list[str]:
+def decision(diagnosis: "Diagnosis") -> list[str]:
     """How much can be automated: a headline, then what it rests on."""
     acceptance = diagnosis.acceptance
-    assert acceptance is not None
     precision = percent(acceptance.precision)
     overall = (
         f"Of all {diagnosis.all_rows:,} rows, {percent(diagnosis.coverage['precision'].iloc[-1])} are wholly right."
@@ -34,17 +46,29 @@ def decision(diagnosis: Diagnosis) -> list[str]:
             f"{remedy} {overall}",
         ]
 
+    if diagnosis.has_several_labels and (written := diagnosis.written):
+        to_add, to_remove = (written[name] - written["right"] for name in ("true", "given"))
+        lines.append(
+            f"A row has {written['true']:.1f} labels on average, not counting their ancestors, and the model finds "
+            f"{written['right']:.1f} of them. A reviewer would add {to_add:.1f} labels a row, "
+            f"and remove {to_remove:.1f}."
+        )
+    if diagnosis.guarantee_rows < diagnosis.all_rows:
+        lines.append(
+            f"A guarantee rests on {diagnosis.guarantee_rows:,} of these rows: it takes only rows whose labels are all "
+            "known, and one row of each group."
+        )
     if diagnosis.seen_rows:
         lines.append(f"{diagnosis.seen_rows:,} more rows are left out: the model saw them.")
     if acceptance.safe_share:
         lines.append(
-            f"{acceptance.safe_share:.0%} of rows are not accepted but get a safe label, often a broader one, which is "
-            f"right as often. {max(0, 1 - acceptance.share - acceptance.safe_share):.0%} get neither."
+            f"{acceptance.safe_share:.0%} of rows are not accepted but get one safe label, often a broader one, which "
+            f"is true of {precision} of them. {max(0, 1 - acceptance.share - acceptance.safe_share):.0%} get neither."
         )
     return lines
 
 
-def recommendation(diagnosis: Diagnosis) -> list[str]:
+def recommendation(diagnosis: "Diagnosis") -> list[str]:
     """Which miss cost to use: a headline, then what it rests on."""
     cost = diagnosis.miss_cost
     goal, value = diagnosis.goal
@@ -57,15 +81,13 @@ def recommendation(diagnosis: Diagnosis) -> list[str]:
         "miss_rate": f"It guarantees that new rows from the same source lose, on average, at most "
         f"{percent(value or 0)} of their labels, provided that training never saw the rows used here. It was chosen",
     }[goal]
-    effect = {
-        "hirom": "A label is then predicted when its probability is",
-        "non_empty": "Each row then gets its likeliest top label, and every label whose probability is",
-        "one_path": "Each row then gets one path, which goes down as far as its probability is",
-    }[diagnosis.rule]
+    if diagnosis.rule == "complete" and goal == "best_f1":
+        reason = reason.replace("micro-F1", "F1 of the labels as written")
+    rows = diagnosis.guarantee_rows if goal == "miss_rate" else diagnosis.all_rows
 
     lines = [
         f"Use a miss cost of {three_digits(cost)}.",
-        f"{reason} on {diagnosis.all_rows:,} rows. {effect} above {100 / (1 + cost):.3g}%.",
+        f"{reason} on {rows:,} rows. {_effect(diagnosis)}",
         f"The model finds {percent(own['recall'])} of the true labels, {percent(own['precision'])} of its labels are "
         f"right, and a row gets {own['labels_per_row']:.1f} labels, ancestors included.",
     ]
@@ -79,15 +101,30 @@ def recommendation(diagnosis: Diagnosis) -> list[str]:
     return lines
 
 
-def summary(diagnosis: Diagnosis) -> pd.DataFrame:
+def _effect(diagnosis: "Diagnosis") -> str:
+    if diagnosis.rule in BLIND_RULES:
+        return f"But the model's rule, {diagnosis.rule}, looks at no costs, so its answers stay the same."
+    if diagnosis.rule not in EFFECTS:
+        return f"The rule is {diagnosis.rule}."
+
+    effect = f"{EFFECTS[diagnosis.rule]} above {100 / (1 + diagnosis.miss_cost):.3g}%."
+    if diagnosis.label_miss_costs:
+        effect += f" These labels keep a miss cost of their own: {some(diagnosis.label_miss_costs)}."
+    return effect + " The costs of confusions raise that bar for some labels." * bool(
+        diagnosis.hierarchy.confusion_costs
+    )
+
+
+def summary(diagnosis: "Diagnosis") -> pd.DataFrame:
     own, blind = (diagnosis.rules[diagnosis.rules["rule"] == rule].reset_index() for rule in (diagnosis.rule, "blind"))
     names = {"labels_per_row": "labels per row", "recall": "recall", "precision": "precision", "micro_f1": "micro-F1"}
+    names |= {"written_f1": "written F1"} if diagnosis.has_several_labels or diagnosis.rule == "complete" else {}
     table = own[[*names, "hmc_loss"]].rename(columns={**names, "hmc_loss": "HMC-loss"})
     table.insert(0, "miss cost", [three_digits(cost) for cost in own["miss_cost"]])
     return table.assign(**{"blind micro-F1": blind["micro_f1"], "blind HMC-loss": blind["hmc_loss"]})
 
 
-def write_report(diagnosis: Diagnosis, path: PathLike, title: str = "Which miss cost?") -> None:
+def write_report(diagnosis: "Diagnosis", path: PathLike, title: str) -> None:
     """One self-contained page, with the decision first."""
     headline, *reasons = recommendation(diagnosis)
     page = Page(title, *decision(diagnosis), headline)
@@ -102,30 +139,45 @@ def write_report(diagnosis: Diagnosis, path: PathLike, title: str = "Which miss 
     page.write(path)
 
 
-def _add_mistakes(page: Page, diagnosis: Diagnosis) -> None:
-    sections = [
-        ("The weakest branches", "Rows that belong here get exactly the right labels least often.", diagnosis.branches),
-        (
-            "The most confused labels",
-            "Read the examples. Often the given label is the wrong one, or the two labels overlap.",
-            diagnosis.confusions,
-        ),
-        (
-            "Labels that need more rows",
-            f"These have fewer than {FEW_ROWS} training rows, and are missed the most.",
-            diagnosis.needing_rows,
-        ),
-    ]
-    for heading, advice, table in sections:
+def _add_mistakes(page: Page, diagnosis: "Diagnosis") -> None:
+    def section(name: str, heading: str, advice: str, if_empty: str = "There are none in these rows.") -> None:
+        table = getattr(diagnosis, name)
         page.heading(heading)
-        page.text(advice if len(table) else "There are none in these rows.")
+        page.text(advice if len(table) else if_empty)
         if len(table):
             page.table(table)
-        if table is diagnosis.confusions:
-            page.gallery(diagnosis.pictures.get("confusions", []))
+        page.gallery(diagnosis.pictures.get(name, []))
+
+    confused = "Read the examples. Often the given label is the wrong one, or the two labels overlap."
+    if diagnosis.has_several_labels:
+        section(
+            "branches",
+            "The weakest branches",
+            "Of the most specific labels in each branch: the share of the true ones that were found, and the share of "
+            "the given ones that were right. The last column is how often the branch itself was found.",
+        )
+        section(
+            "worst_labels",
+            "The labels that go wrong most often",
+            "These are the labels that a reviewer would add or remove most. Look at some of their rows: where people "
+            "use a label unevenly, a clearer rule for it helps more than more rows do.",
+        )
+        section(
+            "confusions",
+            "The most confused labels",
+            f"Siblings, or pairs that go wrong together far more often than chance explains. {confused}",
+            "No label is regularly taken for another. The misses and the false alarms in these rows are unrelated.",
+        )
+    else:
+        weakest = "Rows that belong here get exactly the right labels least often."
+        section("branches", "The weakest branches", weakest)
+        section("confusions", "The most confused labels", confused)
+
+    few = f"These have fewer than {FEW_ROWS} training rows, and are missed the most."
+    section("needing_rows", "Labels that need more rows", few)
 
 
-def _add_familiarity(page: Page, diagnosis: Diagnosis) -> None:
+def _add_familiarity(page: Page, diagnosis: "Diagnosis") -> None:
     page.heading("Rows that are unlike the training rows")
     if diagnosis.familiarity.empty:
         page.text(f"These rows have no familiarity. {HOW_TO_GET_IT}")
@@ -143,7 +195,7 @@ def _add_familiarity(page: Page, diagnosis: Diagnosis) -> None:
         page.gallery(diagnosis.pictures.get("least_familiar", []))
 
 
-def _add_miss_costs(page: Page, diagnosis: Diagnosis) -> None:
+def _add_miss_costs(page: Page, diagnosis: "Diagnosis") -> None:
     page.text(
         "A miss is a true label that was not predicted. A false alarm is a predicted label that is not true. The miss "
         "cost says how many false alarms one miss is worth: the higher it is, the more labels the model gives."
@@ -154,12 +206,14 @@ def _add_miss_costs(page: Page, diagnosis: Diagnosis) -> None:
     page.heading("What each miss cost gives you")
     page.text("Follow the thick line. The others are different ways to turn the same probabilities into labels.")
     page.figure(diagnosis.plot_sets(), "Recall, precision and labels per row against the miss cost")
-    page.table(summary(diagnosis), (diagnosis.purity["miss_cost"] == diagnosis.miss_cost).tolist())
+    table = summary(diagnosis)
+    page.table(table, (diagnosis.purity["miss_cost"] == diagnosis.miss_cost).tolist())
     page.glossary(
         {
             "recall": "The share of the true labels that were found.",
             "precision": "The share of the predicted labels that are true.",
             "micro-F1": "The two in one figure. Higher is better.",
+            **({"written F1": "The same for the most specific labels alone."} if "written F1" in table else {}),
             "HMC-loss": "The cost of a row's mistakes; those near the top count most. Lower is better.",
             "blind": "The same figure for a model that gives every row the same labels, from their frequencies.",
         }
@@ -174,16 +228,29 @@ def _add_miss_costs(page: Page, diagnosis: Diagnosis) -> None:
 
     page.heading("When can a “no” be trusted?")
     page.text(
-        "For each label, the rows predicted not to have it form one group, called a leaf. It is pure if none of "
-        "them has the label, as is always so for a label that no row has. "
-        f"Points show up to {DRAWN_LEAVES} of the commonest labels: "
-        "below 1, the model is cheaper for that label than always giving the same answer."
+        "Each label that the model leaves out of an answer is a “no”. A higher miss cost makes these rarer and safer. "
+        "The left picture shows how safe, by Vasco and Low-Choy's four purity measures, which the list below explains. "
+        "A label that no row has is never missed, so many such labels lift the first three lines."
     )
-    page.figure(diagnosis.plot_purity(), "Purity measures against the miss cost")
-    page.glossary(measure_glossary("absent"))
+    page.text(
+        f"In the right picture each dot is one of the commonest labels, up to {DOTS}. It shows what the model's "
+        "mistakes on that label cost, as a share of the cost of always saying yes or always saying no, whichever is "
+        "cheaper. Below the dashed line, the model helps with that label."
+    )
+    page.figure(diagnosis.plot_purity(), "How safe a label's absence is, and each label's cost, against the miss cost")
+    page.glossary(
+        {
+            "Labels never missed (LCP)": "The share of labels whose every “no” was right. Higher is better.",
+            "Right “no”s for such labels (iLCP)": "Of all right “no”s, the share that are for those labels. "
+            "Higher is better.",
+            "Absences with such a “no” (iLCPT)": "Of all cases in which a row lacks a label, the share in which the "
+            "model says so and never misses that label. Higher is better.",
+            "Wrong “no”s (iPrCMT)": "Of all “no”s, the share in which the row does have the label. Lower is better.",
+        }
+    )
 
 
-def _add_details(page: Page, diagnosis: Diagnosis) -> None:
+def _add_details(page: Page, diagnosis: "Diagnosis") -> None:
     page.heading("Are the probabilities honest?")
     page.text("Points on the dashed line mean yes. Below it the model is too sure; above it, too timid.")
     page.figure(diagnosis.plot_reliability(), "Reliability diagram")
@@ -197,5 +264,6 @@ def _add_details(page: Page, diagnosis: Diagnosis) -> None:
 
     page.heading("Some rows")
     page.text("Each row's true and predicted labels, with the probability that the model gave them.")
+    page.gallery(diagnosis.pictures.get("examples", []))
     for row_id in diagnosis.examples:
         page.figure(diagnosis.plot_row(row_id), f"The labels of row {row_id}")

@@ -158,9 +158,11 @@ class RankAccumulator:
         return [{"level": level, "rows": rows, "accuracy": accuracy} for level, (rows, accuracy) in levels if rows]
 
 
-def written_f1(answers: scipy.sparse.csr_array, ranks: RankAccumulator) -> Ratio:
-    """Micro-F1 of the most specific labels alone, as users write and read them. `answers` are closed
-    sets: one for each row, or one for all."""
+def written_counts(answers: scipy.sparse.csr_array, ranks: RankAccumulator) -> tuple[np.ndarray, ...]:
+    """Each row's right, answered and true labels, of the most specific alone, as users write and read them.
+
+    `answers` are closed sets: one for each row, or one for all.
+    """
     answered = most_specific(answers, ranks.hierarchy)
     is_constant = answered.shape[0] == 1
     hits = (
@@ -168,8 +170,12 @@ def written_f1(answers: scipy.sparse.csr_array, ranks: RankAccumulator) -> Ratio
         if is_constant
         else answered.multiply(ranks.terminals).sum(1)
     )
-    hits = hits * ~ranks.is_stand_in
-    return ranks.of_fine_rows(Ratio(2 * hits, answered.sum(1) + ranks.sizes + ranks.unknown - ranks.is_stand_in))
+    return hits * ~ranks.is_stand_in, answered.sum(1), ranks.sizes + ranks.unknown - ranks.is_stand_in
+
+
+def written_f1(answers: scipy.sparse.csr_array, ranks: RankAccumulator) -> Ratio:
+    hits, answered, true = written_counts(answers, ranks)
+    return ranks.of_fine_rows(Ratio(2 * hits, answered + true))
 
 
 def coarse_rows(target: scipy.sparse.csr_array, hierarchy: Hierarchy, unknown: np.ndarray) -> np.ndarray:

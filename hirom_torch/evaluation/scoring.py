@@ -13,7 +13,6 @@ from torch import Tensor
 
 from .._util.progress import log, progress
 from ..batch import Batch, Precomputed, as_sparse_batch, both_known, labelled_batch
-from ..data.copies import named_groups
 from ..data.provenance import Digest, fingerprint, handed_back, joined
 from ..data.rows import Rows, row_numbers
 from ..data.targets import encode_targets, encode_unknown
@@ -321,17 +320,6 @@ def unseen_by(
 
     log.info("The model saw %s, far more than chance explains. Those are left out.", found)
     return unseen
-
-
-def one_of_each_group(rows: Labelled, count: int) -> np.ndarray:
-    """A random row of each group that the user named. Rows of one group are right or wrong together."""
-    groups = named_groups(rows.groups if isinstance(rows, Rows) else None, count)
-    order = np.random.default_rng(0).permutation(count)
-    picks = np.sort(order[np.unique(groups[order], return_index=True)[1]])
-
-    if len(picks) < count:
-        log.info("These %s rows lie in %s groups, and a guarantee counts each once.", f"{count:,}", f"{len(picks):,}")
-    return picks
 
 
 def _are_seen(model: HierarchicalClassifier, rows: Rows, counts_calibration: bool) -> np.ndarray:

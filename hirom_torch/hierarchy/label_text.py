@@ -47,6 +47,13 @@ def distinct_titles(hierarchy: Hierarchy) -> list[str]:
     ]
 
 
+def short_titles(hierarchy: Hierarchy) -> list[str]:
+    """Each label's own name without the path above it, unless another label has the same one."""
+    own = [names[0] for names in label_names(hierarchy)]
+    counts = Counter(own)
+    return [whole_path(hierarchy, label) if counts[name] > 1 else name for label, name in enumerate(own)]
+
+
 def labels_by_level(hierarchy: Hierarchy) -> list[int]:
     return np.diff(hierarchy.structure.level_start).tolist()
 

@@ -21,43 +21,30 @@ def miss_cost_for_f1(batches: Batches) -> float:
 
 def miss_cost_for_size(batches: Batches, mean_labels: float) -> float:
     """The least miss cost that predicts this many labels a row, ancestors included. Reads `batches` twice."""
-    rows = labels = 0
-    for marginals, _ in batches:
-        rows = rows + len(marginals)
-        labels = marginals.shape[1]
-    if not 0 < mean_labels <= labels:
-        raise InputError(
-            f"mean_labels must be above 0 and at most {labels:,}, the number of labels; found {mean_labels:g}"
-        )
-
+    rows = sum(len(marginals) for marginals, _ in batches)
     wanted = max(1, round(mean_labels * rows))
     top = np.zeros(0, np.float32)
     for marginals, _ in batches:
         top = np.concatenate([top, marginals.detach().cpu().numpy().ravel()])
         top = np.partition(top, -wanted)[-wanted:] if len(top) > wanted else top
-    if top.min() == 0:
+    if len(top) < wanted or top.min() == 0:
         raise InputError(f"no miss cost gives {mean_labels:g} labels a row: the model rules out too many labels")
     return miss_cost_below(float(top.min()))
 
 
-def miss_cost_for_miss_rate(batches: Batches, miss_rate: float) -> float:
+def miss_cost_for_miss_rate(batches: Batches, miss_rate: float, row_weights: np.ndarray | None = None) -> float:
     """The least miss cost at which a new row is expected to lose at most this share of its labels.
 
     This is conformal risk control (Angelopoulos et al., 2022). It holds for rows from the same source as
     `batches`, provided that no step of fitting saw those.
     """
-    if not 0 < miss_rate < 1:
-        raise InputError(f"miss_rate must lie between 0 and 1, such as 0.1 for 10%; found {miss_rate:g}")
-    scores, weights, rows = _true_entries(batches)
-    allowed = miss_rate * (rows + 1) - 1
-    if allowed < -1e-9:
-        raise InputError(
-            f"{rows:,} rows cannot guarantee a miss rate of {miss_rate:g}: "
-            f"that takes at least {math.ceil(1 / miss_rate - 1 - 1e-9):,}"
-        )
+    scores, sizes = _true_entries(batches)
+    check_miss_rate(miss_rate, len(sizes))
+    row_weights = np.ones(len(sizes)) if row_weights is None else row_weights
 
     order = np.argsort(scores)
-    missed = np.searchsorted(weights[order].cumsum(), allowed + 1e-9, side="right")
+    shares = np.repeat(row_weights / sizes.clip(min=1), sizes)
+    missed = np.searchsorted(shares[order].cumsum(), allowed_loss(miss_rate, row_weights), side="right")
     threshold = float(scores[order[missed]]) if missed < len(order) else 1.0
     if threshold == 0:
         raise InputError(
@@ -81,19 +68,36 @@ def miss_cost_below(threshold: float) -> float:
     return 1 / max(threshold * (1 - 1e-5), 1e-300) - 1
 
 
-def _true_entries(batches: Batches) -> tuple[np.ndarray, np.ndarray, int]:
-    """The marginals of the true labels, each one's share of its row, and the number of rows."""
+def check_miss_rate(miss_rate: float, rows: int, which: str = "") -> None:
+    if not 0 < miss_rate < 1:
+        raise InputError(f"miss_rate must lie between 0 and 1, such as 0.1 for 10%; found {miss_rate:g}")
+    if rows < (needed := math.ceil(1 / miss_rate - 1 - 1e-9)):
+        raise InputError(
+            f"{rows:,} rows{which} cannot guarantee a miss rate of {miss_rate:g}: that takes at least {needed:,}"
+        )
+
+
+def allowed_loss(miss_rate: float, row_weights: np.ndarray) -> float:
+    """The weight of rows that may be lost. The next row may weigh as much as any, and lose all its labels."""
+    allowed = miss_rate * (row_weights.sum() + row_weights.max()) - row_weights.max() + 1e-9 * row_weights.max()
+    if allowed < 0:
+        raise InputError(
+            f"these rows cannot guarantee a miss rate of {miss_rate:g}: one has "
+            f"{row_weights.max() / row_weights.sum():.1%} of all the weight. Give more rows, or more even weights"
+        )
+    return float(allowed)
+
+
+def _true_entries(batches: Batches) -> tuple[np.ndarray, np.ndarray]:
+    """The marginals of the true labels, and how many each row has."""
     scores = []
-    weights = []
-    rows = 0
+    sizes = []
     for marginals, target in batches:
         marginals = check_probabilities(marginals, "marginals", marginals.shape[-1]).detach().cpu()
         target = check_sets(target, "target", marginals.shape[-1]).cpu()
         check_same_shape(marginals=marginals, target=target)
-        sizes = target.sum(1).numpy()
         scores.append(marginals[target].numpy())
-        weights.append(np.repeat(1 / sizes.clip(min=1), sizes))
-        rows += len(target)
+        sizes.append(target.sum(1).numpy())
     if not sum(map(len, scores)):
         raise InputError("no row has a label that the model knows, so no miss cost can be chosen")
-    return np.concatenate(scores), np.concatenate(weights), rows
+    return np.concatenate(scores), np.concatenate(sizes)

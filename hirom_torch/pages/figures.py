@@ -18,10 +18,10 @@ ORANGE = "#E69F00"
 PINK = "#CC79A7"
 GREY = "#666666"
 MEASURE_STYLES: dict[str, dict[str, Any]] = {
-    "LCP": {"color": PINK, "ls": ":", "label": "LCP: leaves that are pure"},
-    "iLCP": {"color": GREEN, "ls": "--", "label": "iLCP: right calls in pure leaves"},
-    "iLCPT": {"color": "black", "ls": "-", "label": "iLCPT: the class in pure leaves"},
-    "iPrCMT": {"color": ORANGE, "ls": "-.", "label": "iPrCMT: calls that are wrong"},
+    "LCP": {"color": PINK, "ls": ":", "label": "leaves that are pure (LCP)"},
+    "iLCP": {"color": GREEN, "ls": "--", "label": "right calls in pure leaves (iLCP)"},
+    "iLCPT": {"color": "black", "ls": "-", "label": "the class in pure leaves (iLCPT)"},
+    "iPrCMT": {"color": ORANGE, "ls": "-.", "label": "calls that are wrong (iPrCMT)"},
 }
 MEASURES = ("LCP", "iLCP", "iLCPT", "iPrCMT")
 
@@ -113,10 +113,10 @@ def purity(right: np.ndarray, wrong: np.ndarray, rows_of_class: int) -> dict[str
     counts = {
         "leaves": int((right + wrong > 0).sum()),
         "pure_leaves": int(pure.sum()),
-        "rows_in_pure": int(right[pure].sum()),
-        "rows_correct": int(right.sum()),
-        "rows_wrong": int(wrong.sum()),
-        "rows_of_class": int(rows_of_class),
+        "rows_in_pure": round(right[pure].sum()),
+        "rows_correct": round(right.sum()),
+        "rows_wrong": round(wrong.sum()),
+        "rows_of_class": round(rows_of_class),
     }
     return counts | {
         "LCP": share(counts["pure_leaves"], counts["leaves"]),

@@ -14,7 +14,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from .._util.files import PathLike, replacing
-from ..errors import decimals
+from ..errors import InputError, decimals
 
 
 class Picture(NamedTuple):
@@ -70,6 +70,7 @@ class Page:
             self.parts.append(f'<div class="gallery">{"".join(figures)}</div>')
 
     def write(self, path: PathLike) -> None:
+        check_report_name(path)
         head = (
             '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
             f"<title>{escape(self.title)}</title><style>{Path(__file__).with_name('page.css').read_text()}</style>"
@@ -81,6 +82,12 @@ class Page:
                 "utf-8",
                 "replace",
             )
+
+
+def check_report_name(path: PathLike) -> None:
+    """Also keeps a slip of the keyboard from writing over the data."""
+    if Path(path).suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"the report's name must end in .html; found {path}")
 
 
 def percent(share: float) -> str:
