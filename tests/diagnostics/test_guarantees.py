@@ -23,7 +23,7 @@ COSTS = {
 
 
 def model_with(**attributes):
-    """Its input is each leaf's true probability."""
+    """Its input is each leaf's true probability; in a batch, the logarithm."""
     model = hr.from_scores(H, LEAVES, "softmax")
     for name, value in attributes.items():
         setattr(model, name, value)
@@ -34,7 +34,7 @@ def drawn(rows, seed, spread=0.1):
     rng = np.random.default_rng(seed)
     scores = rng.dirichlet(np.full(len(LEAVES), spread), rows)
     leaves = (scores.cumsum(1) < rng.random((rows, 1))).sum(1).clip(max=len(LEAVES) - 1)
-    return torch.tensor(scores).float(), H.encode([[LEAVES[leaf]] for leaf in leaves])
+    return torch.tensor(scores).clamp(min=1e-9).log().float(), H.encode([[LEAVES[leaf]] for leaf in leaves])
 
 
 def lost_by(model, x, target):
@@ -47,7 +47,7 @@ def adopt(model, diagnosis):
 
 def write(path, x, target):
     labels = [own[0] for own in H.names_of(target, most_specific=True)]
-    pd.DataFrame(x.numpy(), columns=LEAVES).assign(labels=labels).to_csv(path, index=False)
+    pd.DataFrame(x.exp().numpy(), columns=LEAVES).assign(labels=labels).to_csv(path, index=False)
     return path
 
 
@@ -76,7 +76,7 @@ def test_a_miss_rate_that_the_labels_own_costs_forbid_is_refused():
 @pytest.mark.parametrize("heavy", ["sure", "unsure"])
 def test_a_miss_rate_holds_with_and_without_the_weights(costs, heavy):
     def weights_of(x):
-        return 1 + 9.0 * ((x.amax(1) < 0.6) == (heavy == "unsure"))
+        return 1 + 9.0 * ((x.amax(1).exp() < 0.6) == (heavy == "unsure"))
 
     model = model_with(**COSTS[costs])
     x, target = drawn(4_000, 0)
@@ -122,7 +122,7 @@ def test_a_precision_holds_under_the_models_own_rule_and_costs(rule, costs, tmp_
 
     saved = hr.load(tmp_path / "m")
     x, target = drawn(5_000, 1)
-    records = hr.answer(saved, x.numpy())
+    records = hr.answer(saved, x.exp().numpy())
     is_right = [
         record["labels"] == truth for record, truth in zip(records, H.names_of(target, True)) if record["accepted"]
     ]
