@@ -28,6 +28,7 @@ _MODULES = {
     "data.options": ["ReadOptions"],
     "inputs.reading": ["make_rows", "read_data"],
     "batch": ["Batch"],
+    "heads.criterion": ["HierarchicalLoss"],
     "fitting.calibration": ["calibrate"],
     "fit_sequence": ["fit"],
     "auditing": ["audit"],

@@ -31,6 +31,7 @@ from .functional import marginals as marginals
 from .functional import masked_loss as masked_loss
 from .functional import risk as risk
 from .given_scores import from_scores as from_scores
+from .heads.criterion import HierarchicalLoss as HierarchicalLoss
 from .hierarchy import Hierarchy as Hierarchy
 from .inference.answers import answer as answer
 from .inference.exporting import export as export

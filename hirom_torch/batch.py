@@ -1,6 +1,6 @@
 """One named batch of labelled rows, and how other forms of a batch become one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +9,23 @@ import torch
 from torch import Tensor
 from torch.utils.data._utils.collate import default_collate, default_collate_fn_map
 
-from ._util.checks import as_tensor, can_look_at, check_range, check_same_shape, check_sets, check_width
+from ._util.devices import map_tensors
 from .errors import InputError, some
-from .functional import SOFT_ROUNDING
 from .hierarchy import Hierarchy
 from .hierarchy.counts import check_sparse_closed
+from .targets import (  # noqa: F401
+    IGNORED,
+    as_dense,
+    both_known,
+    check_known,
+    check_target,
+    check_weights,
+    one_per_row,
+    read_truth,
+    sparse_rows,
+)
 
+ENTRIES_OF_POSITIONS = 1 << 21  # in one batch of a map's positions
 INPUT_KEYS = ("inputs", "input", "x", "image", "images", "pixel_values", "features")
 TARGET_KEYS = ("target", "targets", "labels", "label", "y")
 WEIGHT_KEYS = ("weights", "weight", "sample_weight")
@@ -30,6 +41,7 @@ class Batch(NamedTuple):
     Attributes:
         inputs: What the backbone takes.
         target: Closed label sets of shape (rows, labels), dense or sparse. In training, also means of them.
+            Or indices of shape (rows,), where -100 is ignored. In a map or a sequence, each position is a row.
         weights: Each row's weight in the loss and in the scores, of shape (rows,).
         fold: For each row, the ensemble member that does not learn from it, and alone predicts it in validation.
         known: Of the target's shape. Cells where it is False teach nothing, and count in no score.
@@ -66,35 +78,94 @@ class Precomputed(NamedTuple):
 
 def as_batch(batch: Any, labels: int, can_be_soft: bool = False) -> Batch:
     """A checked `Batch` with a dense target."""
-    batch = _named(batch)
+    batch = named_batch(batch)
     target = check_target(batch.target, labels, can_be_soft and batch.known is None)
     return _with_checked_extras(batch._replace(target=target), target)
 
 
 def as_sparse_batch(batch: Any, hierarchy: Hierarchy) -> Batch:
-    """A checked `Batch` whose target is a CSR array. A sparse one is never made dense."""
-    batch = _named(batch)
+    """A checked `Batch` whose target is a CSR array. A sparse one is never made dense.
+
+    The target has a row for each position that is not ignored. To have inputs that match, use `sparse_batches`.
+    """
+    return _by_position(named_batch(batch), hierarchy, None)[0]
+
+
+def sparse_batches(batches: Iterable[Any], hierarchy: Hierarchy, features_of: Callable[[Any], Any]) -> Iterator[Batch]:
+    """`as_sparse_batch` for each. The positions of a map or a sequence become `Precomputed` rows.
+
+    Args:
+        features_of: From a batch's inputs to what reaches the head.
+    """
+    gives_rows = False
+    for batch in map(named_batch, batches):
+        if _is_one_a_row(batch.target, gives_rows):
+            yield as_sparse_batch(batch, hierarchy)
+            continue
+
+        features = features_of(batch.inputs)
+        rows = features.shape[:-1] if isinstance(features, Tensor) else features.values.shape[:1]
+        gives_rows = len(rows) == 1
+        flat, positions = _by_position(batch, hierarchy, rows)
+        if gives_rows and len(positions) == rows[0]:
+            yield flat
+            continue
+
+        for part in torch.arange(len(positions)).split(max(1, ENTRIES_OF_POSITIONS // len(hierarchy))):
+            if len(part):
+                inputs = Precomputed(_at(torch.unravel_index(positions[part], rows), features))
+                yield Batch(inputs, flat.target[part.numpy()], *_at(part, flat[2:]))
+
+
+def _is_one_a_row(target: Any, gives_rows: bool) -> bool:
+    """Whole numbers in two dimensions may be label sets, or the indices of tokens: only the model's output tells."""
+    if scipy.sparse.issparse(target) or getattr(target, "is_sparse", False):
+        return True
+
+    target = as_dense(target)
+    if target.dtype == torch.bool or target.is_floating_point():
+        return target.ndim <= 2
+    return IGNORED not in target.long() if target.ndim == 1 else target.ndim == 2 and gives_rows
+
+
+def _by_position(batch: Batch, hierarchy: Hierarchy, rows: Sequence[int] | None) -> tuple[Batch, Tensor]:
+    """With one row for each position that counts, and the numbers of those positions."""
     target = batch.target
     if isinstance(target, Tensor) and target.is_sparse and target.ndim == 2:
         entries = target.cpu().coalesce()
         target = scipy.sparse.coo_array((entries.values().numpy(), tuple(entries.indices().numpy())), target.shape)
 
-    is_checked = scipy.sparse.issparse(target) and target.dtype == bool and target.shape[1:] == (len(hierarchy),)
-    if not is_checked:
-        target = check_target(target, len(hierarchy)).cpu().numpy()
-    if target.ndim != 2:
-        raise InputError(f"a batch's target must have shape (rows, labels); found {target.shape}")
+    if scipy.sparse.issparse(target) and target.dtype == bool and target.shape[1:] == (len(hierarchy),):
+        shape, positions = target.shape[:1], torch.arange(target.shape[0])
+        target = scipy.sparse.csr_array(target)
+    else:
+        truth = read_truth(as_dense(target).cpu(), len(hierarchy), rows)
+        shape = truth.target.shape if truth.has_indices else truth.target.shape[:-1]
+        if not shape:
+            raise InputError(f"a batch's target must have shape (rows, labels); found {tuple(truth.target.shape)}")
 
-    target = scipy.sparse.csr_array(target)
+        positions = torch.arange(shape.numel()) if truth.weights is None else truth.weights.flatten().nonzero()[:, 0]
+        if truth.has_indices:
+            labels, numbers = np.unique(truth.target.flatten()[positions], return_inverse=True)
+            target = hierarchy.close(labels[:, None].tolist())[numbers]
+        else:
+            target = sparse_rows(truth.target)
+
     check_sparse_closed(target, hierarchy)
-    return _with_checked_extras(batch._replace(target=target), torch.empty(()).expand(target.shape))
+    extras = _with_checked_extras(batch, torch.empty(()).expand(*shape, len(hierarchy)))[2:]
+    extras = map_tensors(lambda values: values.flatten(0, len(shape) - 1)[positions], extras)
+    return Batch(batch.inputs, target, *extras), positions
+
+
+def _at(positions: Any, tensors: Any) -> Any:
+    return map_tensors(lambda values: values[positions], tensors)
 
 
 def _with_checked_extras(batch: Batch, like_target: Tensor) -> Batch:
     _, _, weights, fold, known = batch
     return batch._replace(
         weights=None if weights is None else check_weights(weights, like_target),
-        fold=None if fold is None else _one_per_row(fold, "fold", like_target),
+        fold=None if fold is None else one_per_row(fold, "fold", like_target),
         known=None if known is None else check_known(known, like_target),
     )
 
@@ -115,7 +186,8 @@ def inputs_of(batch: Any, labels: int) -> Any:
     return first if has_target or second is None else batch
 
 
-def _named(batch: Any) -> Batch:
+def named_batch(batch: Any) -> Batch:
+    """From any form that `Batch` lists. Its parts are not checked."""
     if isinstance(batch, tuple) and {"inputs", "target"} <= set(getattr(batch, "_fields", ())):
         batch = batch._asdict()  # type: ignore[attr-defined]
 
@@ -155,41 +227,6 @@ def _first_key(batch: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
     return next((key for key in keys if key in batch), None)
 
 
-def check_target(target: Any, labels: int, can_be_soft: bool = False) -> Tensor:
-    """Label sets are bool. A soft target is a weighted mean of them, and stays floats."""
-    if scipy.sparse.issparse(target):
-        target = target.toarray()
-    elif isinstance(target, Tensor):
-        target = target.to_dense()
-
-    if isinstance(target, Tensor) and target.ndim == 1 and len(target) != labels and not target.is_floating_point():
-        raise InputError(
-            f"target must have shape (rows, {labels}), one column per label; found {tuple(target.shape)}. "
-            "For class numbers, take the rows of hierarchy.encode(class_names) at those numbers"
-        )
-
-    target = check_width(target, "target", labels)
-    if can_be_soft and target.is_floating_point() and not (can_look_at(target) and (target == target.bool()).all()):
-        return check_range(target.float(), "target", 0, 1 + SOFT_ROUNDING, "lie in [0, 1]")
-    return check_sets(target, "target", labels)
-
-
-def check_known(known: Any, target: Tensor) -> Tensor:
-    known = check_sets(known, "known", target.shape[-1])
-    check_same_shape(target=target, known=known)
-    return known.to(target.device)
-
-
-def both_known(one: Tensor | None, other: Tensor | None) -> Tensor | None:
-    """None stands for everywhere."""
-    return other if one is None else one if other is None else one & other
-
-
-def check_weights(weights: Any, target: Tensor) -> Tensor:
-    weights = _one_per_row(weights, "weights", target).float()
-    return check_range(weights, "weights", 0, torch.finfo(weights.dtype).max, "be finite and not negative")
-
-
 def as_evidence(weights: Tensor) -> Tensor:
     """The weights of held-out rows, scaled to add up to the number of equal rows that would say as much (Kish, 1965).
 
@@ -203,13 +240,6 @@ def evidence_of(batches: Sequence[Batch]) -> Sequence[Tensor]:
     """`as_evidence` over all the batches, for each of them."""
     weights = [torch.ones(own.target.shape[0]) if own.weights is None else own.weights.cpu() for own in batches]
     return as_evidence(torch.cat(weights)).split(list(map(len, weights)))
-
-
-def _one_per_row(values: Any, name: str, target: Tensor) -> Tensor:
-    tensor = as_tensor(values, name)
-    if tensor.shape != target.shape[:-1]:
-        raise InputError(f"{name} must have shape {tuple(target.shape[:-1])}, one per row; found {tuple(tensor.shape)}")
-    return tensor.to(target.device)
 
 
 def labelled_batch(inputs: Any, rows: Any, target: Any, weights: np.ndarray | None, unknown: Any) -> Batch:

@@ -6,14 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._util.checks import can_look_at, check_floats, check_probabilities, check_same_shape, check_sets, is_capturing
+from ._util.checks import check_floats, check_probabilities, check_same_shape, check_sets, is_capturing
+from ._util.devices import to_device
 from .costs import ConfusionCosts, Confusions, PerLabel, confusions_of, prices
 from .errors import InputError
 from .hierarchy import Hierarchy
-from .hierarchy.passes import LabelGraph, graph_of
+from .hierarchy.passes import graph_of
+from .targets import check_closed, read_truth
 
 Reduction = Literal["mean", "sum", "none"]
-SOFT_ROUNDING = 1e-4  # by which a soft target may pass its parent's, or 1
 
 
 class LossParts(NamedTuple):
@@ -43,7 +44,9 @@ def marginals(probs: Tensor, hierarchy: Hierarchy) -> Tensor:
     return graph_of(hierarchy, probs.device).marginals(probs)
 
 
-def masked_loss(logits: Tensor, target: Tensor, hierarchy: Hierarchy, reduction: Reduction = "mean") -> Tensor:
+def masked_loss(
+    logits: Tensor, target: Tensor, hierarchy: Hierarchy, reduction: Reduction | Literal["labels"] = "mean"
+) -> Tensor:
     """The negative log-likelihood of each row's label set.
 
     This is binary cross-entropy over the cells whose parents are all on in `target`, or whose conditioning
@@ -51,49 +54,43 @@ def masked_loss(logits: Tensor, target: Tensor, hierarchy: Hierarchy, reduction:
 
     Args:
         logits: The log-odds of each label given its parents, of shape (..., labels).
-        target: True label sets, of shape (..., labels).
+        target: True label sets, hard or soft, of shape (..., labels); or indices, of shape (...).
         hierarchy: The labels.
-        reduction: Over rows: `mean`, `sum` or `none`.
+        reduction: Over rows: `mean`, `sum` or `none`. Or `labels`, for each label's term in each row.
 
     Returns:
-        One number; or with the reduction `none`, shape (...).
+        One number; with the reduction `none`, shape (...); and with `labels`, shape (..., labels).
 
     >>> hr.masked_loss(probs.logit(), target, h)
     tensor(3.1419)
+    >>> terms = hr.masked_loss(probs.logit(), target, h, reduction="labels")
+    >>> focal_loss = ((1 - torch.exp(-terms)) ** 2 * terms).sum(-1).mean()
     """
     logits = check_floats(logits, "logits", len(hierarchy))
-    target = check_sets(target, "target", len(hierarchy))
-    check_same_shape(logits=logits, target=target)
-    check_closed(target, graph_of(hierarchy, target.device))
+    target, counts = true_sets(target, logits, hierarchy, can_be_soft=True)
+    graph = graph_of(hierarchy, logits.device)
+    check_closed(target, graph)
 
-    target = target.to(logits.device)
-    eligible = graph_of(hierarchy, target.device).eligible(target)
-    return reduce_rows(masked_cross_entropy(logits, target, eligible), reduction)
+    eligible = graph.eligible(target) if counts is None else graph.eligible(target) & counts[..., None]
+    if reduction == "labels":
+        return masked_terms(logits, target, eligible)
+    return reduce_rows(masked_cross_entropy(logits, target, eligible), reduction, counts)
 
 
-def check_closed(target: Tensor, graph: LabelGraph) -> None:
-    """It looks only at the labels that some row has, which in a large hierarchy are few."""
-    if not can_look_at(target):
-        return
+def masked_terms(logits: Tensor, target: Tensor, mask: Tensor) -> Tensor:
+    """Per cell. `logits` may have a leading dimension that `target` lacks. A soft target has a soft mask."""
+    # Cells are selected, never only multiplied by the mask: an infinite loss times zero is NaN.
+    if not target.is_floating_point():
+        return F.softplus(torch.where(mask, torch.where(target, -logits, logits), -torch.inf))
 
-    rows = target.reshape(-1, target.shape[-1])
-    edges = rows.any(0).index_select(0, graph.edge_child).nonzero()[:, 0]
-    children = graph.edge_child[edges]
-    is_orphan = rows[:, children] > rows[:, graph.edge_parent[edges]] + SOFT_ROUNDING
-    if is_orphan.any():
-        row, edge = is_orphan.nonzero()[0].tolist()
-        index = [row, int(children[edge])]
-        raise InputError(f"target has a label without its parents at {index}; hierarchy.encode adds them")
+    off = mask.to(target.dtype) - target
+    return target * F.softplus(-logits.where(target > 0, 0)) + off * F.softplus(logits.where(off > 0, 0))
 
 
 def masked_cross_entropy(logits: Tensor, target: Tensor, mask: Tensor) -> Tensor:
-    """Per row. `logits` may have a leading dimension that `target` lacks. A soft target has a soft mask."""
-    # Cells are selected, never only multiplied by the mask: an infinite loss times zero is NaN.
-    if target.is_floating_point():
-        shares = [(target, -logits), (mask.to(target.dtype) - target, logits)]
-        return torch.stack([share * F.softplus(own.where(share > 0, 0)) for share, own in shares]).sum((0, -1))
-    if is_capturing() or not logits.is_cpu:
-        return F.softplus(torch.where(mask, torch.where(target, -logits, logits), -torch.inf)).sum(-1)
+    """Each row's sum of `masked_terms`."""
+    if target.is_floating_point() or is_capturing() or not logits.is_cpu:
+        return masked_terms(logits, target, mask).sum(-1)
 
     cells = mask.flatten().nonzero()[:, 0]  # in a large hierarchy these are few
     leading = logits.shape[: logits.ndim - target.ndim]
@@ -119,7 +116,7 @@ def hmc_loss_parts(
 
     Args:
         pred: Predicted label sets, of shape (..., labels).
-        target: True label sets, of shape (..., labels).
+        target: True label sets, of shape (..., labels); or indices, of shape (...).
         hierarchy: The labels.
         miss_cost: How many times worse a miss is than a false alarm: one number, or one per label.
         alpha: The weight of misses. With `beta`, in place of `miss_cost`, which is `alpha / beta` at a sum of 2.
@@ -134,11 +131,11 @@ def hmc_loss_parts(
     >>> float(parts.false_negative), float(parts.false_positive)
     (0.375, 0.125)
     """
-    pred, target = check_pair(pred, target, hierarchy)
+    pred, target, counts = check_pair(pred, target, hierarchy)
     miss, false_alarm = prices(hierarchy, pred.device, miss_cost, costs, alpha, beta)
     return LossParts(
-        reduce_rows(_charge(target & ~pred, miss), reduction),
-        reduce_rows(_charge(pred & ~target, false_alarm), reduction),
+        reduce_rows(_charge(target & ~pred, miss), reduction, counts),
+        reduce_rows(_charge(pred & ~target, false_alarm), reduction, counts),
     )
 
 
@@ -158,7 +155,7 @@ def hmc_loss(
 
     Args:
         pred: Predicted label sets, of shape (..., labels).
-        target: True label sets, of shape (..., labels).
+        target: True label sets, of shape (..., labels); or indices, of shape (...).
         hierarchy: The labels.
         miss_cost: How many times worse a miss is than a false alarm: one number, or one per label.
         alpha: The weight of misses. With `beta`, in place of `miss_cost`, which is `alpha / beta` at a sum of 2.
@@ -174,8 +171,9 @@ def hmc_loss(
     0.5
     """
     parts = hmc_loss_parts(pred, target, hierarchy, miss_cost, alpha=alpha, beta=beta, costs=costs, reduction=reduction)
-    of_confusions = _of_confusions(*check_pair(pred, target, hierarchy), hierarchy, confusion_costs)
-    return parts.false_negative + parts.false_positive + reduce_rows(of_confusions, reduction)
+    pred, target, counts = check_pair(pred, target, hierarchy)
+    of_confusions = _of_confusions(pred, target, hierarchy, confusion_costs)
+    return parts.false_negative + parts.false_positive + reduce_rows(of_confusions, reduction, counts)
 
 
 def h_loss(
@@ -193,7 +191,7 @@ def h_loss(
 
     Args:
         pred: Predicted label sets, of shape (..., labels).
-        target: True label sets, of shape (..., labels).
+        target: True label sets, of shape (..., labels); or indices, of shape (...).
         hierarchy: The labels, which must be a tree.
         miss_cost: How many times worse a miss is than a false alarm: one number, or one per label.
         alpha: The weight of misses. With `beta`, in place of `miss_cost`, which is `alpha / beta` at a sum of 2.
@@ -208,13 +206,12 @@ def h_loss(
     0.5
     """
     require_tree(hierarchy)
-    pred, target = check_pair(pred, target, hierarchy)
+    pred, target, counts = check_pair(pred, target, hierarchy)
     charged = graph_of(hierarchy, pred.device).eligible(pred & target)
 
-    pred = pred & charged
-    target = target & charged
-    parts = hmc_loss_parts(pred, target, hierarchy, miss_cost, alpha=alpha, beta=beta, costs=costs, reduction=reduction)
-    return parts.false_negative + parts.false_positive
+    miss, false_alarm = prices(hierarchy, pred.device, miss_cost, costs, alpha, beta)
+    losses = _charge(charged & target & ~pred, miss) + _charge(charged & pred & ~target, false_alarm)
+    return reduce_rows(losses, reduction, counts)
 
 
 def risk(
@@ -313,11 +310,29 @@ def balance(positives: int, cells: int) -> float:
     return max(cells - positives, 1) / max(positives, 1)
 
 
-def check_pair(pred: Tensor, target: Tensor, hierarchy: Hierarchy) -> tuple[Tensor, Tensor]:
+def true_sets(
+    target: Tensor, like: Tensor, hierarchy: Hierarchy | None, can_be_soft: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """Label sets of the shape and device of `like`; and if indices may be ignored, the rows that count.
+
+    The sets of the other rows are empty.
+    """
+    truth = to_device(read_truth(target, like.shape[-1], like.shape[:-1], can_be_soft=can_be_soft), like.device)
+    if not truth.has_indices:
+        return truth.target, None
+    if hierarchy is None:
+        raise InputError("a target of indices needs the hierarchy, which gives each label's ancestors")
+
+    sets = truth.sets(hierarchy)
+    counts = None if truth.weights is None else truth.weights > 0
+    return sets if counts is None else sets & counts[..., None], counts
+
+
+def check_pair(pred: Tensor, target: Tensor, hierarchy: Hierarchy) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Two label sets, which are both empty in an ignored row; and the rows that count, or None for all."""
     pred = check_sets(pred, "pred", len(hierarchy))
-    target = check_sets(target, "target", len(hierarchy))
-    check_same_shape(pred=pred, target=target)
-    return pred, target.to(pred.device)
+    target, counts = true_sets(target, pred, hierarchy)
+    return pred if counts is None else pred & counts[..., None], target, counts
 
 
 def require_tree(hierarchy: Hierarchy) -> None:
@@ -326,12 +341,21 @@ def require_tree(hierarchy: Hierarchy) -> None:
         raise InputError(f"H-loss is defined on trees only, and {name!r} has several parents")
 
 
-def reduce_rows(values: Tensor, reduction: Reduction) -> Tensor:
+def reduce_rows(values: Tensor, reduction: Reduction, weights: Tensor | None = None) -> Tensor:
+    """The mean of no rows is 0."""
+    if weights is not None:
+        values = values.where(weights > 0, 0) * weights
+    if check_reduction(reduction) != "mean":
+        return values if reduction == "none" else values.sum()
+    if weights is None:
+        return values.sum() / max(values.numel(), 1)
+    return values.sum() / weights.expand_as(values).sum(dtype=values.dtype).clamp(min=torch.finfo(values.dtype).tiny)
+
+
+def check_reduction(reduction: Reduction) -> Reduction:
     if reduction not in ("mean", "sum", "none"):
         raise InputError(f"reduction must be 'mean', 'sum' or 'none'; found {reduction!r}")
-    if reduction == "none":
-        return values
-    return values.sum() / (max(values.numel(), 1) if reduction == "mean" else 1)
+    return reduction
 
 
 def _of_confusions(pred: Tensor, truth: Tensor, hierarchy: Hierarchy, given: ConfusionCosts | None) -> Tensor:

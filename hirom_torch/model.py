@@ -4,19 +4,18 @@ Saving, files and raw inputs are built on top of it, so the methods that offer t
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from os import PathLike
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import torch
 from torch import Tensor, nn
 
 from . import backbones
-from ._util.checks import check_probabilities, checks_on_host_only
+from ._util.checks import check_probabilities, is_capturing
 from ._util.devices import full_precision, map_tensors, to_device
-from .batch import Batch, Precomputed, both_known, check_known, check_weights
+from .batch import Batch, Precomputed
 from .costs import ConfusionCosts, PerLabel, check_miss_cost, checked_confusion_costs, per_label, warn_of_idle_costs
 from .decoding import decode, default_rule
 from .decoding.predictions import Branches, Labels, Predictions
@@ -25,7 +24,8 @@ from .errors import InputError
 from .heads import Head, HeadChoice, make_head
 from .hierarchy import Hierarchy
 from .hierarchy.passes import graph_of
-from .training_tools import TrainableModule
+from .targets import Truth, both_known
+from .training_tools import LazyOutput, TrainableModule
 
 if TYPE_CHECKING:
     import numpy as np
@@ -35,6 +35,13 @@ if TYPE_CHECKING:
     from .decoding.acceptance import Acceptance
     from .familiarity import Familiarity
     from .inputs import Preprocessor
+
+
+class _Scored(NamedTuple):
+    """In place of the input, so that the loss and `probs` share one pass through the backbone and the head."""
+
+    features: Any
+    member_outputs: Tensor
 
 
 class HierarchicalClassifier(TrainableModule):
@@ -80,7 +87,6 @@ class HierarchicalClassifier(TrainableModule):
     label_counts: Tensor
     has_candidates = False  # whether `predictions` can leave out the labels that cannot matter to a row
     relearns_held_out_rows = False  # whether its fit went on to learn from the rows that it had held out
-    _has_checked_on_device = False
 
     def __init__(
         self,
@@ -157,14 +163,19 @@ class HierarchicalClassifier(TrainableModule):
             processor's tensors, a dictionary of the `loss`, if there is one, and `probs`.
         """
         if x is not None and labels is None:
-            return self.head.probs(self.calibrated(self.outputs(x)))
+            return self._probs(x)
 
         tokens = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids}
         tokens = {name: tensor for name, tensor in tokens.items() if tensor is not None}
-        features = Precomputed(self.features(next((own for own in (x, pixel_values) if own is not None), tokens)))
+        features = self.features(next((own for own in (x, pixel_values) if own is not None), tokens))
+        if labels is None:
+            return {"probs": self._probs(Precomputed(features))}
 
-        found = {} if labels is None else {"loss": self.loss(features, labels, weights, known)}
-        return found | {"probs": self.head.probs(self.calibrated(self.outputs(features)))}
+        scored = _Scored(features, self._member_outputs(Precomputed(features)))
+        loss = self.loss(scored, labels, weights, known)
+        if is_capturing() or not torch.is_grad_enabled():
+            return {"loss": loss, "probs": self._probs(scored)}
+        return LazyOutput(loss=loss, probs=partial(self._probs, scored))  # they take as long as the loss
 
     def loss(self, x: Any, target: Tensor, weights: Tensor | None = None, known: Tensor | None = None) -> Tensor:
         """The negative log-likelihood of the rows' label sets, averaged over rows and ensemble members.
@@ -174,31 +185,24 @@ class HierarchicalClassifier(TrainableModule):
         Args:
             x: What the backbone takes.
             target: Closed label sets of shape (rows, labels), or weighted means of them, as Mixup and smoothing make.
+                Or indices of shape (rows,), as for `cross_entropy`: each stands for that label and its ancestors,
+                and -100 is ignored. If the backbone returns a map or a sequence, each position is a row.
                 On a device only the first batch is checked, since each check makes the host wait.
             weights: Of shape (rows,).
-            known: Of the target's shape. Cells where it is False teach nothing.
+            known: Of shape (rows, labels). Cells where it is False teach nothing.
 
         Returns:
             One number, to call `backward` on.
         """
         self._refuse_bypassing_ddp()
-        features = self.features(x)
-        with full_precision(self.device):
-            outputs = self.calibrated(self.head.member_outputs(features))
+        outputs = self._member_outputs(x)
+        truth = self.truth(target, outputs.shape[1:-1], weights, known)
+        self.head.note_endings(truth)
+        return self.head.mean_loss(self.head.chunked_losses(outputs, truth, self.calibrated), truth.weights)
 
-        with checks_on_host_only() if self._has_checked_on_device else nullcontext():
-            target = self.head.checked(target, can_be_soft=known is None and not self.unknown_below)
-            weights = None if weights is None else check_weights(weights, target)
-            known = None if known is None else check_known(known, target)
-        if not target.is_cpu:
-            self._has_checked_on_device = True
-
-        if outputs.shape[1:-1] != target.shape[:-1]:
-            shapes = f"{(*outputs.shape[1:-1], len(self.hierarchy))} and {tuple(target.shape)}"
-            raise InputError(f"probs and target must have the same shape; found {shapes}")
-
-        target, weights, known = to_device((target, weights, known), self.device)
-        return self.head.mean_loss(self.head.loss(outputs, target, self.known(target, known)), weights)
+    def truth(self, target: Any, rows: Sequence[int] | None, weights: Any = None, known: Any = None) -> Truth:
+        """The arguments of `loss`, checked. `rows` is the shape of `probs` without the labels, if that is known."""
+        return self.head.truth(target, rows, weights, known, self.unknown_below)
 
     def marginals(self, probs: Tensor) -> Tensor:
         """`hr.marginals` under the model's own rule.
@@ -240,13 +244,27 @@ class HierarchicalClassifier(TrainableModule):
 
     def outputs(self, x: Any, fold: Tensor | None = None) -> Tensor:
         """The head's uncalibrated outputs; with `fold`, from the members that did not learn from these rows."""
+        if isinstance(x, _Scored):
+            return x.member_outputs.mean(0)
+
         features = self.features(x)
         with full_precision(self.device):
             return self.head(features, self.head.checked_fold(fold))
 
+    def _member_outputs(self, x: Any) -> Tensor:
+        if isinstance(x, _Scored):
+            return x.member_outputs
+
+        features = self.features(x)
+        with full_precision(self.device):
+            return self.head.member_outputs(features)
+
+    def _probs(self, x: Any) -> Tensor:
+        return self.head.probs(self.calibrated(self.outputs(x)))
+
     def features(self, x: Any) -> Any:
         """What the backbone hands to the head, in float32 or wider."""
-        if isinstance(x, Precomputed):
+        if isinstance(x, (Precomputed, _Scored)):
             return x.features
 
         x = x if self.slope.is_cpu else to_device(x, self.device)

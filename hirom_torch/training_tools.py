@@ -2,13 +2,15 @@
 
 import hashlib
 import re
-from functools import cached_property
+from collections.abc import Iterator, MutableMapping
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import register_pytree_node
 
 from ._util.checks import is_capturing
 from ._util.fixed import Fixed
@@ -16,6 +18,37 @@ from .errors import InputError
 from .hierarchy import Hierarchy
 
 LABEL_ORDER = "label_order"
+
+
+class LazyOutput(MutableMapping, dict):  # type: ignore[misc]
+    """A dictionary in which a `partial` is computed when it is first read. transformers wants a real `dict`."""
+
+    __setitem__, __delitem__, __len__, __contains__ = (
+        dict.__setitem__,
+        dict.__delitem__,
+        dict.__len__,
+        dict.__contains__,
+    )
+
+    def __getitem__(self, name: str) -> Any:
+        if isinstance(value := dict.__getitem__(self, name), partial):
+            with torch.enable_grad():
+                value = self[name] = value()
+        return value
+
+    def __iter__(self) -> Iterator[str]:
+        """With this overridden, Python copies a dictionary through `__getitem__`."""
+        return dict.__iter__(self)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+# FSDP finds a model's outputs this way, to hook their gradients.
+register_pytree_node(LazyOutput, lambda own: ([*own.values()], [*own]), lambda values, names: dict(zip(names, values)))
 
 
 class TrainableModule(Fixed):

@@ -2,25 +2,29 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import scipy.sparse
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._util import limits
-from .._util.checks import can_look_at
+from .._util.checks import can_look_at, checks_on_host_only, is_capturing
+from .._util.devices import to_device
 from .._util.fixed import Fixed
-from ..batch import Batch, both_known, check_target
+from ..batch import Batch
 from ..errors import InputError, some
-from ..functional import SOFT_ROUNDING, check_closed, masked_cross_entropy
+from ..functional import masked_cross_entropy, reduce_rows
 from ..hierarchy import Hierarchy
-from ..hierarchy.counts import most_specific
+from ..hierarchy.counts import check_sparse_closed, most_specific
 from ..hierarchy.passes import LabelGraph, graph_of
+from ..targets import IGNORED, SOFT_ROUNDING, Truth, check_closed, check_target, read_truth, sparse_rows
 
+CHUNK_ENTRIES = 1 << 19
+CHUNK_ROWS = 256  # at least
 LOG_SLOPES = (-3.0, 3.0)  # the range in which calibration looks for a slope
 
 
@@ -50,6 +54,7 @@ class Head(Fixed, ABC):
 
     is_exclusive: ClassVar[bool] = False  # whether it gives each row one path
     anchor: Tensor
+    _has_checked_on_device = False
 
     def __init__(self, hierarchy: Hierarchy, width: int, members: int = 1) -> None:
         super().__init__()
@@ -79,6 +84,10 @@ class Head(Fixed, ABC):
             return outputs.mean(0)
         return outputs[fold, torch.arange(len(fold), device=fold.device)]
 
+    def from_linear(self, linear: Tensor) -> Tensor:
+        """The outputs, from a linear layer's one value a label. It must itself be linear."""
+        return linear
+
     def logits(self, outputs: Tensor) -> Tensor:
         """The log-odds of each label, given its parents."""
         return outputs
@@ -91,7 +100,7 @@ class Head(Fixed, ABC):
         outputs = self(batch.inputs.features, batch.fold)
         dense = torch.from_numpy(batch.target.toarray()).to(outputs.device)
         self.check_target(dense)
-        known = both_known(self.graph.known(dense) if unknown_below else None, batch.known)
+        _, known = Truth(dense, None, batch.known, unknown_below).sets_and_known(self.hierarchy)
         return HeldOut(outputs, dense, known, batch.weights)  # type: ignore[arg-type]
 
     def loss(self, outputs: Tensor, target: Tensor, known: Tensor | None = None) -> Tensor:
@@ -100,6 +109,57 @@ class Head(Fixed, ABC):
         A soft target is of floats, and comes without `known`.
         """
         return masked_cross_entropy(self.logits(outputs), target, self.learned(target, known))
+
+    def losses(self, outputs: Tensor, truth: Truth) -> Tensor:
+        """`loss`, for a target in any form."""
+        return self.loss(outputs, *truth.sets_and_known(self.hierarchy))
+
+    def chunked_losses(
+        self, values: Tensor, truth: Truth, to_outputs: Callable[[Tensor], Tensor], dim: int = -1
+    ) -> Tensor:
+        """The `losses` of values that have their labels along `dim`, and perhaps a leading dimension of members.
+
+        A CPU takes a map in pieces that fit its cache, since fresh memory for each step costs more than the step.
+        """
+        rows = truth.target.shape if truth.has_indices else truth.target.shape[:-1]
+        if is_capturing() or not values.is_cpu or values.numel() <= CHUNK_ENTRIES or rows.numel() <= CHUNK_ROWS:
+            return self.losses(to_outputs(values.movedim(dim, -1)), truth)
+
+        axis = max(range(len(rows)), key=rows.__getitem__)
+        size = math.ceil(rows[axis] * max(CHUNK_ENTRIES / values.numel(), CHUNK_ROWS / rows.numel()))
+        axis_of_values = [own for own in range(values.ndim) if own != dim % values.ndim][axis - len(rows)]
+
+        losses = []
+        for number, part in enumerate(values.split(size, axis_of_values)):
+            own = truth.part(axis, number * size, part.shape[axis_of_values])
+            losses.append(self.losses(to_outputs(part.movedim(dim, -1)), own))
+        return torch.cat(losses, axis - len(rows))
+
+    def truth(
+        self,
+        target: Any,
+        rows: Sequence[int] | None,
+        weights: Any = None,
+        known: Any = None,
+        unknown_below: bool = False,
+        ignore_index: int = IGNORED,
+    ) -> Truth:
+        """A target that the head can learn, on its device. The arguments are those of `read_truth`.
+
+        Of the targets that come on a device only the first is checked, since each check makes the host wait.
+        """
+        with checks_on_host_only() if self._has_checked_on_device else nullcontext():
+            options: Any = {"can_be_soft": not unknown_below, "ignore_index": ignore_index}
+            truth = read_truth(target, len(self.hierarchy), rows, weights, known, **options)
+            if not truth.has_indices:
+                self.check_target(truth.target)
+            if not truth.target.is_cpu and can_look_at(truth.target):
+                self._has_checked_on_device = True
+
+        return to_device(truth._replace(unknown_below=unknown_below), self.anchor.device)
+
+    def note_endings(self, truth: Truth) -> None:
+        """Learn what no gradient teaches: where the rows of a training step end."""
 
     def checked_features(self, features: Any) -> Any:
         """In float32 or wider."""
@@ -111,7 +171,6 @@ class Head(Fixed, ABC):
     def checked(self, target: Any, can_be_soft: bool = False) -> Tensor:
         """A dense target that is closed, and that the head can learn."""
         target = check_target(target, len(self.hierarchy), can_be_soft)
-        check_closed(target, graph_of(self.hierarchy, target.device))
         self.check_target(target)
         return target
 
@@ -121,9 +180,11 @@ class Head(Fixed, ABC):
         return fold
 
     def check_target(self, target: Tensor) -> None:
-        """Refuse a closed target that the head cannot learn."""
+        """Refuse label sets that are not closed, or that the head cannot learn."""
+        if target.is_floating_point() or not self.is_exclusive:
+            check_closed(target, graph_of(self.hierarchy, target.device))
         if self.is_exclusive and can_look_at(target):
-            _check_one_path(target > 0.5 + SOFT_ROUNDING if target.is_floating_point() else target, self.hierarchy)
+            _check_one_path(target, self.hierarchy)
 
     def learned(self, target: Tensor, known: Tensor | None) -> Tensor:
         """The labels of each row that the loss looks at."""
@@ -133,13 +194,9 @@ class Head(Fixed, ABC):
     def mean_loss(self, losses: Tensor, weights: Tensor | None = None, fold: Tensor | None = None) -> Tensor:
         """The weighted mean of losses of shape (members, ...), in which no member learns from its own fold."""
         if fold is not None:
-            members = torch.arange(self.members, device=losses.device)
-            losses = losses * (fold != members[:, None])
-
-        if weights is None:
-            return losses.sum() / max(losses.numel(), 1)
-        total_weight = self.members * weights.sum()
-        return (losses * weights).sum() / total_weight.clamp(min=torch.finfo(total_weight.dtype).tiny)
+            is_kept_from = fold == torch.arange(self.members, device=losses.device)[:, None]
+            losses = losses * ~is_kept_from.reshape(*is_kept_from.shape, *[1] * (losses.ndim - 2))
+        return reduce_rows(losses, "mean", weights)
 
     def start(self, positives: Tensor, eligible: Tensor) -> None:
         """Choose starting values from the training rows' label counts."""
@@ -192,8 +249,11 @@ class LinearHead(Head):
     def member_outputs(self, features: Tensor) -> Tensor:
         features, weight, bias = self._widened(features)
         by_member = features.reshape(-1, *weight.shape[:2]).transpose(0, 1)
-        linear = torch.baddbmm(bias, by_member, weight)
-        return self.from_linear(linear.reshape(self.members, *features.shape[:-1], self.out_features))
+        if torch.is_grad_enabled() and not is_capturing() and by_member.shape[1] > weight.shape[1]:
+            outputs = torch.baddbmm(self.from_linear(bias), by_member, self.from_linear(weight))  # fewer sums
+        else:
+            outputs = self.from_linear(torch.baddbmm(bias, by_member, weight))
+        return outputs.reshape(self.members, *features.shape[:-1], self.out_features)
 
     def forward(self, features: Tensor, fold: Tensor | None = None) -> Tensor:
         """As in `Head`, without computing every member's outputs."""
@@ -203,17 +263,16 @@ class LinearHead(Head):
         features, weight, bias = self._widened(features)
         return self.from_linear(F.linear(features, weight.flatten(0, 1).T, bias.sum((0, 1))) / self.members)
 
-    def from_linear(self, linear: Tensor) -> Tensor:
-        """The outputs, from the linear layer's one value a label. It must itself be linear."""
-        return linear
-
     def _widened(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
         return features.to(dtype), self.weight.to(dtype), self.bias.to(dtype)
 
 
 def _check_one_path(target: Tensor, hierarchy: Hierarchy) -> None:
-    sets = scipy.sparse.csr_array(target.reshape(-1, len(hierarchy)).cpu().numpy())
+    sets = sparse_rows(target > 0.5 + SOFT_ROUNDING if target.is_floating_point() else target)
+    if not target.is_floating_point():
+        check_sparse_closed(sets, hierarchy)
+
     last_labels = most_specific(sets, hierarchy)
     if len(rows := np.flatnonzero(np.diff(last_labels.indptr) > 1)):
         names = some(hierarchy.names[label] for label in sorted(last_labels[rows[:1]].indices))

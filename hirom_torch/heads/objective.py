@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._util.fixed import Fixed
 from ..functional import masked_cross_entropy
 from ..hierarchy.passes import graph_of
+from ..targets import Truth
 from .base import Head
 
 MARGINAL_LABELS = 700
@@ -43,8 +44,15 @@ class Objective(Fixed):
         if marginal_weight:
             self.common = hierarchy.subset(hierarchy.names[column] for column in columns.tolist())
 
+    def losses(self, head: Head, outputs: Tensor, truth: Truth) -> Tensor:
+        """For a target in any form."""
+        if not self.marginal_weight:
+            return head.chunked_losses(outputs, truth, lambda part: part)
+        return self(head, outputs, *truth.sets_and_known(head.hierarchy))
+
     def forward(self, head: Head, outputs: Tensor, target: Tensor, known: Tensor | None) -> Tensor:
         """The loss of each member on each row."""
+        head.note_endings(Truth(target, None, known))
         if not self.marginal_weight:
             return head.loss(outputs, target, known)
 

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..functional import SOFT_ROUNDING
+from .._util.checks import is_capturing
 from ..hierarchy import Hierarchy
+from ..targets import SOFT_ROUNDING, Truth, spread
 from .base import LOG_SLOPES, HeldOut, LinearHead, MarginalHead
 
 PRIOR_ROWS = 0.5  # added to each label's count for its starting rate
@@ -38,17 +39,60 @@ class SoftmaxHead(MarginalHead, LinearHead):
         return self.graph.sum_below(self._possible(outputs).softmax(-1)[..., :-1])
 
     def loss(self, outputs: Tensor, target: Tensor, known: Tensor | None = None) -> Tensor:
+        if known is None and not target.is_floating_point():
+            return self._loss_at(outputs, _last_labels(target), unknown_below=False)
+
         shares = self._terminal_shares(target) if target.is_floating_point() else None
         true_terminals = self._true_terminals(target, known) if shares is None else shares > 0
-        if torch.is_grad_enabled():
-            self.can_end.masked_fill_(true_terminals.reshape(-1, len(self.can_end)).any(0), 1)
 
         # A held-out row may end where no training row did, and must still get a finite loss.
         logits = F.pad(outputs, (0, 1))
         everything = logits.masked_fill(~(self.can_end.bool() | true_terminals), -torch.inf).logsumexp(-1)
         if shares is not None:
-            return everything - (logits * shares).sum(-1)
+            return everything - (logits.where(true_terminals, 0) * shares).sum(-1)
         return everything - logits.masked_fill(~true_terminals, -torch.inf).logsumexp(-1)
+
+    def losses(self, outputs: Tensor, truth: Truth) -> Tensor:
+        endings = _endings(truth)
+        return (
+            super().losses(outputs, truth) if endings is None else self._loss_at(outputs, endings, truth.unknown_below)
+        )
+
+    def note_endings(self, truth: Truth) -> None:
+        if not (self.training and torch.is_grad_enabled()):
+            return
+
+        if (endings := _endings(truth)) is not None:
+            counts = endings == len(self.hierarchy) if truth.unknown_below else torch.ones_like(endings)
+            counts = counts if truth.weights is None else counts * (truth.weights > 0)
+            self.can_end.scatter_reduce_(0, endings.flatten(), counts.flatten().to(self.can_end.dtype), "amax")
+            return
+
+        target, known = truth.sets_and_known(self.hierarchy)
+        ends = self._terminal_shares(target) > 0 if target.is_floating_point() else self._true_terminals(target, known)
+        ends = ends if truth.weights is None else ends & (truth.weights > 0)[..., None]
+        self.can_end.masked_fill_(ends.reshape(-1, len(self.can_end)).any(0), 1)
+
+    def _loss_at(self, outputs: Tensor, endings: Tensor, unknown_below: bool) -> Tensor:
+        """Cross-entropy over the terminals, for rows that each end at one label or, if it is coarse, below it."""
+        logits = F.pad(outputs, (0, 1))
+        at = endings.expand(logits.shape[:-1])[..., None]
+        is_coarse = self._has_children(endings) if unknown_below else None
+
+        # In place, since the softmax gives no gradient to what cannot be. A row can always end where it does.
+        with torch.no_grad():
+            own = logits.gather(-1, at)
+            logits += self.can_end.bool().to(logits.dtype).log()
+            logits.scatter_(
+                -1, at, own if is_coarse is None else logits.gather(-1, at).where(is_coarse[..., None], own)
+            )
+
+        log_probs = logits.log_softmax(-1)
+        if is_coarse is None or (endings.is_cpu and not is_capturing() and not is_coarse.any()):
+            return -log_probs.gather(-1, at)[..., 0]
+
+        below = spread(endings, len(self.hierarchy), lambda sets: self.graph.accumulate(sets, torch.logical_or))
+        return -log_probs.where(torch.cat([below, ~below.any(-1, keepdim=True)], -1), -torch.inf).logsumexp(-1)
 
     def start(self, positives: Tensor, eligible: Tensor) -> None:
         """Each terminal starts at its share of the rows."""
@@ -91,6 +135,9 @@ class SoftmaxHead(MarginalHead, LinearHead):
             slope = torch.tensor(brentq(lambda at: confidence(at) - wanted, *LOG_SLOPES, xtol=0.005)).exp()
         return slope, shift
 
+    def _has_children(self, endings: Tensor) -> Tensor:
+        return torch.zeros_like(self.can_end, dtype=torch.bool).index_fill_(0, self.graph.edge_parent, True)[endings]
+
     def _possible(self, outputs: Tensor) -> Tensor:
         """The logits of all terminals."""
         return F.pad(outputs, (0, 1)).masked_fill(self.can_end == 0, -torch.inf)
@@ -115,3 +162,17 @@ class SoftmaxHead(MarginalHead, LinearHead):
         possible |= last_labels & ~possible.any(-1, keepdim=True)
         can_be_empty = ~is_on.any(-1, keepdim=True) & (self.can_end[-1].bool() | ~possible.any(-1, keepdim=True))
         return torch.cat([possible, can_be_empty], dim=-1)
+
+
+def _endings(truth: Truth) -> Tensor | None:
+    """Each row's last label, unless it takes more than that to tell what the row teaches."""
+    if truth.known is not None or truth.target.is_floating_point():
+        return None
+    return truth.target if truth.has_indices else _last_labels(truth.target)
+
+
+def _last_labels(target: Tensor) -> Tensor:
+    """Of sets with one path, in which parents come first. The empty set gets the index after the last label."""
+    labels = target.shape[-1]
+    numbers = torch.arange(1, labels + 1, dtype=torch.int16 if labels < 1 << 15 else torch.int32, device=target.device)
+    return ((target * numbers).amax(-1).long() - 1) % (labels + 1)

@@ -1,6 +1,6 @@
 """The package's scores as torchmetrics metrics, which add up over batches and processes.
 
-Each `update` takes the rows' weights as its last argument.
+Each `update` takes label sets or indices as its target, and the rows' weights as its last argument.
 """
 
 import itertools
@@ -18,6 +18,7 @@ from .._util.devices import widest_float
 from ..costs import PerLabel, confusions_of, prices
 from ..hierarchy import Hierarchy
 from ..hierarchy.passes import graph_of
+from ..targets import one_per_row
 from . import functions as metrics
 from .curves import PrecisionCurve
 
@@ -80,7 +81,7 @@ class HMCLoss(_MeanCost):
             self.counts_confusions = False
 
     def update(self, pred: Tensor, target: Tensor, weights: Tensor | None = None) -> None:
-        pred, target = functional.check_pair(pred, target, self.hierarchy)
+        pred, target, weights = _checked(pred, target, weights, self.hierarchy)
         self._add(target & ~pred, pred & ~target, weights)
         self._add_confusions(pred, target, weights)
 
@@ -90,7 +91,7 @@ class HLoss(_MeanCost):
 
     def update(self, pred: Tensor, target: Tensor, weights: Tensor | None = None) -> None:
         functional.require_tree(self.hierarchy)
-        pred, target = functional.check_pair(pred, target, self.hierarchy)
+        pred, target, weights = _checked(pred, target, weights, self.hierarchy)
         charged = graph_of(self.hierarchy, pred.device).eligible(pred & target)
         self._add(charged & target & ~pred, charged & pred & ~target, weights)
 
@@ -117,7 +118,8 @@ class _Outcomes(Metric):
         self.add_state("counts", torch.zeros(3, len(hierarchy)), dist_reduce_fx="sum")
 
     def update(self, pred: Tensor, target: Tensor, weights: Tensor | None = None) -> None:
-        self.counts += metrics.count_outcomes(*functional.check_pair(pred, target, self.hierarchy), weights=weights)
+        pred, target, weights = _checked(pred, target, weights, self.hierarchy)
+        self.counts += metrics.count_outcomes(pred, target, weights=weights)
 
 
 class HierarchicalPrecision(_Outcomes):
@@ -165,6 +167,7 @@ class MicroAP(_Separate):
 
     def __init__(self, hierarchy: Hierarchy, ignore: Iterable[str] = (), **options: Any) -> None:
         super().__init__(**options)
+        self.hierarchy = hierarchy
         self.kept = metrics.kept_labels(hierarchy, ignore)
         self.register_buffer("columns", self.kept.nonzero()[:, 0], persistent=False)
         self.add_state("is_coarse", torch.tensor(0), dist_reduce_fx="max")
@@ -173,8 +176,8 @@ class MicroAP(_Separate):
 
     def update(self, marginals: Tensor, target: Tensor, weights: Tensor | None = None) -> None:
         marginals = check_scores(marginals, "marginals", len(self.kept)).detach().float()
-        target = check_sets(target, "target", len(self.kept))
-        check_same_shape(marginals=marginals, target=target)
+        target, counts = functional.true_sets(target, marginals, self.hierarchy)
+        weights = _of_rows(weights, counts, target)
 
         # Picking out the true cells now would make the host wait for the device.
         columns = self.columns.to(marginals.device)
@@ -203,6 +206,19 @@ class MicroAP(_Separate):
         sums = [zeros.index_add(0, indices, torch.cat(state).to(zeros)) for state in (self.of_true, self.of_all)]
         self.scores, self.of_true, self.of_all = ([values.float()] for values in (distinct, *sums))
         self.is_coarse.fill_(1)
+
+
+def _checked(
+    pred: Tensor, target: Tensor, weights: Tensor | None, hierarchy: Hierarchy
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    pred, target, counts = functional.check_pair(pred, target, hierarchy)
+    return pred, target, _of_rows(weights, counts, target)
+
+
+def _of_rows(weights: Tensor | None, counts: Tensor | None, target: Tensor) -> Tensor | None:
+    """A weight for each row, which is 0 where it does not count."""
+    weights = None if weights is None else one_per_row(weights, "weights", target)
+    return weights if counts is None else counts.float() if weights is None else weights * counts
 
 
 def _coarse(scores: Tensor) -> Tensor:

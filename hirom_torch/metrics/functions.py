@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._util.checks import as_tensor, check_probabilities, check_same_shape, check_scores, check_sets
+from .._util.checks import as_tensor, check_probabilities, check_scores, check_sets
+from ..functional import true_sets
 from ..hierarchy import Hierarchy
 from .curves import PrecisionCurve
 
@@ -21,8 +22,8 @@ def hierarchical_precision(pred: LabelSets, target: LabelSets, hierarchy: Hierar
 
     Args:
         pred: Closed label sets of shape (..., labels), or each row's label names.
-        target: The true ones, in either form.
-        hierarchy: Needed for names that are not paths.
+        target: The true ones, in either form, or indices of shape (...).
+        hierarchy: Needed for indices, and for names that are not paths.
 
     Returns:
         One number from 0 to 1.
@@ -38,8 +39,8 @@ def hierarchical_recall(pred: LabelSets, target: LabelSets, hierarchy: Hierarchy
 
     Args:
         pred: Closed label sets of shape (..., labels), or each row's label names.
-        target: The true ones, in either form.
-        hierarchy: Needed for names that are not paths.
+        target: The true ones, in either form, or indices of shape (...).
+        hierarchy: Needed for indices, and for names that are not paths.
 
     Returns:
         One number from 0 to 1.
@@ -55,8 +56,8 @@ def hierarchical_f1(pred: LabelSets, target: LabelSets, hierarchy: Hierarchy | N
 
     Args:
         pred: Closed label sets of shape (..., labels), or each row's label names.
-        target: The true ones, in either form.
-        hierarchy: Needed for names that are not paths.
+        target: The true ones, in either form, or indices of shape (...).
+        hierarchy: Needed for indices, and for names that are not paths.
 
     Returns:
         One number from 0 to 1.
@@ -72,8 +73,8 @@ def macro_f1(pred: LabelSets, target: LabelSets, hierarchy: Hierarchy | None = N
 
     Args:
         pred: Closed label sets of shape (..., labels), or each row's label names.
-        target: The true ones, in either form.
-        hierarchy: Needed for names that are not paths.
+        target: The true ones, in either form, or indices of shape (...).
+        hierarchy: Needed for indices, and for names that are not paths.
 
     Returns:
         One number from 0 to 1.
@@ -91,8 +92,8 @@ def micro_average_precision(
 
     Args:
         marginals: Any scores, of shape (..., labels).
-        target: True label sets, of shape (..., labels).
-        hierarchy: Needed for `ignore`.
+        target: True label sets, of shape (..., labels); or indices, of shape (...).
+        hierarchy: Needed for indices, and for `ignore`.
         ignore: Labels to leave out.
 
     Returns:
@@ -102,9 +103,7 @@ def micro_average_precision(
     0.833
     """
     width = _width(marginals, hierarchy)
-    marginals = check_scores(marginals, "marginals", width)
-    target = check_sets(target, "target", width)
-    check_same_shape(marginals=marginals, target=target)
+    marginals, target = _counted_rows(check_scores(marginals, "marginals", width), target, hierarchy)
     kept = kept_labels(hierarchy, ignore) if ignore else slice(None)
     scores = marginals.detach().cpu()[..., kept].numpy()
     truth = target.cpu()[..., kept].numpy()
@@ -113,7 +112,7 @@ def micro_average_precision(
     return torch.tensor(curve.average_precision(), dtype=torch.float64)
 
 
-def calibration_error(marginals: Tensor, target: Tensor) -> Tensor:
+def calibration_error(marginals: Tensor, target: Tensor, hierarchy: Hierarchy | None = None) -> Tensor:
     """How far marginals are from the observed rates, as a share of the true labels.
 
     Cells go into 15 equal bins. The gaps between each bin's expected and actual number of true labels are
@@ -122,7 +121,8 @@ def calibration_error(marginals: Tensor, target: Tensor) -> Tensor:
 
     Args:
         marginals: Each label's probability, of shape (..., labels).
-        target: True label sets, of shape (..., labels).
+        target: True label sets, of shape (..., labels); or indices, of shape (...).
+        hierarchy: Needed for indices.
 
     Returns:
         One number, which is 0 at best.
@@ -130,11 +130,8 @@ def calibration_error(marginals: Tensor, target: Tensor) -> Tensor:
     >>> float(hr.calibration_error(torch.full((2, 1), 0.25), torch.tensor([[True], [False]])))
     0.5
     """
-    width = _width(marginals, None)
-    marginals = check_probabilities(marginals, "marginals", width)
-    target = check_sets(target, "target", width)
-    check_same_shape(marginals=marginals, target=target)
-    return calibration_error_of(reliability_bins(marginals, target))
+    marginals = check_probabilities(marginals, "marginals", _width(marginals, hierarchy))
+    return calibration_error_of(reliability_bins(*_counted_rows(marginals, target, hierarchy)))
 
 
 def count_outcomes(
@@ -223,8 +220,10 @@ def _counts(pred: LabelSets, target: LabelSets, hierarchy: Hierarchy | None) -> 
         hierarchy.encode(sets) if hierarchy and isinstance(sets, Sequence) else as_tensor(sets, name)
         for name, sets in [("pred", pred), ("target", target)]
     )
-    width = _width(found, hierarchy)
-    found = check_sets(found, "pred", width)
-    truth = check_sets(truth, "target", width)
-    check_same_shape(pred=found, target=truth)
-    return count_outcomes(found, truth.to(found.device))
+    return count_outcomes(*_counted_rows(check_sets(found, "pred", _width(found, hierarchy)), truth, hierarchy))
+
+
+def _counted_rows(values: Tensor, target: Tensor, hierarchy: Hierarchy | None) -> tuple[Tensor, Tensor]:
+    """The values and the true label sets, less the rows that are ignored."""
+    target, counts = true_sets(target, values, hierarchy)
+    return (values, target) if counts is None else (values[counts], target[counts])
