@@ -47,7 +47,7 @@ class MaxConstraintHead(FlatHead):
         on = (target * self.learned(target, known)).to(outputs.dtype)
         off = self.learned(target, known).to(outputs.dtype) - on
 
-        of_true = self.graph.max_below(outputs.where(on > 0, outputs.detach().amin()))
+        of_true = self.graph.max_below(outputs.where(on > 0, outputs.detach().amin(-1, keepdim=True)))
         of_all = self.graph.max_below(outputs)
         return masked_cross_entropy(of_true, on, on) + masked_cross_entropy(of_all, torch.zeros_like(off), off)
 
