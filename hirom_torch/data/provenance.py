@@ -13,6 +13,8 @@ from torch import Tensor
 
 DIGITS = 16
 ROW_BYTES = 4  # enough to know a row again, and too few to spell one out
+GUESSABLE_BITS = 64  # of all the rows that a table's columns allow; so few could be tried one by one
+SPARE_BITS = 7  # of a short digest: up to one in 128 of any other rows matches one
 NO_ROWS = np.zeros(0, np.int32)
 FEW_VALUES = 25  # with no more distinct inputs, new rows can be the same ones by design
 BEYOND_CHANCE = 4.0  # standard deviations
@@ -26,6 +28,7 @@ class Provenance:
     Attributes:
         fitted_on: The `fingerprint` of each whole set of rows.
         learned: The `row_digests` of the training rows under this `salt`, sorted. Models before format 4 have none.
+            Those of rows that could be guessed are `_shortened`, so compare others with them by `is_among`.
         calibrated: The same for rows that only stopped the training or calibrated the model.
     """
 
@@ -36,12 +39,16 @@ class Provenance:
     calibrated: np.ndarray = field(default_factory=lambda: NO_ROWS, compare=False, repr=False)
 
     def including(
-        self, fingerprints: Iterable[str], learned: np.ndarray = NO_ROWS, calibrated: np.ndarray = NO_ROWS
+        self,
+        fingerprints: Iterable[str],
+        learned: np.ndarray = NO_ROWS,
+        calibrated: np.ndarray = NO_ROWS,
+        are_guessable: bool = False,
     ) -> "Provenance":
-        fitted_on = (*self.fitted_on, *fingerprints)
-        return Provenance(
-            self.seed, fitted_on, self.salt, joined(self.learned, learned), joined(self.calibrated, calibrated)
-        )
+        rows = sum(map(len, (self.learned, self.calibrated, learned, calibrated)))
+        bits = rows.bit_length() + SPARE_BITS if are_guessable else None
+        digests = joined(self.learned, learned, bits), joined(self.calibrated, calibrated, bits)
+        return Provenance(self.seed, (*self.fitted_on, *fingerprints), self.salt, *digests)
 
     def has_seen(self, rows_fingerprint: str, first_sets: int | None = None) -> bool:
         """Format 1 kept the digest of the labels alone, with which a fingerprint starts."""
@@ -64,14 +71,34 @@ def row_digests(contents: Iterable[bytes], salt: int) -> np.ndarray:
     return np.frombuffer(b"".join(digests), "<i4")
 
 
+def can_be_guessed(table: pd.DataFrame) -> bool:
+    """Whether someone could list every row that its columns allow, and keep those whose digests match."""
+    bits = 0.0
+    for _, column in table.items():
+        values = column.dropna().unique()
+        if pd.api.types.is_float_dtype(column) and len(values := np.sort(values[np.isfinite(values)])) > 1:
+            bits += np.log2(np.ptp(values) / np.diff(values).min() + 1)
+        else:
+            bits += np.log2(max(1, len(values)))
+        if bits > GUESSABLE_BITS:
+            return False
+    return True
+
+
+def is_among(digests: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+    return _times_in(digests, earlier) > 0
+
+
 def come_again(digests: np.ndarray, earlier: np.ndarray) -> np.ndarray:
     """Which rows are among the `earlier` ones. Each of those accounts for one row, however often that is repeated."""
     repeats_above = pd.Series(digests).groupby(digests).cumcount().to_numpy()
     return repeats_above < _times_in(digests, earlier)
 
 
-def joined(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-    return np.sort(np.concatenate([old, new[~come_again(new, old)]]))
+def joined(old: np.ndarray, new: np.ndarray, bits: int | None = None) -> np.ndarray:
+    """With `bits`, the new ones are shortened."""
+    new = new[~come_again(new, old)]
+    return np.sort(np.concatenate([old, new if bits is None else _shortened(new, bits)]))
 
 
 def handed_back(digests: np.ndarray, seen: np.ndarray) -> np.ndarray:
@@ -79,7 +106,7 @@ def handed_back(digests: np.ndarray, seen: np.ndarray) -> np.ndarray:
 
     New rows repeat a seen one about as often as seen rows repeat each other (Good, 1953).
     """
-    if np.array_equal(np.sort(digests), np.sort(seen)) and len(np.unique(seen)) > FEW_VALUES:
+    if len(digests) == len(seen) and come_again(digests, seen).all() and len(np.unique(seen)) > FEW_VALUES:
         return np.ones(len(digests), bool)
 
     times = _times_in(digests, seen)
@@ -91,7 +118,15 @@ def handed_back(digests: np.ndarray, seen: np.ndarray) -> np.ndarray:
 
 def _times_in(digests: np.ndarray, among: np.ndarray) -> np.ndarray:
     among = np.sort(among)
-    return among.searchsorted(digests, side="right") - among.searchsorted(digests)
+    lengths = np.unique(among.astype(np.int64) >> 32)
+    whole = np.where(digests.astype(np.int64) >> 32 > 0, -1 << 32, digests.astype(np.int64))
+    forms = [whole, *(_shortened(digests, bits) for bits in lengths[lengths > 0])]
+    return np.sum([among.searchsorted(own, side="right") - among.searchsorted(own) for own in forms], axis=0)
+
+
+def _shortened(digests: np.ndarray, bits: int) -> np.ndarray:
+    """Their last bits, below the number of those. So many wrong guesses match them that a match proves nothing."""
+    return digests.astype(np.int64) & ((1 << min(bits, 32)) - 1) | bits << 32
 
 
 class Digest:

@@ -22,7 +22,7 @@ from ..functional import balance
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import count_labels, terminals_of
 from ..inference.predictor import Predictor, adopt_schema
-from ..inputs.fit_rows import TrainingRows, digests_of
+from ..inputs.fit_rows import TrainingRows, are_guessable, digests_of
 from ..metrics.cafa import go_roots
 from ..metrics.curves import precision_curve
 from ..metrics.miss_costs import best_f1_miss_cost
@@ -86,7 +86,8 @@ def calibrate_from(model: HierarchicalClassifier, batches: Labelled, corrects: b
     model.familiarity = model.familiarity or familiarity_among(model, held_out)
 
     digests = digests_of(batches, model.provenance.salt) if isinstance(batches, Rows) else NO_ROWS
-    model.provenance = model.provenance.including([labelled.fingerprint()], calibrated=digests)
+    is_short = isinstance(batches, Rows) and are_guessable(batches)
+    model.provenance = model.provenance.including([labelled.fingerprint()], NO_ROWS, digests, is_short)
     return scored
 
 

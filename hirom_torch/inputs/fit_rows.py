@@ -12,7 +12,7 @@ import scipy.sparse
 from .._util.progress import log
 from ..data import copies
 from ..data.copies import find_groups, hold_out
-from ..data.provenance import Digest, Provenance, fingerprint, row_digests
+from ..data.provenance import Digest, Provenance, can_be_guessed, fingerprint, is_among, row_digests
 from ..data.rows import Rows, Schema
 from ..data.stream import Stream
 from ..data.targets import encode_targets, encode_unknown
@@ -33,6 +33,7 @@ class TrainingRows:
     Attributes:
         test: Where the test rows are. A fit never reads them.
         stream: A `Stream` of all training rows, if they are not held in memory. `train` is then a sample of them.
+        audit_folds: For an audit, into how many folds scorers divide all rows. No group is then split.
         groups: After `grouped`, the first row of each training row's group.
         val_has_twin: After `grouped`, the validation rows that have a near copy among the training rows.
     """
@@ -50,6 +51,7 @@ class TrainingRows:
     workers: int | None
     stream: Stream | None = None
     seed: int = 0
+    audit_folds: int | None = None
     groups: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     val_has_twin: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
 
@@ -114,7 +116,7 @@ class TrainingRows:
             return rows
 
         of_val = preprocessor.signatures(self.val.inputs)
-        has_twin = np.isin(digests_of(self.val, earlier.salt), earlier.learned) if earlier else False
+        has_twin = is_among(digests_of(self.val, earlier.salt), earlier.learned) if earlier else False
         shares_group = np.zeros(len(self.val), bool)
         for chunk in self.stream.chunks("Comparing rows") if self.stream else [self.train]:
             has_twin |= copies.has_copy_in(of_val, preprocessor.signatures(chunk.inputs) if self.stream else signatures)
@@ -140,7 +142,7 @@ class TrainingRows:
         chunks = self.stream.chunks("Noting rows") if self.stream else [self.train]
         learned = np.concatenate([digests_of(chunk, provenance.salt) for chunk in chunks])
         calibrated = digests_of(self.val, provenance.salt) if self.val else learned[:0]
-        return provenance.including(self.fingerprints, learned, calibrated)
+        return provenance.including(self.fingerprints, learned, calibrated, are_guessable(self.train))
 
     def report_groups(self) -> None:
         sizes = np.bincount(self.groups)
@@ -176,6 +178,10 @@ class TrainingRows:
 
 def digests_of(rows: Rows, salt: int) -> np.ndarray:
     return row_digests(kind_of(rows.schema).row_contents(rows.inputs, rows.schema), salt)
+
+
+def are_guessable(rows: Rows) -> bool:
+    return rows.schema.kind == "table" and can_be_guessed(rows.inputs)
 
 
 def _shares_a_group(rows: Rows, others: Rows) -> Any:

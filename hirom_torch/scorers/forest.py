@@ -1,22 +1,29 @@
-"""Extremely randomised trees on a table (Geurts et al., 2006), grown by scikit-learn and kept as tensors."""
+"""Extremely randomised trees on a table (Geurts et al., 2006), grown by scikit-learn and kept as tensors.
 
-from typing import Any, Self
+The boxes of all leaves that hold one row would close in on it. So splits lie on a coarse grid, and neither a leaf
+nor a label's votes stand for fewer than three distinct rows.
+"""
+
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 import torch
 from torch import Tensor
 
+from .._util.centres import FEWEST_ROWS
 from .._util.jit import kernel
 from .base import LOG_ODDS_RANGE, Changes, Features, Prior, Scorer, TrainingSet, as_score
 from .nodes import Nodes
 from .sparse_weights import SparseWeights, check_numbers
 
-TREES = 120
+TREES = 160
 FEWEST_TREES = 30
 MOST_ENTRIES = 6_000_000  # of all leaves together
 MOST_ROWS = 200_000
 DEPTH = 40
+QUANTILES = 16  # of each column, between which splits lie
 DIRECTIONS = 24  # of the targets, along which splits are judged; each takes time
 PRIOR_SHARE = 0.02  # of the votes, which goes to each node by its rate
 
@@ -30,7 +37,7 @@ class Forest(Scorer):
     """
 
     priors = [Prior(LOG_ODDS_RANGE), Prior()]
-    settings = [1, [3, 8]]
+    settings = [FEWEST_ROWS, [8]]
     reads_embedding = False
 
     def __init__(self, nodes: Nodes, **config: object) -> None:
@@ -45,16 +52,30 @@ class Forest(Scorer):
         from sklearn.ensemble import ExtraTreesRegressor
 
         assert training.dense.table is not None
-        trees = int(np.clip(MOST_ENTRIES * self.config["setting"] / max(training.target.nnz, 1), FEWEST_TREES, TREES))
+        table = training.dense.table.numpy()
+        affordable = MOST_ENTRIES * self.config["setting"] / FEWEST_ROWS / max(training.target.nnz, 1)
+        trees = int(np.clip(affordable, FEWEST_TREES, TREES))
         leaf_rows = max(self.config["setting"], trees * training.target.nnz // MOST_ENTRIES)
         leaf_rows = leaf_rows if training.marked_unknown is None else max(leaf_rows, LEAF_ROWS_IF_UNKNOWN)
 
-        options = {"max_features": "sqrt", "max_depth": DEPTH, "random_state": training.seed % 2**32}
+        # Twice the usual columns are tried on a wide table, since a split that leaves too few rows is lost.
+        tried = max(int(table.shape[1] ** 0.5), min(table.shape[1] // 8, int(2 * table.shape[1] ** 0.5)))
+        options = {"max_features": tried, "max_depth": DEPTH, "random_state": training.seed % 2**32}
         forest = ExtraTreesRegressor(trees, min_samples_leaf=leaf_rows, n_jobs=torch.get_num_threads(), **options)
-        forest.fit(training.dense.table.numpy(), _directions(training.target, training.seed), training.weights)
+        firsts, members = _distinct_rows(training)
+        weights = members.sum(1)
+        directions = (members @ _directions(training.target, training.seed) / weights[:, None]).round(
+            4
+        )  # equals stay so
 
-        self._keep_splits([tree.tree_ for tree in forest.estimators_])
-        self._keep_votes(*self._counts(training), training.weights @ training.target / training.weights.sum())
+        grid = [_Steps.of(column) for column in table[firsts].T]
+        coarse = np.stack([steps.rounded(column) for steps, column in zip(grid, table[firsts].T)], axis=1)
+        forest.fit(coarse, directions[:, 0] if directions.shape[1] == 1 else directions, weights)
+        self._keep_splits([tree.tree_ for tree in forest.estimators_], grid)
+
+        counts, sizes = self._counts(training)
+        rates = training.weights @ training.target / training.weights.sum()
+        self._keep_votes(counts.multiply(_has_enough_rows(members, training)), sizes, rates)
 
     def forward(self, features: Features) -> Tensor:
         assert features.table is not None
@@ -77,7 +98,8 @@ class Forest(Scorer):
         rates = np.maximum(
             self.votes.bias.numpy() @ node_map / PRIOR_SHARE, training.row_counts / sizes.sum() * len(self.roots)
         )
-        scorer._keep_votes(earlier + counts, sizes + new_sizes, rates)
+        has_votes = (earlier.sum(0) > 0) | _has_enough_rows(_distinct_rows(training)[1], training)
+        scorer._keep_votes(earlier + counts.multiply(has_votes), sizes + new_sizes, rates)
         return scorer
 
     def check(self) -> None:
@@ -98,19 +120,25 @@ class Forest(Scorer):
             index = self.branches[2 * index + goes_right].long()
         return index
 
-    def _keep_splits(self, trees: list[Any]) -> None:
+    def _keep_splits(self, trees: list[Any], grid: list["_Steps"]) -> None:
         roots = np.cumsum([0, *(tree.node_count for tree in trees[:-1])])
         branches = []
         for root, tree in zip(roots, trees):
             children = np.stack([tree.children_left, tree.children_right], axis=1)
             branches.append(root + np.where(children < 0, np.arange(len(children))[:, None], children))
 
+        column = np.concatenate([tree.feature.clip(min=0) for tree in trees])
+        threshold = np.concatenate([tree.threshold for tree in trees])
+        by_column = np.split(np.argsort(column), np.cumsum(np.bincount(column, minlength=len(grid))))
+        for steps, splits in zip(grid, by_column):
+            threshold[splits] = steps.cut_at(threshold[splits])
+
         self.config["depth"] = max(int(tree.max_depth) for tree in trees)
         self.keep(
             roots=roots,
             branches=np.concatenate(branches).ravel().astype(np.int32),
-            column=np.concatenate([tree.feature.clip(min=0) for tree in trees]).astype(np.int32),
-            threshold=np.concatenate([tree.threshold for tree in trees]).astype(np.float32),
+            column=column.astype(np.int32),
+            threshold=threshold.astype(np.float32),
         )
 
     def _counts(self, training: TrainingSet) -> tuple[scipy.sparse.csr_array, np.ndarray]:
@@ -135,8 +163,48 @@ class Forest(Scorer):
 
     def _keep_votes(self, counts: Any, sizes: np.ndarray, rates: np.ndarray) -> None:
         shares = (1 - PRIOR_SHARE) / len(self.roots) / sizes.clip(min=1e-12)
-        self.votes = SparseWeights(counts.multiply(shares[:, None]), PRIOR_SHARE * rates)
+        votes = scipy.sparse.csr_array(counts.multiply(shares[:, None]))
+        votes.eliminate_zeros()  # they would show the leaves of the rows that have no vote
+        self.votes = SparseWeights(votes, PRIOR_SHARE * rates)
         self.keep(leaf_rows=sizes.astype(np.float32))
+
+
+class _Steps(NamedTuple):
+    """A column in at most `QUANTILES` steps: the mean of each, and the cuts between them."""
+
+    means: np.ndarray
+    cuts: np.ndarray
+
+    @classmethod
+    def of(cls, column: np.ndarray) -> "_Steps":
+        values, counts = np.unique(column, return_counts=True)
+        quantile = ((counts.cumsum() - counts / 2) * QUANTILES / len(column)).astype(int)
+        step = np.unique(quantile, return_inverse=True)[1]
+
+        lasts = np.flatnonzero(np.diff(step))
+        cuts = np.minimum((values[lasts] + values[lasts + 1]) / 2, np.nextafter(values[lasts + 1], -np.inf))
+        return cls((np.bincount(step, values * counts) / np.bincount(step, counts)).astype(np.float32), cuts)
+
+    def rounded(self, column: np.ndarray) -> np.ndarray:
+        return self.means[self.cuts.searchsorted(column)]
+
+    def cut_at(self, thresholds: np.ndarray) -> np.ndarray:
+        """The cuts that divide the values as these thresholds divide their means."""
+        return np.append(self.cuts, np.float32(0))[self.means.searchsorted(thresholds, side="right") - 1]
+
+
+def _distinct_rows(training: TrainingSet) -> tuple[np.ndarray, scipy.sparse.csr_array]:
+    """The first row of each set of equal ones that has any weight, and the weights of its members."""
+    assert training.dense.table is not None
+    rows = np.flatnonzero(training.weights > 0)
+    numbers, _ = pd.factorize(np.array([row.tobytes() for row in training.dense.table.numpy()[rows]], object))
+    firsts = rows[np.unique(numbers, return_index=True)[1]]
+    return firsts, scipy.sparse.csr_array((training.weights[rows], (numbers, rows)), (len(firsts), len(training)))
+
+
+def _has_enough_rows(members: scipy.sparse.csr_array, training: TrainingSet) -> np.ndarray:
+    """For each node."""
+    return (members @ training.target > 0).sum(0) >= FEWEST_ROWS
 
 
 @kernel
@@ -165,5 +233,4 @@ def _directions(target: scipy.sparse.csr_array, seed: int) -> np.ndarray:
     left, lengths, _ = randomized_svd(
         target.astype(np.float32), min(DIRECTIONS, *target.shape), random_state=seed % 2**32
     )
-    directions = (left * lengths)[:, lengths >= 1e-4 * lengths[0]].round(4)  # equal targets must stay equal
-    return directions[:, 0] if directions.shape[1] == 1 else directions
+    return (left * lengths)[:, lengths >= 1e-4 * lengths[0]]

@@ -72,7 +72,7 @@ def first_trial(rows: TrainingRows, plan: Plan, fitted: FittedParts) -> tuple[Tr
         rows = replace(rows, groups=join_bursts(rows.groups, training.dense.embedding.numpy(), training.terminals))
     rows.report_groups()
     units = half_dissolved(rows.groups, rows.train.groups, training.weights, rows.seed)
-    training = replace(training, positions=hold_out(units, rows.seed))
+    training = replace(training, positions=hold_out(rows.groups if rows.audit_folds else units, rows.seed))
 
     trial = Trial(backbone, training, _folds(rows, training, backbone))
     _try_scorers(trial, rows, plan, _suitable(training, plan))
@@ -106,7 +106,7 @@ def finished(trial: Trial, rows: TrainingRows, plan: Plan) -> UncalibratedModel:
         by_fold |= {name: SCORERS[name].cross_fit(training, folds) for name, own in by_fold.items() if own[0].is_trial}
         if by_fold != trial.by_fold:
             held_out = _out_of_fold(backbone, training, folds, by_fold)
-        scorers = {name: own[0].refit(training) for name, own in by_fold.items()}
+        scorers = {name: own[0] if rows.audit_folds else own[0].refit(training) for name, own in by_fold.items()}
 
     backbone.use(scorers, training.row_counts)
     model = scorer_model(rows, plan, backbone, training.parts, _counts(rows, plan))
@@ -295,12 +295,14 @@ def _folds(rows: TrainingRows, training: TrainingSet, backbone: Scorers) -> list
 
     most = HELD_ROWS if backbone.config["candidates"] else min(HELD_ROWS, HELD_ENTRIES // len(training.nodes))
     folds = [validation_fold(rows, training, backbone, most)] if rows.val else []
-    if (rows.val and len(rows.val) >= min(most, ENOUGH_VAL_ROWS)) or _has_one_row_a_label(training):
+    has_enough = rows.val and len(rows.val) >= min(most, ENOUGH_VAL_ROWS)
+    if not rows.audit_folds and (has_enough or _has_one_row_a_label(training)):
         return folds
 
     share = min(1, most / len(training))
     count = max(1, round(min(share * FOLDS, training.affordable_fits)))
     bounds = np.linspace(0, min(share, count / FOLDS), count + 1)
+    bounds = np.linspace(0, 1, rows.audit_folds + 1) if rows.audit_folds else bounds
     for low, high in zip(bounds, bounds[1:]):
         is_held = (training.positions >= low) & (training.positions < high)
         if is_held.any() and training.target[~is_held].nnz:
