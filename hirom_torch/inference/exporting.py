@@ -207,10 +207,8 @@ def _made_up_like(x: Tensor) -> Tensor:
 
 def _described(value: Any) -> Any:
     if isinstance(value, Preprocessor):
-        values = {
-            field.name: _described(getattr(value, field.name)) for field in fields(value) if field.name != "function"
-        }
-        return {"type": type(value).__name__, **values}
+        saved = [field.name for field in fields(value) if field.metadata.get("is_saved", True)]
+        return {"type": type(value).__name__, **{name: _described(getattr(value, name)) for name in saved}}
 
     # JSON has no infinity, and the largest float does the same job.
     return np.nan_to_num(value).tolist() if isinstance(value, np.ndarray) else value

@@ -3,12 +3,12 @@
 import copy
 import importlib.util
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
+from .._util.fetching import SENTENCE_ENCODER
 from .._util.progress import log
-from ..backbones import TextEncoder, hub
+from ..backbones import TextEncoder
 from ..errors import InputError
 from ..fitting.choosing import Plan, UncalibratedModel
 from ..fitting.end_to_end import fine_tune
@@ -21,9 +21,7 @@ from . import SCORERS
 from .shared_head.selecting import CHANCE_GAIN
 from .trials import Trial, finished, first_trial, further_trial
 
-SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-ITS_FILES = ("modules.json", "tokenizer.json", "1_Pooling/config.json", "model.safetensors")
-ITS_CHARACTERS = 1_200  # that it reads of a text
+ITS_CHARACTERS = 1_200  # that the sentence encoder reads of a text
 CHARACTERS_A_MINUTE = 1_500_000  # on two cores,
 CHARACTERS_A_TEXT = 12  # where a text's own first and last token count as so many
 
@@ -70,7 +68,7 @@ def _sentence_encoder(on_ngrams: Trial, rows: TrainingRows, plan: Plan) -> Fitte
 
     try:
         choice = BackboneChoice(SENTENCE_ENCODER, plan.recipe, plan.device)
-        tokens, encoder = transformer_for(texts, _fetched(), choice, SENTENCE_ENCODER)
+        tokens, encoder = transformer_for(texts, SENTENCE_ENCODER, choice)
     except InputError as error:
         if is_needed:
             raise
@@ -96,20 +94,6 @@ def _why_not_to_try(on_ngrams: Trial, texts: np.ndarray, plan: Plan) -> str | No
     if importlib.util.find_spec("sentence_transformers") is None:
         return 'that needs pip install ".[text]"'
     return None
-
-
-def _fetched() -> str:
-    """Its folder in the cache, or else its name. The hub's own downloads would wait long for a missing network."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
-
-    cached = [try_to_load_from_cache(SENTENCE_ENCODER, file) for file in ITS_FILES]
-    if all(isinstance(path, str) for path in cached):
-        return str(Path(str(cached[0])).parent)
-
-    with hub.setting_up(SENTENCE_ENCODER):
-        get_hf_file_metadata(hf_hub_url(SENTENCE_ENCODER, ITS_FILES[0]), timeout=5)
-    log.info("Downloading %s (90 MB) from Hugging Face, once. None of your rows is sent.", SENTENCE_ENCODER)
-    return SENTENCE_ENCODER
 
 
 def _fine_tuned(first: Trial, rows: TrainingRows, plan: Plan, frozen: FittedParts, run: Run) -> Trial:

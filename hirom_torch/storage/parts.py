@@ -101,6 +101,7 @@ def rebuild_backbone(saved: Description, hierarchy: Hierarchy) -> nn.Module:
     if saved["type"] == "composite_with_scores":
         return kind([rebuild_backbone(part, hierarchy) for part in saved["scores"]], **config)
 
+    config.pop("pretrained", None)  # which an edited folder could set, to have weights downloaded
     lora_rank = config.pop("lora_rank", None)
     backbone = kind(**config)
     if lora_rank:
