@@ -11,8 +11,9 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from .._util.devices import evaluating
 from .._util.progress import log, progress
-from ..batch import Batch, Precomputed, as_sparse_batch, both_known, labelled_batch
+from ..batch import Batch, Precomputed, labelled_batch, sparse_batches
 from ..data.provenance import Digest, fingerprint, handed_back, joined
 from ..data.rows import Rows, row_numbers
 from ..data.targets import encode_targets, encode_unknown
@@ -24,6 +25,7 @@ from ..inputs import kind_of
 from ..inputs.fit_rows import FEWEST_UNSEEN, digests_of
 from ..metrics.accumulator import where_known
 from ..model import HierarchicalClassifier
+from ..targets import both_known
 from .ranking import DEEPEST_RANK, RankAccumulator, coarse_rows
 
 KEPT_ENTRIES = 1 << 26
@@ -77,12 +79,15 @@ class LabelledBatches:
             self.last_inputs = raw
             yield labelled_batch(inputs, own, self.target, self.weights, self.unknown_entries)
 
+    def _features(self, x: Any) -> Tensor:
+        with evaluating(self.predictor.model):
+            return self.predictor.model.prediction_features(x)
+
     def _from_batches(self, batches: Iterable[Any]) -> Iterator[Batch]:
         targets = []
         weights = []
         unknown = []
-        for given in batches:
-            batch = as_sparse_batch(given, self.hierarchy)
+        for batch in sparse_batches(batches, self.hierarchy, self._features):
             if not isinstance(batch.inputs, Precomputed):
                 self._digest.add(batch.inputs)
             unknown.append(
