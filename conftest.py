@@ -1,5 +1,6 @@
 import copy
 import os
+import warnings
 from functools import cache
 from pathlib import Path
 
@@ -7,6 +8,26 @@ import pytest
 
 # No test reaches a hub, or depends on what this machine has downloaded. Their client reads these when it is imported.
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(Path(__file__).parent / ".pytest_cache/no_models")}
+os.environ["JSONARGPARSE_DEPRECATION_WARNINGS"] = "all"  # and not only the first
+
+OUR_MODULES = r"(hirom_torch|tests|examples|benchmarks|train|conftest)\b|<string>"  # the last is a page's example
+
+
+def refuse_deprecated_calls():
+    """Only ours: what one library calls in another is not ours to mend."""
+    for category in (DeprecationWarning, PendingDeprecationWarning, FutureWarning):
+        warnings.filterwarnings("error", category=category, module=OUR_MODULES)
+    warnings.filterwarnings("error", message=r"(?s).*deprecat", module=OUR_MODULES)
+
+
+def pytest_collectstart():
+    refuse_deprecated_calls()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """It comes after a test's marks, so a test that ignores warnings still fails on these."""
+    refuse_deprecated_calls()
 
 
 def pytest_addoption(parser):
