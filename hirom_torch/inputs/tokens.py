@@ -119,7 +119,7 @@ def load_transformer(name: str, choice: BackboneChoice, windows: int = 1) -> Fit
         source = fetched(name)
         if choice.recipe.pretrained and is_sentence_model(source):
             encoder, tokenizer, own_length, prefix = load_sentence_model(
-                source, choice.recipe.pooling, choice.recipe.freeze is not False
+                source, choice.recipe.pooling, choice.recipe.freeze is not False, choice.recipe.backbone_options
             )
         else:
             encoder, tokenizer, own_length, prefix = _load_plain(source, choice)
@@ -173,7 +173,7 @@ def token_preprocessor(
 
 
 def _load_plain(name: str, choice: BackboneChoice) -> Pretrained:
-    architecture, network = hub.load_network(name, choice.recipe.pretrained)
+    architecture, network = hub.load_network(name, choice.recipe.pretrained, choice.recipe.backbone_options)
     tokenizer = require("transformers", "text").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     return Pretrained(TextEncoder(architecture, network, choice.recipe.pooling or "mean"), tokenizer)
 
