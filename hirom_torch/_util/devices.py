@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -34,9 +36,21 @@ def device_numbers(devices: Any, device: torch.device) -> list[int]:
     return (numbers if "," in str(devices) else list(range(sum(numbers)))) or [0]
 
 
+def run_while_compiling(function: Function) -> Function:
+    """The compiler calls it, and does not trace it. torch's own decorator would take a second to import."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@run_while_compiling
+def is_exporting() -> bool:
+    """Traced by the compiler of torch 2.11, the question would always be answered with yes."""
+    return torch.compiler.is_exporting()
+
+
 def widest_float(device: torch.device) -> torch.dtype:
     """Apple's GPUs have no float64, and nor have many runtimes for exported graphs."""
-    return torch.float32 if device.type == "mps" or torch.compiler.is_exporting() else torch.float64
+    return torch.float32 if device.type == "mps" or is_exporting() else torch.float64
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[Any]:

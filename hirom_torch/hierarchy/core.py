@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import scipy.sparse
@@ -16,6 +17,8 @@ from .structure import Structure, build_structure, find_depths, share_costs
 
 if TYPE_CHECKING:
     import networkx
+
+BY_IDENTITY: WeakValueDictionary[int, "Hierarchy"] = WeakValueDictionary()  # for code that can be given only numbers
 
 
 class Hierarchy:
@@ -67,6 +70,7 @@ class Hierarchy:
         confusion_costs: Mapping[tuple[str, str], float] | Iterable[Sequence[Any]] = (),
         row_terminals: Iterable[str] = ("",),
     ) -> None:
+        BY_IDENTITY[id(self)] = self
         given = list(dict.fromkeys(in_order(names)))
         if not given:
             raise InputError("the hierarchy has no labels")
@@ -412,6 +416,10 @@ class Hierarchy:
 
     def __hash__(self) -> int:
         return self._hash
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        BY_IDENTITY[id(self)] = self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Hierarchy":
         return self
