@@ -8,7 +8,6 @@ import pytest
 
 # No test reaches a hub, or depends on what this machine has downloaded. Their client reads these when it is imported.
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(Path(__file__).parent / ".pytest_cache/no_models")}
-os.environ["JSONARGPARSE_DEPRECATION_WARNINGS"] = "all"  # and not only the first
 
 OUR_MODULES = r"(hirom_torch|tests|examples|benchmarks|train|conftest)\b|<string>"  # the last is a page's example
 
