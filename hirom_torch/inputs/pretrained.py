@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import nn
 
 from .._util.fetching import fetched
@@ -14,11 +15,17 @@ from ..backbones.hub import add_lora
 from ..backbones.image import TIMM_SOURCES
 from ..data.rows import Schema, object_array
 from ..errors import InputError, InputWarning
+from ..heads import LinearHead
+from ..heads.name_start import start_from_names
 from ..hierarchy import Hierarchy
+from ..hierarchy.label_text import has_meaningful_names
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe
 from . import KINDS
 from .base import BackboneChoice, Fitted
+from .combined import CombinedPreprocessor
+from .encoding import encode_once
+from .label_text import LabelText, texts_of
 from .tokens import TokenPreprocessor, tokens_for
 
 PRETRAINED_OPTIONS = (
@@ -53,12 +60,29 @@ def pretrained_input(backbone: str | nn.Module, kind: str | None = None, **optio
 def pretrained_model(kind: Any, name: str, hierarchy: Hierarchy, lora_rank: int | None, options: dict[str, Any]) -> Any:
     choices = {key: options.pop(key) for key in PRETRAINED_OPTIONS if key in options}
     schema, (preprocessor, encoder) = pretrained_input(name, **choices)
-    if lora_rank:
-        add_lora(encoder, lora_rank)
-
     model = kind(encoder, hierarchy, preprocessor=preprocessor, **options)
     model.schema = schema
+    if choices.get("pretrained", True) and schema.kind != "sequence" and has_meaningful_names(hierarchy):
+        _start_from_names(model, name, is_image=schema.kind == "image")
+
+    if lora_rank:
+        add_lora(encoder, lora_rank)
     return model.train()
+
+
+def _start_from_names(model: HierarchicalClassifier, source: str, is_image: bool) -> None:
+    """As `fit` does. There are no rows yet to set the scale, so the names stand in for texts, and a gradient for photos."""
+    head, encoder, preprocessor, cpu = model.head, model.backbone, model.preprocessor, torch.device("cpu")
+    texts = texts_of(model.hierarchy, as_captions=is_image)[:1]
+    label_text = LabelText(texts, CombinedPreprocessor(encoded=preprocessor), encoder, cpu, source)
+    if not (label_text.has_embeddings and isinstance(head, LinearHead) and head.members == 1):
+        return
+
+    stand_ins = [Image.linear_gradient("L")] if is_image else [own[0] for own in texts[0][:: len(texts[0]) // 128 + 1]]
+    embeddings = torch.from_numpy(encode_once(encoder, preprocessor, object_array(stand_ins), cpu))
+    if is_image:  # it shows a photo's length, and nothing of their mean
+        embeddings = torch.cat([embeddings, -embeddings])
+    start_from_names(head, torch.from_numpy(label_text.embeddings[0]), embeddings)
 
 
 def find_preparation(model: HierarchicalClassifier) -> None:
