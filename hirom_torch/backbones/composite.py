@@ -47,6 +47,11 @@ class MultiView(Ensemble):
         self.register_buffer("std", torch.ones(self.dense_width))
         self.register_buffer("table_scale", torch.ones(()))
 
+    def reset_parameters(self) -> None:
+        self.mean.zero_()
+        self.std.fill_(1)
+        self.table_scale.fill_(1)
+
     def fit_scales(self, embedding: Tensor | None, table: Tensor | None) -> None:
         """From the training rows."""
         if embedding is not None and embedding.any():

@@ -82,6 +82,9 @@ class MLP(Ensemble):
         self.layers = _layers([in_features // views, *hidden], members)
         self.register_buffer("deviations", torch.ones(in_features))
 
+    def reset_parameters(self) -> None:
+        self.deviations.fill_(1)
+
     def forward(self, x: Tensor) -> Tensor:
         rows = _check_width(x, self.config["in_features"]).reshape(-1, x.shape[-1])
         features = _drop(self._per_member(rows), self.config["input_dropout"] * self.training)
@@ -119,12 +122,20 @@ class SparseMLP(Ensemble):
         self.config = _config(in_features, hidden, dropout, input_dropout, members) | {"linear": linear}
         self.members = members
         self.out_features = members * hidden[-1]
-        self.embeddings = nn.Parameter(torch.randn(in_features, members * hidden[0]) * 0.01)
-        self.bias = nn.Parameter(torch.zeros(members * hidden[0]))
+        self.embeddings = nn.Parameter(torch.empty(in_features, members * hidden[0]))
+        self.bias = nn.Parameter(torch.empty(members * hidden[0]))
         if dense_features:
             self.config["dense_features"] = dense_features
-            self.dense_weight = nn.Parameter(torch.randn(dense_features, members * hidden[0]) * 0.01)
+            self.dense_weight = nn.Parameter(torch.empty(dense_features, members * hidden[0]))
+        self.reset_parameters()
         self.layers = _layers(hidden, members)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        for weight in self.parameters(recurse=False):
+            if weight is not self.bias:
+                weight.normal_().mul_(0.01)
+        self.bias.zero_()
 
     def forward(self, x: Sequence[Tensor], dense: Tensor | None = None) -> Tensor:
         indices, starts, values = x
@@ -146,8 +157,14 @@ class MemberLinear(nn.Module):
 
     def __init__(self, members: int, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(members, inputs, outputs).uniform_(-1, 1).mul_(1 / inputs**0.5))
-        self.bias = nn.Parameter(torch.zeros(members, 1, outputs))
+        self.weight = nn.Parameter(torch.empty(members, inputs, outputs))
+        self.bias = nn.Parameter(torch.empty(members, 1, outputs))
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        self.weight.uniform_(-1, 1).mul_(1 / self.weight.shape[1] ** 0.5)
+        self.bias.zero_()
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.baddbmm(self.bias, x.to(self.weight.dtype), self.weight)

@@ -71,7 +71,7 @@ def pretrained_model(kind: Any, name: str, hierarchy: Hierarchy, lora_rank: int 
 
 
 def _start_from_names(model: HierarchicalClassifier, source: str, is_image: bool) -> None:
-    """As `fit` does. There are no rows yet to set the scale, so the names stand in for texts, and a gradient for photos."""
+    """As `fit` does. With no rows yet to set the scale, the names stand in for texts, and a gradient for photos."""
     head, encoder, preprocessor, cpu = model.head, model.backbone, model.preprocessor, torch.device("cpu")
     texts = texts_of(model.hierarchy, as_captions=is_image)[:1]
     label_text = LabelText(texts, CombinedPreprocessor(encoded=preprocessor), encoder, cpu, source)

@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from .._util.checks import check_sets
+from .._util.devices import map_tensors
 from ..costs import confusions_of, prices
 from ..decoding.threshold import GraphDecoder, can_decode_on_graph
 from ..errors import InputError
-from ..functional import check_closed
 from ..metrics.accumulator import ScoreAccumulator, where_known
 from ..metrics.cafa import go_roots
 from ..metrics.classes import MicroAP
 from ..metrics.functions import weighted
 from ..model import HierarchicalClassifier
+from ..targets import Truth
 
 
 class HeldOutScores:
@@ -34,14 +36,19 @@ class HeldOutScores:
         if model.device.type != "cpu" and can_decode_on_graph(hierarchy, miss_cost, model.rule):
             self.decoder = GraphDecoder(hierarchy, miss_cost, model.rule, model.device)
 
-    def add(self, outputs: Tensor, target: Any, weights: Tensor | None, mask: Tensor | None) -> None:
+    def add(self, outputs: Tensor, truth: Truth) -> None:
+        """Each position of a map or a sequence is a row."""
         model = self.model
         graph = model.head.graph
-        check_closed(target, graph)
-        known = model.known(target, mask)
+        if truth.target.is_floating_point():
+            truth = truth._replace(target=check_sets(truth.target, "target", len(model.hierarchy)))
 
-        self.count += target.shape[:-1].numel()
-        losses = weighted(model.head.loss(outputs, target, known)[:, None], weights)
+        weights = None if truth.weights is None else truth.weights.flatten()
+        losses = weighted(model.head.losses(outputs, truth).reshape(-1, 1), weights)
+        target, known = map_tensors(lambda sets: sets.flatten(0, -2), truth.sets_and_known(model.hierarchy))
+        outputs = outputs.flatten(0, -2)
+
+        self.count += len(outputs)
         self.loss += losses.sum().masked_fill(outputs.isnan().any(), torch.nan)
 
         probs = model.head.probs(outputs.nan_to_num())

@@ -53,7 +53,8 @@ def unless_held_out(losses: Tensor, fold: Tensor | None, shift: int) -> Tensor:
     """A member must not see a row of its own fold, even blended into the one `shift` places further on."""
     if fold is None:
         return losses
-    return losses * (fold.roll(shift) != torch.arange(len(losses), device=losses.device)[:, None])
+    may_see = fold.roll(shift) != torch.arange(len(losses), device=losses.device)[:, None]
+    return losses * may_see.reshape(*may_see.shape, *[1] * (losses.ndim - 2))
 
 
 class EvenTarget(Fixed):

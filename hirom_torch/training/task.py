@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from .._util.checks import checks_on_host_only
+from .._util.checks import as_tensor, checks_on_host_only
 from .._util.devices import full_precision
-from ..batch import Batch, as_batch, inputs_of
+from ..batch import inputs_of, named_batch
 from ..errors import InputError
 from ..heads.objective import Objective, warm_up_and_decay
 from ..model import HierarchicalClassifier
 from ..recipe import check_steps
+from ..targets import Truth, as_dense, one_per_row, read_truth
 from ..training_tools import LABEL_ORDER, current_name
 from . import checkpoints
 from .held_out import HeldOutScores, own_rows
@@ -34,7 +35,8 @@ WEIGHT_DECAY = 0.01
 class Task(pl.LightningModule):
     """Trains a model under Lightning: AdamW with a linear warm-up and decay, and every score logged.
 
-    A batch is `(x, target)`, a dictionary or an `hr.Batch`. Scores are logged as `val_*` and `test_*`, and with
+    A batch is `(x, target)`, a dictionary or an `hr.Batch`, with label sets or the indices of labels as its target.
+    Scores are logged as `val_*` and `test_*`, and with
     several loaders also for each, as `val_loss/dataloader_idx_0`.
 
     Args:
@@ -164,28 +166,39 @@ class Task(pl.LightningModule):
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         """On the host, checking a batch costs the device no time."""
         is_for_our_step = self.training and type(self).training_step is Task.training_step
-        if is_for_our_step and self.device.type != "cpu":
-            batch = self._checked(batch)
-        return batch
+        if not is_for_our_step or self.device.type == "cpu":
+            return batch
+
+        batch = named_batch(batch)
+        target = as_dense(batch.target)
+        labels, can_be_soft = len(self.model.hierarchy), not self.model.unknown_below
+        truth = read_truth(target, labels, None, batch.weights, batch.known, can_be_soft=can_be_soft)
+        if not truth.has_indices:
+            self.model.head.check_target(truth.target)
+        return batch._replace(target=target)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        model = self.model
-        with checks_on_host_only():
-            inputs, target, weights, fold, known = self._checked(batch)
+        model, head = self.model, self.model.head
+        inputs, target, weights, fold, known = named_batch(batch)
+        target = as_dense(target)
 
         if self.mixup:  # a cut would not suit a target for each pixel
-            can_cut = target.ndim == 2 and (batch_idx + self.current_epoch) % 2 == 1
+            can_cut = target.ndim <= 2 and (batch_idx + self.current_epoch) % 2 == 1
             inputs, kept = mixed(inputs, self.mixup, can_cut)
 
         with _running_statistics(model, rows=len(target)):
             outputs = self._member_outputs(model, inputs, self.dropout)
+        with checks_on_host_only():
+            truth = model.truth(target, outputs.shape[1:-1], weights, known)
+            fold = None if fold is None else one_per_row(fold, "fold", outputs[0].flatten(1))
+        head.note_endings(truth)
 
-        losses_of = partial(self.objective, model.head, target=target, known=model.known(target, known))
+        losses_of = partial(self.objective.losses, head, truth=truth)
         losses = mixed_losses(losses_of, outputs, kept, fold) if self.mixup else losses_of(outputs)
         if self.even_target:
-            even = self.objective(model.head, outputs, self.even_target(outputs), None)
+            even = self.objective.losses(head, outputs, Truth(self.even_target(outputs)))
             losses = losses.lerp(unless_held_out(even, fold if self.mixup else None, 1), self.label_smoothing)
-        loss = model.head.mean_loss(losses, weights, fold)
+        loss = head.mean_loss(losses, truth.weights, fold)
 
         # Lightning fetches a progress bar's values at every step.
         self.log("train_loss", loss, prog_bar=loss.is_cpu, batch_size=len(target))
@@ -254,11 +267,6 @@ class Task(pl.LightningModule):
             raise InputError("the training loader has no length, so the learning rate's schedule needs max_steps")
         return warm_up_and_decay(optimizer, steps) if 0 < steps < float("inf") else None
 
-    def _checked(self, batch: Any) -> Batch:
-        batch = as_batch(batch, len(self.model.hierarchy), can_be_soft=not self.model.unknown_below)
-        self.model.head.checked(batch.target, can_be_soft=True)
-        return batch
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Plain data: saved hyper-parameters would pickle the hierarchy and override the command line.
         checkpoint["hirom"] = self._identity() | checkpoints.described(self.model, self._options())
@@ -305,14 +313,15 @@ class Task(pl.LightningModule):
         self._scores = {suffix: HeldOutScores(self.model) for suffix in suffixes}
 
     def _score(self, batch: Any, loader: int) -> None:
-        inputs, target, weights, fold, known = as_batch(batch, len(self.model.hierarchy))
+        inputs, target, weights, fold, known = named_batch(batch)
+        fold = None if fold is None else as_tensor(fold, "fold")
         outputs = self.model.calibrated(self.model.outputs(inputs, fold))
+        truth = self.model.truth(target, outputs.shape[:-1], weights, known)
 
-        own = slice(self._rows_left[loader])
-        self._rows_left[loader] -= len(target[own])
-        labelled = [None if values is None else values[own] for values in (target, weights, known)]
+        own = min(len(outputs), self._rows_left[loader])
+        self._rows_left[loader] -= own
         for suffix in self._scores.keys() & {"", f"/dataloader_idx_{loader}"}:
-            self._scores[suffix].add(outputs[own], *labelled)
+            self._scores[suffix].add(outputs[:own], truth.part(0, 0, own))
 
     def _end_scores(self, stage: str) -> None:
         for suffix, scores in self._scores.items():

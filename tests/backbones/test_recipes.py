@@ -12,7 +12,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 import hirom_torch as hr
-from hirom_torch.backbones import ImageEncoder
+from hirom_torch.backbones import ImageEncoder, SparseMLP
 from hirom_torch.backbones.hub import add_lora
 
 from .. import samples
@@ -66,6 +66,28 @@ def test_a_layer_that_no_input_reaches_gets_no_adapter_to_wait_for():
     add_lora(encoder, 2)
     encoder(torch.randn(1, 3, 32, 32)).sum().backward()
     assert all(weight.grad is not None for weight in encoder.parameters() if weight.requires_grad)
+
+
+@pytest.mark.parametrize("make", [lambda: hr.MLP(4, [3, 3]), lambda: SparseMLP(9, [3, 3], dense_features=2)])
+def test_our_networks_can_be_built_on_the_meta_device(make):
+    with torch.device("meta"):
+        late = make()
+    torch.manual_seed(0)
+    for part in late.to_empty(device="cpu").modules():
+        getattr(part, "reset_parameters", lambda: None)()
+
+    torch.manual_seed(0)
+    torch.testing.assert_close(late.state_dict(), make().state_dict())
+
+
+@pytest.mark.parametrize("options", [{"exclusive": True}, {"head": "flat", "lora_rank": 2}])
+def test_before_training_a_text_that_is_a_name_gets_that_label(options, bert):
+    names = ["kitchen", "oolong", "hunting", "jack"]
+    model = hr.HierarchicalClassifier.from_pretrained(bert, hr.Hierarchy.from_paths(names), **options)
+    assert model.training and [ranked[0][0] for ranked in model.rank(names, k=1)] == names
+
+    of_codes = hr.HierarchicalClassifier.from_pretrained(bert, hr.Hierarchy.from_paths(["1", "2"]), **options)
+    assert of_codes.head.weight.abs().max() < 0.1 < model.head.weight.abs().max()
 
 
 SQUARE = {"height": 32, "width": 32}

@@ -81,6 +81,24 @@ def test_coarse_labels_masks_and_weights_stay_with_their_rows(head):
     torch.testing.assert_close(loss, sum(terms)[0] / weights.sum())
 
 
+@pytest.mark.parametrize("shape", [(4,), (4, 3, 2)])
+def test_indices_train_and_score_as_their_label_sets_do(shape):
+    torch.manual_seed(0)
+    x, indices = torch.randn(*shape, 4), torch.randint(len(TREE), shape)
+    indices.view(-1)[1] = -100
+    sets = TREE.encode([[name] for name in TREE.names])[indices.clamp(min=0)]
+
+    found = []
+    for batch in ((x, indices), hr.Batch(x, sets, (indices >= 0).float())):
+        torch.manual_seed(0)
+        task = hr.Task(hr.HierarchicalClassifier(Network(), TREE, exclusive=True), mixup=1.0, label_smoothing=0.1)
+        loader = torch.utils.data.DataLoader([batch] * 2, None, collate_fn=lambda own: own)
+        trainer = pl.Trainer(max_epochs=2, logger=False, enable_checkpointing=False, **CPU)
+        trainer.fit(task, loader, loader)
+        found.append(trainer.callback_metrics)
+    torch.testing.assert_close(*found)
+
+
 def test_no_member_sees_its_own_fold_in_a_blend():
     model = hr.HierarchicalClassifier(hr.MLP(4, [8], dropout=0, members=2), TREE)
     batch = hr.Batch(torch.eye(4), LEAVES, fold=torch.tensor([0, 1, 1, 1]))
