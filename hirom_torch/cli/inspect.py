@@ -12,7 +12,7 @@ import numpy as np
 from .. import storage
 from .._util.files import extension
 from .._util.progress import log
-from ..data.hierarchies import Advised, HoldsData
+from ..data.hierarchies import HoldsData
 from ..data.hierarchies.headers import parent_field
 from ..data.images import splits_of
 from ..data.labels import NoLabelColumn
@@ -33,7 +33,7 @@ DATA_EXTENSIONS = (".jsonl", ".ndjson", ".parquet", ".svm", ".libsvm", ".fasta")
 
 def run(options: Namespace) -> None:
     source = Path(options.source)
-    data = options.data or options.data_option
+    data = options.data
     facts: dict[str, Any] = {}
     rows = schema = None
 
@@ -108,8 +108,7 @@ def _read(source: Path, options: Namespace) -> Rows | Hierarchy:
         except HoldsData:
             return _with_likely_labels(source, options, data_error)
         except InputError as error:
-            is_hierarchy = isinstance(error, Advised) and not isinstance(data_error, NoLabelColumn)
-            raise (error if is_hierarchy else InputError(f"as data, {data_error}. As a hierarchy, {error}")) from None
+            raise InputError(f"as data, {data_error}.\nAs a hierarchy, {error}") from None
 
     if (
         parent_field((*rows.schema.columns, *rows.schema.left_out))

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError, some, suggest
+from ..hierarchy.spellings import TRUTHS
 from .rows import JoinedTexts, object_array
 
 MISSING = frozenset(["", "?", "-", "–", "—", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"])
@@ -31,6 +32,18 @@ Location = Callable[[int], str]
 
 class Shown(str):
     """A worksheet's number as its format shows it, such as 0117."""
+
+
+class NotLabelled(float):
+    """An empty cell whose row is left out, where any other would mean "no labels". `reason` completes "3 rows ..."."""
+
+    reason: str
+
+    @classmethod
+    def because(cls, reason: str) -> "NotLabelled":
+        cell = cls("nan")
+        cell.reason = reason
+        return cell
 
 
 def column_key(name: object) -> str:
@@ -82,6 +95,11 @@ def cell_text(value: Any) -> str:
     if isinstance(value, float | np.floating):
         return "" if math.isnan(value) else str(int(value)) if float(value).is_integer() else str(value)
     return str(value)
+
+
+def is_gap(label: str) -> bool:
+    """`None` is how Python prints one. In other spellings it is a class, as beside mild and severe."""
+    return label.lower() in MISSING and (label == "None" or label.lower() != "none")
 
 
 def prose(value: Any) -> str:
@@ -141,7 +159,7 @@ def as_numbers(column: pd.Series, location: Location, decimal: str | None, likel
         return column.to_numpy(float, na_value=np.nan)
 
     cells = column.tolist()
-    texts = ["nan" if text.lower() in MISSING else text for text in map(cell_text, cells)]
+    texts = ["nan" if (low := text.lower()) in MISSING else TRUTHS.get(low, text) for text in map(cell_text, cells)]
     if (decimal or likely or ".") == ".":
         with suppress(ValueError):
             return np.array(texts, dtype=float)

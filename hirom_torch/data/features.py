@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ..errors import InputError, some
+from ..hierarchy.spellings import distinct_keys, spelling_of, value_key
 from .cells import (
     MARKS,
     MISSING,
@@ -127,14 +127,8 @@ def distinct_levels(cells: Iterable[str | None]) -> Counter[str]:
     counts = Counter[str]()
     usual = dict[str, str]()
     for level, count in sorted(Counter(filter(None, cells)).items(), key=lambda pair: (-pair[1], pair[0])):
-        counts[usual.setdefault(level_key(level), level)] += count
+        counts[usual.setdefault(spelling_of(level), level)] += count
     return counts
-
-
-def level_key(level: str) -> str:
-    """Spellings that differ in case, width or spacing are one, except that short codes such as Aa and AA differ."""
-    plain = " ".join(unicodedata.normalize("NFKC", level).split())
-    return plain.casefold() if len(plain) > 2 else plain
 
 
 def level_digest(key: str, salt: str) -> str:
@@ -143,12 +137,12 @@ def level_digest(key: str, salt: str) -> str:
 
 def level_numbers(cells: Sequence[str | None], levels: Sequence[str], salt: str = "") -> np.ndarray:
     """Each cell's place in `levels`, or -1. With `salt`, the levels are the digests of their keys."""
-    number = {} if salt else {level_key(level): index for index, level in enumerate(levels)}
+    number = {} if salt else {key: index for index, key in enumerate(distinct_keys(levels))}
     number |= {level: index for index, level in enumerate(levels)}
 
     def index_of(cell: str) -> int:
-        key = level_key(cell)
-        spellings = (cell, key, key.upper(), key.lower(), key.title())
+        plain = spelling_of(cell)
+        spellings = (cell, plain, plain.upper(), plain.lower(), plain.title(), value_key(cell))
         found = (number.get(level_digest(spelling, salt) if salt else spelling) for spelling in spellings)
         return next((index for index in found if index is not None), -1)
 

@@ -5,7 +5,7 @@ import json
 import re
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +14,9 @@ import pandas as pd
 from .._util import limits
 from .._util.batches import batched
 from .._util.files import PathLike, extension, opening_text, text_lines, whole_text
-from ..errors import InputError, InputWarning
+from ..errors import InputError, InputWarning, at
 from . import line_formats
-from .cells import AFTER_SEMICOLONS, cell_text, is_total
+from .cells import AFTER_SEMICOLONS, NotLabelled, cell_text, is_total
 from .grids import (
     HEAD,
     Expected,
@@ -29,6 +29,7 @@ from .grids import (
     is_blank,
     sheet_records,
 )
+from .hugging_face import class_names_in, features_in, with_label_names
 from .line_formats import as_record, is_label_studio_task
 from .options import ReadOptions
 from .rows import CHUNK_CELLS, CHUNK_ROWS, chunk_rows
@@ -44,6 +45,7 @@ FORMATS = {
     **dict.fromkeys([".fasta", ".fa", ".faa", ".fas", ".fna"], "fasta"),
     **{f".{name}": name for name in line_formats.READERS},
 }
+NO_FIELD = NotLabelled.because("lack the field of labels ([] means no labels)")
 
 
 class Chunk(NamedTuple):
@@ -51,18 +53,14 @@ class Chunk(NamedTuple):
 
     Attributes:
         steps: How far each row's number is past the last one's, if blank rows were passed over.
-        records: For JSON, the rows as the file has them, which shows the fields that each lacks.
+        class_names: For Parquet, the names that stand in some columns in place of the file's numbers.
     """
 
     frame: pd.DataFrame
     locations: list[str]
     likely_decimal: str | None = None
     steps: Sequence[int] = ()
-    records: Sequence[dict[str, Any]] = ()
-
-    def having(self, fields: Sequence[str]) -> list[int]:
-        """The rows that have any of these fields."""
-        return [row for row in range(len(self.frame)) if not self.records or self.records[row].keys() & fields]
+    class_names: Mapping[str, list[str]] = {}
 
 
 def format_of(path: PathLike, options: ReadOptions) -> str | None:
@@ -83,6 +81,8 @@ def format_of(path: PathLike, options: ReadOptions) -> str | None:
         and extension(path) not in (".xls", ".ods", ".doc", ".pkl", ".zip")
     ):
         opening = opening_text(path, options.encoding)
+        if re.match(line_formats.LIBSVM_LINE, opening):
+            raise InputError(f"{path} seems to hold LIBSVM rows; set format libsvm, or give it the extension .svm")
         found = next((name for name, evidence in line_formats.EVIDENCE.items() if evidence.search(opening)), found)
 
     if found is None:
@@ -92,9 +92,12 @@ def format_of(path: PathLike, options: ReadOptions) -> str | None:
 
 
 def read_frames(
-    path: PathLike, options: ReadOptions, names: Collection[str], every_row: bool = False
+    path: PathLike, options: ReadOptions, names: Collection[str], every_row: bool = False, numbers: Collection[str] = ()
 ) -> Iterator[Chunk]:
-    """`names` are columns by which to recognise the header. With `every_row`, none is taken for a header or a total."""
+    """`names` are columns by which to recognise the header. With `every_row`, none is taken for a header or a total.
+
+    The columns in `numbers` stay numbers, even if the file has names for them.
+    """
     form = format_of(path, options)
     expected = among(names)
     if form == "csv":
@@ -105,7 +108,7 @@ def read_frames(
     if form == "xlsx":
         chunks = _grid(sheet_records(path, options.sheet, expected), path, expected, "row", every_row)
     elif form == "parquet":
-        chunks = (chunk for file in _parquet_files(path) for chunk in _parquet(file))
+        chunks = (chunk for file in _parquet_files(path) for chunk in _parquet(file, numbers))
     elif form in ("json", "jsonl"):
         chunks = _objects(_json_values(path, options.encoding, form == "jsonl"))
     elif form in line_formats.READERS:
@@ -135,7 +138,9 @@ def _grid(records: Iterator[Record], path: PathLike, expected: Expected, unit: s
     named = [index for index, name in enumerate(header) if name]
     names = [header[index] for index in named]
     if len(set(names)) < len(names):
-        raise InputError(f"{path} has two columns called {Counter(names).most_common(1)[0][0]!r}")
+        raise InputError(
+            f"{path} has two columns called {Counter(names).most_common(1)[0][0]!r}; is its header missing?"
+        )
     unnamed = [index for index, name in enumerate(header) if index and not name]  # the first may number the rows
 
     def named_cells(line: int, cells: Sequence[Any]) -> Sequence[Any]:
@@ -199,17 +204,21 @@ def _parquet_files(path: PathLike) -> list[PathLike]:
     return list(parts)
 
 
-def _parquet(path: PathLike) -> Iterator[Chunk]:
+def _parquet(path: PathLike, numbers: Collection[str]) -> Iterator[Chunk]:
     import pyarrow
     import pyarrow.parquet
 
     done = 0
     try:
-        with pyarrow.parquet.ParquetFile(Path(path), pre_buffer=False) as file:
+        with pyarrow.parquet.ParquetFile(Path(path), pre_buffer=False) as file, at(path):
+            features = {
+                name: own for name, own in features_in(file.schema_arrow.metadata).items() if name not in numbers
+            }
             names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
             for batch in file.iter_batches(chunk_rows(len(names)), columns=names):
-                frame = batch.to_pandas(ignore_metadata=True, integer_object_nulls=True)
-                yield Chunk(frame, [f"{path}, row {done + row + 1}" for row in range(len(frame))])
+                frame = with_label_names(batch.to_pandas(ignore_metadata=True, integer_object_nulls=True), features)
+                locations = [f"{path}, row {done + row + 1}" for row in range(len(frame))]
+                yield Chunk(frame, locations, class_names=class_names_in(features))
                 done += len(frame)
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from None
@@ -249,5 +258,5 @@ def _objects(values: Iterable[tuple[str, Any]]) -> Iterator[Chunk]:
 
         limits.check("the number of fields times records", len(names) * len(batch), 100 * CHUNK_CELLS)
         locations, records = zip(*batch)
-        table = [[record.get(name) for name in names] for record in records]
-        yield Chunk(pd.DataFrame(table, columns=list(names), dtype=object), list(locations), records=records)
+        table = [[record.get(name, NO_FIELD) for name in names] for record in records]
+        yield Chunk(pd.DataFrame(table, columns=list(names), dtype=object), list(locations))

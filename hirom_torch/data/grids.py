@@ -157,7 +157,7 @@ def _checked_records(worksheet: Any, path: PathLike) -> Iterator[Record]:
     from python_calamine import load_workbook
 
     with load_workbook(str(path)) as book:
-        merged = book.get_sheet_by_name(worksheet.title).merged_cell_ranges or []
+        merged = book.get_sheet_by_name(worksheet.title, load_merged_cells=True).merged_cell_ranges or []
 
     empty: set[str] = set()
     yield from _records(worksheet, sorted(merged, reverse=True), empty)

@@ -1,5 +1,6 @@
 """The tables of other libraries, such as `datasets`, Polars and Arrow, which are recognised without importing them."""
 
+import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,6 +9,9 @@ import pandas as pd
 from torch.utils.data import IterableDataset
 
 from ..errors import InputError, some
+from .cells import NotLabelled
+
+NO_CLASS = NotLabelled.because("have the class -1, or none")
 
 
 def is_dataset(thing: Any) -> bool:
@@ -43,15 +47,44 @@ def _is_column(name: Any, values: Any, columns: Collection[str]) -> bool:
 
 
 def with_label_names(frame: pd.DataFrame, features: Any) -> pd.DataFrame:
-    """A `ClassLabel` holds numbers, of which -1 stands for no label."""
-    named = {}
-    for column, feature in (features or {}).items():
-        if names := getattr(getattr(feature, "feature", feature), "names", None):
-            named[column] = pd.Series([_named(cell, names) for cell in frame[column]], frame.index, object)
+    """A `ClassLabel` holds numbers, of which -1 stands for "not labelled"."""
+    named = {
+        column: pd.Series([_named(cell, names, column) for cell in frame[column].tolist()], frame.index, object)
+        for column, names in class_names_in(features).items()
+        if column in frame
+    }
     return frame.assign(**named)
 
 
-def _named(cell: Any, names: list[str]) -> Any:
+def class_names_in(features: Any) -> dict[str, list[str]]:
+    """For each column of classes, or of lists of them. The features are those of `datasets`, or their JSON."""
+
+    def names_of(feature: Any) -> Any:
+        if isinstance(feature, list):
+            return names_of(feature[0]) if feature else None
+        fields = feature if isinstance(feature, dict) else getattr(feature, "__dict__", {})
+        return names_of(fields["feature"]) if "feature" in fields else fields.get("names")
+
+    found = {column: names_of(feature) for column, feature in (features or {}).items()}
+    return {column: list(map(str, names)) for column, names in found.items() if names and isinstance(names, list)}
+
+
+def features_in(metadata: Mapping[bytes, bytes] | None) -> dict[str, Any]:
+    """What `datasets` wrote into a Parquet file."""
+    try:
+        return dict(json.loads((metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features") or {})
+    except (ValueError, TypeError, AttributeError):
+        raise InputError("its metadata for Hugging Face, which may name its classes, is damaged") from None
+
+
+def _named(cell: Any, names: list[str], column: str) -> Any:
     if getattr(cell, "ndim", 0) or isinstance(cell, list):
-        return [names[number] for number in cell]
-    return None if pd.isna(cell) or cell < 0 else names[int(cell)]
+        found = [_named(number, names, column) for number in cell]
+        return NO_CLASS if any(name is NO_CLASS for name in found) else found
+    if not isinstance(cell, int | float | np.number | None):
+        return cell
+    if cell is None or not cell >= 0:
+        return NO_CLASS
+    if cell >= len(names):
+        raise InputError(f"the column {column!r} has the class {cell}, and names for only {len(names):,} classes")
+    return names[int(cell)]

@@ -2,6 +2,8 @@
 
 import io
 import os
+import re
+import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -22,13 +24,11 @@ from .rows import CHUNK_ROWS, IMAGES, Rows, Schema, object_array, require_kind
 # Pillow opens more, but hands some of it (EPS) to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 EXTENSIONS = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}
-SPLIT_NAMES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
+ROLES = {"train": "train(ing)?", "val": "val(id(ation)?)?|dev", "test": "test(ing)?|hold ?out", "eval": "eval(uation)?"}
 THUMBNAIL_SIZE = 128
 NEARLY_WHITE = 230
+BITS, PHOTOMETRIC, PLANES = 258, 262, 284  # TIFF's tags
+_DEEP_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")
 USUAL_SPANS = (1, 255, 1_023, 4_095, 16_383, 65_535)
 UNSUPPORTED = {".heic", ".heif"}  # listed all the same, so that they are reported and not passed over
 
@@ -37,8 +37,8 @@ def read_image_folder(path: PathLike, options: ReadOptions, schema: Schema | Non
     """Also takes a single image."""
     require_kind(schema, path, "image")
     schema = schema or Schema("image", {}, options)
-    if labelled and splits_of(path):
-        raise InputError(f"{path} holds the splits {some(splits_of(path))}, which are no labels; name one of them")
+    if labelled and Path(path).is_dir() and not (options.literal_labels or options.labels):
+        _refuse_splits(Path(path))
 
     top = Path(path) if Path(path).is_dir() else Path(path).parent
     for files in batched(
@@ -51,14 +51,58 @@ def read_image_folder(path: PathLike, options: ReadOptions, schema: Schema | Non
 
 
 def splits_of(folder: Any) -> dict[str, Path]:
-    """The folders within it by their roles, if they are `train`, `val` and `test`."""
+    """The folders for `train`, `val` and `test`, if it holds just those, perhaps within a sole folder."""
     if not isinstance(folder, str | os.PathLike) or not Path(folder).is_dir():
         return {}
 
-    inside = [entry for entry in sorted(Path(folder).iterdir()) if entry.is_dir() and not _is_hidden(entry.name)]
-    roles = {SPLIT_NAMES.get(entry.name.lower(), ""): entry for entry in inside}
-    has_classes = all(any(map(Path.is_dir, entry.iterdir())) for role, entry in roles.items() if role == "train")
-    return roles if "train" in roles and "" not in roles and has_classes else {}
+    inside = _folders_in(Path(folder))
+    if len(inside) == 1 and len(_named_like_splits(deeper := _folders_in(inside[0]))) > 1:
+        inside = deeper
+
+    roles = {_role_of(entry): _unpacked(entry) for entry in _named_like_splits(inside)}
+    if "eval" in roles:  # it takes the role that is free
+        roles.setdefault("val" if "test" in roles else "test", roles.pop("eval"))
+    return roles if len(roles) == len(inside) and "train" in roles and _folders_in(roles["train"]) else {}
+
+
+def _unpacked(split: Path) -> Path:
+    """An archive often unpacks to train/train."""
+    inside = _folders_in(split)
+    return (
+        inside[0] if len(inside) == 1 and _role_of(inside[0]) == _role_of(split) and _folders_in(inside[0]) else split
+    )
+
+
+def _named_like_splits(folders: Sequence[Path]) -> list[Path]:
+    """A longer name, such as seg_train or freight_train, counts only beside another that has the same children."""
+    named = {own: {child.name.casefold() for child in _folders_in(_unpacked(own))} for own in filter(_role_of, folders)}
+    return [
+        entry
+        for entry, children in named.items()
+        if _role_of(entry, is_whole=True) or any(children & named[other] for other in named if other != entry)
+    ]
+
+
+def _role_of(folder: Path, is_whole: bool = False) -> str:
+    name = " ".join(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", folder.name).lower()))
+    match = re.fullmatch if is_whole else re.search
+    return next((role for role, word in ROLES.items() if match(rf"\b({word}) ?(set|data|images)?\b", name)), "")
+
+
+def _refuse_splits(folder: Path, depth: int = 3) -> None:
+    inside = _folders_in(folder)
+    if len(named := _named_like_splits(inside)) > 1 or (depth == 3 and splits_of(folder)):
+        raise InputError(
+            f"{folder} holds the splits {some(entry.name for entry in named or inside)}, which are no labels. "
+            "Name one of them, with a folder for each label within it; if they are labels, set literal_labels to true"
+        )
+    for entry in inside if depth else ():
+        _refuse_splits(entry, depth - 1)
+
+
+def _folders_in(folder: Path) -> list[Path]:
+    with os.scandir(folder) as entries:
+        return sorted(Path(entry) for entry in entries if entry.is_dir() and not _is_hidden(entry.name))
 
 
 def path_as_id(path: PathLike) -> str:
@@ -78,6 +122,7 @@ def readable_rows(items: Any, locations: list[str], skip: bool) -> list[int]:
         try:
             for file in images_in(item):
                 with _opened(file) as image:
+                    _has_deep_colour(image)
                     if skip:
                         image.load()
             good.append(row)
@@ -146,14 +191,35 @@ def _is_deep(image: Any) -> bool:
 
 
 def _has_deep_colour(image: Any) -> bool:
+    """Which Pillow would cut to its high bytes."""
     tiles = getattr(image, "tile", None)
-    return getattr(image, "format", None) == "PNG" and bool(tiles) and tiles[0].args in ("RGB;16B", "RGBA;16B")  # type: ignore[index]
+    if not tiles or image.format not in ("PNG", "TIFF") or _is_deep(image):
+        return False
+
+    is_readable = bool(_DEEP_COLOUR.fullmatch(_raw_mode(tiles[0]))) and _tag(image, PLANES) != 2
+    if not is_readable and max(_tag(image, BITS) or [8]) > 8:
+        raise ValueError("a TIFF of 16 bits must be grey, or RGB with its colours interleaved")
+    return is_readable
+
+
+def _tag(image: Image.Image, number: int) -> Any:
+    return getattr(image, "tag_v2", {}).get(number)
+
+
+def _raw_mode(tile: Any) -> str:
+    return tile.args if isinstance(tile.args, str) else tile.args[0]
 
 
 def _deep_pixels(source: Any, image: Any) -> np.ndarray:
     """Pillow keeps only the high byte of a colour, so a second reading in the other byte order gets the low one."""
+
+    def swapped(tile: Any) -> Any:
+        mode = _raw_mode(tile).replace("16N", f"16{sys.byteorder[0].upper()}")
+        mode = mode[:-1] + ("L" if mode[-1] == "B" else "B")
+        return tile._replace(args=mode if isinstance(tile.args, str) else (mode, *tile.args[1:]))
+
     with _opened(source) as again:
-        again.tile = [tile._replace(args=tile.args.replace("16B", "16L")) for tile in again.tile]  # type: ignore[attr-defined]
+        again.tile = list(map(swapped, again.tile))  # type: ignore[attr-defined]
         return 256 * np.asarray(image, np.float32) + np.asarray(again)
 
 
@@ -163,10 +229,12 @@ def _in_8_bits(pixels: np.ndarray, deep_range: Sequence[float] | None, usual_whi
 
 
 def _as_rgb(image: Image.Image, deep_range: Sequence[float] | None) -> Image.Image:
+    is_negative, bits = _tag(image, PHOTOMETRIC) == 0, _tag(image, BITS)
     image = ImageOps.exif_transpose(image)
     if _is_deep(image):  # converting these directly would clip them
-        usual_white = 1 if image.mode == "F" else 65_535
-        image = Image.fromarray(_in_8_bits(np.asarray(image, np.float32), deep_range, usual_white))
+        usual_white = 1 if image.mode == "F" else 4_095 if bits == (12,) else 65_535
+        pixels = _in_8_bits(np.asarray(image, np.float32), deep_range, usual_white)
+        image = Image.fromarray(255 - pixels if is_negative else pixels)  # Pillow turns only those of 8 bits
     return _on_background(image)
 
 

@@ -6,7 +6,8 @@ import fnmatch
 import itertools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,16 +17,21 @@ import scipy.sparse
 from ..errors import InputError, some
 from ..hierarchy import PATH_SEPARATOR, join_path, split_path
 from ..hierarchy.lookup import visible
+from ..hierarchy.spellings import value_key
 from .cells import MISSING, bare_uri, cell_text, column_key, find_column, require_column, unescaped
 from .frames import Chunk
 from .options import ReadOptions, as_list
 from .rows import object_array
 from .sanity import check_not_indicators
 
-YES = {"1", "1.0", "true", "yes", "y", "x"}
+YES = {"1", "yes", "y", "x"}
 UNKNOWN = "?"
 PRODIGY_ANSWERS = {"accept", "reject", "ignore"}
-NO = {"0", "0.0", "false", "no", "n", ""}
+VERDICT = re.compile(
+    r"(is|label)? ?(confidence|verdict|judge?ment|correct|present|relevant|relevance|applies|applicable|accept(ed)?"
+    r"|confirmed|positive|true|match)"
+)
+NO = {"0", "no", "n", ""}
 LABEL_WORDS = (
     "label",
     "categor",
@@ -108,6 +114,24 @@ def refuse_further_labels(others: pd.DataFrame, label_columns: list[str], source
         )
 
 
+def refuse_verdicts(frame: pd.DataFrame, options: ReadOptions, source: object, features: Collection[str] = ()) -> None:
+    """As in Open Images, where a confidence of 0 says that the row's label does not apply."""
+    if options.label_columns or find_column("probabilities", frame):  # `predict` writes a column `accepted`
+        return
+
+    uses = (options.feature_columns, options.categorical, options.ignore_columns, options.weight_column)
+    named = [*features, *label_column_names(frame, options), *(name for names in uses for name in as_list(names))]
+    for name in frame:
+        if VERDICT.fullmatch(column_key(name)) and not find_column(name, set(named)):
+            marks = {_mark(cell_text(cell)) for cell in frame[name].tolist()} - {""}
+            if marks <= {*YES, *NO, "-1"} and marks - YES:
+                raise InputError(
+                    f"{source}: {name!r} holds 0 and 1, and may say whether a row's label is true. If so, empty the "
+                    "labels of the rows with a 0, and delete the column; if not, name it in feature_columns or "
+                    "ignore_columns"
+                )
+
+
 def table_labels(chunk: Chunk, columns: list[str], options: ReadOptions) -> list[list[str]]:
     if not options.label_separator or options.path_separator in ("", options.label_separator):
         raise InputError("label_separator and path_separator must differ, and neither can be empty")
@@ -172,8 +196,13 @@ def _check_answers(chunk: Chunk, labels: list[list[str]]) -> None:
             )
 
 
+@lru_cache(maxsize=64)
+def _mark(text: str) -> str:
+    return value_key(text).lower()
+
+
 def _marked(cells: tuple[Any, ...], columns: list[str], options: ReadOptions, location: str) -> list[str]:
-    marks = [cell_text(cell).lower() for cell in cells]
+    marks = [_mark(cell_text(cell)) for cell in cells]
     for mark, column in zip(marks, columns):
         if mark not in (*YES, *NO, UNKNOWN):
             raise InputError(

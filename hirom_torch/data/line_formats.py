@@ -1,6 +1,7 @@
 """Formats that say themselves what their records are: fastText, Annif, FASTA, GAF and Label Studio."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,19 @@ from typing import Any
 from .._util import limits
 from .._util.files import PathLike, text_lines, whole_text
 from ..errors import InputError
+from .cells import NotLabelled
 
 Records = Iterator[tuple[str, dict[str, Any]]]
 """Each with the place where it stands."""
 
+UNANSWERED = NotLabelled.because("have no annotation")
+TIED = NotLabelled.because("have annotations that tie, and none marked as ground_truth")
 FASTTEXT_PREFIX = "__label__"
 _FASTTEXT_LABEL = re.compile(rf"(?<!\S){FASTTEXT_PREFIX}(\S*?),?(?!\S)")
 _URI = re.compile(r"<(\w+:[^\s<>]+)>")
+LIBSVM_LINE = (
+    r"\A\s*(\d+ \d+ \d+\n)?[-+\d,.]*(,? \d+)*( qid:\d+)?([ \t]\d+:[-+.\deE]+){2,}[ \t]*(#|\n|:?\Z|[ \t]\d+:?\Z)"
+)
 
 # What the start of a file must show, if its extension does not say what it is.
 EVIDENCE = {
@@ -104,15 +111,22 @@ def is_label_studio_task(record: Any) -> bool:
 
 
 def as_record(task: dict[str, Any]) -> dict[str, Any]:
-    """With the taxonomy paths and choices of its last annotation as `labels`. A task that has none lacks them."""
-    record = {"id": task.get("id"), **task["data"]}
+    """With the annotation that is marked as the truth, or else the commonest, as `labels`."""
     done = [own for own in _objects(task["annotations"]) if not own.get("was_cancelled")]
-    if not done:
-        return record
+    answers = list(map(_answer, [own for own in done if own.get("ground_truth")] or done))
+    keys = [frozenset(map(repr, answer)) for answer in answers]
+    votes = Counter(keys).most_common(2)
 
-    values = _objects([result.get("value") for result in _objects(done[-1].get("result"))])
+    is_tie = len(votes) > 1 and votes[0][1] == votes[1][1]
+    labels = TIED if is_tie else answers[keys.index(votes[0][0])] if votes else UNANSWERED
+    return {"id": task.get("id"), **task["data"], "labels": labels}
+
+
+def _answer(annotation: dict[str, Any]) -> list[Any]:
+    """Its taxonomy paths and choices."""
+    values = _objects([result.get("value") for result in _objects(annotation.get("result"))])
     lists = [value.get(kind) for value in values for kind in ("taxonomy", "choices")]
-    return record | {"labels": [label for labels in lists if isinstance(labels, list) for label in labels]}
+    return [label for labels in lists if isinstance(labels, list) for label in labels]
 
 
 def _objects(items: Any) -> list[dict[str, Any]]:

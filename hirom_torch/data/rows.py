@@ -84,6 +84,7 @@ class Rows:
         weights: How much each row counts, if the rows have a `weight_column`.
         unknown: For each row, the labels of which it is not known whether it has them, if any row has such.
         review: Where a review sheet is among the files, each row's `Review`.
+        class_names: If the file holds its labels as numbers, the names that it gives those.
     """
 
     schema: Schema
@@ -98,6 +99,7 @@ class Rows:
     review: np.ndarray | None = None
     weights: np.ndarray | None = None
     unknown: np.ndarray | None = None
+    class_names: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -187,6 +189,7 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
         joined,
         hierarchy=next(iter(declared), None),
         is_numbered=all(part.is_numbered for part in parts),
+        class_names=parts[0].class_names,
         **lists,
     )
 

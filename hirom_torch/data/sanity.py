@@ -12,6 +12,7 @@ BETWEEN_LABELS = (",", ";", "#", "|", "@", "+", "\n", "\t", "/", " ")
 BETWEEN_LEVELS = ("->", "=>", "::", "--", "→", "»", "›", "＞", "&gt;", "\\", ";", "/", "__", ":", " - ", ".")
 ONLY_NEAR_PATHS = (".", ":", " - ", "__", ";", "--")  # too common within names for one label to show them
 SURELY_LEVELS = ("->", "=>")  # which hold the usual separator, and would be cut there
+FEWEST_COMBINATIONS = 10
 BETWEEN_PATHS = (",", ";", "\n")
 _INDICATOR = re.compile(r"(?i)-?[01](\.0*)?|0\.\d+|true|false")
 _SCORED = re.compile(r".+[>:=(]\s*0\.\d+\)?")
@@ -59,7 +60,7 @@ def _are_several(labels: Iterable[str], mark: str) -> bool:
 
 
 def _label_separator_in(labels: Collection[str]) -> tuple[str, str] | None:
-    """A mark at which labels fall into others that also stand alone, or that many labels share."""
+    """A mark at which labels fall into others that also stand alone, or into a few that many labels share."""
     known = set(labels)
     for mark in BETWEEN_LABELS:
         holders = [label for label in known if mark in label]
@@ -70,7 +71,10 @@ def _label_separator_in(labels: Collection[str]) -> tuple[str, str] | None:
 
         parts = Counter(part.strip() for label in holders if ">" not in label for part in label.split(mark))
         are_shared = len(parts) > 2 and parts.total() >= max(2 * len(parts), len(known))
-        if are_shared and (mark == "," or _are_several(holders, mark)):
+        combined = [label for label in holders if ">" not in label and mark != "/"]  # a slash also makes paths
+        has_any_length = len({label.count(mark) for label in combined}) > 2
+        are_combinations = len(combined) >= max(FEWEST_COMBINATIONS, len(parts) * (1 if has_any_length else 2))
+        if are_shared and (mark == "," or are_combinations or _are_several(holders, mark)):
             return mark, min(holders)
     return None
 

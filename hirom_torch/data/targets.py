@@ -12,7 +12,8 @@ import scipy.sparse
 from ..errors import InputError, InputWarning, at, some
 from ..hierarchy import PATH_SEPARATOR, Hierarchy, join_path, split_path
 from ..hierarchy.lookup import fold
-from .cells import MISSING
+from ..hierarchy.spellings import whole_number
+from .cells import is_gap
 from .options import as_list
 from .rows import Rows
 from .sanity import check_data_labels, check_depth, check_not_levels, check_not_printed
@@ -22,6 +23,7 @@ ELSEWHERE = "belonging to another namespace"
 UNKNOWN = "unknown"
 FEW_SLIPS = 4  # rows in another letter case
 SLIP_SHARE = 0.2
+SURE_GAPS = ("nan", "NaN", "null", "NULL")  # as programs print them
 FEW_GAPS = 2
 FEW_GAPS_SHARE = 0.02
 
@@ -62,13 +64,17 @@ def hierarchy_of(rows: Rows) -> Hierarchy:
 
 
 def _refuse_doubtful_gaps(counts: Counter[str], rows: int) -> None:
-    """`NA` and `None` are also names. As gaps, they stand below several labels, or in few rows."""
-    doubtful = [label for label in counts if label.rpartition(PATH_SEPARATOR)[2].strip() in ("NA", "None")]
-    if len(doubtful) == 1 and counts[doubtful[0]] > max(FEW_GAPS, FEW_GAPS_SHARE * rows):
-        raise InputError(
-            f"{counts[doubtful[0]]:,} rows have {doubtful[0]!r}, which could end in a name or in a missing value; "
-            "set literal_labels to true if it is a name, and to false if it is missing"
-        )
+    """`Na` and `Nan` are also names. So are `NA` and `None`, but as gaps those stand below several labels."""
+    ends = {label: label.rpartition(PATH_SEPARATOR)[2].strip() for label in counts}
+    doubtful = {label: end for label, end in ends.items() if end.isalpha() and is_gap(end) and end not in SURE_GAPS}
+    places = Counter(doubtful.values())
+
+    for label, end in doubtful.items():
+        if counts[label] > max(FEW_GAPS, FEW_GAPS_SHARE * rows) and (places[end] == 1 or end not in ("NA", "None")):
+            raise InputError(
+                f"{counts[label]:,} rows have {label!r}, which could end in a name or in a missing value; "
+                "set literal_labels to true if it is a name, and to false if it is missing"
+            )
 
 
 def _tree_of(counts: Counter[str], is_literal: bool | None) -> Hierarchy:
@@ -77,6 +83,15 @@ def _tree_of(counts: Counter[str], is_literal: bool | None) -> Hierarchy:
         raise InputError("no row has a label")
     if is_literal:
         return Hierarchy.from_paths(sorted(map(split_path, counts)))
+
+    # Where all numbers are whole, 10.0 is how a program printed 10.
+    parts = {part: whole_number(part) for label in counts for part in split_path(label)}
+    whole = set(filter(str.isdecimal, parts))
+    if not any("." in number for number in parts.values() if number[:1].isdecimal()):
+        merged: Counter[str] = Counter()
+        for label, count in counts.items():
+            merged[join_path(parts[own] if parts[own] in whole else own for own in split_path(label))] += count
+        counts = merged
 
     folded = {label: [fold(prefix) for prefix in _prefixes(label)] for label in counts}
     spellings: dict[str, dict[str, int]] = {}
@@ -106,12 +121,19 @@ def encode_targets(rows: Rows, hierarchy: Hierarchy, strict: bool) -> Targets:
     reason_of: dict[str, str] = {}
     odd: dict[str, Counter[str]] = {reason: Counter() for reason in (MISSING_VALUES, ELSEWHERE, UNKNOWN)}
 
+    # A hierarchy of bare numbers knows the classes of a file only by theirs.
+    numbers = {name: str(number) for number, name in enumerate(rows.class_names)}
+    are_bare = bool(numbers) and not hierarchy.has_titles and all(map(str.isdecimal, hierarchy.names))
+    numbers = numbers if are_bare and not any(name in hierarchy for name in numbers) else {}
+
     columns = []
     for location, labels in _labelled(rows):
         for label in labels:
             if label not in columns_of:
                 with at(location):
-                    columns_of[label], reason = _columns_of(label, rows.hierarchy, hierarchy, strict)
+                    columns_of[label], reason = _columns_of(
+                        numbers.get(label, label), rows.hierarchy, hierarchy, strict
+                    )
                 reason_of |= {label: reason} if reason else {}
             if label in reason_of:
                 odd[reason_of[label]][label] += 1
@@ -161,18 +183,13 @@ def _columns_of(label: str, declared: Hierarchy | None, hierarchy: Hierarchy, st
 
 def _without_missing(label: str) -> str:
     """`NA` at the end of a path is a gap. Further up it is a name, such as North America's."""
-    if not _is_gap(label.rpartition(PATH_SEPARATOR)[2].strip()):
+    if not is_gap(label.rpartition(PATH_SEPARATOR)[2].strip()):
         return label
 
     parts = split_path(label)
-    while parts and _is_gap(parts[-1]):
+    while parts and is_gap(parts[-1]):
         parts.pop()
     return join_path(parts)
-
-
-def _is_gap(part: str) -> bool:
-    """`None` is how Python prints one. In other spellings it is a class, as beside mild and severe."""
-    return part.lower() in MISSING and (part == "None" or part.lower() != "none")
 
 
 def warn_of_unseen(target: scipy.sparse.csr_array, hierarchy: Hierarchy) -> None:

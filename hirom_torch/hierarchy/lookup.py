@@ -8,6 +8,7 @@ from typing import Any
 
 from .._util import limits
 from ..errors import InputError, some
+from .spellings import value_key, whole_number
 
 PATH_SEPARATOR = ">"
 
@@ -16,6 +17,7 @@ _MAY_BE_NO_SEPARATOR = re.compile(r"(^\s*|>\s+)>=?\d|://")
 _LEVEL = re.compile(r"(?:(?:^\s*|(?<=>)\s+)>(?==?\d))?(?:<\w+://[^\s<>]*>|[^>])+")
 _INVISIBLE = re.compile("[\u00ad\u061c\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
 Edges = list[tuple[str, str]]
+Tables = list[dict[str, set[int]]]
 
 
 def split_path(path: str, separator: str = PATH_SEPARATOR) -> list[str]:
@@ -40,7 +42,7 @@ def fold(text: str) -> str:
 
 
 class Lookup:
-    """Tries the exact name, other ids, display names, the end of a path, and then a path of names."""
+    """Tries the exact name, other ids, display names, the end of a path, their keys, and then a path of names."""
 
     def __init__(
         self,
@@ -74,29 +76,45 @@ class Lookup:
         name = self.aliases.get(text, text)
         if name in self.columns:
             return {self.columns[name]}
-        folded = self._folded(text)
-        found = next((table[folded] for table in self._spellings if folded in table), set())
+        found = _found_in(self._by_spelling, self._folded(text)) or _found_in(self._by_key, self._key(text))
         return {label for label in found if self.titles.get(self.names[label]) == text} or found
 
     def _folded(self, text: str) -> str:
         """A spreadsheet may write the id 11 as 11.0."""
-        return fold(text[:-2] if text.endswith(".0") and text[:-2].isdecimal() and self._has_whole_ids else text)
+        return fold(text if self._has_dotted_codes else whole_number(text))
+
+    def _key(self, text: str) -> str:
+        """A fraction keeps its spelling, since 1.10 may be another code than 1.1. So may 1.0 and 1, beside 1.1."""
+        keys = ((part, value_key(part)) for part in split_path(fold(text)))
+        return join_path(part if "." in (key + part if self._has_dotted_codes else key) else key for part, key in keys)
 
     @cached_property
-    def _has_whole_ids(self) -> bool:
-        return not any("." in name.removesuffix(".0") for name in [*self.names, *self.aliases] if name[:1].isdecimal())
+    def _has_dotted_codes(self) -> bool:
+        dotted = (label for label, name in enumerate(self.names) if name[:1].isdecimal() and "." in name)
+        return any(self.names[own].startswith(f"{self.names[up]}.") for own in dotted for up in self.parents_of(own))
 
     @cached_property
-    def _spellings(self) -> list[dict[str, set[int]]]:
+    def _by_spelling(self) -> Tables:
+        return self._tables(self._folded)
+
+    @cached_property
+    def _by_key(self) -> Tables:
+        return self._tables(self._key)
+
+    def _tables(self, key_of: Callable[[str], str]) -> Tables:
         whole: dict[str, set[int]] = {}
         ends: dict[str, set[int]] = {}
         titled = ((title, name) for name, title in self.titles.items())
         for text, name in [*zip(self.names, self.names), *self.aliases.items(), *titled]:
-            folded = self._folded(text)
-            whole.setdefault(folded, set()).add(self.columns[name])
-            if PATH_SEPARATOR in folded:
-                ends.setdefault(split_path(folded)[-1], set()).add(self.columns[name])
+            key = key_of(text)
+            whole.setdefault(key, set()).add(self.columns[name])
+            if PATH_SEPARATOR in key:
+                ends.setdefault(split_path(key)[-1], set()).add(self.columns[name])
         return [whole, ends]
+
+
+def _found_in(tables: Tables, key: str) -> set[int]:
+    return next((table[key] for table in tables if key in table), set())
 
 
 def in_order(items: Iterable[Any]) -> Iterable[Any]:

@@ -3,6 +3,7 @@
 The hashes are those of scikit-learn's HashingVectorizer (MurmurHash3 of UTF-8), with which released models were made.
 """
 
+import re
 import sys
 import unicodedata
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ RUNS = (2, 5)  # the shortest and the longest run of characters
 SIGNED_CHARACTERS = 4_000
 SIGNED_AT_ONCE = 2_000
 UNSPACED = ((0x0E00, 0x0EFF), (0x1000, 0x109F), (0x1780, 0x17FF), (0x2E80, 0xD7AF))  # Thai to Khmer; CJK
+_COMPLEMENTS = str.maketrans("ACGTRYKMBVDH", "TGCAYRMKVBHD")
 
 _UNSEEN, _SPACE, _WORD, _SYMBOL = range(4)
 _IS_UNSPACED = 4  # added to the class
@@ -51,13 +53,34 @@ def hash_ngrams(
     return buckets[: starts[-1]], starts
 
 
-def text_signatures(texts: np.ndarray, is_sequence: bool = False) -> np.ndarray:
+def hash_sequences(texts: Sequence[str], runs: Sequence[int], alphabet: str) -> tuple[np.ndarray, np.ndarray]:
+    """Like `hash_ngrams`, without an alignment's gaps. Nucleotides are the same on either strand, and in RNA."""
+    letters = [re.sub("[^A-Z]+", "", text.upper()) for text in texts]
+    if alphabet != "nucleotide":
+        return hash_ngrams(letters, runs, reads_all=True)
+
+    strands = [text.replace("U", "T") for text in letters]
+    buckets, starts = hash_ngrams(strands, runs, reads_all=True)
+    others, _ = hash_ngrams([text.translate(_COMPLEMENTS)[::-1] for text in strands], runs, reads_all=True)
+
+    # After the whole word come the runs of each length, between its two blanks. The other strand has them in reverse.
+    for text, start in zip(strands, (starts + 1).tolist()):
+        for run in range(runs[0], runs[1] + 1) if text else ():
+            end = start + max(len(text) + 3 - run, 0)
+            others[start:end] = others[start:end][::-1]
+            start = end
+    return np.minimum(buckets, others), starts
+
+
+def text_signatures(texts: np.ndarray, is_sequence: bool = False, alphabet: str = "") -> np.ndarray:
     """From their words, word pairs and runs of characters. A sequence has so few letters that it needs long runs."""
     runs = (10, 10) if is_sequence else (4, 4)
     parts = [copies.NO_SIGNATURES]
     for start in range(0, len(texts), SIGNED_AT_ONCE):
         openings = [text[:SIGNED_CHARACTERS] for text in texts[start : start + SIGNED_AT_ONCE]]
-        parts.append(copies.of_sets(*hash_ngrams(openings, runs)))
+        parts.append(
+            copies.of_sets(*(hash_sequences(openings, runs, alphabet) if alphabet else hash_ngrams(openings, runs)))
+        )
     return np.concatenate(parts)
 
 

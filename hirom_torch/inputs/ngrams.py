@@ -1,5 +1,6 @@
 """Texts as TF-IDF of word and character n-grams."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,7 +17,7 @@ from ..data.rows import JoinedTexts
 from ..errors import InputError
 from .bags import MOST_FEATURES, BagPreprocessor, Bags, as_bags, bags_of, commonest, stack_rows
 from .base import Vocabulary
-from .hashing import BUCKETS, RUNS, UNSPACED, hash_ngrams, text_signatures
+from .hashing import BUCKETS, RUNS, UNSPACED, hash_ngrams, hash_sequences, text_signatures
 from .weighting import Packed, concatenate, count_documents, tf_idf, unit_sum
 
 FEWEST_NGRAMS = 40_000  # for a network, more are kept only where there are more rows than this
@@ -29,6 +30,8 @@ CHARACTERS_FITTED = 20_000_000
 CHARACTERS_KEPT = 40_000_000  # more than this, and n-grams are counted per batch to save memory
 CHARACTERS_AT_ONCE = 500_000
 TEXTS_PER_THREAD = 16
+KMERS = {"protein": (3, 4), "nucleotide": (8, 9)}  # longer runs miss distant relatives; shorter ones are in every row
+NUCLEOTIDE_SHARE = 0.8  # of the letters; a gene has a few codes for ambiguity, and a protein has about 0.25
 
 
 @dataclass(eq=False, repr=False)
@@ -46,6 +49,7 @@ class NgramPreprocessor(BagPreprocessor):
         runs: The lengths of the shortest and the longest run of characters.
         reads_all: Whether it reads a text to its end, and single characters of scripts that have no spaces.
             Models before format 3 read 20,000 characters, and no single ones.
+        alphabet: For sequences, protein or nucleotide. Models before format 5 have none, and read them as written.
     """
 
     buckets: np.ndarray
@@ -57,6 +61,7 @@ class NgramPreprocessor(BagPreprocessor):
     runs: Sequence[int] = RUNS
     reads_all: bool = False
     of_sequences: bool = False
+    alphabet: str = ""
 
     def __post_init__(self) -> None:
         if not 2 <= self.runs[0] <= self.runs[1] <= 10:  # the kernel checks no bounds
@@ -69,12 +74,13 @@ class NgramPreprocessor(BagPreprocessor):
         label_texts: Sequence[str] = (),
         vocabulary: Vocabulary = "small",
         runs: Sequence[int] = (),
+        alphabet: str = "",
     ) -> "NgramPreprocessor":
         """The n-grams of `label_texts` count if no row has them."""
         sample = texts[:: _characters(texts) // CHARACTERS_FITTED + 1] if len(texts) else label_texts
         runs = runs or (_few_runs(sample) if vocabulary == "light" else RUNS)
-        counts = _document_counts(sample, runs)
-        in_labels = _document_counts(label_texts, runs) > 0
+        counts = _document_counts(sample, runs, alphabet)
+        in_labels = _document_counts(() if alphabet else label_texts, runs) > 0
 
         wide = vocabulary != "small"
         keeps_single = len(sample) <= FEW_TEXTS or (wide and np.count_nonzero(counts) < MOST_FEATURES)
@@ -87,6 +93,7 @@ class NgramPreprocessor(BagPreprocessor):
         idf = 1 + np.log((1 + len(sample)) / (1 + counts[buckets]))
 
         fitted = cls(buckets, idf.astype(np.float32), by_column=True, runs=runs, reads_all=True)
+        fitted.alphabet, fitted.of_sequences = alphabet, bool(alphabet)
 
         columns = _columns(sample)
         short = [number for number, column in enumerate(columns) if _characters(column) < SHORT_COLUMN * len(column)]
@@ -96,6 +103,12 @@ class NgramPreprocessor(BagPreprocessor):
         if vocabulary == "full" and len(texts):
             fitted.long_columns = [number for number in range(len(columns)) if number not in short]
         return fitted
+
+    @classmethod
+    def fit_sequences(cls, sequences: np.ndarray, vocabulary: Vocabulary) -> "NgramPreprocessor":
+        letters = re.sub(r"[*.-]", "", "".join(sequences[:: len(sequences) // 200 + 1]))
+        alphabet = "nucleotide" if sum(map(letters.count, "ACGTUN")) > NUCLEOTIDE_SHARE * len(letters) else "protein"
+        return cls.fit(sequences, (), vocabulary, KMERS[alphabet], alphabet)
 
     @property
     def width(self) -> int:
@@ -116,7 +129,7 @@ class NgramPreprocessor(BagPreprocessor):
         return self.batch(inputs)
 
     def signatures(self, inputs: np.ndarray) -> np.ndarray:
-        return text_signatures(inputs, self.of_sequences)
+        return text_signatures(inputs, self.of_sequences, self.alphabet)
 
     def matrix(self, texts: Any) -> scipy.sparse.csr_array:
         """A row of length 1 for each text."""
@@ -124,7 +137,7 @@ class NgramPreprocessor(BagPreprocessor):
 
     def extended(self, texts: np.ndarray, label_texts: Sequence[str]) -> tuple["NgramPreprocessor", np.ndarray]:
         """With the n-grams of more texts, and for each feature its number here, or -1. New n-grams count as rare."""
-        fresh = NgramPreprocessor.fit(texts, label_texts, "full", self.runs).buckets
+        fresh = NgramPreprocessor.fit(texts, label_texts, "full", self.runs, self.alphabet).buckets
         buckets = np.union1d(self.buckets, fresh)
         indices = self.buckets.searchsorted(buckets).clip(max=len(self.buckets) - 1)
         is_known = self.buckets[indices] == buckets
@@ -165,7 +178,7 @@ class NgramPreprocessor(BagPreprocessor):
         return unit_sum([whole, self._tf_idf([text[:SHORT_COLUMN] for text in texts])], [1.0, 1.0])
 
     def _tf_idf(self, texts: Sequence[str]) -> Packed:
-        hashed = hash_ngrams(texts, self.runs, self.reads_all)
+        hashed = _hashed(texts, self.runs, self.alphabet, self.reads_all)
         return tf_idf(*hashed, self._feature_of_bucket, self.idf, self._word_features)
 
     @cached_property
@@ -215,8 +228,12 @@ def _chunks(texts: Any) -> Iterator[Sequence[str]]:
     return (texts[start : start + size] for start in range(0, len(texts), size))
 
 
-def _document_counts(texts: Any, runs: Sequence[int]) -> np.ndarray:
+def _hashed(texts: Sequence[str], runs: Sequence[int], alphabet: str, reads_all: bool) -> tuple[np.ndarray, np.ndarray]:
+    return hash_sequences(texts, runs, alphabet) if alphabet else hash_ngrams(texts, runs, reads_all)
+
+
+def _document_counts(texts: Any, runs: Sequence[int], alphabet: str = "") -> np.ndarray:
     counts = np.zeros(2 * BUCKETS, np.int32)
     for chunk in _chunks(texts):
-        count_documents(*hash_ngrams(chunk, runs, reads_all=True), counts)
+        count_documents(*_hashed(chunk, runs, alphabet, reads_all=True), counts)
     return counts

@@ -20,7 +20,6 @@ from ..data.features import (
     guessed_uses,
     infer_types,
     level_digest,
-    level_key,
     level_numbers,
 )
 from ..data.frames import Chunk
@@ -28,6 +27,7 @@ from ..data.options import ReadOptions, as_list
 from ..data.provenance import Digest
 from ..data.rows import Schema
 from ..errors import InputError
+from ..hierarchy.spellings import distinct_keys
 from .base import BackboneChoice, Fitted, InputKind, Preprocessor, Variants, require_plain_backbone
 
 OWN_COLUMNS = 768
@@ -238,7 +238,8 @@ def _fit_levels(column: pd.Series, salt: str) -> list[str]:
     """The commonest first."""
     counts = distinct_levels(column.tolist())
     common = sorted(counts, key=lambda level: (-counts[level], level))
-    return [level_digest(level_key(level), salt) for level in common if counts[level] > 1 or len(counts) < 20]
+    kept = [level for level in common if counts[level] > 1 or len(counts) < 20]
+    return [level_digest(key, salt) for key in distinct_keys(kept)]
 
 
 def _as_columns(numbers: np.ndarray, levels: int) -> np.ndarray:

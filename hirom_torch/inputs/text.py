@@ -1,7 +1,6 @@
 """Texts, proteins and nucleotide sequences, which become n-grams or a transformer's tokens."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,12 +22,9 @@ ON_NGRAMS = ("ngram", "svm", "tree", "mlp", "linear")
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 EXPLAINED_WORDS = 60  # each costs one prediction
 _WORD = re.compile(r"[\u2e80-\ud7af]{1,2}|[^\W\u2e80-\ud7af]+")  # scripts without spaces go by pairs of characters
-PROTEIN_KMERS = (3, 4)  # on validation rows without a close relative, these beat longer ones
-NUCLEOTIDE_KMERS = (8, 9)  # of four letters, shorter ones are in nearly every sequence
-NUCLEOTIDE_SHARE = 0.8  # of the letters; a gene has a few codes for ambiguity, and a protein has about 0.25
 WINDOWS = 8  # of max_tokens each; the rest of a longer sequence is not read
 _SEQUENCE = re.compile(r"[A-Za-z*.-]+")
-_SURE_SEQUENCE = re.compile(r"[A-Z*]{25,}")
+_SURE_SEQUENCE = re.compile(r"([.-]*+[A-Z*]){25,}+[.-]*|([.-]*+[acgtun]){25,}+[.-]*")  # perhaps with gaps
 
 
 class TextKind(InputKind):
@@ -112,12 +108,7 @@ class SequenceKind(InputKind):
         if choice.backbone not in ON_NGRAMS:
             return load_transformer(str(choice.backbone), choice, windows=WINDOWS)
 
-        letters = re.sub(r"[*.-]", "", "".join(inputs[:: len(inputs) // 200 + 1]))
-        is_nucleotide = sum(map(letters.count, "ACGTUN")) > NUCLEOTIDE_SHARE * len(letters)
-        runs = NUCLEOTIDE_KMERS if is_nucleotide else PROTEIN_KMERS
-        return Fitted(
-            replace(NgramPreprocessor.fit(inputs, vocabulary=choice.vocabulary, runs=runs), of_sequences=True)
-        )
+        return Fitted(NgramPreprocessor.fit_sequences(inputs, choice.vocabulary))
 
     def claim_table(self, frame: pd.DataFrame, options: ReadOptions, source: object) -> Schema | None:
         if options.text_columns or options.image_column or find_column("text", frame) or find_column("image", frame):

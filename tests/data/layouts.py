@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import random
-import re
 
 import yaml
 
@@ -50,7 +49,7 @@ def nested(paths, above=()):
 
 
 def layouts(paths, rng):
-    """The texts of files that state their structure, and of files that do not."""
+    """The texts of files that state their structure, and of files that do not, with the options that say it."""
     make_id = rng.choice(IDS)
     id_of = {path: make_id(number) for number, path in enumerate(rng.sample(paths, len(paths)))} | {(): ""}
     code = {path: ".".join(f"{paths.index(path[:end]) + 100}" for end in range(1, len(path) + 1)) for path in paths}
@@ -106,17 +105,27 @@ def layouts(paths, rng):
             for own, name, parent in rows
         ),
     }
+    headers = ["Haus", "Gang", "Regal", "Fach"][:depth]
     unstated = {
-        "bare_edges.csv": table(None, edges),
-        "bare_child_first.csv": table(None, [edge[::-1] for edge in edges]),
-        "bare_parents.csv": table(None, rows),
-        "bare_levels.csv": table(None, levels),
-        "families.txt": "\n".join("\t".join(own) for own in map(family, [(), *paths]) if own[1:]),
-        "other_parents.csv": table(["Nr", "Bezeichnung", "Oberbegriff"], rows),
-        "other_edges.csv": table(["Oben", "Unten"], edges, has_extras=False),
-        "other_levels.csv": table(["Haus", "Gang", "Regal", "Fach"][:depth], levels, has_extras=False),
-        "other_paths.txt": "\n".join(" :: ".join(path) for path in paths),
-        "other_records.json": json.dumps([dict(zip(["id", "name", "under"], row)) for row in rows]),
+        "bare_edges.csv": (table(None, edges), {"format": "edges"}),
+        "bare_child_first.csv": (table(None, [edge[::-1] for edge in edges]), {"format": "child_first"}),
+        "bare_parents.csv": (table(None, rows), {"id_column": 1, "name_column": 2, "parent_column": 3}),
+        "bare_levels.csv": (table(None, levels), {"level_columns": list(range(1, depth + 1))}),
+        "families.txt": (
+            "\n".join("\t".join(own) for own in map(family, [(), *paths]) if own[1:]),
+            {"format": "children"},
+        ),
+        "other_parents.csv": (
+            table(["Nr", "Bezeichnung", "Oberbegriff"], rows),
+            {"id_column": "Nr", "name_column": "Bezeichnung", "parent_column": "Oberbegriff"},
+        ),
+        "other_edges.csv": (table(["Oben", "Unten"], edges, False), {"id_column": "Unten", "parent_column": "Oben"}),
+        "other_levels.csv": (table(headers, levels), {"level_columns": headers}),
+        "other_paths.txt": ("\n".join(" :: ".join(path) for path in paths), {"separator": "::"}),
+        "other_records.json": (
+            json.dumps([dict(zip(["id", "name", "under"], row)) for row in rows]),
+            {"parent_column": "under"},
+        ),
     }
     return stated, unstated
 
@@ -124,8 +133,3 @@ def layouts(paths, rng):
 def by_titles(h):
     short = {name: title.rpartition(" > ")[2] for name, title in zip(h.names, h.titles)}
     return {(short.get(parent), short[name]) for name in h.names for parent in h.parents(name) or [None]}
-
-
-def advice_in(refusal):
-    """The options that a message shows, as a user would copy them."""
-    return [yaml.safe_load(options) for options in re.findall(r"(\{\w+: .*?\}) gives", str(refusal))]

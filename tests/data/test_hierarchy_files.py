@@ -100,7 +100,7 @@ def test_names_that_look_alike_are_pointed_out(tmp_path):
 def test_path_names(tmp_path):
     text = '{"joy": {"joy": []}, "other": ["joy"]}'
     assert read(tmp_path, "a.json", text, path_names=True).names == ("joy", "other", "joy > joy", "other > joy")
-    with pytest.raises(hr.InputError, match="path_names: true"):
+    with pytest.raises(hr.InputError, match="path_names to true"):
         read(tmp_path, "a.json", text)
 
 
@@ -115,7 +115,7 @@ def test_obo(tmp_path):
 @pytest.mark.parametrize(
     "name, text, message",
     [
-        ("a.csv", "id,parent\n1,\n2,11\n", "line 3: no label has the id '11'"),
+        ("a.csv", "id,parent\n1,\n2,11\n", "no row of its own.*line 3 \\('11'\\)"),
         ("a.csv", "\n", "empty"),
         ("a.json", '{"a": ["b"], "a": ["c"]}', "stands twice"),
         ("a.json", '{"a"', "not valid JSON"),
@@ -136,7 +136,7 @@ def test_mistakes_are_named(tmp_path, name, text, message):
         ("a,b\na,b,c\n", "line 2: expected a parent and a child"),
         ("a\tb\tis_a\na\tc\tis_a\n", "line 1: expected a parent and a child"),
         ("Animals\n" + EDGES, "could be a title or a label"),
-        ("a,x\nb,x\nc,y\nd,y", "upside down.*format: child_first"),
+        ("a,x\nb,x\nc,y\nd,y", "upside down.*child_first"),
     ],
 )
 def test_mistakes_among_edges_are_named(tmp_path, text, message):

@@ -13,8 +13,8 @@ import hirom_torch as hr
 from hirom_torch.data.images import deep_range_of, load_image
 
 from ..samples import hirom
-from .test_advice import labels_in, written
 from .test_data_evidence import labels_of
+from .test_refusals import labels_in, written
 
 pytestmark = pytest.mark.filterwarnings("error::hirom_torch.InputWarning")
 

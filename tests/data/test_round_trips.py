@@ -1,6 +1,7 @@
 """A random hierarchy and data set, written in every format by other code than ours, read back the same."""
 
 import random
+from contextlib import suppress
 
 import pandas as pd
 import pytest
@@ -8,26 +9,22 @@ import pytest
 import hirom_torch as hr
 from hirom_torch.data.targets import encode_targets
 
-from .layouts import STEMS, advice_in, by_titles, layouts, random_tree
+from .layouts import STEMS, by_titles, layouts, random_tree
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_a_hierarchy_comes_back_at_once_or_by_following_the_advice(seed, tmp_path):
+def test_a_hierarchy_comes_back_at_once_or_once_its_columns_are_named(seed, tmp_path):
     paths = random_tree(seed)
     expected = {(path[-2] if path[1:] else None, path[-1]) for path in paths}
     stated, unstated = layouts(paths, random.Random(seed))
 
-    for name, text in (stated | unstated).items():
+    for name, (text, options) in ({name: (text, {}) for name, text in stated.items()} | unstated).items():
         (tmp_path / name).write_text(text, "utf-8")
-        try:
-            readings = [hr.read_hierarchy(tmp_path / name)]
-        except hr.InputError as refusal:
-            assert name in unstated, f"{refusal}\n{text}"
-            readings = [hr.read_hierarchy(tmp_path / name, **options) for options in advice_in(refusal)]
-
-        assert expected in map(by_titles, readings), f"{name}\n{text}"
+        assert by_titles(hr.read_hierarchy(tmp_path / name, **options)) == expected, f"{name}\n{text}"
+        with suppress(hr.InputError):
+            assert by_titles(hr.read_hierarchy(tmp_path / name)) == expected, f"{name}\n{text}"
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -1,25 +1,28 @@
-"""Hierarchy files. One that does not state its structure is refused, with options that have been tried."""
+"""Hierarchy files. One that does not state its structure is refused, and the user says what its columns hold."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
+
+import pandas as pd
 
 from ..._util.files import PathLike, extension, opening_text
 from ..._util.progress import log
 from ...errors import InputError
 from ...hierarchy import PATH_SEPARATOR, Hierarchy
 from ..arff import read_arff_hierarchy
-from .advice import with_advice
+from ..line_formats import LIBSVM_LINE
 from .checks import check_hierarchy
-from .document import FAMILIES, Advised, Document, HoldsData, Reading, Unsettled
+from .document import FAMILIES, Document, HoldsData, Reading, Unsettled
 from .headers import DIRECTED_PAIRS, pick
 from .lines import read_lines
-from .nested import read_nested
+from .nested import read_nested, records_in
 from .obo import read_obo
+from .rows import Row, header_of, rows_of_frame, unsettled_rows, with_examples
 from .skos import read_skos
-from .tables import header_of
+from .tables import from_rows
 
-__all__ = ["FORMATS", "Advised", "HoldsData", "read_hierarchy"]
+__all__ = ["FORMATS", "HoldsData", "read_hierarchy"]
 
 SYNTAXES = ("json", "yaml", "obo", "arff", "skos")
 FORMATS = ("table", "paths", "codes", "outline", "flat", *FAMILIES, *SYNTAXES)
@@ -41,6 +44,7 @@ SIGNATURES = {
 DATA_SIGNATURES = {
     "FASTA sequences": r"\A\s*>.*\n[A-Za-z*-]+\s*\n",
     "GAF annotations": r"(?m)\A!gaf-version|^([^\t\n]*\t){4}GO:\d{7}(\t[^\t\n]*){10}",
+    "LIBSVM rows": LIBSVM_LINE,
     "fastText lines": r"__label__",
     "Annif documents": r"(?m)^[^<\t\n][^\t\n]*\t<\w+:\S+>( <\w+:\S+>)+$",
 }
@@ -53,7 +57,7 @@ OTHER_SIGNATURES = {
 
 
 def read_hierarchy(
-    path: PathLike,
+    path: PathLike | pd.DataFrame,
     format: str | None = None,
     *,
     subtree: str | None = None,
@@ -69,10 +73,10 @@ def read_hierarchy(
     level_columns: Sequence[str | int] | None = None,
     parent_separator: str | None = None,
 ) -> Hierarchy:
-    """Read a hierarchy from a file, which may be gzipped.
+    """Read a hierarchy from a file, which may be gzipped, or from a DataFrame.
 
     Args:
-        path: The file.
+        path: The file; or a DataFrame, which is read like a table with a header.
         format: table, paths, codes, flat, edges, child_first, children, outline, json, yaml, obo, arff or skos,
             if the file does not show which it is. Without a header, edges, child_first and children must be named.
         subtree: Keep only this label and those below it.
@@ -96,23 +100,32 @@ def read_hierarchy(
     >>> _ = Path("shop.txt").write_text("Home\\n  Knives\\nTea")
     >>> read_hierarchy("shop.txt").edges
     (('Home', 'Knives'),)
+    >>> read_hierarchy(pd.DataFrame({"aisle": ["Home"], "shelf": ["Knives"]}), level_columns=["aisle", "shelf"]).names
+    ('Home', 'Home > Knives')
     """
     if format not in (None, *FORMATS):
         raise InputError(f"the hierarchy's format must be one of {', '.join(FORMATS)}; found {format!r}")
-    if not Path(path).is_file():
+    frame, path = (path, "the DataFrame") if isinstance(path, pd.DataFrame) else (None, path)
+    if frame is None and not Path(path).is_file():
         raise InputError(f"{path} {'is not a file' if Path(path).exists() else 'does not exist'}")
+    if frame is not None and format not in (None, "table", "paths", "codes", "flat", "edges"):
+        raise InputError(f"a DataFrame is a table, and cannot have the format {format}")
 
-    columns = (id_column, parent_column, name_column, level_columns or (), parent_separator)
+    levels = [level_columns] if isinstance(level_columns, str | int) else level_columns or ()
+    columns = (id_column, parent_column, name_column, levels, parent_separator)
     document = Document(path, encoding, sheet, format, path_names, separator, *columns)
     try:
-        syntax = format if format in SYNTAXES else _syntax_of(path, encoding, is_named=format is not None)
+        is_named = format is not None or frame is not None
+        syntax = format if format in SYNTAXES else _syntax_of(path, encoding, is_named)
         if namespace and syntax not in ("obo", "json"):
             raise InputError("it is not an OBO file, and only those have namespaces")
 
+        own_rows = None if frame is None else rows_of_frame(frame)
         try:
-            hierarchy, repeated = _read(document, syntax, namespace, language)
+            hierarchy, repeated = _read(document, syntax, namespace, language, own_rows)
         except Unsettled as error:
-            raise with_advice(error, document, syntax, lambda trial: _read(trial, syntax).hierarchy) from None
+            rows = own_rows or (records_in(document, syntax) if syntax else unsettled_rows(document))
+            raise InputError(with_examples(str(error), rows)) from None
 
         if repeated or hierarchy.obsolete:
             counts = f"{len(hierarchy):,} labels; {repeated:,} more records repeat one, and {len(hierarchy.obsolete):,}"
@@ -123,7 +136,13 @@ def read_hierarchy(
         raise error from None
 
 
-def _read(document: Document, syntax: str | None, namespace: str | None = None, language: str | None = None) -> Reading:
+def _read(
+    document: Document, syntax: str | None, namespace: str | None, language: str | None, rows: list[Row] | None
+) -> Reading:
+    if rows is not None:
+        reading = from_rows(rows, document)
+        check_hierarchy(reading.hierarchy, document, has_direction=True)
+        return reading
     if syntax == "obo":
         return Reading(read_obo(document.path, namespace, document.encoding))
     if syntax == "skos":
@@ -136,7 +155,7 @@ def _read(document: Document, syntax: str | None, namespace: str | None = None, 
     has_only_sides = pick([first for first, _ in DIRECTED_PAIRS], header) or (
         document.format in FAMILIES and not header
     )
-    check_hierarchy(reading.hierarchy, document, not (has_only_sides or (document.is_trial and document.parent_column)))
+    check_hierarchy(reading.hierarchy, document, not has_only_sides)
     return reading
 
 

@@ -15,7 +15,7 @@ FIELD_NAMES = {
     *("id", "name", "parent", "parent_id", "children", "subcategories", "edges", "links", "nodes"),
     *("description", "definition", "synonyms", "slug", "url", "count"),
 }
-FEWEST_ODD = 4  # a small example may look upside down, or have no siblings
+FEWEST_ODD = 4  # a small example may look upside down
 CONVERT = "convert it to a table with the columns parent and child"
 _MARKUP = re.compile(r"""[\[{]\s*["'\[{]|</|<[a-z]+ \w+=|.*(\w:\w+ .* [;.]$|\t.*\t|\x00)|([-=_*~#])\2{3,}$""")
 
@@ -25,14 +25,8 @@ def check_hierarchy(hierarchy: Hierarchy, document: Document, has_direction: boo
     child_counts = np.diff(hierarchy.structure.child_start)
     parent_counts = np.diff(hierarchy.structure.parent_start)
     if not has_direction:
-        _check_direction(hierarchy, child_counts, parent_counts, 2 if document.is_trial else FEWEST_ODD)
-    if document.is_trial and (
-        not has_direction or len(document.level_columns) > 1 or document.format in ("json", "yaml")
-    ):
-        _check_siblings(hierarchy, child_counts, parent_counts)
-    if document.is_trial and 2 * len(set(hierarchy.titles)) < len(hierarchy):
-        raise InputError("most labels would share their names")
-    if document.is_trial or not document.format:
+        _check_direction(hierarchy, child_counts, parent_counts)
+    if not document.format:
         _check_names(hierarchy, child_counts, parent_counts)
     if not document.format or (document.format in FAMILIES and not has_direction):
         _check_alike(hierarchy, child_counts, parent_counts)
@@ -40,22 +34,15 @@ def check_hierarchy(hierarchy: Hierarchy, document: Document, has_direction: boo
         _check_paths(hierarchy, parent_counts)
 
 
-def _check_direction(hierarchy: Hierarchy, child_counts: np.ndarray, parent_counts: np.ndarray, fewest: int) -> None:
+def _check_direction(hierarchy: Hierarchy, child_counts: np.ndarray, parent_counts: np.ndarray) -> None:
     tops = int((parent_counts == 0).sum())
     has_only_children = child_counts.max() == 1 < parent_counts.max()
-    if tops >= fewest and (has_only_children or tops >= max(FEWEST_ODD, 2 * (child_counts == 0).sum())):
+    if tops >= FEWEST_ODD and (has_only_children or tops >= 2 * (child_counts == 0).sum()):
         parent, child = hierarchy.edges[0]
-        problem = f"it seems upside down: {parent!r} would be above {child!r}, and {tops:,} labels at the top"
-        raise Unsettled(problem, f"if that is right, {CONVERT}")
-
-
-def _check_siblings(hierarchy: Hierarchy, child_counts: np.ndarray, parent_counts: np.ndarray) -> None:
-    """Where an id, a count or a description was taken for a label, no leaf has a sibling, or one is below most."""
-    is_leaf = child_counts == 0
-    above_leaves = hierarchy.structure.parents[np.repeat(is_leaf, parent_counts)]
-    are_alone = len(above_leaves) >= max(FEWEST_ODD, is_leaf.sum() / 2) and child_counts[above_leaves].max() == 1
-    if are_alone or parent_counts.max() >= max(FEWEST_ODD, (~is_leaf).sum() / 2):
-        raise InputError("ids, counts or descriptions seem to stand among the labels")
+        raise InputError(
+            f"it seems upside down: {parent!r} would be above {child!r}, and {tops:,} labels at the top. "
+            f"The format edges has the parent first, and child_first the child; if this is right, {CONVERT}"
+        )
 
 
 def _check_names(hierarchy: Hierarchy, child_counts: np.ndarray, parent_counts: np.ndarray) -> None:
@@ -90,8 +77,10 @@ def _check_paths(hierarchy: Hierarchy, parent_counts: np.ndarray) -> None:
         names = hierarchy.names
     found = path_separator_in(names, is_wary=hierarchy.has_titles) if hierarchy.depth == 1 else None
     if found:
-        raise Unsettled(f"labels such as {found[1]!r} seem to be paths", separator=found[0])
+        raise InputError(
+            f"labels such as {found[1]!r} seem to be paths; set separator to {found[0]!r}, or format to flat"
+        )
 
     tops = {hierarchy.titles[label] for label in np.flatnonzero(parent_counts == 0)}
     if cut_off := sorted(top for top in tops if len(parts := split_path(top)) > 1 and parts[0] in tops):
-        raise Unsettled(f"{cut_off[0]!r} would be one name at the top", "give each label's whole path in a column path")
+        raise Unsettled(f"{cut_off[0]!r} would be one name at the top; give each label's whole path in a column path")

@@ -5,16 +5,15 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 
-from ...errors import some
-from .document import Unsettled
+from ...errors import InputError, some
 
 MOSTLY = 0.8
-NEARLY_ALL = 0.95
+BY_CHANCE = 0.1  # so many of a list's longer ids may start with another
 _CODE = re.compile(r"\S*\d\S*|[a-z]+://\S+")
 _RANGE = re.compile(r"([A-Z]?)(\d{2,3})-\1(\d{2,3})")
 _PART = re.compile(r"(.*\D)([1-9]\d{1,8})")
 _LAST_PART = re.compile(r"(.*\d)[-._/][1-9]\d*")
-_FILLING = re.compile(r"(\.-)+$|\.+$")  # as in 1.2.-.-
+_FILLING = re.compile(r"((\.-)+|\.+)?[*†+!]?$")  # as in 1.2.-.-, and ICD's marks, as in D63.-*
 _PLACEHOLDERS = re.compile(r"(?<=\d)-?[Xx]{2,}$|(?<=\d[A-Z])x{2,}$")  # as in 05-XX and 05Axx
 
 
@@ -26,13 +25,41 @@ def are_codes(cells: Sequence[str]) -> bool:
 
 
 def parents_by_prefix(codes: Sequence[str], is_asked_for: bool = False) -> dict[str, str]:
-    """Each code's longest prefix that is a code too. Empty for ids that do not nest, and a refusal where in doubt."""
-    stems = {code: _FILLING.sub("", code[:200]) for code in codes}
-    without_placeholders = {code: _PLACEHOLDERS.sub("", stem) for code, stem in stems.items()}
-    are_placeholders = len(set(without_placeholders.values())) == len(set(stems.values()))  # in ATC, A10XX is a code
+    """Each code's parent. Empty for ids that do not nest, and a refusal for codes that nest only in part."""
+    stems, known = _stems(codes)
+    parents = prefix_parents(codes)
+    if not is_asked_for and _are_serial_numbers(list(stems), parents):
+        return {}
 
-    stems = without_placeholders if are_placeholders else stems
-    known = _numbers_in_ranges(codes) | {stem: code for code, stem in stems.items()}
+    measure = (lambda stem: len(re.findall(r"\d+|\D", stem))) if _counts_in_parts(known) else len
+    lengths = {code: measure(stems[code]) for code in stems if _CODE.fullmatch(code) and not _RANGE.fullmatch(code)}
+    shortest = min(lengths.values(), default=0)
+    longer = {code for code, length in lengths.items() if length > shortest}
+    if not parents or (not is_asked_for and len(parents) <= min(len(longer) / 2, max(1, BY_CHANCE * len(longer)))):
+        _refuse_padded(list(stems))
+        return {}
+
+    # A longer code that has children may be a top, and a word may be a section, if the user says that these are codes.
+    is_parent = set(parents.values())
+    tops = [code for code in stems if code not in parents]
+    lone = [
+        code
+        for code in tops
+        if code not in is_parent and (code in longer or not (is_asked_for or _CODE.fullmatch(code)))
+    ]
+    misfits = _of_other_widths(list(stems)) or lone or [code for code in tops if code in longer and not is_asked_for]
+    if misfits:
+        child, parent = next(iter(parents.items()))
+        raise InputError(
+            f"the codes nest only in part: {child!r} starts with {parent!r}, but {some(misfits, most=3)} would have no "
+            "place. Correct those, or add a column parent. If the codes mean nothing, set format to flat"
+        )
+    return parents
+
+
+def prefix_parents(codes: Sequence[str]) -> dict[str, str]:
+    """Each code's longest prefix that is a code too."""
+    stems, known = _stems(codes)
     counts_in_parts = _counts_in_parts(known)
 
     parents = {}
@@ -42,30 +69,27 @@ def parents_by_prefix(codes: Sequence[str], is_asked_for: bool = False) -> dict[
         )
         if parent := next((known[stem[:end]] for end in ends if known.get(stem[:end], code) != code), None):
             parents[code] = parent
+    return parents
 
-    return parents if is_asked_for or _do_nest(stems, parents, counts_in_parts) else {}
+
+def _stems(codes: Sequence[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """Each code without what only fills it up, and the code that each stem stands for."""
+    stems = {code: _FILLING.sub("", code[:200]) for code in codes}
+    stems |= {code: _PLACEHOLDERS.sub("", code) for code in _with_placeholders(codes)}
+    return stems, _numbers_in_ranges(codes) | {stem: code for code, stem in stems.items()}
 
 
-def _do_nest(stems: dict[str, str], parents: dict[str, str], counts_in_parts: bool) -> bool:
-    """Nearly every longer code has a parent, and not by the chance that serial numbers have."""
-    plain = [stem for code, stem in stems.items() if _CODE.fullmatch(code) and not _RANGE.fullmatch(code)]
-    lengths = [len(re.findall(r"\d+|\D", stem) if counts_in_parts else stem) for stem in plain]
-    longer = len(lengths) - lengths.count(min(lengths, default=0))
-    if _are_serial_numbers(list(stems), parents):
-        return False
+def _with_placeholders(codes: Sequence[str]) -> list[str]:
+    """In ATC, A10XX is a code of its own, below A10X and A10."""
+    found = list(filter(_PLACEHOLDERS.search, codes))
+    return found if 2 * len({_PLACEHOLDERS.sub("", code) for code in found}.intersection(codes)) < len(found) else []
 
-    if len(parents) <= longer / 2 or not parents:
-        _refuse_padded(list(stems))
-        return False
 
-    is_parent = set(parents.values())
-    lone = [code for code in stems if not _CODE.fullmatch(code) and code not in is_parent and code not in parents]
-    if lone or len(parents) < NEARLY_ALL * longer:
-        tops = lone or sorted(stems.keys() - parents.keys(), key=lambda code: (-len(code), code))
-        raise Unsettled(
-            f"most codes start with another, but {some(tops, most=3)} would stand alone", "add a column parent"
-        )
-    return True
+def _of_other_widths(codes: Sequence[str]) -> list[str]:
+    """Placeholders give all codes one width, so another shows damage: a spreadsheet turns 12E05 into 1200000."""
+    widths = set(map(len, _with_placeholders(codes)))
+    others = [code for code in codes if len(code) not in widths]
+    return others if len(widths) == 1 and 2 * len(others) < len(codes) else []
 
 
 def _are_serial_numbers(codes: Sequence[str], parents: dict[str, str]) -> bool:
@@ -116,7 +140,7 @@ def _refuse_padded(codes: Sequence[str]) -> None:
     is_padded = len(set(map(len, codes))) == 1 and all(code[:1].isdecimal() for code in codes)
 
     if is_padded and any("00" in code[1:] for code in codes) and sum(has_stem_above) >= len(codes) / 2:
-        raise Unsettled(
+        raise InputError(
             f"the codes ({some(codes, most=3)}) seem to show their levels by trailing zeros; "
-            "for those levels, add a column parent or cut off the zeros"
+            "for those levels, add a column parent or cut off the zeros. For a plain list, set format to flat"
         )

@@ -39,21 +39,12 @@ class HoldsData(InputError):
 
 
 class Unsettled(InputError):
-    """An option may mend it. `remedy` is for when none does, and `separator` is one that the labels seem to hold."""
-
-    def __init__(self, message: str, remedy: str = "", separator: str | None = None) -> None:
-        super().__init__(message)
-        self.remedy = remedy
-        self.separator = separator
-
-
-class Advised(InputError):
-    """Its message names options with which the file was read."""
+    """The user may mend it by saying what the columns hold, so `read_hierarchy` shows those."""
 
 
 @dataclass(frozen=True)
 class Document:
-    """The fields are the arguments of `read_hierarchy`. `is_trial` holds a reading to every check."""
+    """The fields are the arguments of `read_hierarchy`."""
 
     path: PathLike
     encoding: str = "utf-8-sig"
@@ -66,7 +57,6 @@ class Document:
     name_column: str | int | None = None
     level_columns: Sequence[str | int] = ()
     parent_separator: str | None = None
-    is_trial: bool = False
 
     @property
     def named_columns(self) -> list[str | int]:

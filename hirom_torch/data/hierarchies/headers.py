@@ -31,7 +31,8 @@ RETIRED_KEYS = ("obsolete", "is obsolete", "deprecated", "is deprecated", "retir
 LIVE_KEYS = ("active", "is active")
 STATUS_KEYS = ("status", "state", "term status", "concept status")
 SUCCESSOR_KEYS = ("replaced by", "use instead", "superseded by")
-STATE_KEYS = RETIRED_KEYS + LIVE_KEYS + STATUS_KEYS + SUCCESSOR_KEYS
+ACCEPTED_KEYS = ("accepted name usage id", "accepted taxon id", "accepted id", "synonym of")
+STATE_KEYS = RETIRED_KEYS + LIVE_KEYS + STATUS_KEYS + SUCCESSOR_KEYS + ACCEPTED_KEYS
 INPUT_KEYS = ("text", "image", "sequence")
 TAG_KEYS = ("categories", "tags", "product category", "product type")
 
@@ -121,6 +122,7 @@ def subject_of(field: str) -> str:
 def key_field(fields: Sequence[str], parent: str | None) -> str | None:
     """The column that identifies a label. Without parents, codes come before other ids, since they may nest."""
     others = [field for field in fields if field != parent and not PARENT_WORDS.intersection(words(field))]
+    others = [field for field in others if not pick(ACCEPTED_KEYS, [field])]
     ids = [field for field in others if is_id_field(field)]
     like_parent = [field for field in others if set(words(field)) == set(words(parent or "")) - PARENT_WORDS]
     endings = ("id", "code", "notation") if parent else ("code", "notation", "id")

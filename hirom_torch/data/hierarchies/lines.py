@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from ..._util import limits
 from ...errors import InputError
 from ...hierarchy import Hierarchy, join_path, split_path
-from .codes import are_codes, parents_by_prefix
+from .codes import are_codes, parents_by_prefix, prefix_parents
 from .document import COMMENT, FAMILIES, Document, Line, Reading, Unsettled
 from .records import Entry, Nested, from_entries, from_nesting, from_paths
-from .tables import GIVE_HEADER, from_rows, header_of, rows_below
+from .rows import header_of, numbered_rows, rows_below
+from .tables import from_rows
 
 _CODE = r"\d+(?:\. ?(?:\d+|-))+|[^\s,;|]*\d[^\s,;|]*|[A-Z]{1,3}\.?|[a-z]+://[^\s,;|]+"
 _CODE_FIRST = re.compile(rf'({_CODE})(?:\s+[-:–]\s+|\s*[\t,;|]\s*|\s+)"?(.+?)"?')
@@ -18,6 +19,10 @@ _CODE_LAST = re.compile(rf'"?(.+?)"?\s*[\t,;|]\s*({_CODE})')
 _BETWEEN_CELLS = [re.compile(mark) for mark in (r",(?! )|, \d+$", ";", r"\|", "\t", "->")]
 _BULLET = re.compile(r"([-*+•–—]+|\d{1,3}[.)])\s+")
 _INDENT = re.compile(rf"(#+ )|[\s,;│├└─|`]*({_BULLET.pattern})?")
+LINE_FORMATS = (
+    ". If a line is a parent and a child, set format to edges; a child and a parent, to child_first; "
+    "a parent and all its children, to children; one label, to flat"
+)
 
 Texts = Sequence[tuple[int, str]]
 
@@ -29,15 +34,13 @@ def read_lines(document: Document) -> Reading:
 
     columns = document.named_columns
     if columns and all(isinstance(column, int) for column in columns):
-        return from_rows(rows_below(None, document), document)
+        return from_rows(numbered_rows(document), document)
 
     header = header_of(document) if document.head else None
     if header and (columns or sum(map(bool, header[1])) > 1):
         return from_rows(rows_below(header, document), document)
     if columns or document.format == "table":
-        raise Unsettled(
-            f"no header has the columns {columns}" if columns else "it has no header that is known", GIVE_HEADER
-        )
+        raise Unsettled(f"no header has the columns {columns}" if columns else "it has no header that is known")
 
     start = header[0] if header else 0
     if document.format in FAMILIES:
@@ -45,7 +48,7 @@ def read_lines(document: Document) -> Reading:
 
     texts = [text for text in document.texts if text[0] > start]
     if broken := next((number for number, text in texts if "\n" in text), None):
-        raise Unsettled(f"line {broken}: a quotation mark joins it with the next lines", "close it, or double it")
+        raise InputError(f"line {broken}: a quotation mark joins it with the next lines; close it, or double it")
 
     reading = _paths(texts, document) or _codes(texts, document) or _outline(document, start) or _flat(texts, document)
     _refuse_title(texts, reading.hierarchy, document)
@@ -72,9 +75,7 @@ def _paths(texts: Texts, document: Document) -> Reading | None:
     nested = [path for path in paths if separator in path]
     marks = [mark for mark in _BETWEEN_CELLS if len(nested) > 1 and not mark.search(separator) and not document.format]
     if any("\t" in path.strip() for path in paths) or any(all(map(mark.search, nested)) for mark in marks):
-        raise Unsettled(
-            f"lines such as {paths[-1][:80]!r} have several columns, and no header that is known", GIVE_HEADER
-        )
+        raise Unsettled(f"lines such as {paths[-1][:80]!r} have several columns, and no header that is known")
 
     split = [split_path(path, separator) for path in paths]
     return from_paths(split, {code: join_path(parts) for (code, _), parts in zip(pairs, split)} if has_ids else None)
@@ -115,8 +116,8 @@ def _codes(texts: Texts, document: Document) -> Reading | None:
             return None  # a table without a header
 
         seconds = [name.partition(" ")[0] for name in names]
-        if not (parents or document.format) and are_codes(seconds) and parents_by_prefix(seconds):
-            raise Unsettled(f"codes such as {seconds[-1]!r} nest, and stand after others", "put them first")
+        if not (parents or document.format) and are_codes(seconds) and 2 * len(prefix_parents(seconds)) > len(seconds):
+            raise Unsettled(f"codes such as {seconds[-1]!r} nest, and stand after others; put them first")
 
         named = zip(texts, codes, (name.partition("\t")[0] for name in names))
         entries = [Entry(f"line {number}", code, name, [parents.get(code, "")]) for (number, _), code, name in named]
@@ -129,10 +130,12 @@ def _codes(texts: Texts, document: Document) -> Reading | None:
 
 def _refuse_uncoded(line: tuple[int, str], codes: Sequence[str], document: Document) -> None:
     """Where some lines make a tree of codes, any other reading would be wrong."""
-    nested = parents_by_prefix(codes, is_asked_for=True)
+    nested = prefix_parents(codes)
     if len(nested) >= max(2, len(codes) / 2) and 10 * len(codes) > len(document.texts) and document.format != "flat":
-        problem = f"line {line[0]}: {line[1][:40]!r} has no code, as other lines do"
-        raise Unsettled(problem, "delete such lines, or start them with '# '")
+        raise InputError(
+            f"line {line[0]}: {line[1][:40]!r} has no code, as other lines do; "
+            "delete such lines, or start them with '# '. If the labels have no hierarchy, set format to flat"
+        )
 
 
 def _outline(document: Document, start: int) -> Reading | None:
@@ -146,9 +149,7 @@ def _outline(document: Document, start: int) -> Reading | None:
 
     marks = {"\t", *(mark for line in lines if (mark := line[0]) in ",;|")}
     if crowded := next((name for _, name in items if name[0] != '"' and marks.intersection(name)), None):
-        raise Unsettled(
-            f"lines such as {crowded[:80]!r} have several columns, and no header that is known", GIVE_HEADER
-        )
+        raise Unsettled(f"lines such as {crowded[:80]!r} have several columns, and no header that is known")
 
     found = []
     above: list[tuple[int, str]] = []
@@ -183,7 +184,8 @@ def _flat(texts: Texts, document: Document) -> Reading:
     names = [text for _, text in texts]
     has_cells = any(2 * sum(map(bool, map(mark.search, names))) > len(names) for mark in _BETWEEN_CELLS)
     if any("\t" in name for name in names) or (document.format != "flat" and (has_cells or _may_be_edges(names))):
-        raise Unsettled("no header says what its columns hold", GIVE_HEADER)
+        is_table = len(widths := {len(cells) for _, cells in document.head}) == 1 and min(widths) > 2
+        raise Unsettled(f"no header says what its columns hold{'' if is_table else LINE_FORMATS}")
     return Reading(Hierarchy(names), len(names) - len(set(names)))
 
 
@@ -223,7 +225,7 @@ def _families(lines: Sequence[Line], format: str) -> Reading:
     edges: list[tuple[str | None, str]] = []
     for number, cells in lines:
         if format != "children" and len(cells) > 2:
-            raise Unsettled(f"line {number}: expected a parent and a child; found {len(cells)} cells", GIVE_HEADER)
+            raise Unsettled(f"line {number}: expected a parent and a child; found {len(cells)} cells")
 
         parent, *children = cells[::-1] if format == "child_first" else cells
         own = [(parent if parent not in ("", child) else None, child) for child in children if child]

@@ -18,7 +18,8 @@ from .document import Document, HoldsData, Reading, Unsettled
 from .headers import CHILD_KEYS, ID_KEYS, NAME_KEYS, parent_field, pick, words
 from .obo import from_terms, obograph_terms
 from .records import Nested, from_nesting, from_paths, is_retired, meaning_of, successors_of
-from .tables import Row, from_rows, text_in
+from .rows import Row, text_in
+from .tables import from_rows
 
 NOTHING = (None, "", "~", "null", "Null", "NULL")
 WRAPPER_KEYS = (
@@ -230,8 +231,10 @@ def _from_nested(content: Any, document: Document) -> Reading:
         walk.labels = [label for label in walk.labels if label not in dropped]
     elif (numbers or 2 * len(walk.values) > leaves) and document.format not in ("json", "yaml"):
         *_, key, value = (numbers or walk.values)[0].path
-        problem = f"{value[:60]!r} could be a label below {key[:60]!r}, or its parent, its id or a text about it"
-        raise Unsettled(problem, f"if it is a label below, put it in a list, as [{value[:60]}]")
+        raise InputError(
+            f"{value[:60]!r} could be a label below {key[:60]!r}, or its parent, its id or a text about it. "
+            "If it is a label below, set format to json or yaml; if it is the parent, to child_first"
+        )
 
     hierarchy, repeated = from_nesting(walk.labels, document.path_names)
     hierarchy.obsolete = walk.retired
@@ -258,7 +261,7 @@ class _Walk:
         elif isinstance(node, list):
             objects = [item for item in node if isinstance(item, dict)]
             if _are_records(objects, self.document) and not all(_identity(own, self.document)[0] for own in objects):
-                raise Unsettled("no field says which of its records is which label", "give each a field id or name")
+                raise Unsettled("no field says which of its records is which label")
             for item in node:
                 self.visit(
                     item, above, uses_usual_name or any(pick(CHILD_KEYS, own) for own in objects[:50]), is_below_key
@@ -277,7 +280,10 @@ class _Walk:
         self, record: dict[str, Any], above: tuple[str, ...], uses_usual_name: bool, is_below_key: bool
     ) -> None:
         if is_below_key and self.document.format not in ("json", "yaml"):
-            raise Unsettled(f"{above[-1][:60]!r} holds records, and could be a label or only a wrapper")
+            raise Unsettled(
+                f"{above[-1][:60]!r} holds records, and could be only a wrapper; "
+                "if it is a label, set format to json or yaml"
+            )
 
         name, title = _identity(record, self.document)
         path = above

@@ -15,6 +15,8 @@ ESCAPES = {"n": "\n", "t": "\t", "W": " "}
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*+)"')
 _BEFORE_COMMENT = re.compile(r"(?:[^!\\]|\\.)*+")
 _QUALIFIERS = re.compile(r"\s\{[\w:-]+\s*=.*")
+# Such a line holds only in some context, such as one species; or says what a term may be part of, or is no part of.
+_NO_EDGE = re.compile(r'gci_relation|[{,]\s*(all_only\s*=\s*"?true|(maxC|c)ardinality\s*=\s*"?0\b)')
 
 Stanza = dict[str, list[str]]
 
@@ -149,8 +151,7 @@ def _stanzas(path: PathLike, encoding: str) -> Iterator[tuple[str, Stanza]]:
 
 def _term_of_stanza(name: str, stanza: Stanza, default_namespace: str | None, part_of: set[str]) -> Term:
     def values(tag: str) -> list[str]:
-        # A line with a gci_relation holds only in some context, such as one species.
-        return [_plain(value) for value in stanza.get(tag, []) if "gci_relation" not in value]
+        return [_plain(value) for value in stanza.get(tag, []) if not _NO_EDGE.search(value)]
 
     relations = [value.split() for value in values("relationship")]
     return Term(

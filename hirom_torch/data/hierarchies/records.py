@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...errors import InputError, some, suggest
+from ...errors import InputError, some
 from ...hierarchy import Hierarchy, join_path
+from ...hierarchy.spellings import distinct_keys, value_key, whole_number
 from ..cells import MISSING
 from ..sanity import check_depth
 from .document import Reading, Unsettled
@@ -22,6 +23,8 @@ from .headers import (
 OWL_ROOTS = {"owl:thing", "owl#thing", "http://www.w3.org/2002/07/owl#thing"}
 NO_PARENT = MISSING | OWL_ROOTS | {"0", "-1", "~"}
 RETIRED = {"obsolete", "deprecated", "retired", "withdrawn", "deleted", "inactive"}
+MOST_NAMED = 10
+PATH_NAMES = "if they are several labels, set path_names to true"
 
 
 class Meaning(NamedTuple):
@@ -89,30 +92,33 @@ def with_meanings(hierarchy: Hierarchy, meanings: Iterable[tuple[str, Meaning]])
     )
 
 
-def from_entries(entries: Sequence[Entry], all_declared: bool) -> Reading:
+def from_entries(entries: Sequence[Entry], all_declared: bool, is_edge_list: bool = False) -> Reading:
     """A reference names an entry by any of its ids, or by its name. With `all_declared`, any other is a slip."""
     titles = _titles(entries)
     names = {entry.name for entry in entries}
     nobody = NO_PARENT if all_declared or titles else MISSING | OWL_ROOTS
+    numbers = sorted(filter(str.isdecimal, names))
+    by_number = dict(zip(distinct_keys(numbers), numbers))
 
     owners: dict[str, set[str]] = {}
     for entry in entries:
         for spelling in filter(None, (entry.title, *entry.other_ids)):
             owners.setdefault(spelling, set()).add(entry.name)
 
-    def resolve(other: str, entry: Entry) -> str | None:
-        whole_number = re.sub(r"^(-?\d+)\.0$", r"\1", other)  # as pandas saves a column of ids that has gaps
-        if other in names or whole_number in names:
-            return other if other in names else whole_number
-        if whole_number.casefold() in nobody:
-            return None
+    lacking: list[tuple[str, str]] = []
 
-        found = owners.get(other, set()) - {entry.name} or owners.get(other, set())
+    def resolve(other: str, entry: Entry) -> str | None:
+        bare = other if other in names else whole_number(other)  # pandas saves a column of ids with gaps as floats
+        if bare in names or bare.casefold() in nobody:
+            return bare if bare in names else None
+
+        found = owners.get(bare, set()) - {entry.name} or owners.get(bare, set())
         if len(found) > 1:
             raise InputError(f"{entry.location}: {other!r} could be any of {some(sorted(found))}; give its id")
-        if all_declared and not found and other.casefold() != "root":
-            raise Unsettled(f"{entry.location}: no label has the id {other[:80]!r}{suggest(other, names)}")
-        return next(iter(found), other)
+        known = next(iter(found), None) or by_number.get(value_key(other))
+        if not known and other.casefold() != "root":
+            lacking.append((entry.location, other))
+        return known or (bare if numbers else other)
 
     edges: list[tuple[str | None, str]] = []
     for entry in entries:
@@ -122,6 +128,15 @@ def from_entries(entries: Sequence[Entry], all_declared: bool) -> Reading:
         parents = [parent for other in entry.parents if (parent := resolve(other, entry)) not in (None, entry.name)]
         edges += [(parent, entry.name) for parent in parents] or [(None, entry.name)]
         edges += [(entry.name, child) for other in entry.children if (child := resolve(other, entry))]
+
+    # A table that gives most parents a row, and its tops too, means to give them all one.
+    with_rows = {parent for parent, _ in edges} & names
+    has_tops = any(parent is None and child in with_rows for parent, child in edges)
+    are_few = has_tops and len({other for _, other in lacking}) < len(with_rows)
+    if lacking and (all_declared or (are_few and not is_edge_list)):
+        listed = ", ".join(f"{location} ({other[:80]!r})" for location, other in lacking[:MOST_NAMED])
+        more = f" and {len(lacking) - MOST_NAMED:,} more" * (len(lacking) > MOST_NAMED)
+        raise Unsettled(f"a label that has no row of its own is named in {listed}{more}; correct it, or add its row")
 
     meanings = ((entry.name, entry.meaning) for entry in entries)
     return Reading(with_meanings(Hierarchy.from_edges(edges, titles), meanings), len(entries) - len(names))
@@ -145,14 +160,16 @@ def from_nesting(found: Sequence[Nested], path_names: bool) -> Reading:
     children: dict[tuple[str, ...], set[str]] = {}
     for path, _, _ in found:
         if path[-1] in path[:-1]:
-            raise Unsettled(f"{join_path(path[path.index(path[-1]) :])[:200]} would be a cycle")
+            raise Unsettled(f"{join_path(path[path.index(path[-1]) :])[:200]} would be a cycle; {PATH_NAMES}")
         children.setdefault(path[:-1], set()).add(path[-1])
 
     first: dict[tuple[str, ...], tuple[str, ...]] = {}
     for path, below in children.items():
         other = first.setdefault(path[-1:], path)
         if children[other] != below:
-            raise Unsettled(f"{join_path(other)!r} and {join_path(path)!r} would be one label, but have other children")
+            raise InputError(
+                f"{join_path(other)!r} and {join_path(path)!r} would be one label, with other children; {PATH_NAMES}"
+            )
 
     entries = [Entry(join_path(path), path[-1], title, meaning=meaning) for path, title, meaning in found]
     hierarchy = Hierarchy.from_edges(

@@ -1,75 +1,65 @@
 """Hierarchies in the rows of a table, and in records with named fields. Headers and options give the columns their
 roles. Values can only refuse a reading."""
 
-import itertools
-import re
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from ...errors import InputError, some
 from ...hierarchy import join_path, split_path
-from ..cells import MISSING, bare_uri, find_column, require_column
-from ..grids import find_header, matches_of
+from ...hierarchy.spellings import whole_number
+from ..cells import bare_uri, find_column, is_gap, require_column
 from . import headers
-from .codes import are_codes, parents_by_prefix
-from .document import FAMILIES, Document, HoldsData, Line, Reading, Unsettled
+from .codes import are_codes, parents_by_prefix, prefix_parents
+from .document import Document, HoldsData, Reading, Unsettled
 from .headers import Level, is_id_field, level_fields, parent_field, pick, subject_of, words
-from .records import Entry, from_entries, from_paths, is_retired, meaning_of, successors_of, with_meanings
+from .records import Entry, Meaning, from_entries, from_paths, is_retired, meaning_of, successors_of, with_meanings
+from .rows import Row, column_of, fields_of, text_in
 
-MOST_TITLES = 3  # lines above a header that are as wide as it
 FEWEST_FIELDS_OF_ITEMS = 8
+REPEATED_SHARE = 0.1  # publishers list a few paths twice; where more repeat, the rows are items or a level is lost
 NESTED_SHARE = 0.25  # a column of paths has the separator in so many cells; one of names has it only by chance
-RENAME = "call it parent if it holds parents, or children if it holds those"
-GIVE_HEADER = "give it a header such as id,name,parent or Level 1,Level 2"
-
-Row = tuple[str, dict[str, Any]]
-"""Where a record stands, and its fields."""
+PLAIN_LIST = "if the labels have no hierarchy, set format to flat"
 
 
-def header_of(document: Document) -> Line | None:
-    """The line that says what the columns hold. Only titles may stand above it."""
-    head = document.head
-    index = find_header([cells for _, cells in head], document.is_expected)
-    number, cells = head[index]
-    fields = tuple(filter(None, cells))
-    if document.named_columns:
-        return head[index] if all(find_column(str(name), fields) for name in document.named_columns) else None
+def from_rows(rows: Sequence[Row], document: Document) -> Reading:
+    """A row that names another as the accepted one, as in Darwin Core, is a synonym of that label."""
+    fields = fields_of(rows)
+    if not (accepted := pick(headers.ACCEPTED_KEYS, fields)):
+        return _from_labels(rows, document)
 
-    stands_out = matches_of(fields, document.is_expected) == len(fields) > 1 or number > head[index - 1][0] + 1
-    stands_out = stands_out or pick(headers.PATH_KEYS, fields) is not None
-    are_titles = all(sum(map(bool, above)) < len(fields) for _, above in head[:index])
-    if not (are_titles or (stands_out and index <= MOST_TITLES)) or any(document.separator in cell for cell in fields):
-        return None
+    parent = parent_field(fields)
+    keys = [field for field in fields if is_id_field(field) and field not in (accepted, parent)]
+    title = document.name_column or headers.name_field([field for field in fields if field != accepted], "id")
+    spellings = zip(*(column_of(rows, field) for field in [*keys, find_column(str(title), fields)]))
 
-    if len(fields) == 1:
-        return head[index] if pick(headers.ABOVE_PATHS + headers.ID_KEYS, fields) else None
-    if document.format in FAMILIES or parent_field(fields):
-        return head[index] if parent_field(fields) else None
+    labels, synonyms = [], []
+    names_of: dict[str, tuple[str, ...]] = {}
+    for row, names, other in zip(rows, spellings, column_of(rows, accepted)):
+        if is_gap(other) or other in names:
+            labels.append(row)
+            names_of |= dict.fromkeys(names, names)
+        else:
+            synonyms.append((row[0], names, other))
 
-    has_role = headers.key_field(fields, None) or level_fields(fields) or pick(headers.ABOVE_PATHS, fields)
-    return head[index] if has_role and (len(fields) < 4 or document.format or _is_even(head[index:])) else None
+    moved = {name: other for _, names, other in synonyms for name in names if name and name not in names_of}
+    for _, record in labels:
+        record |= {parent: moved[old]} if parent and (old := text_in(record, parent)) in moved else {}
+    hierarchy, repeated = _from_labels(labels, document)
 
+    meanings = list(zip(hierarchy.names, map(Meaning, hierarchy.synonyms, hierarchy.descriptions)))
+    aliases = {}
+    for location, names, other in synonyms:
+        label = next((name for name in names_of.get(other, ()) if name in hierarchy), None)
+        if label is None:
+            raise InputError(f"{location}: it is a synonym of {other[:80]!r}, which is no label")
+        meanings.append((label, Meaning(list(filter(None, names[-1:])))))
+        aliases |= {name: hierarchy.names[hierarchy.index(label)] for name in names if name in moved}
 
-def rows_below(header: Line | None, document: Document) -> list[Row]:
-    """Without a header, the columns are numbered. Those whose header is empty are passed over."""
-    start, names = header or (0, [str(index + 1) for index in range(max(len(cells) for _, cells in document.cells))])
-    body = [(number, cells) for number, cells in document.cells if number > start and cells != names]
-    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise InputError(f"it has two columns called {twice[0]!r}")
-
-    # A stray comma moves every later cell. After tabs, a last column may simply lack its header.
-    wide = [(number, cells) for number, cells in body if len(cells) > len(names)]
-    if wide and document.delimiter != "\t":
-        raise Unsettled(f"line {wide[0][0]}: expected {len(names)} cells as in the header; found {len(wide[0][1])}")
-
-    def named(cells: list[str]) -> dict[str, str]:
-        return {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name}
-
-    return [(f"line {number}", named(cells)) for number, cells in body]
+    hierarchy = hierarchy.replace(aliases=aliases | hierarchy.to_dict()["aliases"])
+    return Reading(with_meanings(hierarchy, meanings), repeated + len(synonyms))
 
 
-def from_rows(all_rows: Sequence[Row], document: Document) -> Reading:
+def _from_labels(all_rows: Sequence[Row], document: Document) -> Reading:
     """By a column of parents, of paths, of levels, of children or of codes; and failing those, flat."""
     fields = fields_of(all_rows)
     rows = [(location, row) for location, row in all_rows if not is_retired(row)]
@@ -93,7 +83,7 @@ def from_rows(all_rows: Sequence[Row], document: Document) -> Reading:
     key = key or headers.key_field([field for field in fields if field != title], parent) or title
     key = key or pick(headers.ABOVE_PATHS, fields)
     if key is None:
-        raise Unsettled("no header says which column identifies a label", GIVE_HEADER)
+        raise Unsettled("no header says which column identifies a label")
 
     others = [field for field in fields if field not in (key, parent)]
     title = title or headers.name_field(others, key) or _only_other(rows, others)
@@ -103,7 +93,7 @@ def from_rows(all_rows: Sequence[Row], document: Document) -> Reading:
 
     if parent or (pick(headers.CHILD_KEYS, others) and document.format != "flat"):
         reading = _from_references(rows, key, title, parent, retired, document)
-    elif document.format != "flat" and are_paths(column_of(rows, title or key), document.separator):
+    elif document.format != "flat" and _are_paths(column_of(rows, title or key), document.separator):
         reading = _from_levels(rows, [Level(title or key)], key if title else None, None, document)
     else:
         reading = _from_codes(rows, key, title, [field for field in others if field != title], document)
@@ -112,36 +102,15 @@ def from_rows(all_rows: Sequence[Row], document: Document) -> Reading:
     return reading
 
 
-def fields_of(rows: Sequence[Row]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(field for _, row in rows for field in row if field))
-
-
-def text_in(row: dict[str, Any], field: str | None) -> str:
-    value = row.get(field) if field else None
-    return bare_uri(value.strip()) if isinstance(value, str) else ""
-
-
-def column_of(rows: Sequence[Row], field: str | None) -> list[str]:
-    """A spreadsheet may have written every id as `11.0`."""
-    cells = [text_in(row, field) for _, row in rows]
-    are_floats = all(re.fullmatch(r"(-?\d+\.0)?", cell) for cell in cells)
-    return [cell.removesuffix(".0") for cell in cells] if are_floats else cells
-
-
-def are_paths(cells: Sequence[str], separator: str) -> bool:
+def _are_paths(cells: Sequence[str], separator: str) -> bool:
     nested = sum(separator in cell and len(split_path(cell, separator)) > 1 for cell in cells)
     return nested >= NESTED_SHARE * len(cells)
 
 
-def are_names(cells: Sequence[str]) -> bool:
+def _are_names(cells: Sequence[str]) -> bool:
     """Whether most rows have words of their own."""
     worded = {cell for cell in cells if any(map(str.isalpha, cell))}
     return 4 * len(worded) > 3 * len(cells) and not are_codes(list(worded))
-
-
-def _is_even(lines: Sequence[Line]) -> bool:
-    """A parent with its children may hold a word such as `Industry`, but later lines are then often longer."""
-    return all(len(cells) <= len(lines[0][1]) + 1 for _, cells in lines)
 
 
 def _are_items(fields: tuple[str, ...]) -> bool:
@@ -157,7 +126,7 @@ def _are_items(fields: tuple[str, ...]) -> bool:
 def _only_other(rows: Sequence[Row], others: Sequence[str]) -> str | None:
     """Beside ids and parents, one further column can only be the names."""
     is_free = len(others) == 1 and not headers.is_known(others[0])
-    return others[0] if is_free and are_names(column_of(rows, others[0])) else None
+    return others[0] if is_free and _are_names(column_of(rows, others[0])) else None
 
 
 def _with_its_ids(names: str, fields: Sequence[str]) -> Level:
@@ -184,14 +153,15 @@ def _from_references(
     for (index, row), label in zip(rows, ids):
         cells = (row.get(field) if field else None for field in (parent, pick(headers.CHILD_KEYS, row.keys() - {key})))
         parents, children = (
-            [own for own in _references(index, cell, key, known, document) if own.removesuffix(".0") not in retired]
+            [own for own in _references(index, cell, key, known, document) if whole_number(own) not in retired]
             for cell in cells
         )
         label = parents.pop() if parents and not label and not all_declared else label
         spellings = [text_in(row, field) for field in other_ids]
         entries.append(Entry(index, label, text_in(row, title), parents, children, meaning_of(row), spellings))
 
-    return from_entries(entries, all_declared)
+    is_edge_list = document.format == "edges" or bool({"child", "target", "to", "dst"}.intersection(words(key)))
+    return from_entries(entries, all_declared, is_edge_list)
 
 
 def _references(location: str, cell: Any, key: str, known: set[str], document: Document) -> list[str]:
@@ -217,9 +187,16 @@ def _from_codes(rows: Sequence[Row], key: str, title: str | None, unused: list[s
     parents = {} if is_flat else parents_by_prefix(codes, document.format == "codes")
 
     if not parents and document.format != "flat":
+        if is_flat and title and 2 * len(nested := prefix_parents(codes)) > len(codes):
+            raise InputError(
+                f"ids such as {next(iter(nested))!r} start with others; "
+                f"if those are their parents, set format to codes, and {PLAIN_LIST}"
+            )
         for field in unused:
             if _may_hold_parents(rows, field, {*codes, *column_of(rows, title)} - {""}):
-                raise Unsettled(f"no header names a column of parents or levels, though {field!r} may be one", RENAME)
+                raise Unsettled(
+                    f"no header names a column of parents or levels, though {field!r} may be one; {PLAIN_LIST}"
+                )
     if not (title or is_id_field(key)):
         _refuse_lost(rows, codes, [key])
 
@@ -242,7 +219,7 @@ def _may_hold_parents(rows: Sequence[Row], field: str, ids: set[str]) -> bool:
     return not headers.is_known(field) or is_repeated or 2 * mentions >= len(filled)
 
 
-def _beside(row: dict[str, Any], field: str) -> list[Any]:
+def _beside(row: dict[str, Any], field: str | None) -> list[Any]:
     return [value for other, value in row.items() if other != field]
 
 
@@ -254,8 +231,9 @@ def _from_levels(
     used = [field for level in levels for field in level if field]
     others = [field for field in fields if field not in used]
     paths = _filled_down(rows, [level.names for level in levels], document.separator)
-    if not document.level_columns or document.is_trial:
-        _refuse_lost(rows, list(map(tuple, paths)), used)
+    few_repeat = len(paths) - len(set(map(tuple, paths))) <= max(2, REPEATED_SHARE * len(paths))
+    if not (document.level_columns or (few_repeat and len(levels) == 1)):
+        _refuse_lost(rows, list(map(tuple, paths)), used, pick(headers.ID_KEYS, others) if few_repeat else None)
     if not document.level_columns and len(levels) > 1:
         _refuse_further_level(rows, fields[: fields.index(levels[-1].names)], used)
 
@@ -293,14 +271,14 @@ def _from_levels(
     return Reading(hierarchy.replace(titles=dict(zip(names, column_of(rows, title)))) if title else hierarchy, repeated)
 
 
-def _refuse_lost(rows: Sequence[Row], labels: Sequence[Any], used: Sequence[str]) -> None:
-    """Rows that differ must not become one label."""
+def _refuse_lost(rows: Sequence[Row], labels: Sequence[Any], used: Sequence[str], key: str | None = None) -> None:
+    """Rows that differ in more than their `key` must not become one label."""
     first: dict[Any, Row] = {}
     for (location, row), label in zip(rows, labels):
         other_location, other = first.setdefault(label, (location, row))
-        if other != row:
+        if other is not row and _beside(other, key) != _beside(row, key):
             raise Unsettled(
-                f"{other_location} and {location} differ, but {some(used)} would make them one label",
+                f"{other_location} and {location} differ, but {some(used)} would make them one label; "
                 "if that is right, name those columns in level_columns",
             )
 
@@ -317,7 +295,7 @@ def _filled_down(rows: Sequence[Row], levels: Sequence[str], separator: str) -> 
     """Levels that are blank at the start of a row are those of the row above. A sole column holds whole paths."""
     paths: list[list[str]] = [[]]
     for (location, _), cells in zip(rows, map(list, zip(*(column_of(rows, level) for level in levels)))):
-        while cells[1:] and cells[-1].casefold() in MISSING - {"none"}:
+        while cells[1:] and is_gap(cells[-1]) and not cells[-1].istitle():  # Na and None may be names
             cells.pop()
 
         blank = next((depth for depth, cell in enumerate(cells) if cell), len(cells))

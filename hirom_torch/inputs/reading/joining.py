@@ -10,13 +10,14 @@ import pandas as pd
 import scipy.sparse
 
 from ..._util.progress import log
-from ...data.cells import cell_text, column_key, find_column
+from ...data.cells import NotLabelled, cell_text, column_key, find_column
 from ...data.frames import Chunk, read_frames
-from ...data.labels import label_column_names, require_label_columns, table_labels
+from ...data.labels import label_column_names, refuse_verdicts, require_label_columns, table_labels
 from ...data.options import WAYS_TO_LABEL, ReadOptions, as_list
 from ...data.reviews import input_keys
 from ...data.rows import Rows
 from ...errors import InputError, InputWarning, some
+from ...hierarchy.spellings import value_key
 
 ID_NAMES = ("id", "entryid", "entry", "accession", "protein", "image", "file", "filename")
 LABEL_NAMES = ("labels", "label", "term", "terms")
@@ -35,7 +36,7 @@ def with_label_file(rows: Rows, options: ReadOptions) -> Rows:
     is_folder = rows.schema.kind == "image" and not rows.schema.columns
     spellings = [[row_id, Path(row_id).name, Path(row_id).stem] if is_folder else [row_id] for row_id in rows.ids]
     by_id = _read_label_file(options, {spelling for own in spellings for spelling in own})
-    by_id = _with_zeros_restored(by_id, rows.ids)
+    by_id = _in_our_spelling(by_id, rows.ids)
     labels = [next((by_id[spelling] for spelling in own if spelling in by_id), None) for own in spellings]
 
     lacking = [row_id for row_id, own in zip(rows.ids, labels) if own is None]
@@ -58,12 +59,12 @@ def with_label_file(rows: Rows, options: ReadOptions) -> Rows:
     return replace(rows, labels=labels).take([row for row, own in enumerate(labels) if own is not None])
 
 
-def _with_zeros_restored(by_id: dict[str, list[str]], ids: list[str]) -> dict[str, list[str]]:
-    """A spreadsheet turns 001 into 1. They are one id, unless either file tells such spellings apart."""
-    ours, theirs = ({name.lstrip("0"): name for name in names} for names in (ids, by_id))
+def _in_our_spelling(by_id: dict[str, list[str]], ids: list[str]) -> dict[str, list[str]]:
+    """Programs turn 001 into 1 or 1.0. They are one id, unless either file tells such spellings apart."""
+    ours, theirs = ({value_key(name): name for name in names} for names in (ids, by_id))
     if len(ours) < len(set(ids)) or len(theirs) < len(by_id):
         return by_id
-    return {ours.get(bare, name): by_id[name] for bare, name in theirs.items()}
+    return {ours.get(key, name): by_id[name] for key, name in theirs.items()}
 
 
 def _read_label_file(options: ReadOptions, ids: set[str]) -> dict[str, list[str]]:
@@ -90,9 +91,12 @@ def _read_label_file(options: ReadOptions, ids: set[str]) -> dict[str, list[str]
                 options, label_column=next((c for c in chunk.frame if column_key(c) in LABEL_NAMES), None)
             )
 
-        labels = table_labels(chunk, require_label_columns(chunk.frame, own_options, path), own_options)
-        for row_id, own in zip(map(cell_text, chunk.frame[id_column].tolist()), labels):
-            by_id.setdefault(row_id, {}).update(dict.fromkeys(own))
+        columns = require_label_columns(chunk.frame, own_options, path)
+        refuse_verdicts(chunk.frame, own_options, path)
+        labels = table_labels(chunk, columns, own_options)
+        for row_id, own, cell in zip(chunk.frame[id_column].tolist(), labels, chunk.frame[columns[0]].tolist()):
+            if own or not isinstance(cell, NotLabelled):
+                by_id.setdefault(cell_text(row_id), {}).update(dict.fromkeys(own))
 
     return {row_id: list(labels) for row_id, labels in by_id.items()}
 

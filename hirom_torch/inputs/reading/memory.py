@@ -1,7 +1,9 @@
 """Rows from arrays, DataFrames and lists that are already in memory, with what `hr.fit` is given for each."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,14 @@ import torch
 
 from ..._util import limits
 from ...batch import check_known, check_weights
-from ...data.cells import cell_text, find_column
+from ...data.cells import find_column
 from ...data.frames import Chunk
 from ...data.hugging_face import as_frame_if_table
 from ...data.labels import (
     label_column_names,
     label_lists,
     parse_labels,
+    refuse_verdicts,
     require_label_columns,
     table_labels,
 )
@@ -25,11 +28,11 @@ from ...data.options import ReadOptions
 from ...data.reviews import with_reviews_applied
 from ...data.rows import Rows, Schema, object_array, row_numbers
 from ...data.targets import encode_targets
-from ...errors import InputError
+from ...errors import InputError, some
 from ...hierarchy import Hierarchy
 from .. import KINDS, kind_of
 from ..base import require_input
-from .tables import decimal_of, infer_schema, table_rows
+from .tables import decimal_of, group_keys, infer_schema, table_rows, warn_of_unlabelled, without_unlabelled
 
 SOURCE = "the data"
 
@@ -54,6 +57,7 @@ def make_rows(
     """
     options = schema.options if schema else options or ReadOptions()
     inputs = as_frame_if_table(inputs)
+    require_same_order(inputs, labels=labels)
     count = inputs.shape[0] if hasattr(inputs, "shape") else len(inputs)
     locations = [f"row {row}" for row in range(count)]
     if isinstance(inputs, pd.DataFrame):
@@ -70,6 +74,8 @@ def make_rows(
         return Rows(schema or detected, values, names, row_numbers(count), locations, is_numbered=True)
 
     frame = inputs if isinstance(inputs, pd.DataFrame) else _as_frame(inputs, schema)
+    if labels is None:
+        refuse_verdicts(frame, options, SOURCE, schema.columns if schema else ())
     if schema is None:
         schema = _schema_of(frame, names, options)
         schema = replace(schema, decimal=options.decimal or decimal_of(frame, schema))
@@ -77,7 +83,25 @@ def make_rows(
     label_columns = require_label_columns(frame, options, SOURCE) if labels is None else []
     rows = table_rows(Chunk(frame, locations, schema.decimal), label_columns, schema, options, SOURCE)
     require_input(kind_of(schema).lacks_input(rows.inputs, schema))
-    return with_reviews_applied(replace(rows, labels=names, ids=row_numbers(count), is_numbered=True))
+    rows = replace(rows, labels=names, ids=row_numbers(count), is_numbered=True)
+
+    unlabelled: Counter[str] = Counter()
+    rows = without_unlabelled(rows, frame[label_columns], unlabelled) if label_columns else rows
+    warn_of_unlabelled(unlabelled, SOURCE)
+    return with_reviews_applied(rows)
+
+
+def require_same_order(inputs: Any, **per_row: Any) -> None:
+    """Rows are paired by position, and pandas would pair them by index. A fresh index beside another says nothing."""
+    given = {"inputs": inputs, **per_row}.items()
+    indexes = [(name, own.index) for name, own in given if isinstance(own, pd.Series | pd.DataFrame)]
+    for (name, index), (other_name, other) in combinations(indexes, 2):
+        is_fresh = any(own.equals(pd.RangeIndex(len(own))) for own in (index, other))
+        if len(index) == len(other) and not index.equals(other) and (not is_fresh or set(index) == set(other)):
+            raise InputError(
+                f"{name} and {other_name} have different indexes ({some(index, most=3)}; {some(other, most=3)}). "
+                f"To pair them by index, give {other_name}.loc[{name}.index]; by position, {other_name}.to_numpy()"
+            )
 
 
 def _own_labels(inputs: Any, locations: list[str], options: ReadOptions) -> list[list[str]]:
@@ -126,8 +150,7 @@ def with_values_per_row(rows: Rows, hierarchy: Hierarchy | None, groups: Any, we
             raise InputError(f"{name} must have a value for each of the {len(rows):,} rows; found {found}")
 
     if groups is not None:
-        names = groups.tolist() if hasattr(groups, "tolist") else groups
-        rows = replace(rows, groups=object_array([cell_text(name) for name in names]))
+        rows = replace(rows, groups=group_keys(groups))
     if weights is not None:
         rows = replace(rows, weights=check_weights(weights, torch.empty(len(rows), 0)).double().cpu().numpy())
     return rows if known is None else _with_known(rows, hierarchy, known)

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import takewhile
@@ -12,11 +13,22 @@ import pandas as pd
 
 from ..._util import limits
 from ..._util.files import PathLike
-from ...data.cells import as_numbers, cell_text, column_key, decimal_shown, find_column, require_column, unescaped
+from ...data.cells import (
+    NotLabelled,
+    as_numbers,
+    cell_text,
+    column_key,
+    decimal_shown,
+    find_column,
+    require_column,
+    share_of_numbers,
+    unescaped,
+)
 from ...data.frames import Chunk, read_frames
 from ...data.labels import (
     label_column_names,
     refuse_further_labels,
+    refuse_verdicts,
     require_label_columns,
     table_labels,
     unknown_labels,
@@ -24,7 +36,8 @@ from ...data.labels import (
 from ...data.options import WAYS_TO_LABEL, ReadOptions, as_list
 from ...data.reviews import review_of
 from ...data.rows import Rows, Schema, object_array
-from ...errors import InputError, InputWarning
+from ...errors import InputError, InputWarning, some
+from ...hierarchy.spellings import value_key
 from .. import KINDS, kind_of
 
 NOT_NAMED = "not named in text_columns or feature_columns"
@@ -33,6 +46,7 @@ OUR_COLUMNS = re.compile(
     r"|familiarity|checked|predicted"
 )
 COUNTED_ROWS = 10
+USUAL_HEADERS = ("id", "labels", "label", "text", "image", "sequence")
 
 
 def read_table(path: PathLike, options: ReadOptions, schema: Schema | None, labelled: bool) -> Iterator[Rows]:
@@ -42,15 +56,22 @@ def read_table(path: PathLike, options: ReadOptions, schema: Schema | None, labe
     has_labels = labelled and not options.labels
 
     decimal = schema.decimal if schema else None
-    unlabelled = 0
-    for chunk in read_frames(path, options, expected, every_row=not labelled):
+    features = dict(schema.columns) if schema else {}
+    numbers = [name for name, kind in features.items() if kind == "number"]
+    unlabelled: Counter[str] = Counter()
+    for number, chunk in enumerate(read_frames(path, options, expected, not labelled, numbers)):
         frame = chunk.frame
+        if not number and not any(find_column(name, frame) for name in [*USUAL_HEADERS, *features]):
+            _require_header(frame, path)
         if _is_reviewed(frame, options):
             options = replace(options, **dict.fromkeys(WAYS_TO_LABEL), lists_are_paths=False)  # type: ignore[arg-type]
 
         label_columns = require_label_columns(frame, options, path) if has_labels else _present_labels(frame, options)
         if options.id_column and (schema is None or options.id_column != schema.options.id_column):
             require_column(options.id_column, list(frame), path)
+
+        if has_labels:
+            refuse_verdicts(frame, options, path, features)
 
         is_first = schema is None
         if schema is None:
@@ -66,14 +87,48 @@ def read_table(path: PathLike, options: ReadOptions, schema: Schema | None, labe
         rows = table_rows(chunk, label_columns if has_labels else [], schema, options, path)
         rows = rows if labelled else replace(rows, cells=frame)
 
-        if has_labels and len(kept := chunk.having(label_columns)) < len(rows):
-            unlabelled += len(rows) - len(kept)
-            rows = rows.take(kept)
-        yield rows
+        yield without_unlabelled(rows, frame[label_columns], unlabelled) if has_labels else rows
 
-    if unlabelled:
-        message = f"{path}: {unlabelled:,} records lack the field of labels, and are left out; [] means no labels"
-        warnings.warn(message, InputWarning, stacklevel=2)
+    warn_of_unlabelled(unlabelled, path)
+
+
+def without_unlabelled(rows: Rows, label_cells: pd.DataFrame, reasons: Counter[str]) -> Rows:
+    """Rows that their source marks as not labelled are left out, and counted in `reasons`."""
+    if not all(dtype == object for dtype in label_cells.dtypes):  # noqa: E721
+        return rows
+
+    cells = label_cells.to_numpy()
+    kept = [row for row, own in enumerate(cells) if not all(isinstance(cell, NotLabelled) for cell in own)]
+    reasons.update(own[0].reason for own in np.delete(cells, kept, axis=0))
+    return rows if len(kept) == len(rows) else rows.take(kept)
+
+
+def warn_of_unlabelled(reasons: Counter[str], source: object) -> None:
+    for reason, count in reasons.items():
+        warnings.warn(f"{source}: {count:,} records {reason}, and are left out", InputWarning, stacklevel=2)
+
+
+def _require_header(frame: pd.DataFrame, source: object) -> None:
+    """A first row of data has numbers above numbers. Headers that are numbers, as years are, come in order."""
+    header = [str(name) for name in frame]
+    is_number = [share_of_numbers(pd.Series([name], dtype=object)) == 1 for name in header]
+    columns = [column for _, column in frame.head(1_000).items()]
+    if any(
+        not own and any(map(cell_text, column)) and share_of_numbers(column) == 1
+        for own, column in zip(is_number, columns)
+    ):
+        return
+
+    numbers = pd.to_numeric(pd.Series(header)[is_number], errors="coerce")
+    counts_columns = len(numbers) > 1 and bool((numbers.diff()[1:] == 1).all())
+    is_like_data = (any(is_number) and not counts_columns) or any(len(name.split()) > 3 for name in header)
+    recurs = any(name in map(cell_text, column) for name, column in zip(header, columns))
+    is_in_order = numbers.is_monotonic_increasing or numbers.is_monotonic_decreasing
+    if (is_like_data and recurs) or (2 * len(numbers) > len(header) and not is_in_order):
+        raise InputError(
+            f"{source}: a header is missing, since the first row holds data: {some(name[:40] for name in header)}. "
+            "Add a first line that names the columns, such as id,text,labels"
+        )
 
 
 def _present_labels(frame: pd.DataFrame, options: ReadOptions) -> list[str]:
@@ -120,6 +175,7 @@ def table_rows(chunk: Chunk, label_columns: list[str], schema: Schema, options: 
     if label_columns:
         rows.review = review_of(chunk, labels, options)
         rows.unknown = unknown_labels(chunk, label_columns, options)
+        rows.class_names = chunk.class_names.get(label_columns[0], ())
     return replace(rows, groups=group_names(chunk.frame, options), weights=row_weights(chunk, options))
 
 
@@ -136,7 +192,13 @@ def row_weights(chunk: Chunk, options: ReadOptions) -> np.ndarray | None:
 
 def group_names(frame: pd.DataFrame, options: ReadOptions) -> np.ndarray | None:
     column = options.group_column and find_column(options.group_column, frame)
-    return object_array([cell_text(cell).casefold() for cell in frame[column].tolist()]) if column else None
+    return group_keys(frame[column]) if column else None
+
+
+def group_keys(names: Any) -> np.ndarray:
+    texts = list(map(cell_text, names.tolist() if hasattr(names, "tolist") else names))
+    keys = {text: value_key(text) if "." not in value_key(text) else text for text in set(texts)}  # 1.10 is not 1.1
+    return object_array([keys[text].casefold() for text in texts])
 
 
 def _is_reviewed(frame: pd.DataFrame, options: ReadOptions) -> bool:

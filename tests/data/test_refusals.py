@@ -1,4 +1,4 @@
-"""What could be read in two ways is refused, and each reading that the message offers gives the right result."""
+"""What could be read in two ways is refused, and the option that settles it gives the right result."""
 
 import json
 
@@ -12,7 +12,6 @@ import hirom_torch as hr
 from hirom_torch.data.targets import encode_targets, hierarchy_of
 
 from ..samples import hirom, made_up_words
-from .layouts import advice_in
 
 pytestmark = pytest.mark.filterwarnings("error::hirom_torch.InputWarning")
 
@@ -85,9 +84,8 @@ def test_drug_classes_have_their_five_levels(real_data):
     ],
 )
 def test_published_hierarchies_that_need_an_option(real_data, file, options, labels, depth):
-    with pytest.raises(hr.InputError) as refusal:
+    with pytest.raises(hr.InputError, match=next(iter(options))):
         hr.read_hierarchy(real_data / file)
-    assert advice_in(refusal.value)[0] == options
 
     h = hr.read_hierarchy(real_data / file, **options)
     assert (len(h), h.depth) == (labels, depth) and not any(h.synonyms)
@@ -95,10 +93,10 @@ def test_published_hierarchies_that_need_an_option(real_data, file, options, lab
 
 def test_two_levels_whose_ids_are_counted_alike(tmp_path):
     rows = [f"item {chr(97 + number)},{number},group {'xyz'[number % 3]},{number % 3}" for number in range(12)]
-    with pytest.raises(hr.InputError) as refusal:
+    with pytest.raises(hr.InputError, match="level_columns"):
         hr.read_hierarchy(written(tmp_path, "\n".join(["item,item_id,group,group_id", *rows])))
 
-    h = hr.read_hierarchy(tmp_path / "a.csv", **advice_in(refusal.value)[0])
+    h = hr.read_hierarchy(tmp_path / "a.csv", level_columns=["group", "item"])
     assert (len(h), h.depth, h.parents("item e")) == (15, 2, ["group y"])
 
 
@@ -209,12 +207,12 @@ def test_prose_is_text_without_options(real_data):
         ("id,name,parent,status\n1,Home,,\n2,Knives,1,\n3,Bread,2|5,\n4,Pans,1,\n5,Old,1,Retired", {}),
     ],
 )
-def test_a_hierarchy_is_read_rightly_or_after_following_the_advice(tmp_path, text, options):
+def test_a_hierarchy_is_read_rightly_or_with_an_option_that_the_refusal_names(tmp_path, text, options):
     path = written(tmp_path, text, "a.txt")
     if options:
         with pytest.raises(hr.InputError) as refusal:
             hr.read_hierarchy(path)
-        assert options in advice_in(refusal.value)
+        assert all(name in str(refusal.value) for name in [*options, options.get("format", "")])
     assert edges_by_title(hr.read_hierarchy(path, **options)) == SHOP
 
 
@@ -227,7 +225,7 @@ def test_a_hierarchy_is_read_rightly_or_after_following_the_advice(tmp_path, tex
     ],
 )
 def test_the_format_settles_a_doubt(tmp_path, text, format, labels):
-    with pytest.raises(hr.InputError, match=f"format: {format}. gives {labels} labels"):
+    with pytest.raises(hr.InputError, match=f"format.* to {format}"):
         hr.read_hierarchy(written(tmp_path, text, "a.txt"))
     assert len(hr.read_hierarchy(tmp_path / "a.txt", format)) == labels
 
@@ -245,7 +243,7 @@ def test_several_parents_in_a_cell(tmp_path):
 
 def test_numbers_beside_names_are_no_labels(tmp_path):
     assert hr.read_hierarchy(written(tmp_path, '{"cat": 0, "dog": 1}', "a.json")).names == ("cat", "dog")
-    with pytest.raises(hr.InputError, match="'11' could be a label below 'Windows'.*format: yaml"):
+    with pytest.raises(hr.InputError, match="'11' could be a label below 'Windows'.*format to json or yaml"):
         hr.read_hierarchy(written(tmp_path, "Windows: 11\nLinux: [Debian]", "a.yaml"))
 
 

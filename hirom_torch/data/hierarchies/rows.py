@@ -1,0 +1,156 @@
+"""The lines of a table, or a DataFrame, as rows with named fields; and how a refusal shows them."""
+
+import itertools
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from ..._util import limits
+from ...errors import InputError, some
+from ...hierarchy.spellings import whole_number
+from ..cells import bare_uri, cell_text, find_column
+from ..grids import find_header, matches_of
+from . import headers
+from .codes import are_codes
+from .document import FAMILIES, Document, Line, Unsettled
+from .headers import level_fields, parent_field, pick
+
+MOST_TITLES = 3  # lines above a header that are as wide as it
+SHOWN_COLUMNS = 30
+EXAMPLES = """Name the columns in the hierarchy's options, by header or, where there is none, by number. For example:
+  ids with parents: {id_column: Code, parent_column: Group, name_column: Title}
+  one column a level: {level_columns: [Department, Aisle, Shelf]}
+  one column of paths: {level_columns: [Path], separator: /}
+For any other layout, make such a DataFrame with pandas, and give it to read_hierarchy."""
+
+Row = tuple[str, dict[str, Any]]
+"""Where a record stands, and its fields."""
+
+
+def header_of(document: Document) -> Line | None:
+    """The line that says what the columns hold. Only titles may stand above it."""
+    head = document.head
+    index = find_header([cells for _, cells in head], document.is_expected)
+    number, cells = head[index]
+    fields = tuple(filter(None, cells))
+    if document.named_columns:
+        named = (name for name in document.named_columns if isinstance(name, str))
+        return head[index] if all(find_column(name, fields) for name in named) else None
+
+    stands_out = matches_of(fields, document.is_expected) == len(fields) > 1 or number > head[index - 1][0] + 1
+    stands_out = stands_out or pick(headers.PATH_KEYS, fields) is not None
+    are_titles = all(sum(map(bool, above)) < len(fields) for _, above in head[:index])
+    if not (are_titles or (stands_out and index <= MOST_TITLES)) or any(document.separator in cell for cell in fields):
+        return None
+
+    if len(fields) == 1:
+        return head[index] if pick(headers.ABOVE_PATHS + headers.ID_KEYS, fields) else None
+    if document.format in FAMILIES or parent_field(fields):
+        return head[index] if parent_field(fields) else None
+
+    has_role = headers.key_field(fields, None) or level_fields(fields) or pick(headers.ABOVE_PATHS, fields)
+    return head[index] if has_role and (len(fields) < 4 or document.format or _is_even(head[index:])) else None
+
+
+def _is_even(lines: Sequence[Line]) -> bool:
+    """A parent with its children may hold a word such as `Industry`, but later lines are then often longer."""
+    return all(len(cells) <= len(lines[0][1]) + 1 for _, cells in lines)
+
+
+def rows_below(header: Line, document: Document) -> list[Row]:
+    """A column whose header is empty goes by its number, from 1. It is read if the user names it, or may hold names."""
+    start, names = header
+    body = [(number, cells) for number, cells in document.cells if number > start and cells != names]
+    _refuse_twins(names)
+
+    # A stray comma moves every later cell. After tabs, a last column may simply lack its header.
+    wide = [(number, cells) for number, cells in body if len(cells) > len(names)]
+    if wide and names and document.delimiter != "\t":
+        raise InputError(f"line {wide[0][0]}: expected {len(names)} cells as in the header; found {len(wide[0][1])}")
+
+    width = max(len(cells) for cells in [names, *(cells for _, cells in wide)])
+    fields = [
+        name or (str(number) if not names or number in document.named_columns or len(wide) == len(body) else "")
+        for number, name in itertools.zip_longest(range(1, width + 1), names)
+    ]
+
+    def named(cells: list[str]) -> dict[str, str]:
+        return {name: cell for name, cell in itertools.zip_longest(fields, cells, fillvalue="") if name}
+
+    return [(f"line {number}", named(cells)) for number, cells in body]
+
+
+def numbered_rows(document: Document) -> list[Row]:
+    """Of a file that the user says has no header. A header or a title would become labels."""
+    rows = rows_below((0, []), document)
+    named = [[cell for column in document.named_columns if (cell := row.get(str(column)))] for _, row in rows]
+    firsts = [cells[0] for cells in named if cells]
+    is_header = len(named[0]) > 1 and all(map(headers.is_known, named[0]))
+    if is_header or (
+        firsts[2:] and are_codes(firsts[len(firsts) // 2 :]) and not re.search(r"\d|^[A-Z]\W?$|^(?i:root)$", firsts[0])
+    ):
+        raise Unsettled(f"{firsts[0][:60]!r} seems to be a title or a header, though the columns were given by numbers")
+    return rows
+
+
+def rows_of_frame(frame: pd.DataFrame) -> list[Row]:
+    """An index that has a name is a column too."""
+    if named := [name for name in frame.index.names if name is not None and name not in frame]:
+        frame = frame.reset_index(named)
+    names = list(map(cell_text, frame.columns))
+    _refuse_twins(names)
+    limits.check("the number of rows", len(frame), 10 * limits.LABELS)
+
+    def field(cell: Any) -> Any:
+        if pd.api.types.is_list_like(cell):
+            return list(map(field, cell))
+        return bare_uri(unicodedata.normalize("NFC", cell_text(cell)))
+
+    rows = ((f"row {index}", dict(zip(names, map(field, cells)))) for index, *cells in frame.itertuples(name=None))
+    return [(location, row) for location, row in rows if any(row.values())]
+
+
+def _refuse_twins(names: Sequence[str]) -> None:
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise InputError(f"it has two columns called {twice[0]!r}")
+
+
+def fields_of(rows: Sequence[Row]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(field for _, row in rows for field in row if field))
+
+
+def text_in(row: dict[str, Any], field: str | None) -> str:
+    value = row.get(field) if field else None
+    return bare_uri(value.strip()) if isinstance(value, str) else ""
+
+
+def column_of(rows: Sequence[Row], field: str | None) -> list[str]:
+    """A spreadsheet may have written whole ids as `11.0`. Beside `11` or `11.1`, that is another id."""
+    cells = [text_in(row, field) for _, row in rows]
+    if not all(whole_number(cell).removeprefix("-").isdecimal() for cell in cells if cell):
+        return cells
+    numbers = list(map(whole_number, cells))
+    return numbers if len(set(numbers)) == len(set(cells)) else cells
+
+
+def unsettled_rows(document: Document) -> list[Row]:
+    """The first rows below a header that is known; or else, with numbered columns, those below any titles."""
+    head = document.head
+    if header := head and header_of(document):
+        return [("", dict(zip(header[1], cells))) for number, cells in head if number > header[0]]
+
+    widest = max((sum(map(bool, cells)) for _, cells in head), default=0)
+    lines = itertools.dropwhile(lambda line: sum(map(bool, line[1])) < min(2, widest), head)
+    return [("", {str(number): cell for number, cell in enumerate(cells, start=1)}) for _, cells in lines]
+
+
+def with_examples(problem: str, rows: Sequence[Row]) -> str:
+    """The user knows the file. Trying options on it would show only that a reading parses, not that it is right."""
+    fields = fields_of(rows)
+    values = ([str(row[field])[:30] for _, row in rows[:100] if row.get(field)][:3] for field in fields)
+    lines = [f"  {field[:40]}: {some(own)}" for field, own in zip(fields[:SHOWN_COLUMNS], values) if own]
+    return "\n".join([f"{problem}.", *["Its columns, with their first values:"] * bool(lines), *lines, EXAMPLES])
