@@ -24,7 +24,11 @@ EXAMPLES = {
         "predict model new.csv --out labelled.csv",
         "predict model new.csv --out review.xlsx --top_k 3 --keep_columns",
     ],
-    "diagnose": ["diagnose model held_out.csv", "diagnose model held_out.csv --precision 0.95 --save"],
+    "diagnose": [
+        "diagnose model held_out.csv",
+        "diagnose model held_out.csv --precision 0.95 --save",
+        "diagnose --config fit.yaml --report report.html",
+    ],
     "tree": ["tree sites.csv --target presence"],
     "inspect": ["inspect products.csv", "inspect taxonomy.tsv products.csv"],
     "serve": ["serve model --port 8000"],

@@ -147,6 +147,10 @@ def _add_for_help(parser: _Parser, options: dict[str, str]) -> None:
 def _add_diagnose(parser: _Parser) -> None:
     _add_model_and_file(parser)
     parser.add_argument("--out", default="report.html", help="the HTML report (default: %(default)s)")
+    add_goals(parser)
+
+
+def add_goals(parser: argparse.ArgumentParser) -> None:
     goal = parser.add_mutually_exclusive_group()
     goal.add_argument("--mean_labels", type=float, help="goal: this many labels a row, in place of best micro-F1")
     goal.add_argument("--miss_rate", type=float, help="goal: miss at most this share of a row's labels, as 0.1")
@@ -280,6 +284,8 @@ def mapping(text: str) -> dict[str, Any]:
 
 
 def numbers(text: str) -> list[float]:
+    if isinstance(text, list):  # a config's parser checks a value again
+        return text
     return [float(item) for item in text.strip("[] ").replace(",", " ").split()]
 
 

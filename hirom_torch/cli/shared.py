@@ -79,12 +79,6 @@ def print_findings(paragraphs: Sequence[str], table: pd.DataFrame) -> None:
     print_table(list(table), list(table.itertuples(index=False)))
 
 
-def check_report_name(path: str) -> None:
-    """Also keeps a slip of the keyboard from writing over the data."""
-    if Path(path).suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"the report's name must end in .html; found {path}")
-
-
 def open_model(folder: str, backbone: str | None, device: str = "cpu") -> HierarchicalClassifier:
     """`backbone` names a function or a class that gives the user's module, or their whole model."""
     own = None if backbone is None else _built(backbone)

@@ -46,7 +46,7 @@ def bert(tmp_path_factory):
 @pytest.fixture
 def at_hand(bert, monkeypatch, caplog):
     """It stands in for the default encoder."""
-    monkeypatch.setattr(encoders, "_fetched", lambda: bert)
+    monkeypatch.setattr("hirom_torch.inputs.tokens.fetched", lambda name: bert)
     monkeypatch.setattr(logging.getLogger("hirom_torch"), "propagate", True)
     caplog.set_level(logging.INFO, "hirom_torch")
 
