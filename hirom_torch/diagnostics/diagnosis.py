@@ -41,7 +41,9 @@ class Diagnosis:
         rule: The rule that it holds for. `model.rule = diagnosis.rule` adopts it.
         acceptance: Which rows can be left to the machine. `model.acceptance = diagnosis.acceptance` adopts it.
         coverage: How often the surest rows are wholly right, by their share.
-        written: A mean row's most specific labels: the `true`, the `given` and the `right` ones.
+        written: A mean row's most specific labels: the `true`, the `given`, the `right` ones, and those that are
+            `too_broad`, since no row ends there.
+        suggestions: How many of the true ones are `found` among the `top_k` ranked labels.
         branches: The weakest branches.
         worst_labels: If rows have several labels, those that are missed or wrongly given most often.
         confusions: The labels that are most often taken for each other, with examples.
@@ -71,6 +73,7 @@ class Diagnosis:
     coverage: pd.DataFrame
     has_several_labels: bool
     written: dict[str, float]
+    suggestions: pd.DataFrame
     branches: pd.DataFrame
     worst_labels: pd.DataFrame
     confusions: pd.DataFrame
@@ -87,11 +90,12 @@ class Diagnosis:
     def plot_coverage(self) -> Figure:
         return plots.precision_by_share(self.coverage, self.acceptance.precision, self.acceptance.share)
 
+    def plot_suggestions(self) -> Figure:
+        return plots.ranked_suggestions(self.suggestions, self.written["true"])
+
     def plot_costs(self) -> Figure:
         titles = {"false_negative_cost": "Cost of misses", "false_positive_cost": "Cost of false alarms"}
-        return plots.against_miss_cost(
-            self.rules, {**titles, "hmc_loss": "Their sum: HMC-loss"}, self.miss_cost, self.rule
-        )
+        return plots.against_miss_cost(self.rules, {**titles, "hmc_loss": "HMC-loss"}, self.miss_cost, self.rule)
 
     def plot_sets(self) -> Figure:
         titles = {"recall": "True labels found (recall)", "precision": "Predicted labels right (precision)"}
@@ -232,6 +236,7 @@ def diagnose(
         coverage=mistakes.coverage(judged, scored.row_weights),
         has_several_labels=mistakes.has_several_labels(scored),
         written=mistakes.as_written(scored, judged),
+        suggestions=mistakes.suggestions(judged),
         branches=mistakes.weakest_branches(scored, judged),
         worst_labels=worst_labels,
         confusions=confusions,

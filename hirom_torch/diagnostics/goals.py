@@ -9,8 +9,6 @@ import torch
 
 from .._util.progress import log
 from ..costs import per_label
-from ..data.copies import named_groups
-from ..data.rows import Rows
 from ..errors import InputError, some
 from ..evaluation.scoring import PredictedBatch, PredictedRows
 from ..metrics import functions as metrics
@@ -36,14 +34,13 @@ def decoding_at(model: HierarchicalClassifier, miss_cost: float, rule: str) -> d
 
 
 def rows_for_guarantee(scored: PredictedRows) -> np.ndarray:
-    """Those whose labels are all known, and of each group that the user named a random one.
+    """Those whose labels are all known, and a random one of each group.
 
     Elsewhere a wrong answer can look right, and rows of one group are right or wrong together.
     """
-    source = scored.labelled.source
     order = np.random.default_rng(0).permutation(len(scored))
     order = order[(scored.wholly_known() & (scored.row_weights > 0))[order]]
-    groups = named_groups(source.groups if isinstance(source, Rows) else None, len(scored))
+    groups = scored.labelled.groups
     picks = np.sort(order[np.unique(groups[order], return_index=True)[1]])
 
     if len(picks) < len(order):
@@ -139,7 +136,10 @@ def _for_f1(scored: PredictedRows) -> float:
 
 def which_rows(scored: PredictedRows) -> str:
     """For a message about too few rows."""
-    return "" if scored.wholly_known().all() else " whose labels are all known"
+    is_grouped = len(np.unique(scored.labelled.groups)) < len(scored)
+    return (
+        " whose labels are all known" * (not scored.wholly_known().all()) + " (one of each group or map)" * is_grouped
+    )
 
 
 def _answers(scored: PredictedRows, miss_cost: float, rule: str) -> Iterator[tuple[PredictedBatch, torch.Tensor]]:

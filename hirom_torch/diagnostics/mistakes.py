@@ -1,6 +1,6 @@
 """Where a model's answers go wrong, row by row: what can be accepted, and what to mend first."""
 
-from itertools import product
+from itertools import compress, product
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..decoding.acceptance import Answers
-from ..evaluation.ranking import written_counts
+from ..evaluation.ranking import DEEPEST_RANK, RankAccumulator, written_counts
 from ..evaluation.scoring import PredictedRows, wholly_right
 from ..familiarity import UNFAMILIAR
 from ..hierarchy import Hierarchy
@@ -26,9 +26,11 @@ PRIOR_ROWS = 5  # of average quality, so that one bad row does not make a branch
 FEW_ROWS = 20
 SHOWN_IMAGES = 4
 PAIRED_LABELS = 10  # of one row's misses, and of its false alarms
-CHANCE = 0.05  # that any pair of unrelated mistakes is listed as a confusion
+FEWEST_TOGETHER = 3  # rows in which two labels that are no siblings go wrong, to count as confused
+CHANCE = 0.1  # that any of those pairs would be as common if the mistakes were unrelated
 
 Sets = scipy.sparse.csr_array
+Pair = tuple[tuple[int, int], list[int]]
 
 
 class CheckedAnswers(NamedTuple):
@@ -40,6 +42,7 @@ class CheckedAnswers(NamedTuple):
         stops_early: Whether the answer is empty, or any of its paths ends above a leaf.
         missed: The most specific true labels that the answer lacks.
         false: The answer's most specific labels that are not true.
+        ranks: Of the most specific true labels.
     """
 
     answers: Answers
@@ -49,13 +52,16 @@ class CheckedAnswers(NamedTuple):
     stops_early: np.ndarray
     missed: Sets
     false: Sets
+    ranks: RankAccumulator
 
 
 def judge(scored: PredictedRows, miss_cost: float | Tensor, rule: str) -> CheckedAnswers:
     hierarchy = scored.model.hierarchy
     parts = []
     sets = []
-    for predictions, _, target, known in scored:
+    ranks = scored.rank_accumulator()
+    for rows, _, (predictions, _, target, known) in scored.with_weights():
+        ranks.add(scored.rankable(predictions.specific, predictions, rows), predictions.columns)
         pred = predictions.decode(miss_cost=miss_cost, rule=rule)
         confidence, lineage, marginals = Answers.of(predictions, pred)
         sets.append((predictions.as_sets(pred), predictions.as_sets(pred if known is None else pred & known)))
@@ -75,7 +81,7 @@ def judge(scored: PredictedRows, miss_cost: float | Tensor, rule: str) -> Checke
     is_right = torch.from_numpy(wholly_right(given, scored.target, scored.labelled.unknown_per_row))
     stops_early = (most_specific(whole, hierarchy) @ ~hierarchy.leaves.numpy()) | (np.diff(whole.indptr) == 0)
     missed, false = most_specific(scored.target, hierarchy) > given, most_specific(given, hierarchy) > scored.target
-    return CheckedAnswers(answers, given, is_right, is_true, stops_early, missed, false)
+    return CheckedAnswers(answers, given, is_right, is_true, stops_early, missed, false, ranks)
 
 
 def has_several_labels(scored: PredictedRows) -> bool:
@@ -83,11 +89,27 @@ def has_several_labels(scored: PredictedRows) -> bool:
 
 
 def as_written(scored: PredictedRows, judged: CheckedAnswers) -> dict[str, float]:
-    """For a mean row that is not coarse: its most specific labels, those that it is given, and those in both."""
-    ranks = scored.rank_accumulator()
-    weights = ranks.weights * ranks.is_fine
-    counts = zip(("right", "given", "true"), written_counts(judged.pred, ranks))
-    return {name: float(np.average(own, weights=weights)) for name, own in counts if weights.any()}
+    """For a mean row that is not coarse, as `Diagnosis.written`."""
+    weights = judged.ranks.weights * judged.ranks.is_fine
+    counts = dict(zip(("right", "given", "true"), written_counts(judged.pred, judged.ranks)))
+    counts["too_broad"] = most_specific(judged.pred, scored.model.hierarchy) @ (1.0 - _are_written(scored))
+    return {name: float(np.average(own, weights=weights)) for name, own in counts.items() if weights.any()}
+
+
+def _are_written(scored: PredictedRows) -> np.ndarray:
+    """The labels at which rows end, here or in training."""
+    hierarchy = scored.model.hierarchy
+    mask = hierarchy.leaves.numpy() | (_per_label(most_specific(scored.target, hierarchy)) > 0)
+    mask[[hierarchy.index(name) for name in hierarchy.row_terminals if name]] = True
+    return mask
+
+
+def suggestions(judged: CheckedAnswers) -> pd.DataFrame:
+    """How many of a mean row's most specific labels lie among its first ranked ones."""
+    ranks = judged.ranks
+    counts = np.arange(1, min(DEEPEST_RANK, len(ranks.hierarchy)) + 1)
+    found = [ranks.mean(ranks.found_among(count)) for count in counts]
+    return pd.DataFrame({"top_k": counts, "found": np.array(found, float)})
 
 
 def coverage(judged: CheckedAnswers, weights: np.ndarray) -> pd.DataFrame:
@@ -129,7 +151,7 @@ def worst_labels(scored: PredictedRows, judged: CheckedAnswers) -> tuple[pd.Data
     """Where rows have several labels, the most specific ones that a reviewer would add or remove most often."""
     hierarchy = scored.model.hierarchy
     missed, false = judged.missed.tocsc(), judged.false.tocsc()
-    mistakes = (_per_label(missed) + _per_label(false)) * has_several_labels(scored)
+    mistakes = (_per_label(missed) + _per_label(false)) * _are_written(scored) * has_several_labels(scored)
     labels = np.argsort(-mistakes, kind="stable")[: min(LISTED, np.count_nonzero(mistakes))]
 
     titles = short_titles(hierarchy)
@@ -160,18 +182,28 @@ def confusions(scored: PredictedRows, judged: CheckedAnswers) -> tuple[pd.DataFr
     return pd.DataFrame(listed, columns=["true label", "taken for", "rows", "examples"]), pictures
 
 
-def _confused_pairs(scored: PredictedRows, judged: CheckedAnswers) -> list[tuple[tuple[int, int], list[int]]]:
+def _confused_pairs(scored: PredictedRows, judged: CheckedAnswers) -> list[Pair]:
     """The commonest, each with its rows."""
+    is_written = _are_written(scored) | (not has_several_labels(scored))
     rows_of: dict[tuple[int, int], list[int]] = {}
     for row, (true, false) in enumerate(zip(_per_row(judged.missed), _per_row(judged.false))):
-        for pair in product(true[:PAIRED_LABELS], false[:PAIRED_LABELS]):
+        for pair in product(true[:PAIRED_LABELS], [label for label in false if is_written[label]][:PAIRED_LABELS]):
             rows_of.setdefault(pair, []).append(row)
 
     pairs = sorted(rows_of.items(), key=lambda pair: -len(pair[1]))
     if not pairs or not has_several_labels(scored):
         return pairs[:LISTED]
 
-    # A row with several labels can miss one and get another for unrelated reasons.
+    # The labels of one topic go wrong together in many pairs, so each is listed with its commonest partner alone.
+    listed: dict[tuple[int, int], list[int]] = {}
+    for (true, false), rows in compress(pairs, _are_related(pairs, scored, judged)):
+        if len(listed) < LISTED and all(true != one and false != other for one, other in listed):
+            listed[true, false] = rows
+    return list(listed.items())
+
+
+def _are_related(pairs: list[Pair], scored: PredictedRows, judged: CheckedAnswers) -> list[bool]:
+    """A row with several labels can miss one and get another for unrelated reasons."""
     from scipy.stats import hypergeom
 
     true, false, together = np.array([(*pair, len(rows)) for pair, rows in pairs]).T
@@ -179,12 +211,13 @@ def _confused_pairs(scored: PredictedRows, judged: CheckedAnswers) -> list[tuple
     could_be_false = len(scored) - _per_label(scored.target)[false]
     draws = np.minimum(misses[true], could_be_false)
     chances = hypergeom.sf(together - 1, could_be_false, false_alarms[false], draws)
+    is_tested = together >= FEWEST_TOGETHER
+
     hierarchy = scored.model.hierarchy
-    is_related = [
-        chance * len(pairs) < CHANCE or (len(rows) > 1 and _are_siblings(*pair, hierarchy))
-        for (pair, rows), chance in zip(pairs, chances)
+    return [
+        is_rare or (len(rows) > 1 and _are_siblings(*pair, hierarchy))
+        for (pair, rows), is_rare in zip(pairs, is_tested & (chances * is_tested.sum() < CHANCE))
     ]
-    return [pair for pair, is_kept in zip(pairs, is_related) if is_kept][:LISTED]
 
 
 def _are_siblings(one: int, other: int, hierarchy: Hierarchy) -> bool:

@@ -73,6 +73,17 @@ def precision_by_share(table: pd.DataFrame, precision: float, accepted: float) -
     return figure
 
 
+def ranked_suggestions(table: pd.DataFrame, true_labels: float) -> Figure:
+    figure, (axes,) = new_figure(1, (9, 3.2))
+    axes.plot(table["top_k"], table["found"] / true_labels, "o-", color=BLUE, label="true labels found")
+    axes.plot(table["top_k"], table["found"] / table["top_k"], "s--", color=GREEN, label="suggestions right")
+    axes.set(xlabel="Labels suggested for each row, the likeliest first", ylim=(-0.03, 1.03))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(loc="outside right upper", frameon=False)
+    return figure
+
+
 def trust_in_absence(purity: pd.DataFrame, leaves: pd.DataFrame, chosen: float) -> Figure:
     """The purity measures in words, and each label's cost, at evenly spaced miss costs."""
     figure, (shares, labels) = new_figure(2, (11, 4.8))

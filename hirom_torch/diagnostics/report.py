@@ -15,6 +15,7 @@ from .plots import DOTS
 if TYPE_CHECKING:
     from .diagnosis import Diagnosis
 
+NOTABLE_SHARE = 0.1
 EFFECTS = {
     "hirom": "A label is then predicted when its probability is",
     "non_empty": "Each row then gets its likeliest top label, and every label whose probability is",
@@ -46,13 +47,6 @@ def decision(diagnosis: "Diagnosis") -> list[str]:
             f"{remedy} {overall}",
         ]
 
-    if diagnosis.has_several_labels and (written := diagnosis.written):
-        to_add, to_remove = (written[name] - written["right"] for name in ("true", "given"))
-        lines.append(
-            f"A row has {written['true']:.1f} labels on average, not counting their ancestors, and the model finds "
-            f"{written['right']:.1f} of them. A reviewer would add {to_add:.1f} labels a row, "
-            f"and remove {to_remove:.1f}."
-        )
     if diagnosis.guarantee_rows < diagnosis.all_rows:
         lines.append(
             f"A guarantee rests on {diagnosis.guarantee_rows:,} of these rows: it takes only rows whose labels are all "
@@ -61,11 +55,26 @@ def decision(diagnosis: "Diagnosis") -> list[str]:
     if diagnosis.seen_rows:
         lines.append(f"{diagnosis.seen_rows:,} more rows are left out: the model saw them.")
     if acceptance.safe_share:
+        neither = max(0, 1 - acceptance.share - acceptance.safe_share)
         lines.append(
             f"{acceptance.safe_share:.0%} of rows are not accepted but get one safe label, often a broader one, which "
-            f"is true of {precision} of them. {max(0, 1 - acceptance.share - acceptance.safe_share):.0%} get neither."
+            f"is true of at least {precision} of them. {neither:.0%} get neither."
         )
-    return lines
+
+    if not (diagnosis.has_several_labels and diagnosis.written):
+        return lines
+    if acceptance.threshold or diagnosis.goal[0] == "precision":
+        return [*lines, " ".join(_review(diagnosis))]
+    return [*_review(diagnosis), " ".join(lines[:2]), *lines[2:]]
+
+
+def _review(diagnosis: "Diagnosis") -> list[str]:
+    """A row with many labels is rarely wholly right, so what counts is the work that it leaves."""
+    true, given, right, too_broad = (diagnosis.written[name] for name in ("true", "given", "right", "too_broad"))
+    work = f"A reviewer would add {true - right:.1f} labels a row and remove {given - right:.1f}, ancestors aside."
+    if too_broad > NOTABLE_SHARE * given and diagnosis.rule != "complete":
+        work += f" Of those, {too_broad:.1f} are broader than any label that rows end at; the rule complete gives none."
+    return [f"The model finds {right:.1f} of a row's {true:.1f} labels, on average.", work]
 
 
 def recommendation(diagnosis: "Diagnosis") -> list[str]:
@@ -128,7 +137,12 @@ def write_report(diagnosis: "Diagnosis", path: PathLike, title: str) -> None:
     """One self-contained page, with the decision first."""
     headline, *reasons = recommendation(diagnosis)
     page = Page(title, *decision(diagnosis), headline)
-    page.figure(diagnosis.plot_coverage(), "The share of right rows against the share that is left to the machine")
+    if diagnosis.coverage["precision"].any():
+        page.figure(diagnosis.plot_coverage(), "The share of right rows against the share that is left to the machine")
+    if diagnosis.has_several_labels and diagnosis.written:
+        page.heading("How many labels to suggest")
+        page.text("A reviewer can pick from each row's likeliest labels, which predict adds with --top_k.")
+        page.figure(diagnosis.plot_suggestions(), "True labels found, and suggestions right, by their number")
     _add_mistakes(page, diagnosis)
     _add_familiarity(page, diagnosis)
 
@@ -166,7 +180,7 @@ def _add_mistakes(page: Page, diagnosis: "Diagnosis") -> None:
             "confusions",
             "The most confused labels",
             f"Siblings, or pairs that go wrong together far more often than chance explains. {confused}",
-            "No label is regularly taken for another. The misses and the false alarms in these rows are unrelated.",
+            "In these rows, no label is taken for another more often than chance explains.",
         )
     else:
         weakest = "Rows that belong here get exactly the right labels least often."

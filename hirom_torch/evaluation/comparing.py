@@ -13,7 +13,6 @@ import scipy.sparse
 
 from .._util.progress import log
 from ..costs import PerLabel
-from ..data.copies import named_groups
 from ..data.rows import Rows, excerpts
 from ..data.targets import encode_targets
 from ..errors import InputError, decimals, some
@@ -117,7 +116,7 @@ def comparison(
         scores.append(RowScores(scored, decoding, common, own_price, have_same_labels))
 
     rows = sources[0]
-    groups = named_groups(rows.groups if isinstance(rows, Rows) else None, len(scores[0].weights))
+    groups = scored.labelled.groups
     table = paired_intervals(scores[: len(olds)], scores[len(olds) :], scores[0].weights, groups)
     changed = _changed(scores[: len(olds)], scores[len(olds) :], common, rows)
 

@@ -97,8 +97,7 @@ class RankAccumulator:
             self.leaves[:, : len(leaves)] = leaves
 
     def by_row(self) -> dict[str, Ratio]:
-        row = np.repeat(np.arange(len(self.sizes)), self.sizes)
-        ranks = np.where(self.is_stand_in[row], np.inf, self.ranks)
+        row, ranks = self._true_ranks()
         best = np.full(len(self.sizes), np.inf)
         np.minimum.at(best, row, ranks)
 
@@ -115,6 +114,10 @@ class RankAccumulator:
         means |= {} if self.leaves is None else self._distances(self.leaves, is_wrong=best != 1)
         return {name: self.of_fine_rows(ratio) for name, ratio in means.items()}
 
+    def found_among(self, first: int) -> Ratio:
+        row, ranks = self._true_ranks()
+        return self.of_fine_rows(Ratio(np.bincount(row, ranks <= first, len(self.sizes)), np.ones(len(self.sizes))))
+
     def of_fine_rows(self, ratio: Ratio) -> Ratio:
         return Ratio(ratio.part * self.is_fine, ratio.whole * self.is_fine)
 
@@ -128,6 +131,11 @@ class RankAccumulator:
     def scores(self) -> dict[str, Any]:
         means = {name: self.mean(ratio) for name, ratio in self.by_row().items()}
         return dict.fromkeys(DISTANCES) | means | {"by_level": self._by_level()}
+
+    def _true_ranks(self) -> tuple[np.ndarray, np.ndarray]:
+        """The row and the rank of each most specific true label."""
+        row = np.repeat(np.arange(len(self.sizes)), self.sizes)
+        return row, np.where(self.is_stand_in[row], np.inf, self.ranks)
 
     def _distances(self, leaves: np.ndarray, is_wrong: np.ndarray) -> dict[str, Ratio]:
         """The height of the lowest ancestor that a label shares with the truth (Bertinetto et al., 2020)."""

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from .._util.devices import evaluating
 from .._util.progress import log, progress
-from ..batch import Batch, Precomputed, labelled_batch, sparse_batches
+from ..batch import Batch, Precomputed, labelled_batch, named_batch, sparse_batches
+from ..data.copies import named_groups
 from ..data.provenance import Digest, fingerprint, handed_back, joined
 from ..data.rows import Rows, row_numbers
 from ..data.targets import encode_targets, encode_unknown
@@ -41,6 +42,7 @@ class LabelledBatches:
         unknown: How often each label was met that the model does not know.
         unknown_entries: Those that are marked as not known, if any are. The target is False there.
         weights: Of the rows, if they have any.
+        groups: A number that rows share which the user named as a group, or which are positions of one input.
     """
 
     def __init__(self, predictor: Predictor, source: Labelled) -> None:
@@ -54,12 +56,14 @@ class LabelledBatches:
         self.unknown = Counter[str]()
         self.last_inputs: Any = None  # of the latest batch, as a reader returned them
         self._digest = Digest()
+        self._batches_read = 0
         self.unknown_entries: scipy.sparse.csr_array | None = None
         self.weights: np.ndarray | None = None
         if isinstance(source, Rows):
             self.target, self.unknown = encode_targets(source, self.hierarchy, strict=False)
             self.unknown_entries = encode_unknown(source, self.hierarchy, self.target)
             self.weights = source.weights
+            self.groups = named_groups(source.groups, len(source))
             self.unknown_per_row = np.array([len(self.unknown.keys() & (labels or ())) for labels in source.labels])
 
     def __iter__(self) -> Iterator[Batch]:
@@ -79,6 +83,13 @@ class LabelledBatches:
             self.last_inputs = raw
             yield labelled_batch(inputs, own, self.target, self.weights, self.unknown_entries)
 
+    def _digested(self, batches: Iterable[Any]) -> Iterator[Batch]:
+        for batch in map(named_batch, batches):
+            if not isinstance(batch.inputs, Precomputed):
+                self._digest.add(batch.inputs)
+            self._batches_read += 1
+            yield batch
+
     def _features(self, x: Any) -> Tensor:
         with evaluating(self.predictor.model):
             return self.predictor.model.prediction_features(x)
@@ -87,9 +98,11 @@ class LabelledBatches:
         targets = []
         weights = []
         unknown = []
-        for batch in sparse_batches(batches, self.hierarchy, self._features):
-            if not isinstance(batch.inputs, Precomputed):
-                self._digest.add(batch.inputs)
+        groups = []
+        for batch in sparse_batches(self._digested(batches), self.hierarchy, self._features):
+            row = batch.inputs.row if isinstance(batch.inputs, Precomputed) else None
+            within = np.arange(batch.target.shape[0]) if row is None else row.cpu().numpy()
+            groups.append((self._batches_read << 32) + within)
             unknown.append(
                 scipy.sparse.csr_array(batch.target.shape if batch.known is None else ~batch.known.numpy(), dtype=bool)
             )
@@ -100,6 +113,7 @@ class LabelledBatches:
         if not sum(target.shape[0] for target in targets):
             raise InputError("the batches hold no rows; a generator can be used only once")
         self.target = scipy.sparse.vstack(targets, format="csr")
+        self.groups = np.concatenate(groups)
         self.unknown_per_row = np.zeros(self.target.shape[0], int)
         if any(part.nnz for part in unknown):
             self.unknown_entries = scipy.sparse.vstack(unknown, format="csr")
