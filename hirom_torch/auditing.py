@@ -18,7 +18,7 @@ from .errors import InputError, InputWarning
 from .evaluation.scoring import PredictedRows
 from .fit_sequence import fit_rows
 from .fitting.arguments import read_arguments, trainer_run
-from .fitting.choosing import choose, fit_inputs
+from .fitting.plan import choose, fit_inputs
 from .hierarchy import Hierarchy
 from .hierarchy.counts import most_specific
 from .inputs.fit_rows import TrainingRows

@@ -25,8 +25,8 @@ from .fitting.calibration import (
     record_scores,
     split_by_twins,
 )
-from .fitting.choosing import Plan, UncalibratedModel, choose, fit_inputs, take_settings, without_stray_paths
 from .fitting.end_to_end import fit_on_loaders, train_end_to_end
+from .fitting.plan import Plan, UncalibratedModel, choose, fit_inputs, take_settings, without_stray_paths
 from .fitting.warm_start import WarmStart
 from .given_scores import from_scores
 from .inputs.fit_rows import TrainingRows

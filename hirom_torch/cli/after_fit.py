@@ -16,7 +16,7 @@ from ..data.options import ReadOptions
 from ..data.writers import check_output, write_records
 from ..errors import InputError
 from ..evaluation.scoring import without_seen
-from ..fitting.choosing import device_of
+from ..fitting.plan import device_of
 from ..inference.files import predict_file
 from ..inference.predictor import Predictor
 from ..inputs.fit_rows import TrainingRows, divide

@@ -30,7 +30,7 @@ from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
 from . import presets
 from .calibration import calibrate_from, check_default_miss_cost, precomputed, record_scores
-from .choosing import Plan, UncalibratedModel, device_of, new_model, take_settings
+from .plan import Plan, UncalibratedModel, device_of, new_model, take_settings
 from .presets import dense_network, sparse_network
 from .rehearsing import copy_weights, refit_head, rehearsal_of, with_new_rows
 from .warm_start import WarmStart

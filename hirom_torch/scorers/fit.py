@@ -10,8 +10,8 @@ from .._util.fetching import SENTENCE_ENCODER
 from .._util.progress import log
 from ..backbones import TextEncoder
 from ..errors import InputError
-from ..fitting.choosing import Plan, UncalibratedModel
 from ..fitting.end_to_end import fine_tune
+from ..fitting.plan import Plan, UncalibratedModel
 from ..inputs import BackboneChoice, CombinedPreprocessor
 from ..inputs.combined import FittedParts
 from ..inputs.fit_rows import TrainingRows

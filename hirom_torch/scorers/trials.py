@@ -14,7 +14,7 @@ from ..batch import Batch, Precomputed
 from ..data.copies import half_dissolved, hold_out, join_bursts
 from ..data.rows import relative_weights
 from ..errors import InputError, some
-from ..fitting.choosing import Plan, UncalibratedModel, new_model
+from ..fitting.plan import Plan, UncalibratedModel, new_model
 from ..hierarchy.counts import LabelCounts, count_labels
 from ..inputs import CombinedPreprocessor, WordPreprocessor, kind_of
 from ..inputs.combined import FittedParts, Parts

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ..fitting.choosing import Plan, UncalibratedModel
+from ..fitting.plan import Plan, UncalibratedModel
 from ..fitting.warm_start import WarmStart
 from ..inputs import WordPreprocessor
 from ..inputs.combined import FittedParts

@@ -10,7 +10,7 @@ import torch
 from fastapi.testclient import TestClient
 
 import hirom_torch as hr
-from hirom_torch.fitting import choosing
+from hirom_torch.fitting import plan as choosing
 from hirom_torch.inputs.reading.training_rows import read_training_rows
 from hirom_torch.recipe import Recipe, Run
 from hirom_torch.scorers import fit as encoders

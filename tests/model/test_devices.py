@@ -146,7 +146,7 @@ def test_an_encoder_is_fine_tuned_there_among_scorers_that_stay_on_the_host(devi
     trainer = {"accelerator": device.type}
     if device.type == pretend_device.NAME:
         trainer = {"accelerator": pretend_device.Accelerator(), "strategy": SingleDeviceStrategy(device)}
-    monkeypatch.setattr("hirom_torch.fitting.choosing.device_of", lambda run: device)
+    monkeypatch.setattr("hirom_torch.fitting.plan.device_of", lambda run: device)
     monkeypatch.setattr("hirom_torch.scorers.fit._is_better", lambda *_: True)
 
     rows = samples.texts(60)
