@@ -16,14 +16,16 @@ from .data.copies import hold_out
 from .data.rows import Rows, excerpts
 from .errors import InputError, InputWarning
 from .evaluation.scoring import PredictedRows
-from .fit_sequence import fit_rows
+from .fit_sequence import fit_rows, plan_fit
 from .fitting.arguments import read_arguments, trainer_run
-from .fitting.plan import choose, fit_inputs
+from .fitting.labels import Source
+from .fitting.plan import fit_inputs
+from .fitting.settings import Settings
 from .hierarchy import Hierarchy
 from .hierarchy.counts import most_specific
 from .inputs.fit_rows import TrainingRows
 from .model import HierarchicalClassifier
-from .recipe import Recipe, Run
+from .recipe import Run
 
 FOLDS = 5
 
@@ -60,22 +62,22 @@ def audit(
     ['1', ['Drinks > Tea']]
     """
     run = trainer_run(trainer, None)
-    rows, recipe, earlier = read_arguments(train, labels, dict(options), groups)
-    if earlier:
+    rows, settings = read_arguments(train, labels, options, run, seed, groups=groups)
+    if settings.earlier:
         raise InputError("an audit takes no init_from: the earlier model may have memorised the wrong labels")
-    return audit_rows(replace(rows, seed=int(seed)), recipe, run, folds).reset_index(drop=True)
+    return audit_rows(rows, settings, run, folds).reset_index(drop=True)
 
 
-def audit_rows(rows: TrainingRows, recipe: Recipe, run: Run, folds: int) -> pd.DataFrame:
-    if rows.stream or rows.train.schema.kind == "scores":
-        raise InputError("an audit fits models to rows in memory, so it takes neither stream nor score_columns")
+def audit_rows(rows: Source, settings: Settings, run: Run, folds: int) -> pd.DataFrame:
+    if not isinstance(rows, TrainingRows) or rows.stream or rows.train.schema.kind == "scores":
+        raise InputError("an audit fits models to rows in memory, so it takes no loader, stream or score_columns")
 
     count = len(rows.train)
     if not 2 <= folds <= count // 2:
         raise InputError(f"an audit takes 2 folds or more, with two rows in each; found {folds} for {count} rows")
 
-    plan = choose(rows, recipe, run, None)
-    recipe = replace(recipe, exclusive=plan.recipe.exclusive)  # the same for every fold
+    _, plan, _ = plan_fit(rows, settings, run)
+    settings = replace(settings, recipe=replace(settings.recipe, exclusive=plan.recipe.exclusive))  # for every fold
     grouped = rows.grouped(fit_inputs(rows, plan, None).parts.simplified())
     grouped.report_groups()
     fold_of = (hold_out(grouped.groups, rows.seed) * folds).astype(int)
@@ -84,7 +86,7 @@ def audit_rows(rows: TrainingRows, recipe: Recipe, run: Run, folds: int) -> pd.D
     for fold in progress("Auditing", np.unique(fold_of), unit=" folds"):
         held = np.flatnonzero(fold_of == fold)
         with _without_notices():
-            model = fit_rows(rows.take(np.flatnonzero(fold_of != fold)), recipe, run)
+            model = fit_rows(rows.take(np.flatnonzero(fold_of != fold)), settings, run)
             tables.append(pd.DataFrame(_judged(model, rows.train.take(held)), index=held))
 
     table = _described(pd.concat(tables).sort_index(), rows.train, rows.hierarchy)

@@ -34,7 +34,7 @@ class Recipe:
         backbone: A network to train end to end: mlp, linear, ngram, or your own module. Or one scorer: svm
             or tree. Or a pretrained encoder: a Hugging Face name or folder, timm/NAME, torchvision/NAME, hf-hub:NAME
             or local-dir:FOLDER. Default: the scorers that gain on held-out rows.
-        pretrained: Whether a named text or image backbone starts from its published weights.
+        pretrained: Whether a named text or image backbone starts from its published weights. Default: true.
         freeze: False fine-tunes a pretrained backbone as one network, and true never changes it. Default: held-out
             rows choose, wherever fine_tuned is among the scorers.
         hidden: The width of each hidden layer.
@@ -44,19 +44,20 @@ class Recipe:
         input_noise: The standard deviation of noise added to dense features, as a share of their own.
         epochs: Passes over the training rows.
         patience: End to end, the validation checks with no record in `monitor` before training stops.
+            Default: 5.
         lr: The peak learning rate.
         backbone_lr: The peak learning rate of a backbone that is fine-tuned.
         weight_decay: For AdamW.
         embedding_eps: Adam's epsilon for the embeddings of sparse features; larger is more cautious with rare ones.
         marginal_weight: The share of the loss that is on the marginals; 0 is the plain masked loss.
-        calibrate: Whether to calibrate the probabilities on held-out rows.
-        miss_cost: The saved model's default: a number, balanced or best_f1.
+        calibrate: Whether to calibrate the probabilities on held-out rows. Default: true.
+        miss_cost: The saved model's default: a number, balanced or best_f1. Default: best_f1.
         image_size: The side in pixels that images are resized to.
         augment: Whether images are cropped and tinted at random while fine-tuning; or a torchvision transform to
             apply in place of that. The model resizes and normalises what it returns.
         max_tokens: How much of each text a transformer reads. Default: the encoder's own length, up to 512, or 256.
         brier_weight: The weight of the marginals' squared error, where their cross-entropy has 1.
-        marginals: On a DAG, conditioning_parent, or the product over all ancestors.
+        marginals: On a DAG, conditioning_parent, which is the default, or the product over all ancestors.
         head: A name in hirom_torch.heads.HEADS, to train end to end under that head.
         exclusive: Whether each row has one path. Default: if at most one training row in 100 has two.
         encoder: A Hugging Face encoder to add to the n-grams of texts, or none. Default: a small sentence encoder,
@@ -172,7 +173,7 @@ class Run:
     Attributes:
         trainer: The Trainer's arguments that were given.
         checkpoint: To resume from.
-        on_trainer: Is called with the Trainer and the filled recipe before it starts.
+        on_trainer: Is called with the Trainer and the settings that it will use, before it starts.
     """
 
     out: Path | None = None
@@ -182,6 +183,14 @@ class Run:
     checkpoint: Path | None = None
     checkpoint_seconds: float = CHECKPOINT_SECONDS
     on_trainer: Any = None
+
+    def log(self, scores: dict[str, float]) -> None:
+        """To the loggers that were named for the Trainer, where none runs."""
+        loggers: Any = self.trainer.get("logger")
+        for logger in loggers if isinstance(loggers, list) else [loggers]:
+            if hasattr(logger, "log_metrics"):
+                logger.log_metrics(scores)
+                logger.finalize("success")
 
     @property
     def forks(self) -> bool:

@@ -1,5 +1,6 @@
 """Backbones for rows that are seen in several ways: as bags of features, through an encoder, and as a table."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -95,7 +96,7 @@ class MultiView(Ensemble):
         if isinstance(x, Views):
             return x
 
-        tensors = [x] if isinstance(x, Tensor) else list(x)
+        tensors: list[Any] = [x] if isinstance(x, Tensor | Mapping) else list(x)
         words = None
         if self.config.get("has_words"):
             words = tuple(tensors[-3:])

@@ -90,7 +90,7 @@ def _validation_scores(model: HierarchicalClassifier, parsed: Parsed) -> dict[st
     if parsed.has_own_data:
         return scores_by_options(model, _own_batches(parsed, "val"), options)
 
-    rows, *_ = read_rows(options)
+    rows, _ = read_rows(options, Run())
     if not model.hierarchy.has_same_labels(rows.hierarchy):
         raise InputError(f"the model in {options.ckpt_path or options.out} has other labels than this data")
     if rows.val:
@@ -124,11 +124,7 @@ def _report(scores: dict[str, Any], stage: str, parsed: Parsed) -> None:
         table = [[f"{stage}_{name}", value, baseline.get(name)] for name, value in numbers.items()]
         print_table(["", "model", "feature-blind baseline"], table)
 
-    loggers: Any = parsed.trainer.get("logger")
-    for logger in loggers if isinstance(loggers, list) else [loggers]:
-        if hasattr(logger, "log_metrics"):
-            logger.log_metrics({f"{stage}_{name}": value for name, value in numbers.items()})
-            logger.finalize("success")
+    Run(trainer=parsed.trainer).log({f"{stage}_{name}": value for name, value in numbers.items()})
 
 
 def _predict(model: HierarchicalClassifier, parsed: Parsed) -> None:

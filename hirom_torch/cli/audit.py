@@ -25,8 +25,9 @@ def run(arguments: list[str]) -> None:
     check_output(options.out, tuple(suffix for suffix in SUFFIXES if suffix != ".npz") + (".html",))
     refuse_overwriting(options.out, [*as_list(options.data.train), options.data.hierarchy, options.data.labels])
 
-    rows, recipe, _ = read_rows(options)
-    table = audit_rows(rows, recipe, trainer_run({}, None), options.folds)
+    audit_run = trainer_run({}, None)
+    rows, settings = read_rows(options, audit_run)
+    table = audit_rows(rows, settings, audit_run, options.folds)
 
     likely = f"{int((table['score'] > LIKELY).sum()):,} score above {LIKELY}."
     if options.out.lower().endswith(".html"):
@@ -61,6 +62,6 @@ def _parse(arguments: list[str]) -> Namespace:
     formats = "A .csv, .tsv, .xlsx, .jsonl or .parquet file, or an .html page."
     parser.add_argument("--out", type=str, required=True, help=formats)
     parser.add_argument("--folds", type=int, default=FOLDS, help="Each takes one fit.")
-    parser.add_class_arguments(Recipe, "model", skip={"backbone"})
+    parser.add_class_arguments(Recipe, "model", skip={"backbone"}, fail_untyped=False)
     parser.add_argument("--model.backbone", type=str | None, help="As in hirom fit.")
     return parser.parse_args(arguments)

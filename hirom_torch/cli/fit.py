@@ -2,7 +2,6 @@
 
 import pickle
 import shlex
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,15 @@ from .. import storage
 from .._util.processes import is_first_process
 from .._util.progress import log
 from ..errors import InputError, three_digits
-from ..fit_sequence import fit_own_data, fit_rows
+from ..fit_sequence import fit_rows
 from ..fitting.arguments import read_arguments
-from ..inputs.fit_rows import FEWEST_UNSEEN, TrainingRows
+from ..fitting.settings import Settings
+from ..inputs.fit_rows import FEWEST_UNSEEN
+from ..inputs.own import FunctionPreprocessor
 from ..model import HierarchicalClassifier
-from ..recipe import NETWORK_OPTIONS, Recipe, Run
+from ..recipe import NETWORK_OPTIONS, Run
 from ..storage.folder import LAST, find_checkpoint, locked_for_fit
-from .fit_options import Parsed, parse
+from .fit_options import BESIDE_A_DATA_MODULE, Parsed, parse
 from .shared import as_option, importing_from_here, print_table
 
 NOTABLE_GAP = 0.03  # of accuracy
@@ -31,22 +32,21 @@ NOTABLE_GAP = 0.03  # of accuracy
 def run(arguments: list[str]) -> None:
     parsed = parse("fit", arguments[1:])
     options = parsed.options
-    if parsed.has_own_data and options.init_from:
-        raise InputError("init_from takes rows from files; with a DataModule, go on from a checkpoint by ckpt_path")
-
     with locked_for_fit(options.out):
         out = None if parsed.trainer.get("fast_dev_run") else storage.check_writable(options.out)
         if checkpoint := checkpoint_of(options):
             log.info("Resuming from %s", checkpoint)
 
-        steering = (options.get("optimizer"), options.get("lr_scheduler"), checkpoint, options.checkpoint_seconds)
-        fit_run = Run(out, parsed.trainer, *steering, on_trainer=partial(_save_config, parsed) if out else None)
-        if parsed.has_own_data:
-            recipe = Recipe(**options.model.as_dict())
-            model = fit_own_data(options.data, options.hierarchy, recipe, fit_run, int(options.seed_everything))
-        else:
-            rows, recipe, earlier = read_rows(options)
-            model = fit_rows(rows, recipe, fit_run, earlier)
+        fit_run = Run(
+            out=out,
+            trainer=parsed.trainer,
+            optimizer=options.get("optimizer"),
+            lr_scheduler=options.get("lr_scheduler"),
+            checkpoint=checkpoint,
+            checkpoint_seconds=options.checkpoint_seconds,
+            on_trainer=partial(_save_config, parsed) if out else None,
+        )
+        model = fit_rows(*read_rows(options, fit_run), fit_run)
 
     if out is None:
         log.info("That was a fast_dev_run, so nothing was written.")
@@ -54,10 +54,11 @@ def run(arguments: list[str]) -> None:
         _print_result(model, out, parsed.config.model.backbone)
 
 
-def read_rows(options: Namespace) -> tuple[TrainingRows, Recipe, HierarchicalClassifier | None]:
-    given = options.data.as_dict() | options.model.as_dict() | {"init_from": options.get("init_from")}
-    rows, recipe, earlier = read_arguments(given.pop("train"), None, given)
-    return replace(rows, seed=int(options.seed_everything)), recipe, earlier
+def read_rows(options: Namespace, run: Run) -> tuple[Any, Settings]:
+    """From files, or from the DataModule that the options have built."""
+    given = options.model.as_dict() | {name: options.get(name) for name in ("init_from", *BESIDE_A_DATA_MODULE)}
+    given |= options.data.as_dict() if isinstance(options.data, Namespace) else {"train": options.data}
+    return read_arguments(given.pop("train"), None, given, run, options.seed_everything)
 
 
 def checkpoint_of(options: Namespace) -> Path | None:
@@ -80,20 +81,20 @@ def checkpoint_of(options: Namespace) -> Path | None:
     return path
 
 
-def _save_config(parsed: Parsed, trainer: Any, recipe: Recipe) -> None:
+def _save_config(parsed: Parsed, trainer: Any, used: dict[str, Any]) -> None:
     """With the settings that the fit chose, where none were given."""
     from lightning.pytorch.cli import SaveConfigCallback
 
     config = parsed.config.clone()
-    for name in (*NETWORK_OPTIONS, "backbone_lr"):
-        config.model[name] = getattr(recipe, name)
+    for name in used.keys() & {*NETWORK_OPTIONS, "backbone_lr"}:
+        config.model[name] = used[name]
     if trainer.logger:
         trainer.callbacks.append(SaveConfigCallback(parsed.parser, config, overwrite=True))
 
 
 def _print_result(model: HierarchicalClassifier, out: Path, backbone: Any) -> None:
     scores = model.settings.get("validation")
-    if scores and (alone := model.settings.get("scorer_accuracy")):
+    if scores and "precision_at_1" in scores and (alone := model.settings.get("scorer_accuracy")):
         kept = model.settings["scorers"]
         table = [[name, f"{accuracy:.3f}", "kept" if name in kept else "dropped"] for name, accuracy in alone.items()]
         accuracies = [scores["precision_at_1"], scores.get("twin_precision_at_1", 0)]
@@ -104,19 +105,26 @@ def _print_result(model: HierarchicalClassifier, out: Path, backbone: Any) -> No
     costs = ", ".join(f"{name} {three_digits(value)}" for name, value in model.miss_costs.items())
     print(f"Saved the model in {out}. Its miss cost is {three_digits(model.miss_cost)} ({costs}).")
     own = ["--backbone", as_option(backbone.as_dict())] if isinstance(backbone, Namespace) else []
-    print("Next:", shlex.join(["hirom", "predict", str(out), "FILE", "--out", "predictions.csv", *own]))
+    if isinstance(model.preprocessor, FunctionPreprocessor) and model.preprocessor.function is None:
+        print("Next: the same command with test or predict in place of fit.")
+    else:
+        print("Next:", shlex.join(["hirom", "predict", str(out), "FILE", "--out", "predictions.csv", *own]))
     if scores is None:
         print("No rows were held out, so there is no validation score.")
         return
 
-    has_twins = scores.get("twin_rows", 0) >= FEWEST_UNSEEN
+    has_twins = scores.get("twin_rows", 0) >= FEWEST_UNSEEN and "precision_at_1" in scores
     if has_twins and abs(scores["twin_precision_at_1"] - scores["precision_at_1"]) > NOTABLE_GAP:
         print(
             f"On {scores['twin_rows']:,} held-out rows that have a near copy in training, the accuracy is "
             f"{scores['twin_precision_at_1']:.3f}. The next line is for rows that have none."
         )
+
+    ranking = f"Micro average precision: {scores['micro_ap']:.3f} ({scores['blind_micro_ap']:.3f})."
+    if "precision_at_1" not in scores:
+        print(f"All held-out rows are coarse, so there is no accuracy. {ranking}")
+        return
     print(
         f"Accuracy on {scores['rows']:,} held-out rows: {scores['precision_at_1']:.3f} "
-        f"(feature-blind baseline: {scores['blind_precision_at_1']:.3f}). "
-        f"Micro average precision: {scores['micro_ap']:.3f} ({scores['blind_micro_ap']:.3f})."
+        f"(feature-blind baseline: {scores['blind_precision_at_1']:.3f}). {ranking}"
     )

@@ -1,11 +1,8 @@
 """LightningCLI, for commands that name a Trainer's options, an optimizer or a DataModule."""
 
-import argparse
-import os
-from pathlib import Path
+import inspect
 
 import lightning.pytorch as pl
-import yaml
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, LRSchedulerCallable, OptimizerCallable
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -16,7 +13,8 @@ from ..training.running import quiet_lightning
 from .fit_options import Parsed, add_options
 from .parser import PlainParser
 
-UNSAID = {"devices": "auto", "max_steps": -1, "num_nodes": 1}  # the Trainer's defaults that are not None
+UNSAID = {name: argument.default for name, argument in inspect.signature(pl.Trainer).parameters.items()}
+UNSAID["check_val_every_n_epoch"] = None  # the fit chooses it, so Lightning's 1 counts as said
 
 
 class Parser(PlainParser, LightningArgumentParser):  # type: ignore[misc]
@@ -26,9 +24,9 @@ class Parser(PlainParser, LightningArgumentParser):  # type: ignore[misc]
 class TrainingCLI(LightningCLI):
     """It builds what the options name. The fit builds the model from the rows, and a Trainer if it needs one."""
 
-    def __init__(self, command: str, arguments: list[str]) -> None:
+    def __init__(self, command: str, arguments: list[str], has_own_data: bool) -> None:
         self.command = command
-        self.has_own_data = _names_a_data_module(arguments)
+        self.has_own_data = has_own_data
         super().__init__(
             Task,
             args=arguments,
@@ -46,6 +44,8 @@ class TrainingCLI(LightningCLI):
         if self.has_own_data:
             parser.add_subclass_arguments(pl.LightningDataModule, "data", required=True)
             parser.add_argument("--hierarchy", type=str | None, help="A file. Default: the DataModule's hierarchy.")
+            parser.add_argument("--unknown_below", type=bool | None, help="Whether inner labels are coarse ones.")
+            parser.add_argument("--label_map", type=str | None, help="With init_from, a table of old and new labels.")
         else:
             parser.add_function_arguments(read_training_rows, "data")
 
@@ -58,28 +58,13 @@ class TrainingCLI(LightningCLI):
         self.config_init = self.parser.instantiate(self.config)
 
 
-def parse_with_lightning(command: str, arguments: list[str]) -> Parsed:
+def parse_with_lightning(command: str, arguments: list[str], has_own_data: bool) -> Parsed:
     try:
         with quiet_lightning():
-            cli = TrainingCLI(command, arguments)
+            cli = TrainingCLI(command, arguments, has_own_data)
     except MisconfigurationException as error:
         raise InputError(str(error)) from None
 
     options = vars(cli.config_init.trainer).items()
     given = {name: value for name, value in options if value is not None and value != UNSAID.get(name)}
     return Parsed(cli.parser, cli.config, cli.config_init, given, cli.has_own_data)
-
-
-def _names_a_data_module(arguments: list[str]) -> bool:
-    """The parser has other options then, so this must be known before it is built."""
-    scout = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    scout.add_argument("-c", "--config", action="append", default=[])
-    scout.add_argument("--data", "--data.class_path")
-    try:
-        found = scout.parse_known_args(arguments)[0]
-        sections = [yaml.safe_load(Path(path).read_bytes()).get("data") for path in found.config]
-        if found.data:
-            sections.append(yaml.safe_load(Path(found.data).read_bytes() if os.path.isfile(found.data) else found.data))
-    except (argparse.ArgumentError, OSError, yaml.YAMLError, AttributeError):  # the real parser will say what is wrong
-        return False
-    return any(isinstance(section, str) or "class_path" in (section or ()) for section in sections)

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 WAYS_TO_LABEL = ("label_column", "level_columns", "label_columns")
+SAVED_AS = ("format", "delimiter", "decimal", "quotes", "encoding", "sheet", "skip_unreadable", "labels")
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,7 @@ class ReadOptions:
 
     def for_other_files(self) -> "ReadOptions":
         """Without the choices that describe how one file was saved."""
-        saved_as = ("format", "delimiter", "decimal", "quotes", "encoding", "sheet", "skip_unreadable", "labels")
-        return replace(self, **{name: getattr(ReadOptions, name) for name in saved_as})
+        return replace(self, **{name: getattr(ReadOptions, name) for name in SAVED_AS})
 
     def changed_by(self, other: "ReadOptions") -> "ReadOptions":
         """With those of the other's choices that are not the defaults."""

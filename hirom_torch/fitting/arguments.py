@@ -1,14 +1,14 @@
-"""Sorting the arguments of `fit` and `audit` into rows, a recipe and a run."""
+"""Sorting the arguments of `fit` and `audit` into rows, settings and a run."""
 
 import copy
-import inspect
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from torch import nn
 from torch.utils.data import DataLoader
 
 from .._util.checks import plain
@@ -23,23 +23,24 @@ from ..inputs.reading import make_rows, read_data
 from ..inputs.reading.memory import with_values_per_row
 from ..inputs.reading.training_rows import read_training_rows, reading_options
 from ..model import HierarchicalClassifier
-from ..recipe import Recipe, Run
+from ..recipe import Run
 from ..storage import load
+from .labels import Source
+from .loaders import read_loaders
+from .needs import Need, refuse_unmet
+from .settings import DEFAULTS, Settings, resolve
 
-RECIPE_OPTIONS = {field.name for field in fields(Recipe)}
 READ_OPTIONS = {field.name for field in fields(ReadOptions)}
-NO_OPTIONS = {"train", "options", "_earlier", "_earlier_labels"}
-DATA_OPTIONS = set(inspect.signature(read_training_rows).parameters) - NO_OPTIONS | {"init_from"}
-OTHER_ARGUMENTS = {"groups", "weights", "known", "out", "seed", "trainer"}
+OTHER_ARGUMENTS = {"init_from", "groups", "weights", "known", "out", "seed", "trainer"}
 USUAL_TRAINER_OPTIONS = {"accelerator", "devices", "enable_progress_bar", "max_epochs"}
 
 
 def read_arguments(
-    train: Any, labels: Any, options: dict[str, Any], groups: Any = None, weights: Any = None, known: Any = None
-) -> tuple[TrainingRows, Recipe, HierarchicalClassifier | None]:
-    """The rows, the recipe, and the model to start from."""
+    train: Any, labels: Any, options: dict[str, Any], run: Run, seed: int = 0, **per_row: Any
+) -> tuple[Source, Settings]:
+    """`per_row` may hold the rows' `groups`, `weights` and `known`."""
     if isinstance(labels, str | os.PathLike):
-        options["labels"] = os.fspath(labels)
+        options = {**options, "labels": os.fspath(labels)}
         labels = None
 
     if isinstance(train, Mapping) and "train" in train:  # a `DatasetDict`
@@ -47,31 +48,20 @@ def read_arguments(
         train = train["train"]
 
     options = {name: value if name == "val" else plain(value) for name, value in options.items()}
-    _check_names(options, RECIPE_OPTIONS | READ_OPTIONS | DATA_OPTIONS | OTHER_ARGUMENTS, "fit")
-    recipe = Recipe(**{name: options.pop(name) for name in RECIPE_OPTIONS & options.keys()})
+    _check_names(options, DEFAULTS.keys() | OTHER_ARGUMENTS, "fit")
+    earlier = _open_earlier(options.pop("init_from", None), options.get("backbone"))
+    settings = resolve(options, seed, earlier)
 
-    earlier = _open_earlier(options.pop("init_from", None))
-    if options.get("label_map") and earlier is None:
-        raise InputError("a label map leads from an earlier model's labels: name that model with --init_from")
+    has_loaders = isinstance(train, DataLoader) or hasattr(train, "train_dataloader")
+    refuse_unmet(settings.changes, set(Need) - _unmet_by_arguments(train, has_loaders, settings))
+    if not has_loaders:
+        return replace(_read(as_frame_if_table(train), labels, per_row, settings), seed=settings.seed), settings
 
-    per_row = {"groups": groups, "weights": weights, "known": known}
-    return _read(as_frame_if_table(train), labels, per_row, options, earlier), recipe, earlier
-
-
-def is_own_data(train: Any) -> bool:
-    return isinstance(train, DataLoader) or hasattr(train, "train_dataloader")
-
-
-def read_own_data(train: Any, options: dict[str, Any], *per_row: Any) -> tuple[Any, Any, Recipe]:
-    """A DataModule, the hierarchy if one is given, and the recipe."""
-    from ..training.data import Loaders  # Lightning is slow to import
-
-    if any(values is not None for values in per_row):
+    if any(values is not None for values in (labels, *per_row.values())):
         raise InputError("a loader's batches hold their own labels, weights and masks; give none beside it")
-
-    data = Loaders(train, options.pop("val", None)) if isinstance(train, DataLoader) else train
-    _check_names(options, RECIPE_OPTIONS | {"hierarchy"}, "a fit on loaders")
-    return data, options.pop("hierarchy", None), Recipe(**plain(options))
+    if isinstance(rows := getattr(train, "rows", None), TrainingRows):  # our own DataModule, which has read its files
+        return replace(rows, seed=settings.seed), settings
+    return read_loaders(train, settings, run), settings
 
 
 def trainer_run(trainer: dict[str, Any] | None, out: PathLike | None) -> Run:
@@ -86,10 +76,26 @@ def trainer_run(trainer: dict[str, Any] | None, out: PathLike | None) -> Run:
     return Run(None if out is None or trainer.get("fast_dev_run") else Path(out), trainer)
 
 
-def _open_earlier(source: Any) -> HierarchicalClassifier | None:
+def _unmet_by_arguments(train: Any, has_loaders: bool, settings: Settings) -> set[Need]:
+    def is_path(source: Any) -> bool:
+        return isinstance(source, str | os.PathLike)
+
+    sources = [train, *(settings.data.get(name) for name in ("val", "test", "predict", "labels", "dataset"))]
+    facts = {
+        Need.ROWS: not has_loaders,
+        Need.FILES: any(is_path(own[0] if isinstance(own, list) and own else own) for own in sources),
+        Need.HIERARCHY_FILE: is_path(settings.data.get("hierarchy", getattr(train, "hierarchy", None))),
+        Need.EARLIER: settings.earlier is not None,
+        Need.HELD_SHARE: "val" not in settings.data,
+    }
+    return {need for need, is_met in facts.items() if not is_met}
+
+
+def _open_earlier(source: Any, backbone: Any) -> HierarchicalClassifier | None:
+    """A folder holds no code, so a module of the user's own comes from the option `backbone` again."""
     if isinstance(source, HierarchicalClassifier):
         return copy.deepcopy(source).cpu()
-    return None if source is None else load(source)
+    return None if source is None else load(source, backbone if isinstance(backbone, nn.Module) else None)
 
 
 def _check_names(given: dict[str, Any], known: Collection[str], owner: str) -> None:
@@ -98,11 +104,10 @@ def _check_names(given: dict[str, Any], known: Collection[str], owner: str) -> N
             raise InputError(f"{owner} has no option {name!r}{suggest(name, known)}")
 
 
-def _read(
-    train: Any, labels: Any, per_row: dict[str, Any], options: dict[str, Any], earlier: HierarchicalClassifier | None
-) -> TrainingRows:
+def _read(train: Any, labels: Any, per_row: dict[str, Any], settings: Settings) -> TrainingRows:
+    earlier = settings.earlier
     schema = earlier.schema if earlier else None
-    options = {**options, "_earlier": schema, "_earlier_labels": earlier.hierarchy if earlier else None}
+    options = {**settings.data, "_earlier": schema, "_earlier_labels": earlier.hierarchy if earlier else None}
     reading = reading_options(ReadOptions(**{name: options[name] for name in READ_OPTIONS & options.keys()}), schema)
 
     has_values = any(values is not None for values in per_row.values())
@@ -114,6 +119,7 @@ def _read(
     elif has_values:
         train = read_data(train, reading)
     if has_values:
+        per_row = dict.fromkeys(("groups", "weights", "known")) | per_row
         hierarchy = options.get("hierarchy")
         train = with_values_per_row(train, hierarchy if isinstance(hierarchy, Hierarchy) else None, **per_row)
 

@@ -20,7 +20,7 @@ from ..evaluation.scoring import Labelled, LabelledBatches, PredictedRows, check
 from ..familiarity import FEWEST_GROUPS, WORDS_WEIGHT, Familiarity, as_table, shared_words
 from ..functional import balance
 from ..hierarchy import Hierarchy
-from ..hierarchy.counts import count_labels, terminals_of
+from ..hierarchy.counts import LabelCounts, count_labels, terminals_of
 from ..inference.predictor import Predictor, adopt_schema
 from ..inputs.fit_rows import TrainingRows, are_guessable, digests_of
 from ..metrics.cafa import go_roots
@@ -77,10 +77,7 @@ def calibrate_from(model: HierarchicalClassifier, batches: Labelled, corrects: b
     labelled = LabelledBatches(Predictor(model, 1.0, "hirom"), batches)
     held_out = precomputed(model, labelled)
     if not model.training_rows:
-        counts = count_labels(labelled.target, model.hierarchy, model.unknown_below)
-        model.label_counts.copy_(torch.stack([counts.positives, counts.eligible]))
-        model.miss_costs["balanced"] = balance(int(counts.positives.sum()), int(counts.known.sum()))
-        model.change_hierarchy(row_terminals=terminals_of(labelled.target, model.hierarchy, model.unknown_below))
+        count_from(model, labelled.target)
 
     scored = calibrate_on(model, held_out, corrects)
     model.familiarity = model.familiarity or familiarity_among(model, held_out)
@@ -89,6 +86,17 @@ def calibrate_from(model: HierarchicalClassifier, batches: Labelled, corrects: b
     is_short = isinstance(batches, Rows) and are_guessable(batches)
     model.provenance = model.provenance.including([labelled.fingerprint()], NO_ROWS, digests, is_short)
     return scored
+
+
+def take_counts(model: HierarchicalClassifier, counts: LabelCounts) -> None:
+    model.label_counts.copy_(torch.stack([counts.positives, counts.eligible]))
+    model.miss_costs["balanced"] = balance(int(counts.positives.sum()), int(counts.known.sum()))
+
+
+def count_from(model: HierarchicalClassifier, target: Any) -> None:
+    """These rows stand in for the training rows of a model that was not told of them."""
+    take_counts(model, count_labels(target, model.hierarchy, model.unknown_below))
+    model.change_hierarchy(row_terminals=terminals_of(target, model.hierarchy, model.unknown_below))
 
 
 def check_default_miss_cost(miss_cost: float | str, hierarchy: Hierarchy) -> None:
@@ -169,24 +177,26 @@ def record_scores(
     recipe: Recipe,
     scored: PredictedRows | None,
     with_twin: Sequence[Batch] = (),
+    rule: str | None = None,
 ) -> None:
     """The last choices of a fit, its miss cost and its rule, and its scores on the held-out rows.
 
     `target` is that of the training rows, or of rows like them. Rows `with_twin` get a score of their own.
+    A `rule` takes the place of the one that the rows suggest.
     """
     if not target.shape[0]:  # as if every row had one path
         depths = model.hierarchy.depths[model.hierarchy.leaves]
         model.miss_costs["balanced"] = balance(int(depths.sum()), len(depths) * len(model.hierarchy))
 
-    if recipe.miss_cost == "best_f1" and "best_f1" not in model.miss_costs:  # which only held-out rows can show
-        model.miss_cost = WHOLE_PATH_MISS_COST if model.exclusive else 1.0
-    else:
-        model.miss_cost = recipe.miss_cost
+    miss_cost = recipe.miss_cost
+    if miss_cost == "best_f1" and "best_f1" not in model.miss_costs:  # which only held-out rows can show
+        miss_cost = WHOLE_PATH_MISS_COST if model.exclusive else 1.0
+    miss_cost = model.resolve_miss_cost(miss_cost)
 
     has_empty_rows = (np.diff(target.indptr) == 0).any()
-    if not model.exclusive and (not has_empty_rows or (scored and _empty_answers_are_mostly_wrong(scored))):
-        model.rule = "non_empty"
-
+    is_never_empty = not has_empty_rows or (scored and _empty_answers_are_mostly_wrong(scored, float(miss_cost)))
+    suggested = "non_empty" if is_never_empty and not model.exclusive else model.rule
+    model.rule, model.miss_cost = rule or suggested, miss_cost
     model.warn_of_idle_costs()
     if not scored:
         return
@@ -224,12 +234,12 @@ def _excess(scored: PredictedRows) -> Tensor:
     )
 
 
-def _empty_answers_are_mostly_wrong(scored: PredictedRows) -> bool:
+def _empty_answers_are_mostly_wrong(scored: PredictedRows, miss_cost: float) -> bool:
     """Whether their likeliest label is true more often than the row is empty."""
     lead = 0
     for _, marginals, target, _ in scored:
         best, indices = marginals.max(1, keepdim=True)
-        is_left_empty = best[:, 0] <= 1 / (1 + scored.model.miss_cost)
+        is_left_empty = best[:, 0] <= 1 / (1 + miss_cost)
         lead += int((is_left_empty & target.gather(1, indices)[:, 0]).sum() - (is_left_empty & ~target.any(1)).sum())
     return lead > 0
 

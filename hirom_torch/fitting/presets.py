@@ -125,7 +125,7 @@ def _members(affordable: float, most: int, head_weights: int) -> int:
 
 
 def _epochs(rows: int, batch_size: int, steps: int, least: int) -> int:
-    epochs = min(100, max(3, least, round(steps / math.ceil(rows / batch_size))))
+    epochs = min(100, max(3, least, round(steps / math.ceil(max(rows, 1) / batch_size))))
     return epochs if epochs < 20 else round(epochs, -1)
 
 

@@ -11,61 +11,57 @@ import torch
 from torch import Tensor
 
 from .._util.progress import log
-from ..backbones import Composite, ImageEncoder, Linear, MultiView, TextEncoder
+from ..backbones import MLP, Composite, ImageEncoder, Linear, MultiView, SparseMLP, TextEncoder
 from ..data.label_tables import LabelCosts, renamed_path
-from ..data.provenance import Provenance, come_again
+from ..data.provenance import Provenance, come_again, is_among
 from ..data.rows import Review
 from ..errors import InputError, at, some
 from ..heads import HEADS, LinearHead
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import LabelCounts, count_labels
-from ..inputs import BackboneChoice, CombinedPreprocessor, Fitted, NgramPreprocessor, kind_of
+from ..inputs import BackboneChoice, CombinedPreprocessor, Fitted
 from ..inputs.fit_rows import TrainingRows, digests_of
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe
+from .labels import Source
 
 BASELINES = ("flat", "flat_softmax", "max_constraint")  # other heads follow from whether rows have one path
-INHERITED = "as in the earlier model"
-SET_BY_EARLIER = ("backbone", "encoder", "hidden", "members", "image_size", "freeze")
+EARLIER_NETWORK = "as in the earlier model"
+OF_THE_LAYERS = ("dropout", "input_dropout", "input_noise")
+ENOUGH_LABELS = 100  # of a large hierarchy, whose validation rows never show most
 MOST_ROWS = 0.98  # the share of the earlier model's rows from which they count as all, so that a few may be mended
 
 
 class WarmStart:
-    """What a new model takes over.
+    """What a new network takes over from an earlier one.
 
     Attributes:
+        rows: Those that it is to learn.
         old_label: For each new label, the earlier model's column, or -1.
-        old_feature: After `inputs`, for each new sparse feature the earlier one, or -1.
     """
 
-    def __init__(self, model: HierarchicalClassifier, rows: TrainingRows, recipe: Recipe) -> None:
-        _check_same_input(model, rows)
+    def __init__(self, model: HierarchicalClassifier, rows: Source) -> None:
+        if model.schema and model.schema.kind == "scores":
+            raise InputError("a model of another classifier's scores learns nothing to go on from; leave init_from out")
+        if isinstance(rows, TrainingRows):
+            _check_same_input(model, rows)
+            rows = _without_guesses_about_its_rows(rows, model.provenance)
+
         self.model = model
-        self.rows = rows = _without_guesses_about_its_rows(rows, model.provenance)
-        self.asked_scorers = recipe.scorers or []
+        self.rows = rows
         self.old_label = match_labels(model.hierarchy, rows.hierarchy, rows.label_map)
-        self.old_feature = np.zeros(0, int)
         self.backbone = _as_multi_view(model.backbone)
 
-        assert model.preprocessor is not None
-        self.parts = CombinedPreprocessor.of(model.preprocessor, self.backbone.encoder is not None)
-        if model.acceptance:
-            goal = f"--precision {model.acceptance.precision:g} --save"
-            log.info(
-                "The earlier acceptance thresholds no longer hold. To renew them: hirom diagnose MODEL FILE %s", goal
-            )
-
-    @property
-    def is_end_to_end(self) -> bool:
-        return getattr(self.backbone, "network", None) is not None or not self.backbone.config["is_frozen"]
-
-    @property
-    def is_large(self) -> bool:
-        return hasattr(self.backbone, "scorers") and "label_tree" in self.backbone.scorers
+        has_encoder = self.backbone.encoder is not None
+        self.parts = CombinedPreprocessor()
+        if model.preprocessor and (has_encoder or isinstance(rows, TrainingRows)):
+            self.parts = CombinedPreprocessor.of(model.preprocessor, has_encoder)
 
     @cached_property
     def is_seen(self) -> np.ndarray:
-        """Which of the rows the earlier model learned from."""
+        """Which of the rows the earlier model learned from. A loader's rows cannot be told."""
+        if not isinstance(self.rows, TrainingRows):
+            return np.zeros(self.rows.count, bool)
         seen = self.model.provenance
         return come_again(digests_of(self.rows.train, seen.salt), seen.learned)
 
@@ -73,90 +69,73 @@ class WarmStart:
     def has_all_rows(self) -> bool:
         """Only then may anything that it learned be thrown away."""
         learned = self.model.provenance.learned
-        earlier_counts = self.model.label_counts[0].numpy()[self.old_label] * (self.old_label >= 0)
+        earlier_counts = self._earlier_counts
         counts = np.bincount(self.rows.target.indices, minlength=len(earlier_counts))
+        if not isinstance(self.rows, TrainingRows):  # a split that is drawn anew moves each count a little
+            is_enough = counts >= earlier_counts - 3 * np.sqrt(earlier_counts)
+            return bool(is_enough.all() and counts.sum() >= 0.9 * earlier_counts.sum()) or not self.rows.count
         if not len(learned) and self.model.training_rows:  # it knows no single row again
-            return bool(self._why_it_needs_its_rows) and bool((counts >= earlier_counts).all())
+            return bool(self.why_it_needs_its_rows) and bool((counts >= earlier_counts).all())
 
         has_most = self.is_seen.sum() >= MOST_ROWS * max(len(learned), self.model.training_rows)
         return bool(has_most and (2 * counts >= earlier_counts).all())
 
-    @cached_property
-    def continues_training(self) -> bool:
-        """Whether its weights go on learning. Otherwise the rows are fitted afresh, with its columns and encoder."""
-        if self._why_it_needs_its_rows and not self.has_all_rows:
+    @property
+    def why_it_needs_its_rows(self) -> str | None:
+        is_blank = self.model.rehearsal is None and self.model.training_rows
+        return "keeps nothing to rehearse its rows by" if is_blank else None
+
+    def require_rows_if_needed(self) -> None:
+        if self.why_it_needs_its_rows and not self.has_all_rows:
             raise InputError(
-                f"the earlier model {self._why_it_needs_its_rows}, so an update needs its "
+                f"the earlier model {self.why_it_needs_its_rows}, so an update needs its "
                 f"{self.model.training_rows:,} rows too: give --data.train '[earlier.csv, new.csv]'"
             )
 
-        # An encoder that was fine-tuned knows the earlier rows, so none of them could be held out from it.
-        is_tuned = "fine_tuned" in getattr(self.backbone, "scorers", ())
-        return self.is_end_to_end or is_tuned or not self.has_all_rows
+    @property
+    def is_judged_by_val(self) -> bool:
+        """Validation rows that lack most earlier labels, as those of a few new labels do, cannot calibrate it."""
+        if not self.rows.val or self.has_all_rows:
+            return bool(self.rows.val)
+        earlier_counts = self._earlier_counts * self.rows.hierarchy.leaves.numpy()
+        shown = np.unique(self.rows.val_target.indices)
+        return bool(2 * earlier_counts[shown].sum() >= earlier_counts.sum() or len(shown) >= ENOUGH_LABELS)
 
     @property
-    def _why_it_needs_its_rows(self) -> str | None:
-        if len(self.model.provenance.learned) or not self.model.training_rows:
-            return None
-        if not hasattr(self.backbone, "scorers"):
-            return "is of an older format" if self.model.rehearsal is None else None
-
-        schema = self.rows.train.schema
-        unasked = set(self._scorers_with_rows) - set(self.asked_scorers)
-        if unasked and not kind_of(schema).main_kind(schema).keeps_whole_rows:
-            return f"holds a record of each row, which a new one does only if --model.scorers lists {some(unasked)}"
-        return None
-
-    @property
-    def _scorers_with_rows(self) -> list[str]:
-        return [name for name, scorer in getattr(self.backbone, "scorers", {}).items() if scorer.keeps_rows]
+    def _earlier_counts(self) -> np.ndarray:
+        return self.model.label_counts[0].numpy()[self.old_label] * (self.old_label >= 0)
 
     def provenance(self, rows: TrainingRows) -> Provenance:
         seen = self.model.provenance
         return replace(seen, seed=rows.seed, salt=seen.salt if len(seen.learned) + len(seen.calibrated) else rows.salt)
 
-    def continued(self, recipe: Recipe, rows: TrainingRows) -> Recipe:
-        """The recipe with the earlier model's architecture."""
-        if given := [name for name in SET_BY_EARLIER if getattr(recipe, name) is not None]:
-            log.info("The earlier model decides %s.", some(given))
-        if not self.has_all_rows and not self.model.exclusive:  # a few rows cannot show that none has two paths
-            recipe = recipe.filled(exclusive=False)
-        if not self.is_end_to_end:
-            has_text_side = getattr(self.backbone.encoder, "has_text_side", False)  # which is loaded by its name
-            backbone = self.model.settings.get("backbone") if has_text_side else None
-            if self._scorers_with_rows and len(self.model.provenance.learned):  # they were asked for then
-                recipe = recipe.filled(scorers=list(self.backbone.scorers))  # type: ignore[arg-type]
-            return replace(recipe, backbone=backbone, encoder=None, freeze=self.parts.bags is None)
+    def with_paths_as_before(self, recipe: Recipe) -> Recipe:
+        """A few rows cannot show that none has two paths."""
+        return recipe if self.has_all_rows or self.model.exclusive else recipe.filled(exclusive=False)
 
-        network = getattr(self.backbone, "network", None)
+    def continued(self, recipe: Recipe) -> Recipe:
+        """The recipe with the earlier model's architecture. Its layers take the recipe's dropout and noise."""
+        self.require_rows_if_needed()
+        head = recipe.head or next((name for name in BASELINES if type(self.model.head) is HEADS[name]), None)
+        recipe = replace(self.with_paths_as_before(recipe), head=head, encoder=None, members=self.model.head.members)
+
+        network = self.backbone.network
+        if not isinstance(network, MLP | SparseMLP | Linear | None):
+            return replace(recipe, backbone=network, width=self.model.width)
+
         config = getattr(network, "config", {})
+        recipe = recipe.filled(**{name: config.get(name) for name in OF_THE_LAYERS})
+        config |= {name: getattr(recipe, name) for name in OF_THE_LAYERS if name in config}
         return replace(
             recipe,
-            backbone="linear" if isinstance(network, Linear) or config.get("linear") else INHERITED,
-            encoder=None,
+            backbone="linear" if isinstance(network, Linear) or config.get("linear") else EARLIER_NETWORK,
             hidden=config.get("hidden"),
-            members=self.model.head.members,
-            head=recipe.head or next((name for name in BASELINES if type(self.model.head) is HEADS[name]), None),
             freeze=bool(self.backbone.config["is_frozen"]),
         )
 
     def inputs(self, rows: TrainingRows, choice: BackboneChoice) -> Fitted:
-        """Its preprocessor and encoder. Scorers can take new n-grams, which new labels need."""
-        parts = replace(self.parts, words=None)
-        bags: Any = parts.bags
-        self.old_feature = np.arange(bags.width if bags else 0)
-
-        if isinstance(bags, NgramPreprocessor) and not self.is_end_to_end:
-            texts = parts.split(rows.train.inputs).bags
-            if self.continues_training:
-                bags, self.old_feature = bags.extended(texts, choice.label_texts)
-            else:
-                runs = bags.runs if choice.vocabulary == "light" and rows.train.schema.kind == "sequence" else ()
-                bags = replace(
-                    NgramPreprocessor.fit(texts, choice.label_texts, choice.vocabulary, runs), of_sequences=bool(runs)
-                )
-
-        return Fitted(replace(parts, bags=bags).simplified(), self.backbone.encoder)
+        """Its preprocessor and encoder."""
+        return Fitted(self.parts.simplified(), self.backbone.encoder)
 
     def label_costs(self) -> LabelCosts:
         old = self.model.hierarchy
@@ -183,8 +162,7 @@ class WarmStart:
 
     def copy_calibration(self, model: HierarchicalClassifier) -> None:
         """It may have learned from any row that could be held out now. New labels get the median."""
-        if "best_f1" in self.model.miss_costs:
-            model.miss_costs["best_f1"] = self.model.miss_costs["best_f1"]
+        model.miss_costs = self.model.miss_costs | model.miss_costs
         if type(self.model.head) is type(model.head) and isinstance(model.head, LinearHead):
             for old, new in [(self.model.slope, model.slope), (self.model.shift, model.shift)]:
                 self.copy_columns(old, new.fill_(old.median()))
@@ -252,10 +230,10 @@ def with_ancestors_counted(counts: Tensor, hierarchy: Hierarchy) -> Tensor:
 
 
 def _check_same_input(model: HierarchicalClassifier, rows: TrainingRows) -> None:
-    if model.schema is None or model.preprocessor is None:
-        raise InputError("the earlier model was built in Python and does not know its input; train it with hr.Task")
-    if model.schema.kind == "scores":
-        raise InputError("a model of another classifier's scores learns nothing to go on from; leave init_from out")
+    if model.schema is None or model.preprocessor is None or not getattr(model.preprocessor, "function", True):
+        raise InputError(
+            "the earlier model takes tensors and reads no files; go on from it with a DataLoader or a DataModule"
+        )
     if model.schema.kind != rows.train.schema.kind:
         raise InputError(f"the earlier model takes {model.schema.kind} data, and this is {rows.train.schema.kind} data")
     if not len(rows.train):
@@ -267,13 +245,19 @@ def _without_guesses_about_its_rows(rows: TrainingRows, seen: Provenance) -> Tra
     if rows.train.review is None:
         return rows
 
-    is_guess = (rows.train.review == Review.ACCEPTED) & np.isin(digests_of(rows.train, seen.salt), seen.learned)
+    is_guess = (rows.train.review == Review.ACCEPTED) & is_among(digests_of(rows.train, seen.salt), seen.learned)
     if is_guess.all():
         raise InputError("the earlier model has learned all these rows, and none of them was changed or checked")
     return rows.take(np.flatnonzero(~is_guess))
 
 
-def _as_multi_view(backbone: Any) -> MultiView:
+def has_network(model: HierarchicalClassifier) -> bool:
+    """Otherwise it is a model of scorers, or one of their forerunners in an early format."""
+    backbone = _as_multi_view(model.backbone)
+    return getattr(backbone, "network", None) is not None or not backbone.config["is_frozen"]
+
+
+def _as_multi_view(backbone: Any) -> Any:
     if isinstance(backbone, MultiView):
         return backbone
     if isinstance(backbone, TextEncoder | ImageEncoder):

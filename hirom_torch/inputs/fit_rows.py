@@ -64,6 +64,10 @@ class TrainingRows:
     def unknown(self) -> scipy.sparse.csr_array | None:
         return encode_unknown(self.train, self.hierarchy, self.target)
 
+    @property
+    def has_unknown(self) -> bool:
+        return self.unknown is not None
+
     @cached_property
     def val_unknown(self) -> scipy.sparse.csr_array | None:
         return encode_unknown(self.val, self.hierarchy, self.val_target) if self.val else None
@@ -76,11 +80,18 @@ class TrainingRows:
             for rows in self.stream.chunks("Checking labels"):
                 yield rows, encode_targets(rows, self.hierarchy, strict=True).closed
 
-    def labelled_sets(self) -> Iterator[tuple[Rows, scipy.sparse.csr_array]]:
-        """With the validation rows too, if there are any."""
-        yield from self.training_sets()
+    def training_targets(self) -> Iterator[scipy.sparse.csr_array]:
+        return (target for _, target in self.training_sets())
+
+    def located_targets(self) -> Iterator[tuple[Any, scipy.sparse.csr_array]]:
+        """With that of the validation rows too, and with each a function that says where a row stands."""
+        for rows, target in self.training_sets():
+            yield rows.locations.__getitem__, target
         if self.val:
-            yield self.val, self.val_target
+            yield self.val.locations.__getitem__, self.val_target
+
+    def with_targets(self, target: Any, val_target: Any, rarity: Any) -> "TrainingRows":
+        return replace(self, target=target, val_target=val_target if self.val else None)
 
     def take(self, picks: np.ndarray) -> "TrainingRows":
         """With only some of the training rows."""
@@ -198,7 +209,7 @@ def divide(rows: TrainingRows, members: int) -> tuple[np.ndarray, np.ndarray, np
         return everything, everything[:0], None
 
     # Each member leaves out another tenth of the rows, so held-out rows are still learned from.
-    if members > 1 and len(everything) <= FOLD_ROWS:
+    if members > 1 and len(everything) <= FOLD_ROWS and rows.val_fraction == 1 / FOLDS:
         folds = (hold_out(rows.groups, rows.seed) * max(FOLDS, members)).astype(np.int64)
         folds -= folds.min()
         return everything, everything[folds < members], folds

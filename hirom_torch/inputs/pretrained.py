@@ -47,7 +47,7 @@ OTHER_TOKENS = (
 
 def pretrained_input(backbone: str | nn.Module, kind: str | None = None, **options: Any) -> tuple[Schema, Any]:
     """The schema and the `Fitted`."""
-    kind = kind or _kind_of(backbone)
+    kind = kind or input_kind(backbone)
     if kind not in ("text", "sequence", "image"):
         raise InputError(f"kind must be text, sequence or image; found {kind!r}")
 
@@ -129,7 +129,7 @@ def _tokens_in(network: Any) -> int:
     return getattr(network.config, "vocab_size", 0)
 
 
-def _kind_of(name: Any) -> str:
+def input_kind(name: Any) -> str:
     library = name.replace(":", "/").rpartition("/")[0]
     if library in ("timm", "torchvision") or name.partition(":")[0] in TIMM_SOURCES:
         return "image"

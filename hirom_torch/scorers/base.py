@@ -92,6 +92,7 @@ class TrainingSet:
     batch_size: int | None
     seed: int
     device: torch.device
+    most_epochs: int | None = None
     is_trial: bool = False
     tuned_head: Head | None = None
     gram: Tensor | None = None

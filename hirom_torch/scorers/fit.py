@@ -1,4 +1,7 @@
-"""A model has one encoder or none. Each candidate gets a trial, and must beat the cheaper ones on held-out rows."""
+"""The automatic learner's fit.
+
+A model has one encoder or none. Each candidate gets a trial, and must beat the cheaper ones on held-out rows.
+"""
 
 import copy
 import importlib.util
@@ -10,16 +13,19 @@ from .._util.fetching import SENTENCE_ENCODER
 from .._util.progress import log
 from ..backbones import TextEncoder
 from ..errors import InputError
+from ..fitting.building import UncalibratedModel
 from ..fitting.end_to_end import fine_tune
-from ..fitting.plan import Plan, UncalibratedModel
 from ..inputs import BackboneChoice, CombinedPreprocessor
 from ..inputs.combined import FittedParts
 from ..inputs.fit_rows import TrainingRows
 from ..inputs.text import transformer_for
 from ..recipe import Run
 from . import SCORERS
+from .plan import ScorerPlan
 from .shared_head.selecting import CHANCE_GAIN
 from .trials import Trial, finished, first_trial, further_trial
+from .update import update_scorers
+from .warm_start import ScorerWarmStart
 
 ITS_CHARACTERS = 1_200  # that the sentence encoder reads of a text
 CHARACTERS_A_MINUTE = 1_500_000  # on two cores,
@@ -31,7 +37,24 @@ SOLVED_ACCURACY = 0.99
 SOLVED_LOSS = 0.25  # a row, which also counts its labels after the first
 
 
-def fit_scorers(rows: TrainingRows, plan: Plan, fitted: FittedParts, run: Run) -> UncalibratedModel:
+def learn_scorers(
+    rows: TrainingRows, plan: ScorerPlan, fitted: FittedParts, run: Run, warm_start: ScorerWarmStart | None
+) -> UncalibratedModel:
+    if warm_start and plan.is_update:
+        learned = update_scorers(rows, plan, fitted, warm_start)
+    else:
+        learned = fit_scorers(rows, plan, fitted, run)
+
+    if any(SCORERS[name].keeps_rows for name in learned.model.settings["scorers"]):
+        log.info("The model holds its training rows, to compare new ones with. Share it only as you would share those.")
+    return learned
+
+
+def fit_scorers(rows: TrainingRows, plan: ScorerPlan, fitted: FittedParts, run: Run) -> UncalibratedModel:
+    if fitted.encoder is not None and len(rows.train) and not plan.tries_tuning:
+        hint = "To try fine-tuning it too, list fine_tuned in --model.scorers."
+        log.info("The encoder is frozen, and its features are computed once. %s", hint)
+
     on_device = plan
     plan = plan.before_fork(run) if plan.tries_tuning else plan
     rows, first = first_trial(rows, plan, fitted)
@@ -58,7 +81,7 @@ def fit_scorers(rows: TrainingRows, plan: Plan, fitted: FittedParts, run: Run) -
     return learned
 
 
-def _sentence_encoder(on_ngrams: Trial, rows: TrainingRows, plan: Plan) -> FittedParts | None:
+def _sentence_encoder(on_ngrams: Trial, rows: TrainingRows, plan: ScorerPlan) -> FittedParts | None:
     """Where it is not tried, one line says why. Scorers that were named and cannot do without it always get it."""
     texts = on_ngrams.training.parts.split(rows.train.inputs).bags
     is_needed = bool(plan.recipe.scorers) and (plan.tries_tuning or on_ngrams.selection is None)
@@ -79,7 +102,7 @@ def _sentence_encoder(on_ngrams: Trial, rows: TrainingRows, plan: Plan) -> Fitte
     return FittedParts(CombinedPreprocessor(encoded=tokens), encoder)
 
 
-def _why_not_to_try(on_ngrams: Trial, texts: np.ndarray, plan: Plan) -> str | None:
+def _why_not_to_try(on_ngrams: Trial, texts: np.ndarray, plan: ScorerPlan) -> str | None:
     selection = on_ngrams.selection
     if selection is None:
         return "no held-out rows could show its gain"
@@ -96,7 +119,7 @@ def _why_not_to_try(on_ngrams: Trial, texts: np.ndarray, plan: Plan) -> str | No
     return None
 
 
-def _fine_tuned(first: Trial, rows: TrainingRows, plan: Plan, frozen: FittedParts, run: Run) -> Trial:
+def _fine_tuned(first: Trial, rows: TrainingRows, plan: ScorerPlan, frozen: FittedParts, run: Run) -> Trial:
     encoder = copy.deepcopy(frozen.encoder).requires_grad_(True)
     encoder = encoder.for_training() if isinstance(encoder, TextEncoder) else encoder
 

@@ -1,4 +1,4 @@
-"""One way to fit: scorers learn from fixed features, and the shared head learns from their out-of-fold scores."""
+"""A trial: scorers learn from fixed features, and the shared head learns from their out-of-fold scores."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from ..batch import Batch, Precomputed
 from ..data.copies import half_dissolved, hold_out, join_bursts
 from ..data.rows import relative_weights
 from ..errors import InputError, some
-from ..fitting.plan import Plan, UncalibratedModel, new_model
+from ..fitting.building import UncalibratedModel, new_model
 from ..hierarchy.counts import LabelCounts, count_labels
 from ..inputs import CombinedPreprocessor, WordPreprocessor, kind_of
 from ..inputs.combined import FittedParts, Parts
@@ -26,6 +26,7 @@ from .base import Fold
 from .model import ScorerModel
 from .names import are_worth_comparing
 from .nodes import Scores
+from .plan import ScorerPlan
 from .shared_head.head import ExclusiveSharedHead, SharedHead
 from .shared_head.selecting import Selection, select_scorers
 from .shared_head.stacking import fit_head, sample_terminals
@@ -61,7 +62,7 @@ class Trial:
     selection: Selection | None = None
 
 
-def first_trial(rows: TrainingRows, plan: Plan, fitted: FittedParts) -> tuple[TrainingRows, Trial]:
+def first_trial(rows: TrainingRows, plan: ScorerPlan, fitted: FittedParts) -> tuple[TrainingRows, Trial]:
     """It decides which rows are held out together, so the rows come back with their final groups."""
     parts = _parts(rows, plan, fitted)
     backbone = Scorers(plan.hierarchy, fitted.encoder, **_layout(rows, plan, fitted, parts))
@@ -79,7 +80,9 @@ def first_trial(rows: TrainingRows, plan: Plan, fitted: FittedParts) -> tuple[Tr
     return rows, trial
 
 
-def further_trial(earlier: Trial, rows: TrainingRows, plan: Plan, fitted: FittedParts, tuned_head: Any = None) -> Trial:
+def further_trial(
+    earlier: Trial, rows: TrainingRows, plan: ScorerPlan, fitted: FittedParts, tuned_head: Any = None
+) -> Trial:
     """With another encoder, on the same folds. One that was fine-tuned has learned from all but the first."""
     parts = replace(earlier.training.parts, encoded=fitted.parts.encoded)
     backbone = Scorers(plan.hierarchy, fitted.encoder, **earlier.backbone.config)
@@ -96,11 +99,11 @@ def further_trial(earlier: Trial, rows: TrainingRows, plan: Plan, fitted: Fitted
     return trial
 
 
-def finished(trial: Trial, rows: TrainingRows, plan: Plan) -> UncalibratedModel:
+def finished(trial: Trial, rows: TrainingRows, plan: ScorerPlan) -> UncalibratedModel:
     """The scorers that were kept learn from all rows, and the head from their out-of-fold scores."""
     backbone, training, folds, held_out = trial.backbone, trial.training, trial.folds, trial.held_out
     if trial.selection is None:
-        scorers = {name: SCORERS[name].fitted(training) for name in _allowed(_required(training, plan), training)}
+        scorers = {name: SCORERS[name].fitted(training) for name in _required(training, plan)}
     else:
         by_fold = {name: trial.by_fold[name] for name in trial.selection.kept}
         by_fold |= {name: SCORERS[name].cross_fit(training, folds) for name, own in by_fold.items() if own[0].is_trial}
@@ -119,7 +122,7 @@ def finished(trial: Trial, rows: TrainingRows, plan: Plan) -> UncalibratedModel:
     return UncalibratedModel(model, judged, points, training.row_numbers, _with_twin(rows, folds), familiarity)
 
 
-def _try_scorers(trial: Trial, rows: TrainingRows, plan: Plan, names: list[str]) -> None:
+def _try_scorers(trial: Trial, rows: TrainingRows, plan: ScorerPlan, names: list[str]) -> None:
     backbone, training, folds = trial.backbone, trial.training, trial.folds
     if not (folds and names):
         return
@@ -130,13 +133,7 @@ def _try_scorers(trial: Trial, rows: TrainingRows, plan: Plan, names: list[str])
 
     model = scorer_model(rows, plan, backbone, training.parts, _counts(rows, plan))
     sample = sample_terminals(model, sum(trial.held_out, []), training)
-    trial.selection = select_scorers(backbone, sample, training, _allowed(names, training))
-
-
-def _allowed(names: list[str], training: TrainingSet) -> list[str]:
-    """The others are tried only to tell the user what they would gain."""
-    is_asked = training.recipe.scorers or training.keeps_whole_rows
-    return [name for name in names if is_asked or not SCORERS[name].keeps_rows]
+    trial.selection = select_scorers(backbone, sample, training)
 
 
 def _with_twin(rows: TrainingRows, folds: list[Fold]) -> np.ndarray:
@@ -147,7 +144,7 @@ def _with_twin(rows: TrainingRows, folds: list[Fold]) -> np.ndarray:
 
 
 def training_set(
-    rows: TrainingRows, plan: Plan, parts: CombinedPreprocessor, backbone: Scorers, fits_scales: bool
+    rows: TrainingRows, plan: ScorerPlan, parts: CombinedPreprocessor, backbone: Scorers, fits_scales: bool
 ) -> TrainingSet:
     prepared = _prepare(parts, backbone, rows.train.inputs, plan.device)
     if fits_scales:
@@ -170,6 +167,7 @@ def training_set(
         keeps_whole_rows=kind_of(schema).main_kind(schema).keeps_whole_rows,
         unknown_below=rows.unknown_below,
         batch_size=rows.batch_size,
+        most_epochs=plan.most_epochs,
         seed=rows.seed,
         device=plan.device,
         marked_unknown=rows.unknown,
@@ -177,7 +175,7 @@ def training_set(
 
 
 def scorer_model(
-    rows: TrainingRows, plan: Plan, backbone: Scorers, parts: CombinedPreprocessor, counts: LabelCounts
+    rows: TrainingRows, plan: ScorerPlan, backbone: Scorers, parts: CombinedPreprocessor, counts: LabelCounts
 ) -> HierarchicalClassifier:
     """Around the backbone's present scorers, with a head that has yet to be fitted."""
     backbone.config["has_words"] = any(scorer.reads_words for scorer in backbone.scorers.values())
@@ -228,7 +226,7 @@ def held_out_batches(backbone: Scorers, held: TrainingSet, is_possible: np.ndarr
         )
 
 
-def _parts(rows: TrainingRows, plan: Plan, fitted: FittedParts) -> CombinedPreprocessor:
+def _parts(rows: TrainingRows, plan: ScorerPlan, fitted: FittedParts) -> CombinedPreprocessor:
     parts = fitted.parts
     if parts.table and not (parts.bags or parts.encoded):
         return replace(parts, table=parts.table.with_views(rows.train.inputs, keeps_plain=True))
@@ -240,7 +238,7 @@ def _parts(rows: TrainingRows, plan: Plan, fitted: FittedParts) -> CombinedPrepr
     return parts
 
 
-def _layout(rows: TrainingRows, plan: Plan, fitted: FittedParts, parts: CombinedPreprocessor) -> dict[str, Any]:
+def _layout(rows: TrainingRows, plan: ScorerPlan, fitted: FittedParts, parts: CombinedPreprocessor) -> dict[str, Any]:
     nodes = 2 * len(plan.hierarchy) - int(plan.hierarchy.leaves.sum())
     labels_a_row = rows.target.nnz // max(1, len(rows.train))
     candidates = CANDIDATES_WHEN_LARGE if plan.is_large else max(CANDIDATES, 2 * labels_a_row)
@@ -266,16 +264,18 @@ def _prepare(parts: CombinedPreprocessor, backbone: Scorers, inputs: Any, device
     return prepared
 
 
-def _counts(rows: TrainingRows, plan: Plan) -> LabelCounts:
+def _counts(rows: TrainingRows, plan: ScorerPlan) -> LabelCounts:
     return count_labels(rows.target, plan.hierarchy, rows.unknown_below)
 
 
-def _suitable(training: TrainingSet, plan: Plan) -> list[str]:
-    names = [name for name in SCORERS if name in (plan.recipe.scorers or SCORERS)]
+def _suitable(training: TrainingSet, plan: ScorerPlan) -> list[str]:
+    """A scorer that would hold the training rows must be asked for, unless comparing with them is the method."""
+    usual = [name for name, kind in SCORERS.items() if training.keeps_whole_rows or not kind.keeps_rows]
+    names = [name for name in SCORERS if name in (plan.recipe.scorers or usual)]
     return [name for name in names if (len(training) or not SCORERS[name].needs_rows) and SCORERS[name].suits(training)]
 
 
-def _required(training: TrainingSet, plan: Plan) -> list[str]:
+def _required(training: TrainingSet, plan: ScorerPlan) -> list[str]:
     suitable = _suitable(training, plan)
     if not suitable and not len(training):
         raise InputError(

@@ -7,18 +7,21 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ..fitting.plan import Plan, UncalibratedModel
-from ..fitting.warm_start import WarmStart
+from ..fitting.building import UncalibratedModel
 from ..inputs import WordPreprocessor
 from ..inputs.combined import FittedParts
 from ..inputs.fit_rows import TrainingRows
 from . import Scorers
 from .base import Changes
 from .nodes import Nodes
+from .plan import ScorerPlan
 from .trials import HELD_ROWS, held_out_batches, scorer_model, training_set, validation_fold
+from .warm_start import ScorerWarmStart
 
 
-def update_scorers(rows: TrainingRows, plan: Plan, fitted: FittedParts, warm_start: WarmStart) -> UncalibratedModel:
+def update_scorers(
+    rows: TrainingRows, plan: ScorerPlan, fitted: FittedParts, warm_start: ScorerWarmStart
+) -> UncalibratedModel:
     earlier = warm_start.backbone
     assert isinstance(earlier, Scorers)
     parts = fitted.parts

@@ -75,7 +75,23 @@ def _from_version_4(saved: Description, tensors: dict[str, Tensor]) -> Descripti
         backbone["parts"] = {"encoder": encoder} if encoder else {}
     if backbone.get("scores"):
         backbone["type"] = "composite_with_scores"
+    saved["settings"] = _with_what_it_was_told(saved)
     return saved
+
+
+def _with_what_it_was_told(saved: Description) -> Description:
+    """The settings did not tell the user's choices from the fit's. These few leave their defaults only if told."""
+    settings = {name: value for name, value in saved["settings"].items() if value != "as in the earlier model"}
+    if not settings:
+        return settings
+
+    defaults = {"miss_cost": "best_f1", "calibrate": True, "patience": 5, "augment": True}
+    defaults["marginals"] = "conditioning_parent"
+    told = {name: settings[name] for name, default in defaults.items() if settings.get(name, default) != default}
+
+    usual_rules = ["one_path"] if saved["hierarchy"].get("exclusive") else ["hirom", "non_empty"]
+    is_usual = saved["rule"] in usual_rules and "chosen" not in saved["miss_costs"]
+    return settings | {"told": told, "fitted_rule": saved["rule"] if is_usual else None}
 
 
 def _row_terminals(saved: Description, tensors: dict[str, Tensor]) -> list[str]:

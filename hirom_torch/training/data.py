@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,6 +12,7 @@ import lightning.pytorch as pl
 import numpy as np
 import scipy.sparse
 import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import DataLoader
@@ -196,16 +198,13 @@ class Loaders(pl.LightningDataModule):
 
 
 class OwnData:
-    """It calls `setup` only where something is missing without it, since a second call may split the rows anew."""
+    """The user's DataModule, outside a Trainer. It is not set up again after training, which may split anew."""
 
     def __init__(self, module: pl.LightningDataModule) -> None:
         self.module = module
 
-    @property
-    def hierarchy(self) -> Any:
-        if getattr(self.module, "hierarchy", None) is None:
-            self._set_up("fit")
-        if (found := getattr(self.module, "hierarchy", None)) is None:
+    def hierarchy(self, or_else: Any = None) -> Any:
+        if (found := getattr(self.module, "hierarchy", None) or or_else) is None:
             raise InputError(
                 "the labels are not known: give the DataModule an attribute hierarchy, or name a file with "
                 "--hierarchy; hr.fit takes hierarchy=..."
@@ -216,24 +215,55 @@ class OwnData:
         if not is_overridden(hook, self.module):
             raise InputError(f"{type(self.module).__name__} needs a {hook} {purpose}")
 
+    def can_be_read_now(self) -> bool:
+        """It sets the module up. One that asks for its Trainer or its process group has to wait for them."""
+        try:
+            self._set_up("fit")
+            return all(self._loaders(stage) for stage in ("train", "val"))
+        except (AttributeError, ValueError, RuntimeError) as error:
+            if "'NoneType' object has no attribute" in str(error) or "process group" in str(error):
+                return False
+            raise
+
+    def has_length(self, stage: str) -> bool:
+        return all(sized_len(loader) is not None for loader in self._loaders(stage))
+
+    @property
+    def stage_to_look_at(self) -> str:
+        """A look at an iterator would take its rows away from training, so the validation rows stand in for them."""
+        sources = [own for loader in self._loaders("train") for own in (loader, getattr(loader, "dataset", None))]
+        return "val" if any(isinstance(source, Iterator) for source in sources) else "train"
+
     def batches(self, stage: str) -> Iterator[Any]:
-        """Of all its loaders for `val`, `test` or `predict`, one after the other."""
-        if stage != "val":
+        """Of all its loaders for `train`, `val`, `test` or `predict`, one after the other."""
+        if stage in ("test", "predict"):
             self.require(f"{stage}_dataloader", f"to {stage}")
             self._set_up(stage)
 
         try:
-            loaders = getattr(self.module, f"{stage}_dataloader")()
+            loaders = self._loaders(stage)
         except (AttributeError, TypeError):  # `setup` has not run yet, or only in the Trainer's own processes
             self._set_up("fit")
-            loaders = getattr(self.module, f"{stage}_dataloader")()
+            loaders = self._loaders(stage)
 
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # from torch, about Lightning's code
-            each_loader = CombinedLoader(loaders).flattened
-
-        for loader in each_loader:
+        for loader in loaders:
             for batch in loader:
                 yield self.module.on_after_batch_transfer(self.module.on_before_batch_transfer(batch, 0), 0)
+
+    @contextmanager
+    def changing_batches(self, change: Callable[[Any], Any]) -> Iterator[None]:
+        """Each batch goes through `change`, after the module's own hook for batches on the host."""
+        own_hook = self.module.on_before_batch_transfer
+        vars(self.module)["on_before_batch_transfer"] = lambda batch, index: change(own_hook(batch, index))
+        try:
+            yield
+        finally:
+            vars(self.module).pop("on_before_batch_transfer", None)
+
+    def _loaders(self, stage: str) -> list[Any]:
+        loaders = getattr(self.module, f"{stage}_dataloader")()
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # from torch, about Lightning's code
+            return CombinedLoader(loaders).flattened
 
     def _set_up(self, stage: str) -> None:
         self.module.prepare_data()

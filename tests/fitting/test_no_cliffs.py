@@ -145,7 +145,7 @@ def test_the_final_model_expects_as_many_labels_as_new_rows_have():
 @pytest.mark.parametrize(
     "constant, other_side",
     [
-        ("fitting.plan.MOST_WORK", 1),
+        ("scorers.plan.MOST_WORK", 1),
         ("scorers.trials.ALL_NODES", (5, 5)),
         ("scorers.trials.HELD_ROWS", 240),
         ("scorers.base.SPARE_WORK", 1),

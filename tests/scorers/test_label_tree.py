@@ -93,7 +93,7 @@ def tree(tmp_path_factory):
     subjects(200, 1).to_csv(folder / "test.csv", index=False)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hirom_torch.fitting.plan.MOST_WORK", 100_000)
+        patch.setattr("hirom_torch.scorers.plan.MOST_WORK", 100_000)
         assert "hidden groups" in hirom("fit", "--data.train", folder / "train.csv", "--out", folder / "model").err
     return folder / "model", folder / "test.csv"
 

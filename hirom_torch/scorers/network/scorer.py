@@ -260,12 +260,14 @@ def _batch_size(training: TrainingSet) -> int:
 
 
 def _filled(training: TrainingSet) -> Recipe:
+    recipe = training.recipe
+    if (most := training.most_epochs or 0) > 0:
+        recipe = replace(recipe, epochs=min(most, recipe.epochs or most))
+
     labels = len(training.nodes.hierarchy)
     if training.bags is not None:
-        return presets.for_sparse(
-            training.recipe, len(training), _sparse_features(training), labels, _batch_size(training)
-        )
+        return presets.for_sparse(recipe, len(training), _sparse_features(training), labels, _batch_size(training))
 
     features_of = training.dense
     plain: Any = features_of.table if features_of.embedding is None else features_of.standardized
-    return presets.for_dense(training.recipe, plain.numpy(), _label_target(training), _batch_size(training))
+    return presets.for_dense(recipe, plain.numpy(), _label_target(training), _batch_size(training))

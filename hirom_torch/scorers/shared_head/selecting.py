@@ -5,14 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._util.progress import log
 from .. import Scorers, TrainingSet
 from .features import source_of_features
 from .stacking import Sample, fit_weights, prior_weights, row_losses
 
 LEAST_GAIN = 0.004  # of the loss
 CHANCE_GAIN = 3.0  # what the weights of one score gain on any rows, in log-likelihood
-NOTABLE_GAIN = 0.01  # of accuracy
 
 
 class Selection(NamedTuple):
@@ -31,9 +29,9 @@ class Selection(NamedTuple):
     accuracy: float
 
 
-def select_scorers(backbone: Scorers, sample: Sample, training: TrainingSet, allowed: list[str]) -> Selection:
+def select_scorers(backbone: Scorers, sample: Sample, training: TrainingSet) -> Selection:
     all_rows = float(sample.row_weights.sum())
-    kept = allowed
+    kept = list(backbone.scorers)
 
     judged: dict[tuple[str, ...], tuple[Tensor, Tensor]] = {}
     alone = [(name,) for name in kept]
@@ -56,18 +54,7 @@ def select_scorers(backbone: Scorers, sample: Sample, training: TrainingSet, all
         least = min(gains[index] for index in idle)
         kept = list(without[max(index for index in idle if gains[index] < least + chance_gain)])
 
-    if on_request := [name for name in backbone.scorers if name not in allowed]:
-        [loss], [right] = _judge(backbone, [(*kept, *on_request)], sample, training)
-        gain = float(right - judged[tuple(kept)][1]) / all_rows
-        if gain > NOTABLE_GAIN and whole - loss.sum() > 2 * chance_gain * len(on_request):
-            log.info(
-                "Comparing with the nearest training rows would add %.1f points of accuracy, but the model would then "
-                "hold those rows. To allow that, give --model.scorers '[%s]'.",
-                100 * gain,
-                ", ".join(kept + on_request),
-            )
-
-    accuracies = {name: float(judged[name,][1]) / all_rows for name in allowed}
+    accuracies = {name: float(judged[name,][1]) / all_rows for name in backbone.scorers}
     losses, right = judged[tuple(kept)]
     return Selection(kept, accuracies, losses, sample.row_weights, float(right) / all_rows)
 

@@ -1,0 +1,154 @@
+"""A fit's settings, resolved once: the defaults, then an earlier model's, then what the user gave."""
+
+import inspect
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from .._util.progress import log
+from ..data.options import ReadOptions
+from ..errors import InputError, three_digits
+from ..inputs.reading.training_rows import read_training_rows
+from ..model import HierarchicalClassifier
+from ..recipe import Recipe
+from .calibration import NAMED_MISS_COSTS, WHOLE_PATH_MISS_COST
+
+RECIPE_DEFAULTS = {field.name: field.default for field in fields(Recipe)}
+DATA_DEFAULTS = asdict(ReadOptions()) | {
+    name: argument.default
+    for name, argument in inspect.signature(read_training_rows).parameters.items()
+    if name not in ("train", "options") and not name.startswith("_")
+}
+DEFAULTS = RECIPE_DEFAULTS | DATA_DEFAULTS
+
+ARCHITECTURE = (
+    *("backbone", "encoder", "pretrained", "freeze", "hidden", "members", "width", "backbone_options"),
+    *("image_size", "max_tokens", "pooling", "prefix", "tokenizer"),
+)
+"""An update cannot change these, since it goes on with the earlier model's network and its preparation of rows."""
+
+NOTHING = (("members", 1), ("encoder", "none"), ("encoder", "None"))  # which a route without such parts keeps to
+
+# The model itself holds its costs and how it reads files, and lr_interval belongs to one run's scheduler.
+INHERITED = (RECIPE_DEFAULTS.keys() - {*ARCHITECTURE, "label_costs", "lr_interval"}) | {
+    *("unknown_below", "empty_labels", "batch_size", "val_fraction")
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What a fit is to do. Whatever is still None, its route chooses from the rows.
+
+    Attributes:
+        data: The options for reading and batching, where they are not the defaults.
+        given: The names of the options that the user gave to this fit.
+        changes: Those of them that differ from what would hold anyway. Each is applied or refused.
+        rule: The earlier model's rule, if the user chose it.
+    """
+
+    recipe: Recipe
+    data: dict[str, Any]
+    given: frozenset[str]
+    changes: tuple[str, ...]
+    seed: int
+    earlier: HierarchicalClassifier | None
+    rule: str | None
+
+    @property
+    def told(self) -> dict[str, Any]:
+        """What a later update inherits."""
+        values = self.recipe.as_settings() | self.data
+        return {name: value for name, value in values.items() if name in INHERITED and _differs(value, DEFAULTS[name])}
+
+
+def resolve(options: dict[str, Any], seed: int = 0, earlier: HierarchicalClassifier | None = None) -> Settings:
+    """An option that is None was not given."""
+    given = {name: value for name, value in options.items() if value is not None}
+    inherited = _inherited(earlier) if earlier else {}
+    changes = [name for name, value in given.items() if _differs(value, inherited.get(name, DEFAULTS[name]))]
+
+    for name in changes if earlier else ():
+        if name in ARCHITECTURE and not _is_as_before(name, given[name], earlier):
+            was = f", which was {inherited[name]!r}" if name in inherited else ""
+            raise InputError(f"an update keeps the earlier model's {name}{was}; leave it out, or fit without init_from")
+
+    values = inherited | given
+    has_own_rule = earlier is not None and earlier.rule != earlier.settings.get("fitted_rule", _usual_rule(earlier))
+    return Settings(
+        recipe=Recipe(**{name: value for name, value in values.items() if name in RECIPE_DEFAULTS}),
+        data={name: value for name, value in values.items() if name in DATA_DEFAULTS},
+        given=frozenset(given),
+        changes=tuple(
+            name for name in changes if not (earlier and name in ARCHITECTURE) and (name, given[name]) not in NOTHING
+        ),
+        seed=int(seed),
+        earlier=earlier,
+        rule=earlier.rule if earlier and has_own_rule else None,
+    )
+
+
+def architecture_of(model: HierarchicalClassifier) -> dict[str, Any]:
+    return {name: model.settings[name] for name in ARCHITECTURE if name in model.settings}
+
+
+def report_changes(earlier: HierarchicalClassifier, model: HierarchicalClassifier) -> None:
+    """What an update has kept of what the earlier model was told, and all that is different now."""
+    before, now = (_decisions(own) for own in (earlier, model))
+    told = [name for name in model.settings["told"] if before.get(name) == now[name]]
+    if kept := [*told, *["rule"] * (model.settings["fitted_rule"] is None)]:
+        log.info("Kept from the earlier model: %s.", ", ".join(f"{name} {now[name]}" for name in kept))
+
+    changed = [name for name in before | now if before.get(name) != now.get(name)]
+    pairs = [(name, *(own.get(name, "the default") for own in (before, now))) for name in changed]
+    log.info("Changed: %s.", "; ".join("{} from {} to {}".format(*pair) for pair in pairs) or "no setting")
+
+    goals = {"miss_rate": (earlier.settings.get("goal") or {}).get("miss_rate")}
+    goals["precision"] = earlier.acceptance.precision if earlier.acceptance else None
+    if options := " ".join(f"--{name} {value:g}" for name, value in goals.items() if value):
+        log.info(
+            "The earlier guarantee was for other weights. To renew it: hirom diagnose MODEL FILE %s --save", options
+        )
+    if "augmentation" in earlier.settings and "augmentation" not in model.settings:
+        log.info("A model folder holds no transform. To go on with the earlier one, give it as augment again.")
+
+
+def _decisions(model: HierarchicalClassifier) -> dict[str, Any]:
+    found = model.settings.get("told", {}) | {"miss_cost": three_digits(model.miss_cost), "rule": model.rule}
+    scorers = {"scorers": model.settings["scorers"]} if "scorers" in model.settings else {}
+    return found | {"exclusive": model.exclusive} | scorers
+
+
+def _inherited(earlier: HierarchicalClassifier) -> dict[str, Any]:
+    told = {name: value for name, value in earlier.settings.get("told", {}).items() if name in INHERITED}
+    told["miss_cost"] = _miss_cost_of(earlier, told.get("miss_cost", Recipe.miss_cost))
+    return architecture_of(earlier) | told | {"unknown_below": earlier.unknown_below}
+
+
+def _miss_cost_of(earlier: HierarchicalClassifier, told: float | str) -> float | str:
+    """A named one is found anew. A number stays, whether a fit, `diagnose` or a program set it."""
+    if not isinstance(told, str) and told == earlier.miss_cost:
+        return told
+
+    for name in (told, *NAMED_MISS_COSTS):
+        if name in NAMED_MISS_COSTS and earlier.miss_costs.get(str(name)) == earlier.miss_cost:
+            return name if earlier.miss_costs.get("chosen") != earlier.miss_cost else earlier.miss_cost
+
+    stood_in = told == "best_f1" and told not in earlier.miss_costs and earlier.miss_cost in (1, WHOLE_PATH_MISS_COST)
+    return told if stood_in else earlier.miss_cost
+
+
+def _is_as_before(name: str, value: Any, earlier: Any) -> bool:
+    """For a value that the earlier model's settings cannot hold."""
+    if name == "backbone":
+        return type(value) is type(earlier.backbone)
+    return (name, value) in NOTHING and name not in earlier.settings
+
+
+def _usual_rule(model: HierarchicalClassifier) -> str:
+    """Of a model that was built in Python."""
+    return "one_path" if model.exclusive else "hirom"
+
+
+def _differs(value: Any, usual: Any) -> bool:
+    if value is None or usual is None:
+        return value is not usual
+    return (list(value) if isinstance(value, tuple) else value) != usual
