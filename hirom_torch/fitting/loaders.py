@@ -15,11 +15,11 @@ from .._util.progress import log, progress
 from ..batch import Batch, as_sparse_batch, named_batch
 from ..data.label_tables import read_label_map
 from ..errors import InputError
-from ..functional import SOFT_ROUNDING
 from ..hierarchy import Hierarchy
 from ..hierarchy.passes import graph_of
 from ..inputs.reading.training_rows import hierarchy_from
 from ..recipe import Run
+from ..targets import SOFT_ROUNDING
 from .settings import Settings
 
 if TYPE_CHECKING:

@@ -10,9 +10,10 @@ import torch
 from fastapi.testclient import TestClient
 
 import hirom_torch as hr
+from hirom_torch.fit_sequence import plan_fit
 from hirom_torch.fitting import plan as choosing
-from hirom_torch.inputs.reading.training_rows import read_training_rows
-from hirom_torch.recipe import Recipe, Run
+from hirom_torch.fitting.arguments import read_arguments
+from hirom_torch.recipe import Run
 from hirom_torch.scorers import fit as encoders
 from hirom_torch.serving import make_app
 
@@ -177,9 +178,9 @@ def test_two_processes_fine_tune_among_the_scorers(tuned, tmp_path):
 )
 def test_cuda_only_adds_a_candidate_unless_one_network_is_asked_for(options, is_one_network, is_tuned, monkeypatch):
     monkeypatch.setattr(choosing, "device_of", lambda run: torch.device("cuda"))
-    plan = choosing.choose(read_training_rows(hr.make_rows(shop.offers(50, 0))), Recipe(**options), Run(), None)
+    _, plan, _ = plan_fit(*read_arguments(shop.offers(50, 0), None, options, Run()), Run())
 
-    assert plan.is_end_to_end == is_one_network
+    assert isinstance(plan, choosing.NetworkPlan) == is_one_network
     assert (plan.recipe.freeze is False if is_one_network else plan.tries_tuning) == is_tuned
 
 

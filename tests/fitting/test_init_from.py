@@ -77,7 +77,7 @@ def test_weights_follow_their_labels():
 def test_a_released_model_can_be_started_from(name):
     folder = Path(__file__).parents[1] / "released_models/f1b67ae" / name
     texts = samples.texts(60)
-    new = hr.fit(texts, init_from=folder, epochs=1, lr=1e-9, backbone_lr=0.0)
+    new = hr.fit(texts, init_from=folder, epochs=1, lr=1e-9, backbone_lr=0.0 if name == "transformer" else None)
     torch.testing.assert_close(new.predict_probs(texts), hr.load(folder).predict_probs(texts), atol=1e-5, rtol=0)
 
 

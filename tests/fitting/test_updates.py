@@ -96,6 +96,9 @@ def test_dropped_thresholds_are_named_with_the_command_that_renews_them(folder, 
     assert hr.load(tmp_path / "next").acceptance is None
 
 
-def test_an_update_says_that_it_passes_over_the_choice_of_no_encoder(folder, tmp_path):
+def test_an_update_keeps_its_encoder(folder, tmp_path):
     given = ["--data.train", folder / "train.csv", "--init_from", folder / "model", "--model.encoder", "none"]
-    assert "The earlier model decides 'encoder'" in hirom("fit", *given, "--out", tmp_path / "next").err
+    hirom("fit", *given, "--out", tmp_path / "next")
+    assert (
+        "keeps the earlier model's encoder" in hirom("fit", *given[:-1], "other", "--out", tmp_path, fails=True).error
+    )

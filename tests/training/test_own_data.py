@@ -89,7 +89,7 @@ def test_fit_takes_loaders(device):
         hr.fit(train, hierarchy=HIERARCHY)
     with pytest.raises(hr.InputError, match="hierarchy"):
         hr.fit(train, val=val)
-    with pytest.raises(hr.InputError, match="no option 'text_columns'"):
+    with pytest.raises(hr.InputError, match="text_columns, which needs rows from files"):
         hr.fit(Points(), text_columns="title")
     with pytest.raises(hr.InputError, match="must be a model"):
         hr.diagnose(*points(50, 0))
