@@ -12,9 +12,10 @@ from jsonargparse import ArgumentParser, Namespace
 from ..fitting.settings import ARCHITECTURE, INHERITED
 from ..inputs.reading.training_rows import read_training_rows
 from ..recipe import CHECKPOINT_SECONDS, Recipe
-from .parser import PlainParser, add_scoring
+from .parser import PlainParser, add_goals, add_scoring
 
 PREDICTIONS = "logs/predictions.csv"
+REPORT = "logs/report.html"
 OF_LIGHTNING = ("trainer", "optimizer", "lr_scheduler", "help", "print_config")
 BESIDE_A_DATA_MODULE = ("hierarchy", "unknown_below", "label_map")
 
@@ -100,3 +101,6 @@ def add_options(parser: Any, command: str) -> None:
     if command in ("validate", "test"):
         parser.add_argument("--verbose", type=bool, default=True, help="Whether to print the scores.")
         add_scoring(parser)
+    elif command == "diagnose":
+        parser.add_argument("--report", type=str | None, help=f"The page to write. Default: OUT/{REPORT}.")
+        add_goals(parser)

@@ -20,7 +20,7 @@ from ..errors import InputError, suggest
 from ..hierarchy import Hierarchy
 from ..inputs.fit_rows import TrainingRows
 from ..inputs.reading import make_rows, read_data
-from ..inputs.reading.memory import with_values_per_row
+from ..inputs.reading.memory import require_same_order, with_values_per_row
 from ..inputs.reading.training_rows import read_training_rows, reading_options
 from ..model import HierarchicalClassifier
 from ..recipe import Run
@@ -114,6 +114,7 @@ def _read(train: Any, labels: Any, per_row: dict[str, Any], settings: Settings) 
     if is_iterable_dataset(train) and (has_values or labels is not None):
         raise InputError("an IterableDataset holds its own labels, groups and weights: name their columns")
 
+    require_same_order(train, labels=labels, **per_row)
     if labels is not None or isinstance(train, pd.DataFrame) or hasattr(train, "ndim"):
         train = make_rows(train, labels, options=reading)
     elif has_values:

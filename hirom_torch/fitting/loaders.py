@@ -108,7 +108,8 @@ def read_loaders(train: Any, settings: Settings, run: Run) -> LoaderRows:
     data.require("val_dataloader", "to calibrate the model")
     is_readable = data.can_be_read_now()
 
-    given = settings.data.get("hierarchy") or data.hierarchy(or_else=settings.earlier and settings.earlier.hierarchy)
+    of_earlier = settings.earlier.hierarchy if settings.earlier else None
+    given = settings.data["hierarchy"] if "hierarchy" in settings.data else data.hierarchy(or_else=of_earlier)
     hierarchy = hierarchy_from(given, settings.data.get("hierarchy_options", {}))
     no_rows = scipy.sparse.csr_array((0, len(hierarchy)), dtype=bool)
     rows = LoaderRows(

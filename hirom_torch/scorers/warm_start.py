@@ -79,9 +79,11 @@ class ScorerWarmStart(WarmStart):
             if self.continues_training:
                 bags, self.old_feature = bags.extended(texts, choice.label_texts)
             else:
-                runs = bags.runs if choice.vocabulary == "light" and rows.train.schema.kind == "sequence" else ()
-                bags = replace(
-                    NgramPreprocessor.fit(texts, choice.label_texts, choice.vocabulary, runs), of_sequences=bool(runs)
+                is_sequence = bags.of_sequences or rows.train.schema.kind == "sequence"
+                bags = (
+                    NgramPreprocessor.fit_sequences(texts, choice.vocabulary)
+                    if is_sequence
+                    else NgramPreprocessor.fit(texts, choice.label_texts, choice.vocabulary)
                 )
 
         return Fitted(replace(parts, bags=bags).simplified(), self.backbone.encoder)

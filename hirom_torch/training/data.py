@@ -204,7 +204,8 @@ class OwnData:
         self.module = module
 
     def hierarchy(self, or_else: Any = None) -> Any:
-        if (found := getattr(self.module, "hierarchy", None) or or_else) is None:
+        own = getattr(self.module, "hierarchy", None)
+        if (found := or_else if own is None else own) is None:
             raise InputError(
                 "the labels are not known: give the DataModule an attribute hierarchy, or name a file with "
                 "--hierarchy; hr.fit takes hierarchy=..."
