@@ -107,7 +107,6 @@ def build_parser(has_short_help: bool = False) -> argparse.ArgumentParser:
     inspect = command("inspect", "summarise a hierarchy, a data file or a model", "SOURCE [FILE]")
     inspect.add_argument("source", metavar="SOURCE", help="a hierarchy, a data file or a model folder")
     inspect.add_argument("data", nargs="?", metavar="FILE", help="labelled rows, to count rare and unseen labels")
-    inspect.add_argument("--data", dest="data_option", metavar="FILE", help="the same")
     inspect.add_argument("--rare", type=count, default=5, help="a label with fewer rows than this is rare")
     inspect.add_argument("--hierarchy_format", help="such as table, paths, codes, flat, edges, child_first or outline")
     inspect.add_argument("--hierarchy_options", type=mapping, help="as in fit, such as '{parent_column: Group}'")
