@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import httpx
 import pytest
@@ -15,11 +14,38 @@ from .. import samples
 
 NOTICE = "Compiling kernels"
 
+PAUSING = """
+import sys, time
+from numba.core import event
+from hirom_torch.cli import main
 
-def command(*arguments, cache):
+class Swallowing:
+    def __del__(self):  # what is raised here is lost, as in LLVM's callbacks
+        print("paused", file=sys.stderr, flush=True)
+        time.sleep(120)
+
+class Pause(event.Listener):
+    passes = 0
+
+    def on_start(self, _):
+        self.passes += 1
+        if self.passes == 50:
+            Swallowing() if {swallows} else print("paused", file=sys.stderr, flush=True)
+            for _ in range(12_000):
+                time.sleep(0.01)
+
+    def on_end(self, _):
+        pass
+
+event.register("numba:run_pass", Pause())
+sys.exit(main())
+"""
+
+
+def command(*arguments, cache, program=("-m", "hirom_torch")):
     """A shell ignores Ctrl-C in the commands that it runs in the background."""
     return subprocess.Popen(
-        [sys.executable, "-m", "hirom_torch", *map(str, arguments)],
+        [sys.executable, *program, *map(str, arguments)],
         stderr=subprocess.PIPE,
         text=True,
         env=os.environ | {"NUMBA_CACHE_DIR": str(cache)},
@@ -43,12 +69,12 @@ def test_kernels_are_compiled_once_with_one_notice(files, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("delay", [0, 0.3, 1])
+@pytest.mark.parametrize("swallows", [False, True])
 @pytest.mark.parametrize("number, status", [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
-def test_a_signal_while_compiling_gives_the_usual_status(number, status, delay, files, tmp_path):
-    with command("predict", *files, "--out", tmp_path / "out.csv", cache=tmp_path / "cache") as process:
-        next(line for line in process.stderr if NOTICE in line)
-        time.sleep(delay)
+def test_a_signal_while_compiling_gives_the_usual_status(number, status, swallows, files, tmp_path):
+    arguments, program = ["predict", *files, "--out", tmp_path / "out.csv"], ["-c", PAUSING.format(swallows=swallows)]
+    with command(*arguments, cache=tmp_path / "cache", program=program) as process:
+        next(line for line in process.stderr if line == "paused\n")
         process.send_signal(number)
         assert "Traceback" not in process.stderr.read()
 

@@ -8,7 +8,8 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 
 import httpx
 import pandas as pd
@@ -190,9 +191,13 @@ def test_work_is_dropped_when_its_client_leaves_and_a_bad_row_spoils_only_its_re
 
 def test_a_client_that_leaves_is_forgotten_and_sigterm_ends_the_server(client, fitted):
     """The last test of this server."""
-    body = {"rows": records(fitted("table")[1]) * 5, "explain": True}
-    with pytest.raises(httpx.ReadTimeout):
-        client.post("/predict", json=body, timeout=0.3)
+    body = json.dumps({"rows": records(fitted("table")[1]) * 5, "explain": True}).encode()
+    with closing(HTTPConnection(client.base_url.host, client.base_url.port)) as leaving:
+        leaving.request("POST", "/predict", body[:-1], {"Content-Length": str(len(body))})
+        while not client.get("/health").json()["waiting"]:  # it cannot be answered before its last byte
+            time.sleep(0.05)
+        leaving.send(body[-1:])
+
     while client.get("/health").json()["waiting"]:
         time.sleep(0.05)
 
