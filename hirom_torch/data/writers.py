@@ -25,6 +25,7 @@ from .rows import CHUNK_ROWS, Rows
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet", ".npz")
 SHEET_ROWS = 1_048_575
+SHEET_COLUMNS = 16_384
 SHEET_CELL = 32_767  # characters
 _SIGNED_NUMBER = re.compile(r"-[\d.,]*(e[-+]?\d+)?")
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -92,6 +93,9 @@ def _write_sheet(path: Path, records: Iterable[dict[str, Any]], fields: dict[str
     import openpyxl
     from openpyxl.utils import get_column_letter
 
+    if len(fields) > SHEET_COLUMNS:
+        raise InputError(f"a worksheet holds {SHEET_COLUMNS:,} columns, and there are {len(fields):,}; write .csv")
+
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet("rows")
     sheet.freeze_panes = "B2"
@@ -112,7 +116,9 @@ def _write_sheet(path: Path, records: Iterable[dict[str, Any]], fields: dict[str
 def _sheet_cell(sheet: Any, value: Any, separator: str) -> Any:
     """Text is marked as text, so that it stays so also when someone edits it."""
     from openpyxl.cell import WriteOnlyCell
+    from openpyxl.styles import Alignment
 
+    has_several_labels = isinstance(value, list) and len(value) > 1 and isinstance(value[0], str)
     if isinstance(value, list):
         is_one_number = len(value) == 1 and isinstance(value[0], float)
         value = value[0] if is_one_number else as_cell(list(map(str, value)), separator)
@@ -124,6 +130,8 @@ def _sheet_cell(sheet: Any, value: Any, separator: str) -> Any:
     cell = WriteOnlyCell(sheet, _NOT_IN_XML.sub(" ", value))
     cell.data_type = "s"
     cell.number_format = "@"
+    if has_several_labels:  # or only the first would show
+        cell.alignment = Alignment(wrap_text=True)
     return cell
 
 

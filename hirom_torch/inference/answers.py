@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._util.checks import check_count
-from ..costs import PerLabel, per_label
+from ..costs import PerLabel, confusions_of, per_label, prices
 from ..data.rows import take
 from ..decoding.acceptance import Acceptance, Answers
 from ..decoding.predictions import Labels, Predictions
@@ -28,10 +28,14 @@ LEAST_SHARE = 0.1  # of the strongest part's effect
 
 
 class Doubt(NamedTuple):
-    """How far a row's best label is ahead of its second, in probability, and that label."""
+    """How little a row is worth checking.
+
+    With one path a row, `margin` is how far its best `label` is ahead of the second, in probability. With several, two
+    likely labels may both be true, so it is minus the answer's expected loss, and there is no `label`.
+    """
 
     margin: float
-    label: int
+    label: int | None = None
 
 
 def answer(
@@ -166,14 +170,27 @@ class Answerer:
         if self.top_k:
             columns |= self._named(predictions.ranked(self.top_k), "ranked", "ranked_probabilities", "ranked_names")
         if DOUBT in self.keys:
-            best = [[*row, (-1, 0.0), (-1, 0.0)] for row in predictions.ranked(2)]
-            columns[DOUBT] = [Doubt(first[1] - second[1], first[0]) for first, second, *_ in best]
+            columns[DOUBT] = self._doubts(predictions, pred)
         if self.explain:
             columns["explanation"] = [
                 explanation(self.model, take(inputs, slice(row, row + 1)), [label for label, _ in labels])
                 for row, labels in enumerate(chosen, first_row)
             ]
         return columns
+
+    def _doubts(self, predictions: Predictions, pred: Tensor) -> list[Doubt]:
+        hierarchy = self.model.hierarchy
+        if hierarchy.is_exclusive:
+            best = [[*row, (-1, 0.0), (-1, 0.0)] for row in predictions.ranked(2)]
+            return [Doubt(first[1] - second[1], first[0]) for first, second, *_ in best]
+
+        marginals = predictions.marginals
+        price = prices(hierarchy, pred.device, self.decoding["miss_cost"], self.decoding.get("costs"))
+        miss, false_alarm = map(predictions.at_candidates, price)
+        risks = torch.where(pred, false_alarm * (1 - marginals), miss * marginals).sum(1)
+        if confusions := confusions_of(hierarchy, pred.device, self.decoding.get("confusion_costs")):
+            risks += confusions.charged(pred, marginals)
+        return [Doubt(-risk) for risk in risks.tolist()]
 
     def _named(self, rows: Likely, labels: str, probabilities: str, titles: str) -> Columns:
         hierarchy = self.model.hierarchy

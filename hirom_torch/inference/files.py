@@ -247,16 +247,16 @@ def for_review(record: Record) -> Record:
 
 
 def most_doubtful_first(records: Iterable[Record]) -> Iterator[Record]:
-    """By the margin between their two best labels, with the accepted rows last.
+    """By their `Doubt`, with the accepted rows last.
 
     A row drops for each row above it that has the same best label, since checking those teaches the same thing.
     """
     rows = sorted(islice(records, SHEET_ROWS + 1), key=lambda record: record[DOUBT].margin)
-    met = Counter[int]()
+    met = Counter[int | None]()
     keys = []
     for record in rows:
         margin, label = record.pop(DOUBT)
         keys.append((record.get("accepted", False), margin + REPEAT_PENALTY * met[label]))
-        met[label] += 1
+        met[label] += label is not None
 
     return (rows[index] for index in sorted(range(len(rows)), key=keys.__getitem__))
