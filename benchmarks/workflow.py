@@ -1,8 +1,10 @@
-"""Accepting and auditing on MWPD, beside the scikit-learn pipeline."""
+"""Accepting and auditing on MWPD, beside the scikit-learn pipeline; and auditing rows with several labels."""
 
 import argparse
+import shutil
+import time
 import warnings
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -114,6 +116,51 @@ def audit_simple():
     return float(is_planted[np.argsort(margins)[:PLANTED]].mean())
 
 
+def planted_among_several(name):
+    """A tenth of the rows lose a label, gain that of a random row, or both. `changes` has those two by id."""
+    folder = data_folder() / name
+    options = {"hierarchy": folder / "hierarchy.tsv.gz"} if name == "eurlex" else {}
+    if name == "aerial":
+        shutil.unpack_archive(folder / "images.zip", RUNS / name)
+        folder = shutil.copyfile(folder / "train.csv.gz", RUNS / name / "train.csv.gz").parent
+
+    rows = hr.read_data(folder / "train.csv.gz")
+    labels = [list(own) for own in rows.labels]
+    every_use = [label for own in labels for label in own]
+    rng = np.random.default_rng(0)
+
+    changes = {}
+    several = [row for row, own in enumerate(labels) if len(own) > 1]
+    for number, row in enumerate(rng.choice(several, len(labels) // 10, replace=False)):
+        gained = str(rng.choice([label for label in every_use if label not in labels[row]])) if number % 3 else None
+        lost = labels[row].pop(rng.integers(len(labels[row]))) if number % 3 != 1 else None
+        labels[row] += [gained] if gained else []
+        changes[str(row + 1)] = lost, gained
+    return list(rows.inputs), labels, options, changes
+
+
+def audit_several(name):
+    inputs, labels, options, changes = planted_among_several(name)
+    hr.fit(inputs, labels, **options)  # which also fills the cache of features
+    start = time.process_time()
+    hr.fit(inputs, labels, **options)
+    middle = time.process_time()
+    table = hr.audit(inputs, labels, **options)
+    times_a_fit = (time.process_time() - middle) / (middle - start)
+
+    suspects = table[table["score"] > 0.5]
+    found = suspects[suspects["id"].isin(changes)]
+    named = [changes[row.id][0] in row.add or changes[row.id][1] in row.remove for row in found.itertuples()]
+    first = float(table["id"][: len(changes)].isin(changes).mean())
+    return [len(table), len(changes), first, len(suspects), len(found), sum(named), times_a_fit]
+
+
+def several():
+    table = [[name, *kept(f"workflow/{name}", partial(audit_several, name))] for name in ("aerial", "eurlex")]
+    header = ["Rows", "Planted", "Planted, of as many first rows", "Suspects", "Planted ones", "Named rightly"]
+    print_table(["", *header, "Time, in fits"], table)
+
+
 def accept():
     peer = [Path(simple.__file__)]
     table = [["Ours", *kept("workflow/accept", accept_ours)], ["Pipeline", *kept("workflow/svm", accept_simple, peer)]]
@@ -126,7 +173,7 @@ def audit():
 
 
 def main():
-    jobs = {job.__name__: job for job in (accept, audit)}
+    jobs = {job.__name__: job for job in (accept, audit, several)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(jobs))
     warnings.simplefilter("ignore")

@@ -9,25 +9,26 @@ from warnings import catch_warnings
 
 import numpy as np
 import pandas as pd
-import torch
 
 from ._util.progress import log, progress
 from .data.copies import hold_out
 from .data.rows import Rows, excerpts
 from .errors import InputError, InputWarning
 from .evaluation.scoring import PredictedRows
-from .fit_sequence import fit_rows, plan_fit
+from .evaluation.suspects import Judged, find_suspects
+from .fit_sequence import fit_rows, learn, plan_fit
 from .fitting.arguments import read_arguments, trainer_run
 from .fitting.labels import Source
-from .fitting.plan import fit_inputs
+from .fitting.plan import NetworkPlan, Plan, fit_inputs
 from .fitting.settings import Settings
 from .hierarchy import Hierarchy
-from .hierarchy.counts import most_specific
 from .inputs.fit_rows import TrainingRows
-from .model import HierarchicalClassifier
 from .recipe import Run
 
 FOLDS = 5
+ROWS_IN_ONE_FIT = 20_000
+ENTRIES_IN_ONE_FIT = 40_000_000
+NAMES_OF = {"labels": "names", "suggested": "suggested_names", "add": "add_names", "remove": "remove_names"}
 
 
 def audit(
@@ -40,9 +41,10 @@ def audit(
     trainer: dict[str, Any] | None = None,
     **options: Any,
 ) -> pd.DataFrame:
-    """Rank training rows by how little a model that never saw them believes their labels, against the best other.
+    """Rank training rows by how much a model that never saw them doubts their labels, and say what to change.
 
-    This is confident learning (Northcutt et al., 2021). It takes one fit for each fold.
+    This is confident learning (Northcutt et al., 2021). It takes about as long as a fit. A network, validation rows or
+    more than 20,000 rows take one fit for each fold.
 
     Args:
         train: As in `fit`.
@@ -55,7 +57,8 @@ def audit(
 
     Returns:
         All rows, the most suspect first: `id`, the given `labels`, the `suggested` ones, and a `score` from 0 to 1.
-        Above 0.5, the model would rather give other labels. Display names and an `excerpt` follow where there are any.
+        A row above 0.5 is a suspect, and has the labels to `add` and to `remove`. Display names and an `excerpt` follow
+        where there are any.
 
     >>> wrong = ["Tools > Saws", *paths[1:]]
     >>> hr.audit(texts, wrong, folds=3).loc[0, ["id", "suggested"]].tolist()
@@ -76,59 +79,57 @@ def audit_rows(rows: Source, settings: Settings, run: Run, folds: int) -> pd.Dat
     if not 2 <= folds <= count // 2:
         raise InputError(f"an audit takes 2 folds or more, with two rows in each; found {folds} for {count} rows")
 
-    _, plan, _ = plan_fit(rows, settings, run)
+    learned_rows, plan, _ = plan_fit(rows, settings, run)
+    assert isinstance(learned_rows, TrainingRows)
     settings = replace(settings, recipe=replace(settings.recipe, exclusive=plan.recipe.exclusive))  # for every fold
+
+    judge = _from_one_fit if _is_one_fit_enough(rows, plan) else _from_a_fit_for_each_fold
+    suspects = find_suspects(
+        judge(learned_rows, settings, run, plan, folds), rows.target, plan.hierarchy, bool(plan.recipe.exclusive)
+    )
+    return _described(suspects, rows.train, rows.hierarchy).sort_values("score", ascending=False, kind="stable")
+
+
+def _is_one_fit_enough(rows: TrainingRows, plan: Plan) -> bool:
+    """Scorers learn fold by fold in any fit, but all their held-out scores must then lie in memory together."""
+    entries = rows.count * (1 if getattr(plan, "is_large", False) else len(rows.hierarchy))
+    has_one_network = isinstance(plan, NetworkPlan) or getattr(plan, "tries_tuning", False)
+    return not (has_one_network or rows.val) and rows.count <= ROWS_IN_ONE_FIT and entries <= ENTRIES_IN_ONE_FIT
+
+
+def _from_one_fit(rows: TrainingRows, settings: Settings, run: Run, plan: Plan, folds: int) -> Iterator[Judged]:
+    with _without_notices():
+        learned = learn(replace(rows, audit_folds=folds), settings, run)
+
+    numbers = [number for batch in learned.held_out for number in batch.inputs.row.tolist()]
+    if len(numbers) < rows.count:
+        raise InputError("an audit needs labelled rows in at least two groups, so that one can judge the other")
+    yield np.array(numbers), PredictedRows(learned.model, learned.held_out, miss_cost=1.0, rule="hirom")
+
+
+def _from_a_fit_for_each_fold(
+    rows: TrainingRows, settings: Settings, run: Run, plan: Plan, folds: int
+) -> Iterator[Judged]:
     grouped = rows.grouped(fit_inputs(rows, plan, None).parts.simplified())
     grouped.report_groups()
     fold_of = (hold_out(grouped.groups, rows.seed) * folds).astype(int)
 
-    tables = []
     for fold in progress("Auditing", np.unique(fold_of), unit=" folds"):
         held = np.flatnonzero(fold_of == fold)
         with _without_notices():
             model = fit_rows(rows.take(np.flatnonzero(fold_of != fold)), settings, run)
-            tables.append(pd.DataFrame(_judged(model, rows.train.take(held)), index=held))
-
-    table = _described(pd.concat(tables).sort_index(), rows.train, rows.hierarchy)
-    return table.sort_values("score", ascending=False, kind="stable")
+            scored = PredictedRows(model, rows.train.take(held), miss_cost=1.0, rule="hirom")
+        yield held, scored
 
 
-def _judged(model: HierarchicalClassifier, rows: Rows) -> Iterator[dict[str, Any]]:
-    scored = PredictedRows(model, rows)
-    given = most_specific(scored.target, model.hierarchy)
-
-    start = 0
-    for predictions, marginals, target, known in scored:
-        own = given[start : start + len(target)]
-        start += len(target)
-
-        # Without `unknown_below`, a label that stops too early is a mistake too.
-        belief = torch.where(predictions.sets_at_candidates(own), marginals, 1).amin(1).double()
-        is_other = ~target if known is None else ~target & known
-        rival = (predictions.specific * is_other).amax(1).clamp(min=0).double()
-
-        # By their odds: a model that has learned from wrong labels never quite rules the given one out.
-        for_rival, for_given = rival * (1 - belief), belief * (1 - rival)
-        scores = torch.maximum(for_rival / (for_rival + for_given + 1e-18), rival)
-
-        suggested = (
-            predictions.ranked(1)
-            if model.exclusive
-            else predictions.chosen(predictions.decode(**scored.predictor.decoding))
-        )
-        for labels, others, score in zip(np.split(own.indices, own.indptr[1:-1]), suggested, scores.tolist()):
-            yield {"labels": sorted(labels), "suggested": [label for label, _ in others], "score": score}
-
-
-def _described(judged: pd.DataFrame, rows: Rows, hierarchy: Hierarchy) -> pd.DataFrame:
+def _described(suspects: pd.DataFrame, rows: Rows, hierarchy: Hierarchy) -> pd.DataFrame:
     def named(column: str, names: tuple[str, ...]) -> list[list[str]]:
-        return [[names[label] for label in labels] for labels in judged[column]]
+        return [[names[label] for label in labels] for labels in suspects[column]]
 
-    table = pd.DataFrame({"id": rows.ids, **{name: named(name, hierarchy.names) for name in ("labels", "suggested")}})
-    table["score"] = judged["score"].to_numpy()
+    table = suspects.assign(**{column: named(column, hierarchy.names) for column in NAMES_OF})
+    table.insert(0, "id", rows.ids)
     if hierarchy.has_titles:
-        table["names"] = named("labels", hierarchy.titles)
-        table["suggested_names"] = named("suggested", hierarchy.titles)
+        table = table.assign(**{name: named(column, hierarchy.titles) for column, name in NAMES_OF.items()})
 
     if any(texts := excerpts(rows.inputs)):
         table["excerpt"] = texts

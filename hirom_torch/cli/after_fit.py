@@ -1,4 +1,4 @@
-"""`validate`, `test` and `predict` with the options of a fit, on its finished model or on a checkpoint."""
+"""`validate`, `test`, `diagnose` and `predict` with the options of a fit, on its finished model or on a checkpoint."""
 
 import json
 from dataclasses import fields, replace
@@ -27,7 +27,7 @@ from ..recipe import Run
 from ..storage import load
 from .evaluate import scores_by_options
 from .fit import checkpoint_of, read_rows
-from .fit_options import PREDICTIONS, Parsed, parse
+from .fit_options import PREDICTIONS, REPORT, Parsed, parse
 from .shared import importing_from_here, print_table
 
 
@@ -41,6 +41,8 @@ def run(arguments: list[str]) -> None:
     model = _model(parsed).to(device_of(Run(trainer=parsed.trainer)))
     if command == "predict":
         _predict(model, parsed)
+    elif command == "diagnose":
+        _diagnose(model, parsed)
     elif command == "test":
         _report(scores_by_options(model, _test_rows(model, parsed), parsed.options), "test", parsed)
     else:
@@ -125,6 +127,18 @@ def _report(scores: dict[str, Any], stage: str, parsed: Parsed) -> None:
         print_table(["", "model", "feature-blind baseline"], table)
 
     Run(trainer=parsed.trainer).log({f"{stage}_{name}": value for name, value in numbers.items()})
+
+
+def _diagnose(model: HierarchicalClassifier, parsed: Parsed) -> None:
+    from .diagnose import diagnose_by_options  # plots are slow to import
+
+    options = parsed.options
+    if options.save and checkpoint_of(options):
+        raise InputError("save stores a choice in the finished model under --out, so it takes no checkpoint")
+
+    report = Path(options.report or Path(options.out) / REPORT)
+    report.parent.mkdir(parents=True, exist_ok=True)
+    diagnose_by_options(model, _test_rows(model, parsed), options, options.out, report, "its test rows")
 
 
 def _predict(model: HierarchicalClassifier, parsed: Parsed) -> None:

@@ -7,16 +7,18 @@ from .._util.files import refuse_overwriting
 from ..auditing import FOLDS, audit_rows
 from ..data.images import thumbnails
 from ..data.options import as_list
-from ..data.rows import Rows
 from ..data.writers import SUFFIXES, check_output, write_records
+from ..evaluation.suspects import SUSPECT
 from ..fitting.arguments import trainer_run
+from ..hierarchy.label_text import short_titles
 from ..inputs import kind_of
+from ..inputs.fit_rows import TrainingRows
 from ..pages.page import Page, Picture
 from ..recipe import Recipe
 from .fit import read_rows
 from .fit_options import plain_parser
 
-LIKELY = 0.9
+FEWEST_SHOWN = 10
 SHOWN_ROWS = 100
 
 
@@ -29,31 +31,37 @@ def run(arguments: list[str]) -> None:
     rows, settings = read_rows(options, audit_run)
     table = audit_rows(rows, settings, audit_run, options.folds)
 
-    likely = f"{int((table['score'] > LIKELY).sum()):,} score above {LIKELY}."
+    suspects = int((table["score"] > SUSPECT).sum())
+    finding = f"{suspects:,} of {len(table):,} rows are suspects, with a score above {SUSPECT}."
     if options.out.lower().endswith(".html"):
-        table = table[:SHOWN_ROWS]
-        _write_page(table, rows.train, options.out, likely)
+        assert isinstance(rows, TrainingRows)
+        table = table[: min(SHOWN_ROWS, max(FEWEST_SHOWN, suspects))]
+        _write_page(table, rows, options.out, finding)
     else:
         fields = dict.fromkeys(table, list[str]) | {"id": str, "score": float, "excerpt": str}
         records = table.round(6).to_dict("records")
         write_records(options.out, records, {name: fields[name] for name in table}, options.data.label_separator)
 
-    print(f"Wrote {len(table):,} rows to {options.out}, the most suspect first. {likely}")
+    print(f"Wrote {len(table):,} rows to {options.out}, the most suspect first. {finding}")
 
 
-def _write_page(table: pd.DataFrame, rows: Rows, out: str, likely: str) -> None:
+def _write_page(table: pd.DataFrame, rows: TrainingRows, out: str, finding: str) -> None:
     """The table's index holds the numbers of the rows."""
-    page = Page("Labels that may be wrong", "The most suspect rows come first.", likely)
-    given, suggested = (
-        table.get(titles, table[names]).map(", ".join)
-        for titles, names in [("names", "labels"), ("suggested_names", "suggested")]
+    advice = "A model that never saw them would change their labels. The most suspect come first."
+    page = Page("Labels that may be wrong", finding, advice)
+    title_of = dict(zip(rows.hierarchy.names, short_titles(rows.hierarchy)))
+    headings = {"labels": "labelled", "add": "add", "remove": "remove"}
+    shown = (
+        table[list(headings)].map(lambda labels: "; ".join(map(title_of.__getitem__, labels))).rename(columns=headings)
     )
 
-    if kind_of(rows.schema).reads_images(rows.schema):
-        captions = "Row " + table["id"] + "\nLabelled: " + given + "\nSuggested: " + suggested
-        page.gallery([Picture(caption, thumbnails(rows.take([row]).inputs)) for row, caption in captions.items()])
+    schema = rows.train.schema
+    if kind_of(schema).reads_images(schema):
+        lines = shown.apply(lambda own: [f"{name.capitalize()}: {text}" for name, text in own.items() if text], axis=1)
+        captions = {row: "\n".join([f"Row {table.at[row, 'id']}", *own]) for row, own in lines.items()}
+        page.gallery([Picture(caption, thumbnails(rows.train.take([row]).inputs)) for row, caption in captions.items()])
 
-    page.table(table.filter(["id", "score", "excerpt"]).assign(labelled=given, suggested=suggested))
+    page.table(table.filter(["id", "score", "excerpt"]).join(shown))
     page.write(out)
 
 
@@ -61,7 +69,7 @@ def _parse(arguments: list[str]) -> Namespace:
     parser = plain_parser("audit", description="List the training rows whose labels are probably wrong.")
     formats = "A .csv, .tsv, .xlsx, .jsonl or .parquet file, or an .html page."
     parser.add_argument("--out", type=str, required=True, help=formats)
-    parser.add_argument("--folds", type=int, default=FOLDS, help="Each takes one fit.")
+    parser.add_argument("--folds", type=int, default=FOLDS, help="Into how many parts the rows are divided.")
     parser.add_class_arguments(Recipe, "model", skip={"backbone"}, fail_untyped=False)
     parser.add_argument("--model.backbone", type=str | None, help="As in hirom fit.")
     return parser.parse_args(arguments)

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from .._util.files import PathLike
 from .._util.progress import log
 from ..diagnostics.diagnosis import MISS_COSTS, Diagnosis, diagnose
 from ..diagnostics.report import decision, recommendation, summary
@@ -16,15 +17,15 @@ from .shared import files, labelled_rows, open_model, print_findings
 
 
 def run(options: Namespace) -> None:
-    check_report_name(options.out)
     model = open_model(options.model, options.backbone, options.device)
     source = ", ".join(Path(path).name for path in files(options))
     diagnose_by_options(model, labelled_rows(options, model), options, options.model, options.out, source)
 
 
 def diagnose_by_options(
-    model: HierarchicalClassifier, rows: Labelled, options: Any, folder: str, report: str, source: str
+    model: HierarchicalClassifier, rows: Labelled, options: Any, folder: str, report: PathLike, source: str
 ) -> None:
+    check_report_name(report)
     diagnosis = diagnose(
         model,
         rows,

@@ -15,7 +15,7 @@ from ..evaluation.ranking import DEEPEST_RANK, RankAccumulator, written_counts
 from ..evaluation.scoring import PredictedRows, wholly_right
 from ..familiarity import UNFAMILIAR
 from ..hierarchy import Hierarchy
-from ..hierarchy.counts import most_specific
+from ..hierarchy.counts import labels_by_row, most_specific
 from ..hierarchy.label_text import distinct_titles, short_titles
 from ..pages.page import Picture
 from .examples import pictures_of, row_captions
@@ -186,7 +186,7 @@ def _confused_pairs(scored: PredictedRows, judged: CheckedAnswers) -> list[Pair]
     """The commonest, each with its rows."""
     is_written = _are_written(scored) | (not has_several_labels(scored))
     rows_of: dict[tuple[int, int], list[int]] = {}
-    for row, (true, false) in enumerate(zip(_per_row(judged.missed), _per_row(judged.false))):
+    for row, (true, false) in enumerate(zip(labels_by_row(judged.missed), labels_by_row(judged.false))):
         for pair in product(true[:PAIRED_LABELS], [label for label in false if is_written[label]][:PAIRED_LABELS]):
             rows_of.setdefault(pair, []).append(row)
 
@@ -269,7 +269,7 @@ def least_familiar(scored: PredictedRows, judged: CheckedAnswers) -> tuple[pd.Da
     rows = rows[scored.familiarity[rows] < UNFAMILIAR]
     titles = short_titles(hierarchy)
     true, answers = (
-        ["; ".join(titles[label] for label in labels) for labels in _per_row(most_specific(sets[rows], hierarchy))]
+        ["; ".join(titles[label] for label in labels) for labels in labels_by_row(most_specific(sets[rows], hierarchy))]
         for sets in (scored.target, judged.pred)
     )
 
@@ -279,10 +279,6 @@ def least_familiar(scored: PredictedRows, judged: CheckedAnswers) -> tuple[pd.Da
     )
     captions = (f"Row {scored.ids[row]}\nAnswer: {answer}" for row, answer in zip(rows, answers))
     return table, [picture for row, caption in zip(rows, captions) for picture in pictures_of(scored, caption, [row])]
-
-
-def _per_row(sets: Sets) -> list[list[int]]:
-    return [labels.tolist() for labels in np.split(sets.indices, sets.indptr[1:-1])]
 
 
 def _per_label(sets: scipy.sparse.sparray) -> np.ndarray:

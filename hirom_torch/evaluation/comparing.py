@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 import scipy.sparse
 
@@ -17,7 +16,7 @@ from ..data.rows import Rows, excerpts
 from ..data.targets import encode_targets
 from ..errors import InputError, decimals, some
 from ..hierarchy import Hierarchy
-from ..hierarchy.counts import most_specific
+from ..hierarchy.counts import labels_by_row, most_specific
 from ..inference.predictor import adopt_schema
 from ..inputs.reading import read_data
 from ..model import HierarchicalClassifier, require_model
@@ -170,8 +169,7 @@ def _with_one_truth(models: list[HierarchicalClassifier], sources: list[Any], co
 
 
 def _named(sets: scipy.sparse.csr_array, hierarchy: Hierarchy) -> list[tuple[str, ...]]:
-    last = most_specific(sets, hierarchy).sorted_indices()
-    return [tuple(hierarchy.names[label] for label in own) for own in np.split(last.indices, last.indptr[1:-1])]
+    return [tuple(hierarchy.names[label] for label in own) for own in labels_by_row(most_specific(sets, hierarchy))]
 
 
 def _unseen(models: list[HierarchicalClassifier], sources: list[Any]) -> list[Any]:

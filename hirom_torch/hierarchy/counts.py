@@ -47,6 +47,11 @@ def most_specific(target: scipy.sparse.csr_array, hierarchy: Hierarchy) -> scipy
     return scipy.sparse.csr_array(target > _parents_of(target, hierarchy))
 
 
+def labels_by_row(sets: scipy.sparse.csr_array) -> list[list[int]]:
+    """Each row's columns, in rising order."""
+    return [sorted(labels.tolist()) for labels in np.split(sets.indices, sets.indptr[1:-1])]
+
+
 def terminals_of(target: scipy.sparse.csr_array, hierarchy: Hierarchy, unknown_below: bool) -> list[str]:
     """As `Hierarchy.row_endings`. Under `unknown_below`, a row that stops does not say where it ends."""
     last_labels = np.unique(most_specific(target, hierarchy).indices)

@@ -1,0 +1,105 @@
+"""Which given labels to doubt, from the predictions of models that never saw those rows."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+import torch
+
+from ..hierarchy import Hierarchy
+from ..hierarchy.counts import labels_by_row, most_specific
+from .scoring import PredictedRows
+
+Judged = tuple[np.ndarray, PredictedRows]
+"""Some rows' numbers, and the predictions about them."""
+
+SUSPECT = 0.5
+RIVALS = 5  # of each row, the likeliest labels that it lacks
+MISTAKE_ODDS = 0.1  # that a label was wrongly given or left out, before the model is asked
+FURTHER_CHANGE = 0.2  # the score from which a suspect's other doubtful labels are named too
+LEAST_PROBABILITY = 0.01  # below it, a true label and a false one look alike
+
+
+def find_suspects(
+    parts: Iterable[Judged], target: scipy.sparse.csr_array, hierarchy: Hierarchy, exclusive: bool
+) -> pd.DataFrame:
+    """For each row its most specific `labels`, the `suggested` ones, a `score`, and those to `add` and to `remove`."""
+    found = [tables for numbers, scored in parts for tables in _beliefs(numbers, scored)]
+    rows, given, rivals = (pd.concat(tables, ignore_index=True) for tables in zip(*found))
+    rows = rows.set_index("row").sort_index()
+
+    def lists(table: pd.DataFrame) -> list[list[int]]:
+        by_row = table.groupby("row")["label"].agg(sorted).to_dict()
+        return [by_row.get(row, []) for row in rows.index]
+
+    labels = labels_by_row(most_specific(target, hierarchy))
+    if exclusive:
+        scores = _score_of_one_path(given, rivals, rows.index)
+        scores[[len(own) > 1 for own in labels]] = 1  # a stray second path, which the fit left out
+        suggested = [[label] for label in rows["first"]]
+        add, remove = (
+            [sorted({*ones} - {*others}) if score > SUSPECT else [] for ones, others, score in zip(*pair, scores)]
+            for pair in [(suggested, labels), (labels, suggested)]
+        )
+    else:
+        changes = [
+            rivals.assign(score=_score_of_adding(rivals)),
+            given.assign(score=_score_of_removing(given, len(rows))),
+        ]
+        scores = pd.concat(changes).groupby("row")["score"].max().reindex(rows.index, fill_value=0).to_numpy()
+        add, remove = (lists(own[(own["score"] > FURTHER_CHANGE) & (scores[own["row"]] > SUSPECT)]) for own in changes)
+        changed = hierarchy.close([[*{*own} - {*less}, *more] for own, less, more in zip(labels, remove, add)])
+        suggested = labels_by_row(most_specific(changed, hierarchy))
+    return pd.DataFrame({"labels": labels, "suggested": suggested, "score": scores, "add": add, "remove": remove})
+
+
+def _beliefs(numbers: np.ndarray, scored: PredictedRows) -> Iterator[tuple[pd.DataFrame, ...]]:
+    """For each batch: its rows, their most specific given labels, and their rivals."""
+    terminals = most_specific(scored.target, scored.model.hierarchy)
+    every_label = torch.arange(len(scored.model.hierarchy))
+
+    for rows, _, (predictions, marginals, target, known) in scored.with_weights():
+        # Without `unknown_below`, a label that stops too early is a mistake too.
+        is_other = ~target if known is None else ~target & known
+        specific = predictions.specific.clamp(0, 1) * is_other
+        likeliest = specific.topk(min(RIVALS, specific.shape[1])).indices
+        is_rival = torch.zeros_like(target).scatter_(1, likeliest, True) & (specific > 0)
+
+        labels = predictions.at_candidates(every_label).expand_as(target)
+        columns = {"label": labels, "marginal": marginals.double(), "specific": specific.double()}
+        given, rivals = (
+            pd.DataFrame(
+                {
+                    "row": numbers[rows][mask.nonzero()[:, 0].numpy()],
+                    **{name: own[mask] for name, own in columns.items()},
+                }
+            )
+            for mask in (predictions.sets_at_candidates(terminals[rows]), is_rival)
+        )
+        yield pd.DataFrame({"row": numbers[rows], "first": predictions.first()[:, 0]}), given, rivals
+
+
+def _score_of_one_path(given: pd.DataFrame, rivals: pd.DataFrame, rows: pd.Index) -> np.ndarray:
+    """By their odds: a model that has learned from wrong labels never quite rules the given one out."""
+    belief = given.groupby("row")["marginal"].min().reindex(rows, fill_value=1).to_numpy()
+    rival = rivals.groupby("row")["specific"].max().reindex(rows, fill_value=0).to_numpy()
+    for_rival, for_given = rival * (1 - belief), belief * (1 - rival)
+    return np.maximum(for_rival / (for_rival + for_given + 1e-18), rival)
+
+
+def _score_of_adding(rivals: pd.DataFrame) -> pd.Series:
+    """With several labels a row, a likely label that is not given is common, so the odds must be high."""
+    doubt = MISTAKE_ODDS * rivals["specific"]
+    return doubt / (doubt + (1 - rivals["marginal"]).clip(lower=1e-9))
+
+
+def _score_of_removing(given: pd.DataFrame, rows: int) -> pd.Series:
+    """A low probability speaks against a label only as far as the model finds that label in its other rows."""
+    marginal = given["marginal"].clip(lower=LEAST_PROBABILITY)
+    by_label = given.groupby("label")["marginal"]
+    count = by_label.transform("size")
+    usual = (by_label.transform("sum") - given["marginal"] + count / rows) / count
+
+    doubt = MISTAKE_ODDS * usual**2 * (1 - marginal)
+    return doubt / (doubt + marginal)
