@@ -5,5 +5,4 @@ model:
   members: 1
   hidden: [256]
   epochs: 30
-  marginal_weight: 0
 out: runs/heads_images

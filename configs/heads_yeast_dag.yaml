@@ -4,5 +4,4 @@ data:
 model:
   backbone: mlp
   members: 1
-  marginal_weight: 0
 out: runs/heads_yeast_dag

@@ -69,6 +69,7 @@ class Precomputed(NamedTuple):
     """A backbone's output. Given in place of the input, it skips the backbone.
 
     For held-out rows, `row` has their numbers, and `group` a number that rows share which were held out together.
+    For the positions of maps or sequences, `row` says which in the batch each belongs to.
     """
 
     features: Any
@@ -113,8 +114,8 @@ def sparse_batches(batches: Iterable[Any], hierarchy: Hierarchy, features_of: Ca
 
         for part in torch.arange(len(positions)).split(max(1, ENTRIES_OF_POSITIONS // len(hierarchy))):
             if len(part):
-                inputs = Precomputed(_at(torch.unravel_index(positions[part], rows), features))
-                yield Batch(inputs, flat.target[part.numpy()], *_at(part, flat[2:]))
+                places = torch.unravel_index(positions[part], rows)
+                yield Batch(Precomputed(_at(places, features), row=places[0]), flat.target[part.numpy()], *_at(part, flat[2:]))
 
 
 def _is_one_a_row(target: Any, gives_rows: bool) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -52,47 +53,61 @@ class SoftmaxHead(MarginalHead, LinearHead):
             return everything - (logits.where(true_terminals, 0) * shares).sum(-1)
         return everything - logits.masked_fill(~true_terminals, -torch.inf).logsumexp(-1)
 
+    def truth(self, *args: Any, **options: Any) -> Truth:
+        """A set with one path is told by its last label."""
+        truth = super().truth(*args, **options)
+        return truth._replace(target=_last_labels(truth.target)) if truth.target.dtype == torch.bool else truth
+
     def losses(self, outputs: Tensor, truth: Truth) -> Tensor:
-        endings = _endings(truth)
-        return (
-            super().losses(outputs, truth) if endings is None else self._loss_at(outputs, endings, truth.unknown_below)
-        )
+        if truth.has_indices and truth.known is None:
+            return self._loss_at(outputs, truth.target, truth.unknown_below)
+        return super().losses(outputs, truth)
 
     def note_endings(self, truth: Truth) -> None:
         if not (self.training and torch.is_grad_enabled()):
             return
 
-        if (endings := _endings(truth)) is not None:
-            counts = endings == len(self.hierarchy) if truth.unknown_below else torch.ones_like(endings)
-            counts = counts if truth.weights is None else counts * (truth.weights > 0)
-            self.can_end.scatter_reduce_(0, endings.flatten(), counts.flatten().to(self.can_end.dtype), "amax")
+        counts = None if truth.weights is None else truth.weights > 0
+        if truth.has_indices and truth.known is None:
+            endings = truth.target if not truth.unknown_below else truth.target.clamp(min=len(self.hierarchy) - 1)
+            endings = endings if counts is None else endings.where(counts, len(self.hierarchy) - 1)  # a leaf
+            self.can_end.index_fill_(0, endings.flatten(), 1)
             return
 
         target, known = truth.sets_and_known(self.hierarchy)
         ends = self._terminal_shares(target) > 0 if target.is_floating_point() else self._true_terminals(target, known)
-        ends = ends if truth.weights is None else ends & (truth.weights > 0)[..., None]
+        ends = ends if counts is None else ends & counts[..., None]
         self.can_end.masked_fill_(ends.reshape(-1, len(self.can_end)).any(0), 1)
 
     def _loss_at(self, outputs: Tensor, endings: Tensor, unknown_below: bool) -> Tensor:
         """Cross-entropy over the terminals, for rows that each end at one label or, if it is coarse, below it."""
-        logits = F.pad(outputs, (0, 1))
-        at = endings.expand(logits.shape[:-1])[..., None]
-        is_coarse = self._has_children(endings) if unknown_below else None
+        rows = outputs.shape[:-1]
 
-        # In place, since the softmax gives no gradient to what cannot be. A row can always end where it does.
-        with torch.no_grad():
-            own = logits.gather(-1, at)
-            logits += self.can_end.bool().to(logits.dtype).log()
-            logits.scatter_(
-                -1, at, own if is_coarse is None else logits.gather(-1, at).where(is_coarse[..., None], own)
-            )
+        def laid_out(values: Tensor) -> Tensor:
+            """With the labels in dimension 1, and in memory as in the outputs, so that those are not transposed."""
+            by_row = values.reshape(-1, values.shape[-1])
+            return by_row if outputs.stride(-1) == 1 else by_row.T[None]
 
-        log_probs = logits.log_softmax(-1)
-        if is_coarse is None or (endings.is_cpu and not is_capturing() and not is_coarse.any()):
-            return -log_probs.gather(-1, at)[..., 0]
+        below = None
+        if unknown_below and self._may_be_coarse(endings):
+            below = spread(endings, len(self.hierarchy), lambda sets: self.graph.accumulate(sets, torch.logical_or))
+            endings = _last_labels(below)  # a leaf
+            below = laid_out(torch.cat([below, endings[..., None] == len(self.hierarchy)], -1).expand(*rows, -1))
 
-        below = spread(endings, len(self.hierarchy), lambda sets: self.graph.accumulate(sets, torch.logical_or))
-        return -log_probs.where(torch.cat([below, ~below.any(-1, keepdim=True)], -1), -torch.inf).logsumexp(-1)
+        at = laid_out(endings.expand(rows)[..., None])
+        logits = torch.cat([laid_out(outputs), outputs.new_zeros(at.shape)], 1)
+        with torch.no_grad():  # the softmax gives no gradient to what cannot be, and a row can always end where it does
+            own = logits.gather(1, at)
+            logits.add_(laid_out(self.can_end.bool().to(logits.dtype).log())).scatter_(1, at, own)
+
+        losses = F.cross_entropy(logits, at[:, 0], reduction="none")
+        if below is not None:  # P(label) = P(leaf) / P(leaf | label)
+            losses = losses - F.cross_entropy(logits.where(below.contiguous(), -torch.inf), at[:, 0], reduction="none")
+        return losses.reshape(rows)
+
+    def _may_be_coarse(self, endings: Tensor) -> bool:
+        """Only the host can look without waiting."""
+        return is_capturing() or not endings.is_cpu or bool(F.pad(~self.hierarchy.leaves, (0, 1))[endings].any())
 
     def start(self, positives: Tensor, eligible: Tensor) -> None:
         """Each terminal starts at its share of the rows."""
@@ -135,9 +150,6 @@ class SoftmaxHead(MarginalHead, LinearHead):
             slope = torch.tensor(brentq(lambda at: confidence(at) - wanted, *LOG_SLOPES, xtol=0.005)).exp()
         return slope, shift
 
-    def _has_children(self, endings: Tensor) -> Tensor:
-        return torch.zeros_like(self.can_end, dtype=torch.bool).index_fill_(0, self.graph.edge_parent, True)[endings]
-
     def _possible(self, outputs: Tensor) -> Tensor:
         """The logits of all terminals."""
         return F.pad(outputs, (0, 1)).masked_fill(self.can_end == 0, -torch.inf)
@@ -164,15 +176,9 @@ class SoftmaxHead(MarginalHead, LinearHead):
         return torch.cat([possible, can_be_empty], dim=-1)
 
 
-def _endings(truth: Truth) -> Tensor | None:
-    """Each row's last label, unless it takes more than that to tell what the row teaches."""
-    if truth.known is not None or truth.target.is_floating_point():
-        return None
-    return truth.target if truth.has_indices else _last_labels(truth.target)
-
-
 def _last_labels(target: Tensor) -> Tensor:
-    """Of sets with one path, in which parents come first. The empty set gets the index after the last label."""
+    """Each set's last label, which has no child in the set. The empty set gets the index after all labels."""
     labels = target.shape[-1]
-    numbers = torch.arange(1, labels + 1, dtype=torch.int16 if labels < 1 << 15 else torch.int32, device=target.device)
+    dtype = torch.uint8 if labels < 1 << 8 else torch.int16 if labels < 1 << 15 else torch.int32
+    numbers = torch.arange(1, labels + 1, device=target.device).to(dtype)
     return ((target * numbers).amax(-1).long() - 1) % (labels + 1)
