@@ -13,12 +13,10 @@ from ._util.devices import map_tensors
 from .errors import InputError, some
 from .hierarchy import Hierarchy
 from .hierarchy.counts import check_sparse_closed
-from .targets import (  # noqa: F401
+from .targets import (
     IGNORED,
     as_dense,
-    both_known,
     check_known,
-    check_target,
     check_weights,
     one_per_row,
     read_truth,
@@ -77,13 +75,6 @@ class Precomputed(NamedTuple):
     group: Tensor | None = None
 
 
-def as_batch(batch: Any, labels: int, can_be_soft: bool = False) -> Batch:
-    """A checked `Batch` with a dense target."""
-    batch = named_batch(batch)
-    target = check_target(batch.target, labels, can_be_soft and batch.known is None)
-    return _with_checked_extras(batch._replace(target=target), target)
-
-
 def as_sparse_batch(batch: Any, hierarchy: Hierarchy) -> Batch:
     """A checked `Batch` whose target is a CSR array. A sparse one is never made dense.
 
@@ -115,7 +106,8 @@ def sparse_batches(batches: Iterable[Any], hierarchy: Hierarchy, features_of: Ca
         for part in torch.arange(len(positions)).split(max(1, ENTRIES_OF_POSITIONS // len(hierarchy))):
             if len(part):
                 places = torch.unravel_index(positions[part], rows)
-                yield Batch(Precomputed(_at(places, features), row=places[0]), flat.target[part.numpy()], *_at(part, flat[2:]))
+                inputs = Precomputed(_at(places, features), row=places[0])
+                yield Batch(inputs, flat.target[part.numpy()], *_at(part, flat[2:]))
 
 
 def _is_one_a_row(target: Any, gives_rows: bool) -> bool:

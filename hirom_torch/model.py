@@ -48,7 +48,7 @@ class HierarchicalClassifier(TrainableModule):
     """Maps inputs to each label's probability given its parents, and those to label sets.
 
     Args:
-        backbone: Any module that returns (rows, width) features.
+        backbone: Any module that returns (rows, width) features; or (rows, ..., width), for an answer at each position.
         hierarchy: The labels, and the rule for their marginals.
         width: The backbone's output width, if neither its `out_features` nor its last layer shows it.
         miss_cost: What `decode` uses unless told otherwise.
@@ -274,6 +274,7 @@ class HierarchicalClassifier(TrainableModule):
         self._restore_backbone_tables()
         is_bare = backbones.is_from_transformers(self.backbone)
         features = backbones.bare_features(self.backbone, x) if is_bare else self.backbone(x)
+        self._refuse_channels_first(x, features)
         return self.head.checked_features(features)
 
     # Every answer and every score comes from `predictions`. A model of scorers overrides these five methods.
@@ -326,6 +327,12 @@ class HierarchicalClassifier(TrainableModule):
 
     def calibrated(self, logits: Tensor) -> Tensor:
         return torch.addcmul(self.shift, logits, self.slope)
+
+    def reset_parameters(self) -> None:
+        """Its calibration, its counts and its head, as after `to_empty`. The backbone's modules reset themselves."""
+        self.reset_calibration()
+        self.label_counts.zero_()
+        self.head.reset_parameters()
 
     def reset_calibration(self) -> None:
         self.slope.fill_(1)
@@ -425,12 +432,15 @@ class HierarchicalClassifier(TrainableModule):
     ) -> "HierarchicalClassifier":
         """A pretrained encoder under a new head, with the encoder's own preparation of texts or images.
 
+        Where the encoder can embed the labels' names, the head starts from them.
+
         Args:
             name: Any name of a pretrained backbone that `fit` takes.
             hierarchy: The labels.
             lora_rank: Train only LoRA's adapters of this rank, and the head. `save` merges them in.
-            options: `pretrained`, `image_size`, `augment`, `max_tokens`, `pooling` and `prefix`, as in `fit`; `kind`,
-                if a model for both images and texts is to read `text`; and the arguments of the constructor.
+            options: `pretrained`, `image_size`, `augment`, `max_tokens`, `pooling`, `prefix` and `backbone_options`,
+                as in `fit`; `kind`, if a model for both images and texts is to read `text`; and the arguments of the
+                constructor.
 
         Returns:
             The model, in training mode.
@@ -526,6 +536,7 @@ class HierarchicalClassifier(TrainableModule):
         """Write a model folder that `hr.load` opens. An earlier model there is replaced in one step."""
         from .storage import save
 
+        self._refuse_shards()
         save(self, folder)
 
     @cached_property

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator, MutableMapping
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,8 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import register_pytree_node
 
 from ._util.checks import is_capturing
+from ._util.devices import evaluating
 from ._util.fixed import Fixed
 from .errors import InputError
+from .heads.base import CHANNELS_FIRST
 from .hierarchy import Hierarchy
 
 LABEL_ORDER = "label_order"
@@ -23,12 +26,8 @@ LABEL_ORDER = "label_order"
 class LazyOutput(MutableMapping, dict):  # type: ignore[misc]
     """A dictionary in which a `partial` is computed when it is first read. transformers wants a real `dict`."""
 
-    __setitem__, __delitem__, __len__, __contains__ = (
-        dict.__setitem__,
-        dict.__delitem__,
-        dict.__len__,
-        dict.__contains__,
-    )
+    __setitem__, __delitem__, __len__ = dict.__setitem__, dict.__delitem__, dict.__len__
+    __contains__ = dict.__contains__
 
     def __getitem__(self, name: str) -> Any:
         if isinstance(value := dict.__getitem__(self, name), partial):
@@ -56,6 +55,8 @@ class TrainableModule(Fixed):
 
     backbone: nn.Module
     hierarchy: Hierarchy
+    width: int
+    _has_channels_last = False
 
     def gradient_checkpointing_enable(self, *args: Any, **options: Any) -> None:
         """Recompute the backbone's activations in the backward pass. The arguments are those of transformers."""
@@ -83,7 +84,7 @@ class TrainableModule(Fixed):
             (part, name)
             for part in self.backbone.modules()
             for name, table in part.named_buffers(recurse=False)
-            if name in part._non_persistent_buffers_set and not table.is_floating_point()
+            if name in part._non_persistent_buffers_set and not (table.is_floating_point() or table.is_meta)
             if type(part).__module__.startswith(("transformers.", "timm."))
         ]
         tables = enumerate(self._backbone_tables)
@@ -114,6 +115,32 @@ class TrainableModule(Fixed):
             raise InputError(
                 "DDP averages only the gradients that come through forward, so each process would train alone: "
                 'call the wrapped model, as in model(x, target)["loss"]'
+            )
+
+    def _refuse_channels_first(self, x: Any, features: Any) -> None:
+        """Where a map is as wide as it is deep, only a wider input shows which of the two comes last."""
+        is_map = isinstance(x, Tensor) and isinstance(features, Tensor) and min(x.ndim, features.ndim) > 2
+        if not is_map or self._has_channels_last or is_capturing():
+            return
+        if not features.shape[1] == features.shape[-1] == self.width:
+            return
+
+        def grows_with_input(dim: int) -> bool:
+            with evaluating(self.backbone), suppress(Exception):  # each network refuses another size in its own way
+                return self.backbone(torch.cat([x[:1], x[:1]], dim)).shape[dim] != self.width
+            return False
+
+        if grows_with_input(-1) and not grows_with_input(1):
+            raise InputError(f"the backbone returns its channels first, and a head reads them last: {CHANNELS_FIRST}")
+        self._has_channels_last = True
+
+    def _refuse_shards(self) -> None:
+        """Gathering them here would hang where only one process saves."""
+        if any(hasattr(weight, "placements") for weight in self.parameters()):
+            raise InputError(
+                "FSDP has spread this model over the processes. Have each call get_model_state_dict(model, options="
+                "StateDictOptions(full_state_dict=True)) of torch.distributed.checkpoint.state_dict. Then let one "
+                "load that into a new model that is not sharded, and save it"
             )
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:

@@ -21,8 +21,12 @@ from ..functional import masked_cross_entropy, reduce_rows
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import check_sparse_closed, most_specific
 from ..hierarchy.passes import LabelGraph, graph_of
-from ..targets import IGNORED, SOFT_ROUNDING, Truth, check_closed, check_target, read_truth, sparse_rows
+from ..targets import IGNORED, SOFT_ROUNDING, Truth, check_closed, read_truth, sparse_rows
 
+CHANNELS_FIRST = (
+    "give your own last layer's logits to hr.HierarchicalLoss(hierarchy, dim=1); "
+    "or end the backbone with .movedim(1, -1), or with pooling for one answer a row"
+)
 CHUNK_ENTRIES = 1 << 19
 CHUNK_ROWS = 256  # at least
 LOG_SLOPES = (-3.0, 3.0)  # the range in which calibration looks for a slope
@@ -67,6 +71,16 @@ class Head(Fixed, ABC):
         self.out_features = len(hierarchy)
         self.config: dict[str, Any] = {}
         self.register_buffer("anchor", torch.zeros(()), persistent=False)
+
+    def reset_parameters(self) -> None:
+        """As it was made, for instance after `to_empty`."""
+        self.anchor.zero_()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+        loaded = next((own for name, own in state.items() if name.startswith(prefix)), None)
+        if metadata.get("assign_to_params_buffers") and loaded is not None:  # the weights then bring their device
+            self.anchor = torch.zeros((), device=loaded.device)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     @property
     def graph(self) -> LabelGraph:
@@ -165,14 +179,10 @@ class Head(Fixed, ABC):
         """In float32 or wider."""
         if not isinstance(features, Tensor) or features.shape[-1] != self.width:
             found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
-            raise InputError(f"the backbone must return (rows, {self.width}); found {found}. Set width to match")
+            is_map = isinstance(features, Tensor) and features.ndim > 2
+            remedy = f"If the channels come first, {CHANNELS_FIRST}. Otherwise set" if is_map else "Set"
+            raise InputError(f"the backbone must return (rows, {self.width}); found {found}. {remedy} width to match")
         return features.to(torch.promote_types(features.dtype, torch.float32))
-
-    def checked(self, target: Any, can_be_soft: bool = False) -> Tensor:
-        """A dense target that is closed, and that the head can learn."""
-        target = check_target(target, len(self.hierarchy), can_be_soft)
-        self.check_target(target)
-        return target
 
     def checked_fold(self, fold: Tensor | None) -> Tensor | None:
         if fold is not None and can_look_at(fold) and not ((fold >= 0) & (fold < self.members)).all():
@@ -242,9 +252,23 @@ class LinearHead(Head):
         super().__init__(hierarchy, width, members)
         limits.check("the backbone's width times the labels", width * len(hierarchy), limits.HEAD_WEIGHTS)
 
-        weight = torch.empty(members, width // members, len(hierarchy)).uniform_(-1, 1)
-        self.weight = nn.Parameter(weight.mul_(0.1 / max(1, width // members) ** 0.5))
-        self.bias = nn.Parameter(torch.zeros(members, 1, len(hierarchy)))
+        self.weight = nn.Parameter(torch.empty(members, width // members, len(hierarchy)))
+        self.bias = nn.Parameter(torch.empty(members, 1, len(hierarchy)))
+        LinearHead.reset_parameters(self)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if not self._parameters:  # some heads are used without their layer
+            return
+
+        self.weight.uniform_(-1, 1).mul_(0.1 / max(1, self.weight.shape[1]) ** 0.5)
+        bias = torch.from_numpy(self.first_bias()).float().expand(self.bias.shape)
+        self.bias.copy_(_sharded_like(self.bias, bias))
+
+    def first_bias(self) -> np.ndarray:
+        """For each label, until `start` tells the head their rates."""
+        return np.zeros(len(self.hierarchy))
 
     def member_outputs(self, features: Tensor) -> Tensor:
         features, weight, bias = self._widened(features)
@@ -266,6 +290,16 @@ class LinearHead(Head):
     def _widened(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
         return features.to(dtype), self.weight.to(dtype), self.bias.to(dtype)
+
+
+def _sharded_like(parameter: Tensor, values: Tensor) -> Tensor:
+    """FSDP gives each process a part of a parameter."""
+    if not hasattr(parameter, "placements"):
+        return values
+
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(values, parameter.device_mesh, parameter.placements)  # type: ignore[attr-defined]
 
 
 def _check_one_path(target: Tensor, hierarchy: Hierarchy) -> None:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..functional import masked_cross_entropy
-from ..hierarchy import Hierarchy
 from .base import HeldOut, LinearHead, MarginalHead
 from .sigmoid import base_logits, platt_scaling
 from .softmax import SoftmaxHead
@@ -15,10 +15,10 @@ from .softmax import SoftmaxHead
 class FlatHead(MarginalHead, LinearHead):
     """A sigmoid for each label, which learns from every row. For decoding, each label is capped at its parents."""
 
-    def __init__(self, hierarchy: Hierarchy, width: int, members: int = 1) -> None:
-        super().__init__(hierarchy, width, members)
-        level_sizes = torch.bincount(hierarchy.depths)[hierarchy.depths]
-        self.bias.data.copy_(-level_sizes.log())  # one label a level, until it is told the rates
+    def first_bias(self) -> np.ndarray:
+        """One label a level."""
+        level_sizes = np.diff(self.hierarchy.structure.level_start)
+        return -np.log(np.repeat(level_sizes, level_sizes))
 
     def marginals(self, outputs: Tensor) -> Tensor:
         return self.graph.accumulate(outputs.sigmoid(), torch.minimum)

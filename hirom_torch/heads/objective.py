@@ -52,7 +52,6 @@ class Objective(Fixed):
 
     def forward(self, head: Head, outputs: Tensor, target: Tensor, known: Tensor | None) -> Tensor:
         """The loss of each member on each row."""
-        head.note_endings(Truth(target, None, known))
         if not self.marginal_weight:
             return head.loss(outputs, target, known)
 

@@ -20,14 +20,15 @@ MOST_EXAMPLES = 4_000_000
 class SigmoidHead(LinearHead):
     """Masked sigmoids: the head for rows that can have any closed set of labels."""
 
-    def __init__(self, hierarchy: Hierarchy, width: int, members: int = 1) -> None:
-        super().__init__(hierarchy, width, members)
+    def first_bias(self) -> np.ndarray:
+        """One label among siblings.
 
-        # Until it is told the rates, it expects one label among siblings. From a half each, the first steps
-        # would go to switching them all off, through the backbone, and undo what that has learned.
-        families = hierarchy.structure.main_parent + 1
+        From a half each, the first steps would go to switching them all off, through the backbone, and undo what that
+        has learned.
+        """
+        families = self.hierarchy.structure.main_parent + 1
         siblings = np.bincount(families)[families] - 1
-        self.bias.data.copy_(torch.from_numpy(-np.log(siblings.clip(min=1))))
+        return -np.log(siblings.clip(min=1))
 
     def start(self, positives: Tensor, eligible: Tensor) -> None:
         self.bias.data.copy_(base_logits(positives, eligible))

@@ -31,7 +31,15 @@ class SoftmaxHead(MarginalHead, LinearHead):
 
     def __init__(self, hierarchy: Hierarchy, width: int, members: int = 1) -> None:
         super().__init__(hierarchy, width, members)
-        self.register_buffer("can_end", F.pad(hierarchy.leaves, (0, 1)).float())
+        self.register_buffer("can_end", torch.empty(len(hierarchy) + 1))
+        self._end_at_leaves()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._end_at_leaves()
+
+    def _end_at_leaves(self) -> None:
+        self.can_end.copy_(F.pad(self.hierarchy.leaves, (0, 1)))
 
     def from_linear(self, linear: Tensor) -> Tensor:
         return self.graph.accumulate(linear, torch.add)
