@@ -7,8 +7,9 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict
+from itertools import tee
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import diskcache
 import numpy as np
@@ -21,9 +22,19 @@ from ..backbones import Views
 from ..data.datasets import cache_folder
 from .base import Preprocessor
 from .combined import CombinedPreprocessor, Parts
+from .loading import GPU_BATCHES, loaded
 
 MOST_BYTES = 2 << 30  # past which the oldest features go
 KEPT_SECONDS = 30 * 24 * 3_600
+
+
+class Lookup(NamedTuple):
+    """A batch's rows and their keys, the cache's vectors for those, and a row for each key that it lacks."""
+
+    rows: np.ndarray
+    keys: list[bytes]
+    vectors: dict[bytes, np.ndarray]
+    new: dict[bytes, int]
 
 
 def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: torch.device) -> np.ndarray:
@@ -34,19 +45,35 @@ def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: t
         return features
     home = next(encoder.parameters()).device
 
-    lengths = preprocessor.lengths(inputs)
     with (
         closing(FeatureCache(encoder, preprocessor, device.type)) as cache,
         evaluating(encoder.to(device)),
         progress("Computing features", total=len(inputs), unit=" rows") as bar,
     ):
-        for rows in _batches(lengths, len(inputs), preprocessor.batch_size, device):
+
+        def look_up(rows: np.ndarray) -> Lookup:
             keys = [hashlib.sha256(preprocessor.content_of(inputs[row])).digest() for row in rows]
             vectors = cache.read(keys)
+            return Lookup(rows, keys, vectors, {key: row for key, row in zip(keys, rows) if key not in vectors})
 
-            if new := {key: row for key, row in zip(keys, rows) if key not in vectors}:
-                batch = to_device(preprocessor.batch(prepared[list(new.values())]), device)
-                computed = dict(zip(new, encoder(batch).float().cpu().numpy()))
+        def batch_of(own: Preprocessor, rows: list[int]) -> Any:
+            return own.batch(prepared[rows]) if rows else None
+
+        def encoded(rows: list[int], batch: Any) -> np.ndarray:
+            try:
+                return encoder(to_device(batch, device)).float().cpu().numpy()
+            except torch.OutOfMemoryError:
+                if len(rows) == 1:
+                    raise
+            halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+            return np.concatenate([encoded(half, batch_of(preprocessor, half)) for half in halves])
+
+        order = _batches(preprocessor.lengths(inputs), len(inputs), preprocessor.batch_size, device)
+        lookups, ahead = tee(map(look_up, order))
+        batches = loaded(preprocessor, batch_of, (list(own.new.values()) for own in ahead), len(inputs), device)
+        for batch, (rows, keys, vectors, new) in zip(batches, lookups):
+            if new:
+                computed = dict(zip(new, encoded(list(new.values()), batch)))
                 cache.write(computed)
                 vectors |= computed
 
@@ -60,7 +87,7 @@ def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: t
 def _batches(lengths: np.ndarray | None, rows: int, batch_size: int, device: torch.device) -> list[np.ndarray]:
     """Each process starts with its own share, and then finds in the cache those of its machine's other processes."""
     order = np.arange(rows) if lengths is None else np.argsort(lengths, kind="stable")  # less padding
-    size = batch_size * (1 if device.type == "cpu" else 8)
+    size = batch_size * (1 if device.type == "cpu" else GPU_BATCHES)
     batches = [order[start : start + size] for start in range(0, len(order), size)]
 
     started = launch() or Launch(0, 1, 1)

@@ -14,9 +14,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from .._util.devices import to_device
 from .._util.fetching import IMAGE_ENCODER
 from .._util.files import extension
 from .._util.progress import progress
+from .._util.workers import in_workers, workers_for
 from ..backbones.image import load_image_encoder, preparation_for
 from ..data import copies, images
 from ..data.cells import MISSING, cell_text, find_column, require_column
@@ -29,8 +31,28 @@ from .augmenting import transformed
 from .base import BackboneChoice, Example, Fitted, InputKind, Preprocessor
 
 THUMBNAIL = 12
+THUMBNAILS_A_JOB = 32
 COPY_DISTANCE = 0.25  # between patterns of length 1
 CPU_SIZE = 192  # the default backbone is slow on a CPU at its usual size, and this takes half the time
+
+
+class ImageBytes:
+    """Pixels of shape (images, height, width, 3), at a quarter of their size as floats, until they are on a device.
+
+    Lightning and PyTorch's loader know its two methods. `scales` holds the channels' means and deviations.
+    """
+
+    def __init__(self, pixels: Tensor, scales: Tensor) -> None:
+        self.pixels = pixels
+        self.scales = scales
+
+    def pin_memory(self) -> "ImageBytes":
+        return ImageBytes(self.pixels.pin_memory(), self.scales.pin_memory())
+
+    def to(self, device: torch.device) -> Tensor:
+        """What an encoder takes."""
+        pixels, (mean, std) = to_device((self.pixels, self.scales), device)
+        return (pixels / 255).sub_(mean).div_(std).permute(0, 3, 1, 2)
 
 
 @dataclass(eq=False, repr=False)
@@ -51,6 +73,7 @@ class ImagePreprocessor(Preprocessor):
     takes_any_number: bool = False  # of images a row, also in an exported graph
     bgr: bool = False  # whether the encoder takes blue first; `mean` and `std` are in its order
     transform: Callable | None = field(default=None, metadata={"is_saved": False})  # in place of our augmentation
+    sends_bytes: bool = field(default=False, metadata={"is_saved": False})  # as `ImageBytes`
 
     def augment_by(self, augment: bool | Callable) -> None:
         """A transform is tried at once, so that a fault in it is named before the long work."""
@@ -77,13 +100,14 @@ class ImagePreprocessor(Preprocessor):
             pixels[index] = np.asarray(image.resize((self.size, self.size), Image.Resampling.BICUBIC))
 
         ordered = torch.from_numpy(pixels).flip(-1) if self.bgr else torch.from_numpy(pixels)
-        normalised = (ordered / 255 - torch.tensor(self.mean)) / torch.tensor(self.std)
+        as_bytes = ImageBytes(ordered, torch.tensor([self.mean, self.std], dtype=torch.float32))
+        sent = as_bytes if self.sends_bytes else as_bytes.to(torch.device("cpu"))
         if (counts == 1).all() and not self.takes_any_number:
-            return normalised.permute(0, 3, 1, 2)
+            return sent
 
         shares = torch.zeros(len(prepared), len(pixels))
         shares[torch.repeat_interleave(counts), torch.arange(len(sources))] = 1
-        return normalised.permute(0, 3, 1, 2), shares / counts.clamp(min=1)[:, None]
+        return sent, shares / counts.clamp(min=1)[:, None]
 
     def content_of(self, row: Any) -> bytes:
         return b"".join(map(_content_of, images.images_in(row)))
@@ -91,15 +115,24 @@ class ImagePreprocessor(Preprocessor):
     def signatures(self, inputs: np.ndarray) -> np.ndarray:
         """From a small copy of the first, with its brightness and contrast evened out, and from its mean colour."""
         small = np.zeros((len(inputs), THUMBNAIL, THUMBNAIL, 3))
-        for row, item in enumerate(progress("Comparing images", inputs)):
-            for source in images.images_in(item)[:1]:
-                image = images.load_image(source, 8 * THUMBNAIL, self.deep_range)
-                small[row] = np.asarray(image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX))
+        parts = [slice(start, start + THUMBNAILS_A_JOB) for start in range(0, len(inputs), THUMBNAILS_A_JOB)]
+        workers = workers_for(len(inputs), is_cpu_busy=False)
+        found = in_workers(lambda rows: self._thumbnails(inputs[rows]), parts, workers)
+        for rows, thumbnails in zip(progress("Comparing images", parts), found, strict=True):
+            small[rows] = thumbnails
 
         colours = small.mean((1, 2), keepdims=True)
         patterns = (small - colours).reshape(len(small), -1)
         patterns /= np.linalg.norm(patterns, axis=1, keepdims=True) + 1
         return copies.of_points(np.hstack([patterns, colours[:, 0, 0] / 512]), COPY_DISTANCE)
+
+    def _thumbnails(self, inputs: np.ndarray) -> np.ndarray:
+        small = np.zeros((len(inputs), THUMBNAIL, THUMBNAIL, 3), np.uint8)
+        for row, item in enumerate(inputs):
+            for source in images.images_in(item)[:1]:
+                image = images.load_image(source, 8 * THUMBNAIL, self.deep_range)
+                small[row] = np.asarray(image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX))
+        return small
 
     def example(self) -> Example:
         if not self.takes_any_number:

@@ -1,7 +1,6 @@
 """Batches of rows in memory or on disk, in an order that depends only on the seed and the epoch."""
 
 import math
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,12 +10,12 @@ import scipy.sparse
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+from .._util.workers import make_loader
 from ..batch import Batch, labelled_batch, sparse_target
 from ..data.rows import Rows
 from ..data.stream import Stream
 
 BATCHES_SORTED_TOGETHER = 20
-CAN_FORK = sys.platform == "linux"  # a spawned worker would run the user's script again
 
 
 @dataclass
@@ -81,21 +80,6 @@ class Split(Dataset):
         return make_loader(split, batch_size, sampler, workers, device_type)
 
 
-def make_loader(rows: Dataset, batch_size: int | None, sampler: Any, workers: int, device_type: str) -> DataLoader:
-    """With a generator of its own, starting a loader leaves the random numbers of dropout alone."""
-    return DataLoader(
-        rows,
-        batch_size,
-        sampler=sampler,
-        collate_fn=_as_is,
-        num_workers=workers,
-        persistent_workers=workers > 0,
-        multiprocessing_context="fork" if workers and CAN_FORK else None,
-        pin_memory=device_type == "cuda",
-        generator=torch.Generator(),
-    )
-
-
 class Shuffler(DistributedSampler):
     def __init__(self, split: Split, processes: int, rank: int, seed: int, batch_size: int) -> None:
         super().__init__(split, processes, rank, seed=mix(seed))
@@ -123,10 +107,6 @@ class Shuffler(DistributedSampler):
 def mix(*numbers: int) -> int:
     """One seed from several numbers."""
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
-
-
-def _as_is(batch: Any) -> Any:
-    return batch
 
 
 @dataclass

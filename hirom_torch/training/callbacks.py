@@ -8,7 +8,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.callbacks import Callback, Checkpoint, EarlyStopping, ModelCheckpoint
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._util.progress import log
 from ..errors import InputError
@@ -65,7 +65,7 @@ class StopAtBest(EarlyStopping):
 
         super().on_validation_end(trainer, task)
         if not self.wait_count:
-            self.weights = {name: tensor.to("cpu", copy=True) for name, tensor in _changing(task).items()}
+            self.weights = changing_weights(task)
             self.epoch = trainer.current_epoch
 
     def on_fit_end(self, trainer: pl.Trainer, task: Any) -> None:
@@ -133,7 +133,8 @@ class LastCheckpoint(Checkpoint):
         return self.folder / BESIDE_LAST if is_taken else last
 
 
-def _changing(task: pl.LightningModule) -> dict[str, Tensor]:
-    frozen = {name for name, parameter in task.named_parameters() if not parameter.requires_grad}
-    state = task.state_dict().items()
-    return {name: tensor for name, tensor in state if isinstance(tensor, Tensor) and name not in frozen}
+def changing_weights(module: nn.Module) -> dict[str, Tensor]:
+    """A copy, on the CPU, of all that training may change."""
+    frozen = {name for name, parameter in module.named_parameters() if not parameter.requires_grad}
+    state = {name: tensor for name, tensor in module.state_dict().items() if isinstance(tensor, Tensor)}
+    return {name: tensor.to("cpu", copy=True) for name, tensor in state.items() if name not in frozen}

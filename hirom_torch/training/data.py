@@ -13,10 +13,12 @@ import numpy as np
 import scipy.sparse
 import torch
 from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.trainer.states import TrainerStatus
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import DataLoader
 
+from .._util.workers import make_loader, workers_for
 from ..backbones import Composite
 from ..data.rows import Rows
 from ..data.targets import encode_targets, encode_unknown
@@ -26,11 +28,10 @@ from ..inference.predictor import Predictor
 from ..inputs import CombinedPreprocessor
 from ..inputs.encoding import as_views, prepare_views
 from ..inputs.fit_rows import TrainingRows, divide
+from ..inputs.loading import sending_bytes
 from ..inputs.reading.training_rows import read_labelled, read_training_rows
 from ..model import HierarchicalClassifier
-from .batches import CAN_FORK, SharedBatches, Split, StreamedRows, make_loader
-
-MOST_WORKERS = 8
+from .batches import SharedBatches, Split, StreamedRows
 
 
 class Splits:
@@ -38,6 +39,10 @@ class Splits:
 
     Args:
         prepared: All training rows, if they are already prepared for the model.
+
+    Attributes:
+        processes: Those that share this machine's cores.
+        is_short_of_memory: Whether the device has run out of it, so that no batch may be larger than `batch_size`.
     """
 
     def __init__(
@@ -56,6 +61,8 @@ class Splits:
         self.preprocessor = model.preprocessor
         self.device = device
         self.batch_size = batch_size or rows.batch_size or 32
+        self.processes = 1
+        self.is_short_of_memory = False
         self._prepared = prepared
 
     @cached_property
@@ -90,6 +97,8 @@ class Splits:
 
     @property
     def scoring_batch_size(self) -> int:
+        if self.is_short_of_memory:
+            return self.batch_size
         return max(self.batch_size, Predictor(self.model, needs_all=True).batch_size // self.model.head.members)
 
     @property
@@ -100,9 +109,13 @@ class Splits:
             return self.rows.workers
 
         reads_each_epoch = (self.preprocessor.reads_files or self.rows.stream) and not self._is_frozen
-        if not (reads_each_epoch and CAN_FORK) or self.device.type == "cpu":
-            return 0
-        return max(1, min(MOST_WORKERS, len(os.sched_getaffinity(0)) // max(1, torch.cuda.device_count())))
+        return workers_for(self.training_rows, self.device.type == "cpu", self.processes) if reads_each_epoch else 0
+
+    def for_trainer(self, split: Split) -> Split:
+        """Its images travel as bytes, which Lightning's move to the device turns into the encoder's input."""
+        if self._is_frozen or not self.preprocessor.reads_files or (self.device.type == "cpu" and not self.workers):
+            return split
+        return replace(split, to_batch=sending_bytes(self.preprocessor).batch)
 
     def prepare(self, rows: Rows, target: scipy.sparse.csr_array | None = None, prepared: Any = None) -> Split:
         hierarchy = self.rows.hierarchy
@@ -151,6 +164,8 @@ class DataModule(pl.LightningDataModule):
             self._splits = Splits(self.rows, model, model.device)
         if self._splits is None:
             raise InputError("rows are prepared for a model: give the DataModule to a Trainer, with an hr.Task")
+
+        self._splits.processes = self.trainer.num_devices if self.trainer else 1
         return self._splits
 
     def train_dataloader(self) -> DataLoader:
@@ -160,7 +175,7 @@ class DataModule(pl.LightningDataModule):
             return self._loader(splits.train, splits.batch_size, (self.rows.seed, first_epoch))
 
         batches = SharedBatches(self.rows.stream, splits.batch_size, *self._place, self.rows.seed, first_epoch)
-        rows = StreamedRows(self.rows.stream, splits.prepare, self.rows.seed)
+        rows = StreamedRows(self.rows.stream, self._prepare, self.rows.seed)
         return make_loader(rows, None, batches, splits.workers, splits.device.type)
 
     def val_dataloader(self) -> DataLoader:
@@ -180,7 +195,15 @@ class DataModule(pl.LightningDataModule):
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
 
     def _loader(self, split: Split, batch_size: int, shuffle: tuple[int, int] | None = None) -> DataLoader:
-        return split.loader(batch_size, self.splits.workers, *self._place, shuffle, self.splits.device)
+        return self._as_sent(split).loader(batch_size, self.splits.workers, *self._place, shuffle, self.splits.device)
+
+    def _prepare(self, rows: Rows) -> Split:
+        return self._as_sent(self.splits.prepare(rows))
+
+    def _as_sent(self, split: Split) -> Split:
+        """Outside a Trainer's run, nothing might move the batches."""
+        is_running = self.trainer and self.trainer.state.status == TrainerStatus.RUNNING
+        return self.splits.for_trainer(split) if is_running else split
 
 
 class Loaders(pl.LightningDataModule):

@@ -1,5 +1,6 @@
 """The Trainer's arguments for a fit, and running it on the network that the fit has built."""
 
+import gc
 import inspect
 import logging
 import math
@@ -29,7 +30,7 @@ from ..errors import InputError, Terminated
 from ..inputs import ImagePreprocessor
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
-from .callbacks import FEWEST_ROWS, LastCheckpoint, SeedEachEpoch, StopAtBest, watched_score
+from .callbacks import FEWEST_ROWS, LastCheckpoint, SeedEachEpoch, StopAtBest, changing_weights, watched_score
 from .data import DataModule, Splits
 from .task import Task
 
@@ -42,6 +43,10 @@ OF_THE_LOSS = ("marginal_weight", "brier_weight", "mixup", "label_smoothing")
 TASK_OPTIONS = (*OF_THE_OPTIMIZER, *OF_THE_LOSS, "layer_decay", "lr_interval")
 CHECKS = 10  # of the held-out rows in a whole run, so that `patience` is a share of it
 TRAINER_OPTIONS = list(inspect.signature(pl.Trainer).parameters)
+OUT_OF_MEMORY = (
+    "the device ran out of memory with a batch of {}. Less is needed with a lower batch_size, max_tokens or "
+    "image_size, with lora_rank, or with freeze"
+)
 ADVICE = (
     "many workers",
     "logging interval",
@@ -53,6 +58,10 @@ ADVICE = (
     "AccumulateGrad",
     "overridden `on_before_batch_transfer`",
 )
+
+
+class DeviceMemoryError(InputError):
+    """A fit that has other candidates can go on without this network."""
 
 
 class FitTask(Task):
@@ -89,11 +98,34 @@ def train(model: HierarchicalClassifier, splits: Splits, recipe: Recipe, asked_f
 
     how = "more held out" if splits.train.folds is None else "of them held out by one member each"
     log.info("Training on %s rows (%s %s).", f"{splits.training_rows:,}", f"{len(splits.val):,}", how)
-    model.settings["batch_size"] = splits.batch_size
 
-    steps_per_epoch = math.ceil(splits.training_rows / (splits.batch_size * processes))
-    data = DataModule(_splits=splits)
-    run_trainer(model, data, recipe, asked_for, run, splits.device, steps_per_epoch, splits.rows.identities)
+    # One process can start again by itself. Among several, the others would wait for it.
+    can_retry = _is_fine_tuning(recipe) and processes == 1
+    start = changing_weights(model) if can_retry else {}
+    while True:
+        model.settings["batch_size"] = splits.batch_size
+        steps_per_epoch = math.ceil(splits.training_rows / (splits.batch_size * processes))
+        data = DataModule(_splits=splits)
+        try:
+            return run_trainer(
+                model, data, recipe, asked_for, run, splits.device, steps_per_epoch, splits.rows.identities
+            )
+        except torch.OutOfMemoryError:
+            if not can_retry or splits.batch_size == 1:
+                raise DeviceMemoryError(OUT_OF_MEMORY.format(splits.batch_size)) from None
+
+        run = _with_smaller_batches(splits, run)
+        model.zero_grad()
+        model.load_state_dict(start, strict=False)
+
+
+def _with_smaller_batches(splits: Splits, run: Run) -> Run:
+    """Twice as many add up to a step."""
+    gc.collect()  # the failed Trainer's cycles hold its tensors
+    splits.batch_size, splits.is_short_of_memory = math.ceil(splits.batch_size / 2), True
+    batches = 2 * run.trainer.get("accumulate_grad_batches", 1)
+    log.info("Out of memory. Training starts again, with %d batches of %d rows a step.", batches, splits.batch_size)
+    return replace(run, trainer=run.trainer | {"accumulate_grad_batches": batches})
 
 
 def run_trainer(
