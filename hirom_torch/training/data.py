@@ -161,6 +161,8 @@ class DataModule(pl.LightningDataModule):
     def splits(self) -> Splits:
         model = getattr(self.trainer.lightning_module, "model", None) if self.trainer else None
         if isinstance(model, HierarchicalClassifier) and (self._splits is None or self._splits.model is not model):
+            if model.hierarchy.names != self.hierarchy.names:
+                raise InputError("the model has other labels than the DataModule: give both the same hierarchy")
             self._splits = Splits(self.rows, model, model.device)
         if self._splits is None:
             raise InputError("rows are prepared for a model: give the DataModule to a Trainer, with an hr.Task")

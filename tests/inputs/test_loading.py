@@ -89,7 +89,7 @@ class Sent(hr.Task):
 
 
 def test_a_trainer_is_sent_bytes_and_any_other_reader_floats(model, photos):
-    data, task = DataModule(photos, workers=1), Sent(model)
+    data, task = DataModule(photos, hierarchy=model.hierarchy, workers=1), Sent(model)
     trainer = pl.Trainer(max_epochs=1, accelerator="cpu", logger=False, enable_checkpointing=False)
     trainer.fit(task, data)
 
@@ -97,6 +97,8 @@ def test_a_trainer_is_sent_bytes_and_any_other_reader_floats(model, photos):
     assert hr.evaluate(model, data.val_dataloader())["micro_ap"] == pytest.approx(
         float(trainer.callback_metrics["val_micro_ap"]), abs=0.01
     )
+    with pytest.raises(hr.InputError, match="other labels"):
+        trainer.validate(task, DataModule(photos))
 
 
 def test_training_with_workers_gives_the_same_model(photos):
