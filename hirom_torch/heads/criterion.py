@@ -33,7 +33,7 @@ class HierarchicalLoss(nn.Module):
     >>> criterion = hr.HierarchicalLoss(h, head="softmax", dim=1, ignore_index=255, unknown_below=True)
     >>> logits = torch.nn.Conv2d(3, len(h), 1)(torch.randn(2, 3, 8, 8))
     >>> criterion(logits, torch.full((2, 8, 8), h.index("animal"))).backward()
-    >>> hr.decode(criterion.probs(logits), criterion.hierarchy).shape
+    >>> hr.decode(criterion.probs(logits), criterion.hierarchy, rule="one_path").shape
     torch.Size([2, 8, 8, 4])
     """
 
