@@ -67,7 +67,6 @@ def read_arff(path: PathLike, options: ReadOptions, schema: Schema | None, label
     if not features:
         raise InputError(f"{path} has no attribute to learn from")
 
-    done = 0
     for batch in batched(lines, chunk_rows(len(names)) if len(names) <= DENSE_ATTRIBUTES else CHUNK_ROWS // 10):
         locations = [location for location, _ in batch]
         rows = [_read_row(text, len(names), location, first_index) for location, text in batch]
@@ -84,7 +83,6 @@ def read_arff(path: PathLike, options: ReadOptions, schema: Schema | None, label
         ids = [row.get(role.get("id", -1), str(number)) for number, row in enumerate(rows, start=1)]
         labels = [_labels(row.get(role["labels"], ""), hierarchy) if labelled else None for row in rows]
         yield Rows(schema, inputs, labels, ids, locations, hierarchy, is_numbered="id" not in role)
-        done += len(rows)
 
 
 def _lines(path: PathLike, encoding: str) -> Lines:
@@ -147,11 +145,8 @@ def _read_header(lines: Lines, path: PathLike) -> tuple[list[Attribute], str, st
                     continue
                 declared_at = location
                 declared = kind
-            unique = name
-            copies = 0
-            while unique in attributes:
-                copies += 1
-                unique = f"{name}.{copies}"
+            spellings = (f"{name}.{copies}" if copies else name for copies in itertools.count())
+            unique = next(spelling for spelling in spellings if spelling not in attributes)
             attributes[unique] = _attribute(unique, kind)
     raise InputError(f"{path} has no @DATA line")
 

@@ -127,7 +127,7 @@ def is_total(cells: Sequence[Any]) -> bool:
     """Whether a row is a spreadsheet's sum: a word such as Total, and then only numbers."""
     word, *others = list(filter(None, map(cell_text, cells))) or [""]
     is_word = column_key(word).rstrip(":") in ("total", "totals", "grand total", "sum")
-    return is_word and bool(others) and all(map(_readings, others))
+    return is_word and bool(others) and all(map(is_number, others))
 
 
 def decimal_shown(columns: Iterable[pd.Series]) -> str | None:
@@ -150,7 +150,7 @@ def share_of_numbers(column: pd.Series) -> float:
         return 1.0
 
     texts = list(islice((text for text in map(cell_text, column.tolist()) if text.lower() not in MISSING), 500))
-    return sum(bool(_readings(text)) for text in texts) / len(texts) if texts else 1.0
+    return sum(map(is_number, texts)) / len(texts) if texts else 1.0
 
 
 def as_numbers(column: pd.Series, location: Location, decimal: str | None, likely: str | None) -> np.ndarray:
@@ -185,6 +185,10 @@ def as_numbers(column: pd.Series, location: Location, decimal: str | None, likel
     return values
 
 
+def is_number(text: str) -> bool:
+    return bool(_readings(text))
+
+
 def _readings(text: str) -> dict[str, float]:
     """The value of a text under each decimal mark that it fits."""
     bare = unicodedata.normalize("NFKC", text[:100].translate(_DECORATION)).translate(_DECORATION)
@@ -194,9 +198,7 @@ def _readings(text: str) -> dict[str, float]:
     readings = {}
     for mark, spelling in _SPELLINGS.items():
         if spelling.fullmatch(bare) or bare.lower().lstrip("+-") in ("inf", "infinity"):
-            try:
+            with suppress(ValueError):
                 value = float(bare.replace("," if mark == "." else ".", "").replace(",", "."))
-            except ValueError:
-                continue
-            readings[mark] = value / 100 if "%" in text else value
+                readings[mark] = value / 100 if "%" in text else value
     return readings

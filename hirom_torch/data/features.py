@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from .cells import (
     cell_text,
     column_key,
     decimal_shown,
+    is_number,
     require_column,
     require_columns,
     share_of_numbers,
@@ -93,18 +95,12 @@ def _holds_vectors(column: pd.Series) -> bool:
 
 
 def _vector(cell: Any) -> np.ndarray | None:
-    try:
+    with suppress(TypeError, ValueError):
         if isinstance(cell, str) and _VECTOR.fullmatch(cell.strip()):
             return np.array(cell.strip()[1:-1].replace(",", " ").split(), dtype=float)
-        if (
-            isinstance(cell, list | np.ndarray)
-            and np.ndim(cell) == 1
-            and len(cell) > 1
-            and not isinstance(cell[0], str)
-        ):
+        is_list = isinstance(cell, list | np.ndarray) and np.ndim(cell) == 1
+        if is_list and len(cell) > 1 and not isinstance(cell[0], str):
             return np.asarray(cell, dtype=float)
-    except (TypeError, ValueError):
-        pass
     return None
 
 
@@ -167,7 +163,7 @@ def _use_of(column: pd.Series, source: object) -> str | None:
 
     times = Counter(texts)
     if len(times) > MOST_NUMBERED_CATEGORIES and share_of_numbers(column) >= 0.5:
-        words = [text for text in set(first) if not share_of_numbers(pd.Series([text], dtype=object))]
+        words = [text for text in set(first) if not is_number(text)]
         raise InputError(
             f"{source}: {column.name!r} holds numbers, and also {some(sorted(words), most=3)}; "
             "correct or empty those cells, or name the column as categorical"

@@ -15,22 +15,10 @@ from .._util import limits
 from .._util.batches import batched
 from .._util.files import PathLike, extension, opening_text, text_lines, whole_text
 from ..errors import InputError, InputWarning, at
-from . import line_formats
+from . import grids, line_formats
 from .cells import AFTER_SEMICOLONS, NotLabelled, cell_text, is_total
-from .grids import (
-    HEAD,
-    Expected,
-    Record,
-    among,
-    choose_delimiter,
-    delimited_records,
-    find_header,
-    first_records,
-    is_blank,
-    sheet_records,
-)
+from .grids import Expected, Record
 from .hugging_face import class_names_in, features_in, with_label_names
-from .line_formats import as_record, is_label_studio_task
 from .options import ReadOptions
 from .rows import CHUNK_CELLS, CHUNK_ROWS, chunk_rows
 
@@ -75,11 +63,8 @@ def format_of(path: PathLike, options: ReadOptions) -> str | None:
         )
         return "parquet" if _parquet_files(path) else "annif" if is_annif or found == "annif" else None
 
-    if (
-        not options.format
-        and found in (None, "csv")
-        and extension(path) not in (".xls", ".ods", ".doc", ".pkl", ".zip")
-    ):
+    is_binary = extension(path) in (".xls", ".ods", ".doc", ".pkl", ".zip")
+    if not options.format and found in (None, "csv") and not is_binary:
         opening = opening_text(path, options.encoding)
         if re.match(line_formats.LIBSVM_LINE, opening):
             raise InputError(f"{path} seems to hold LIBSVM rows; set format libsvm, or give it the extension .svm")
@@ -99,14 +84,14 @@ def read_frames(
     The columns in `numbers` stay numbers, even if the file has names for them.
     """
     form = format_of(path, options)
-    expected = among(names)
+    expected = grids.among(names)
     if form == "csv":
-        delimiter = choose_delimiter(path, options, expected)
-        chunks = _grid(delimited_records(path, delimiter, options), path, expected, "line", every_row)
+        delimiter = grids.choose_delimiter(path, options, expected)
+        chunks = _grid(grids.delimited_records(path, delimiter, options), path, expected, "line", every_row)
         return (chunk._replace(likely_decimal=AFTER_SEMICOLONS if delimiter == ";" else None) for chunk in chunks)
 
     if form == "xlsx":
-        chunks = _grid(sheet_records(path, options.sheet, expected), path, expected, "row", every_row)
+        chunks = _grid(grids.sheet_records(path, options.sheet, expected), path, expected, "row", every_row)
     elif form == "parquet":
         chunks = (chunk for file in _parquet_files(path) for chunk in _parquet(file, numbers))
     elif form in ("json", "jsonl"):
@@ -127,12 +112,12 @@ def _within_limit(chunk: Chunk) -> Chunk:
 
 def _grid(records: Iterator[Record], path: PathLike, expected: Expected, unit: str, every_row: bool) -> Iterator[Chunk]:
     ahead, records = itertools.tee(records)
-    head = first_records(ahead)
+    head = grids.first_records(ahead)
     del ahead  # or it would hold every record
     if not head:
         raise InputError(f"{path} is empty")
 
-    start = find_header([cells for _, cells in head], expected)
+    start = grids.find_header([cells for _, cells in head], expected)
     header_line, header_cells = head[start]
     header = [cell_text(cell) for cell in header_cells]
     named = [index for index, name in enumerate(header) if name]
@@ -167,12 +152,12 @@ def _grid(records: Iterator[Record], path: PathLike, expected: Expected, unit: s
 def _with_steps(records: Iterator[Record], width: int) -> Iterator[tuple[int, Sequence[Any], int]]:
     """The rows, each with how far its number is past the last one's. A blank line keeps its number, unless every
     row has one above it, as when line ends were doubled. In one column, an empty text in quotation marks is a row."""
-    opening = list(itertools.islice(records, HEAD))
+    opening = list(itertools.islice(records, grids.HEAD))
     is_double_spaced = len(opening) > 2 and all(not cells for _, cells in opening[::2])
 
     step = 1
     for line, cells in itertools.chain(opening, records):
-        if not is_blank(cells) or (width == 1 and cells == [""]):
+        if not grids.is_blank(cells) or (width == 1 and cells == [""]):
             yield line, cells, step
             step = 1
         elif cells or not is_double_spaced:
@@ -245,7 +230,10 @@ def _json_values(path: PathLike, encoding: str, lines: bool) -> Iterator[tuple[s
     if not isinstance(content, list):
         raise InputError(f"{path} must hold a list of objects, one per row")
     for number, value in enumerate(content, start=1):
-        yield f"{path}, record {number}", as_record(value) if is_label_studio_task(value) else value
+        yield (
+            f"{path}, record {number}",
+            line_formats.as_record(value) if line_formats.is_label_studio_task(value) else value,
+        )
 
 
 def _objects(values: Iterable[tuple[str, Any]]) -> Iterator[Chunk]:

@@ -6,7 +6,7 @@ import fnmatch
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
@@ -32,18 +32,8 @@ VERDICT = re.compile(
     r"|confirmed|positive|true|match)"
 )
 NO = {"0", "no", "n", ""}
-LABEL_WORDS = (
-    "label",
-    "categor",
-    "class",
-    "topic",
-    "subject",
-    "intent",
-    "type",
-    "tag",
-    "cats",
-    "taxon",
-)  # the likeliest first
+# The likeliest first.
+LABEL_WORDS = ("label", "categor", "class", "topic", "subject", "intent", "type", "tag", "cats", "taxon")
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _ITEM = re.compile(
     rf"""\s*+(?:(?:np\.str_\()?({_QUOTED})\)?\s*,?|(-?[\d.]++)(?:\s*,|\s++(?=[-\d.]++(?:\s|$))|$)|([^,'"\[\]{{}}][^,\[\]{{}}]*+)(?:,|$))"""
@@ -162,16 +152,13 @@ def unknown_labels(chunk: Chunk, columns: list[str], options: ReadOptions) -> np
     return object_array([parse_labels(own, options, "") for own in marked]) if any(marked) else None
 
 
-def label_lists(labels: Iterable[Any], options: ReadOptions | None = None) -> list[list[str]]:
+def label_lists(labels: Any, options: ReadOptions | None = None) -> list[list[str]]:
     """Each row's labels, from a list of them or from a cell such as `A > b|C`."""
     options = options or ReadOptions()
     if isinstance(labels, pd.DataFrame) and options.lists_are_paths:
         labels = labels.to_numpy(object).tolist()
-    if (
-        isinstance(labels, pd.DataFrame)
-        or scipy.sparse.issparse(labels)
-        or (_is_matrix(labels) and not options.lists_are_paths)
-    ):
+    is_matrix = getattr(labels, "ndim", 1) == 2 and np.asarray(labels).dtype.kind in "bif" and np.shape(labels)[1] > 1
+    if isinstance(labels, pd.DataFrame) or scipy.sparse.issparse(labels) or (is_matrix and not options.lists_are_paths):
         raise InputError(
             "expected label names or paths for each row; hierarchy.names_of converts a 0/1 matrix, "
             "and lists_are_paths=True reads a column for each level"
@@ -230,10 +217,6 @@ def _path_of_levels(cells: tuple[Any, ...], columns: list[str], location: str) -
     return [path] if path else []
 
 
-def _is_matrix(labels: Any) -> bool:
-    return getattr(labels, "ndim", 1) == 2 and np.asarray(labels).dtype.kind in "bif" and labels.shape[1] > 1
-
-
 def parse_labels(cell: Any, options: ReadOptions, location: str) -> list[str]:
     if isinstance(cell, str):
         cell = _items(unescaped(cell.strip()), options, location)
@@ -254,11 +237,9 @@ def as_cell(labels: list[str], separator: str) -> str:
     """What `parse_labels` reads back as these labels: a JSON list, if joining them would not do."""
     joined = separator.join(labels)
     is_safe = not any(separator in label for label in labels) and joined[:1] not in ("[", "(", "{", "'")
-    return joined if is_safe or _reads_back(joined, labels, separator) else json.dumps(labels, ensure_ascii=False)
-
-
-def _reads_back(text: str, labels: list[str], separator: str) -> bool:
-    return not _LIST.fullmatch(text) and unescaped(text).split(separator) == labels
+    if is_safe or (not _LIST.fullmatch(joined) and unescaped(joined).split(separator) == labels):
+        return joined
+    return json.dumps(labels, ensure_ascii=False)
 
 
 def _items(text: str, options: ReadOptions, location: str) -> Any:

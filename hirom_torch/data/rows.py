@@ -83,6 +83,7 @@ class Rows:
         groups: The name of each row's group, if the rows have a `group_column`.
         weights: How much each row counts, if the rows have a `weight_column`.
         unknown: For each row, the labels of which it is not known whether it has them, if any row has such.
+        stated: The labels that have a column of their own, so that a row which lacks one is known to.
         review: Where a review sheet is among the files, each row's `Review`.
         class_names: If the file holds its labels as numbers, the names that it gives those.
     """
@@ -100,6 +101,7 @@ class Rows:
     weights: np.ndarray | None = None
     unknown: np.ndarray | None = None
     class_names: Sequence[str] = ()
+    stated: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -190,6 +192,7 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
         hierarchy=next(iter(declared), None),
         is_numbered=all(part.is_numbered for part in parts),
         class_names=parts[0].class_names,
+        stated=parts[0].stated,
         **lists,
     )
 

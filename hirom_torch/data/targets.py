@@ -2,9 +2,10 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -50,17 +51,20 @@ def hierarchy_of(rows: Rows) -> Hierarchy:
         if options.literal_labels is None:
             _refuse_doubtful_gaps(counts, len(rows))
 
-        given = counts
-        counts = Counter()
-        for label, count in given.items():
-            counts[_without_missing(label)] += count
-        del counts[""]
-
+        counts = _renamed(counts, _without_missing)
         check_data_labels(counts)
         has_own_columns = options.label_columns or len(as_list(options.label_column)) > 1
         if not (has_own_columns or any(PATH_SEPARATOR in label for label in counts)):
             check_not_levels(lists)
     return _tree_of(counts, options.literal_labels)
+
+
+def _renamed(counts: Counter[str], rename: Callable[[str], str]) -> Counter[str]:
+    merged: Counter[str] = Counter()
+    for label, count in counts.items():
+        merged[rename(label)] += count
+    del merged[""]
+    return merged
 
 
 def _refuse_doubtful_gaps(counts: Counter[str], rows: int) -> None:
@@ -86,12 +90,8 @@ def _tree_of(counts: Counter[str], is_literal: bool | None) -> Hierarchy:
 
     # Where all numbers are whole, 10.0 is how a program printed 10.
     parts = {part: whole_number(part) for label in counts for part in split_path(label)}
-    whole = set(filter(str.isdecimal, parts))
     if not any("." in number for number in parts.values() if number[:1].isdecimal()):
-        merged: Counter[str] = Counter()
-        for label, count in counts.items():
-            merged[join_path(parts[own] if parts[own] in whole else own for own in split_path(label))] += count
-        counts = merged
+        counts = _renamed(counts, lambda label: join_path(map(parts.__getitem__, split_path(label))))
 
     folded = {label: [fold(prefix) for prefix in _prefixes(label)] for label in counts}
     spellings: dict[str, dict[str, int]] = {}
@@ -149,18 +149,23 @@ def encode_targets(rows: Rows, hierarchy: Hierarchy, strict: bool) -> Targets:
 
 
 def encode_unknown(rows: Rows, hierarchy: Hierarchy, target: scipy.sparse.csr_array) -> scipy.sparse.csr_array | None:
-    """The cells that are not known. Where a label is not, neither are those below it, nor those above it that
-    nothing else shows to be on."""
+    """The cells that are not known. Where a label is not, neither are those below it, nor those above it,
+    unless something shows them to be on, or a 0 shows them or a label above them to be off."""
     if rows.unknown is None or not any(rows.unknown):
         return None
 
-    columns: list[set[Any]] = [{hierarchy.find(label) for label in labels or ()} - {None} for labels in rows.unknown]
-    named = sorted(set().union(*columns))
-    lineages = hierarchy.close([[label] for label in range(len(hierarchy))])
-    related = (lineages[named] + lineages[:, named].T).tocsr()
+    def marked(rows: Iterable[Sequence[str] | None]) -> scipy.sparse.csr_array:
+        columns = [{column_of(label) for label in labels or ()} - {None} for labels in rows]
+        cells = [(row, column) for row, own in enumerate(columns) for column in own]
+        where = tuple(np.array(cells, int).reshape(-1, 2).T)
+        return scipy.sparse.csr_array((np.ones(len(cells), bool), where), (len(columns), len(hierarchy)))
 
-    is_named = scipy.sparse.csr_array(np.array([[label in own for label in named] for own in columns], bool))
-    return scipy.sparse.csr_array((is_named @ related) > target)
+    column_of = cache(hierarchy.find)
+    lineages = hierarchy.close([[label] for label in range(len(hierarchy))])
+    asked = marked(rows.unknown)
+    related = (asked @ lineages + asked @ lineages.T) > target
+    off = related.multiply(marked([rows.stated])) > asked
+    return scipy.sparse.csr_array(related > off @ lineages.T)
 
 
 def _columns_of(label: str, declared: Hierarchy | None, hierarchy: Hierarchy, strict: bool) -> tuple[list[int], str]:

@@ -107,7 +107,19 @@ def test_levels_in_a_staircase_below_titles(tmp_path):
         hr.read_hierarchy(tmp_path / "a.xlsx", level_columns=[1, 2])
 
 
-def test_a_known_header_is_no_label_where_columns_go_by_numbers(tmp_path):
+def test_a_title_is_no_label_where_columns_go_by_numbers(tmp_path):
+    text = "Our shop\nHome,Knives\nHome,Pans\nTea,Green"
+    assert "'Our shop' seems" in refusal(tmp_path, "a.csv", text, level_columns=[1, 2])
+    assert len(read(tmp_path, "a.csv", f"# {text}", level_columns=[1, 2])) == 5
+
+
+def test_a_lacking_parent_is_named_under_any_headers(tmp_path):
+    options = {"id_column": "Nr", "name_column": "Titel", "parent_column": "Oben"}
+    assert "line 3 ('7')" in refusal(tmp_path, "a.csv", "Nr,Titel,Oben\n1,Home,\n2,Pans,7", **options)
+
+
+def test_a_header_is_no_label_where_columns_go_by_numbers(tmp_path):
+    assert "'Haus' seems" in refusal(tmp_path, "a.csv", "Haus,Gang\nHome,Pans\nHome,Knives", level_columns=[1, 2])
     assert "'Category' seems" in refusal(tmp_path, "a.csv", "Category,Subcategory\nHome,Pans", level_columns=[1, 2])
 
 
@@ -165,6 +177,7 @@ def test_rows_with_an_accepted_name_are_its_synonyms(tmp_path):
     )
     h = read(tmp_path, "a.csv", text)
     assert by_titles(h) == SHOP and h.synonyms[h.index("2")] == ("Blades",)
+    assert read(tmp_path, "a.csv", text.lower()).edges == h.edges
     assert h.index("5") == h.index("Blades") == h.index("Knives")
     assert "line 8: it is a synonym of '9'" in refusal(tmp_path, "a.csv", text + "7,9,,Cups")
 

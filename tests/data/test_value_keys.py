@@ -92,6 +92,7 @@ def test_labels_that_a_hierarchy_tells_apart_stay_apart():
 
 def test_training_rows_with_a_whole_number_in_two_forms_have_one_label():
     assert labels_of(["1 > 10", "1.0 > 10.0", "2", "2.0"]) == [["1 > 10"], ["1 > 10"], ["2"], ["2"]]
+    assert labels_of(["1.0", "2.0"]) == [["1"], ["2"]] and labels_of(["1.0", "1.5", "x", "y", "z"])[0] == ["1.0"]
     assert labels_of(["01", "1", "011", "11"]) == [["01"], ["1"], ["011"], ["11"]]
 
 

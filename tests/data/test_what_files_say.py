@@ -14,6 +14,7 @@ from PIL import Image
 
 import hirom_torch as hr
 from hirom_torch.data.images import deep_range_of, load_image, splits_of
+from hirom_torch.data.targets import encode_targets, encode_unknown
 
 from ..samples import hirom
 from .test_data_evidence import labels_of
@@ -290,3 +291,13 @@ def test_indexes_that_disagree():
     part = shuffled[:5]
     for inputs, labels in [(part, part.y), (part.reset_index(drop=True), part.y), (part, part.y.to_numpy())]:
         assert hr.make_rows(inputs, labels).labels == [[label] for label in part.y]
+
+
+def test_a_zero_is_known_beside_a_question_mark(tmp_path):
+    h = hr.Hierarchy.from_paths(["top > a > x", "top > a > y"])
+    path = written(tmp_path, "text,a,x,y\none,0,?,0\ntwo,1,?,0\nthree,?,?,0\nfour,?,1,?")
+    rows = hr.read_data(path, hr.ReadOptions(label_columns=["a", "x", "y"]))
+    unknown = encode_unknown(rows, h, encode_targets(rows, h, strict=True).closed).toarray()
+
+    # The top has no column of its own.
+    assert unknown.astype(int).tolist() == [[1, 0, 0, 0], [0, 0, 1, 0], [1, 1, 1, 0], [0, 0, 0, 1]]

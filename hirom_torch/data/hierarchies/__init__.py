@@ -152,9 +152,7 @@ def _read(
 
     reading = read_nested(document, syntax, namespace) if syntax else read_lines(document)
     header = [] if syntax or not document.head else (header_of(document) or (0, []))[1]
-    has_only_sides = pick([first for first, _ in DIRECTED_PAIRS], header) or (
-        document.format in FAMILIES and not header
-    )
+    has_only_sides = pick([first for first, _ in DIRECTED_PAIRS], header) if header else document.format in FAMILIES
     check_hierarchy(reading.hierarchy, document, not has_only_sides)
     return reading
 

@@ -6,20 +6,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 ID_KEYS = (
-    "child",
-    "child id",
-    "id",
-    "unique id",
-    "category id",
-    "label id",
-    "node id",
-    "code",
-    "label name",
-    "notation",
+    *("child", "child id", "id", "unique id", "category id", "label id", "node id", "taxon id"),
+    *("code", "label name", "notation"),
 )
 NAME_KEYS = (
     *("name", "display name", "child name", "category name", "title", "label", "category", "node"),
-    *("preferred label", "pref label", "term"),
+    *("preferred label", "pref label", "term", "scientific name"),
 )
 PATH_KEYS = ("path", "paths", "full path", "category path", "labels", "breadcrumb", "breadcrumbs")
 ABOVE_PATHS = (*PATH_KEYS, *NAME_KEYS, "categories", "taxonomy", "hierarchy", "full name")
@@ -36,12 +28,15 @@ STATE_KEYS = RETIRED_KEYS + LIVE_KEYS + STATUS_KEYS + SUCCESSOR_KEYS + ACCEPTED_
 INPUT_KEYS = ("text", "image", "sequence")
 TAG_KEYS = ("categories", "tags", "product category", "product type")
 
-PARENT_WORDS = {"parent", "parents", "parentid", "broader", "superclass", "supercategory", "hypernym", "pid"}
+PARENT_WORDS = {
+    *("parent", "parents", "parentid", "parentnameusageid", "pid"),
+    *("broader", "superclass", "supercategory", "hypernym"),
+}
 RELATION_WORDS = {
     *("related", "see", "equivalent", "synonyms", "examples", "references", "mappings", "ancestors"),
     *("attributes", "images", "links", "tags", "translations"),
 }
-ID_WORDS = {"id", "ids", "code", "codes", "uri", "key", "tax"}
+ID_WORDS = {"id", "ids", "code", "codes", "uri", "key", "tax", "taxonid"}
 NAME_WORDS = {"name", "title", "label", "description"}
 PLAIN_WORDS = {
     *ID_WORDS,
@@ -92,12 +87,7 @@ def parent_field(fields: tuple[str, ...]) -> str | None:
     naming_parents = [field for field in fields if PARENT_WORDS.intersection(words(field))]
     about_rows = PLAIN_WORDS.union(*(words(field) for field in fields if field not in naming_parents))
     found = [field for field in naming_parents if set(words(field)) <= PARENT_WORDS | about_rows]
-    found += [
-        pick([first], fields) or ""
-        for first, second in DIRECTED_PAIRS
-        if pick([first], fields) and pick([second], fields)
-    ]
-
+    found += [side for first, second in DIRECTED_PAIRS if pick([second], fields) and (side := pick([first], fields))]
     return min(found, key=lambda field: (not is_id_field(field), len(words(field))), default=None)
 
 

@@ -57,11 +57,8 @@ def read_lines(document: Document) -> Reading:
 
 def _paths(texts: Texts, document: Document) -> Reading | None:
     separator = document.separator
-    nested = [
-        text
-        for _, text in texts
-        if "->" not in text.replace(separator * 2, "") and len(split_path(text, separator)) > 1
-    ]
+    without_arrows = (text for _, text in texts if "->" not in text.replace(separator * 2, ""))
+    nested = [text for text in without_arrows if len(split_path(text, separator)) > 1]
     if document.format != "paths" and (document.format or len(nested) * 20 <= len(texts) or not nested):
         return None
 
@@ -93,9 +90,7 @@ def _codes(texts: Texts, document: Document) -> Reading | None:
 
     for way in (alone, code_first, code_last):
         codes, names = zip(*filter(None, way)) if any(way) else ((), ())
-        further = {
-            cell for name in names for cell in name.split("\t")[1:]
-        }  # Annif's subjects have their notation there
+        further = {cell for name in names for cell in name.split("\t")[1:]}  # where Annif has its notation
         has_columns = further and not (further.isdisjoint(codes) and all("://" in code for code in codes))
         may_be_edges = not set(codes).isdisjoint(names) or (are_codes(names) and len(set(names)) < len(names))
         is_doubtful = may_be_edges or len(set(codes)) < 0.9 * len(codes)
@@ -194,9 +189,8 @@ def _may_be_edges(names: Sequence[str]) -> bool:
     for mark in (",", None):
         pairs = [parts for name in names if len(parts := [part.strip() for part in name.split(mark)]) > 1]
         firsts = {pair[0] for pair in pairs}
-        has_chain = any(pair[1] in firsts for pair in pairs) and 5 * sum(
-            len(pair) == 2 or bool(mark) for pair in pairs
-        ) > 4 * len(names)
+        are_most = 5 * sum(len(pair) == 2 or bool(mark) for pair in pairs) > 4 * len(names)
+        has_chain = are_most and any(pair[1] in firsts for pair in pairs)
         are_phrases = all(pair[0][:1].isupper() and pair[1].islower() for pair in pairs)
         are_all_pairs = len(pairs) == len(names) and all(len(pair) == 2 or mark for pair in pairs)
         if has_chain or (are_all_pairs and len(firsts) < len(pairs) and not are_phrases):

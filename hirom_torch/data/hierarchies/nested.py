@@ -18,22 +18,13 @@ from .document import Document, HoldsData, Reading, Unsettled
 from .headers import CHILD_KEYS, ID_KEYS, NAME_KEYS, parent_field, pick, words
 from .obo import from_terms, obograph_terms
 from .records import Nested, from_nesting, from_paths, is_retired, meaning_of, successors_of
-from .rows import Row, text_in
+from .rows import Row, fields_of, text_in
 from .tables import from_rows
 
 NOTHING = (None, "", "~", "null", "Null", "NULL")
 WRAPPER_KEYS = (
-    "id2label",
-    "categories",
-    "taxonomy",
-    "labels",
-    "classes",
-    "data",
-    "items",
-    "tree",
-    "results",
-    "nodes",
-    "verticals",
+    *("id2label", "categories", "taxonomy", "labels", "classes", "data"),
+    *("items", "tree", "results", "nodes", "verticals"),
 )
 VALUES_PER_CHARACTER = 100  # YAML's aliases repeat a branch; more than this, and they multiply
 FIELD_KEYS = ID_KEYS + NAME_KEYS + CHILD_KEYS + headers.MEANING_KEYS
@@ -181,12 +172,8 @@ def _interpret(content: Any, document: Document) -> Reading:
         limits.check_label_count(name for edge in content for name in edge)
         if set(map(len, content)) != {2} or document.format == "paths":
             return from_paths(content)
-        edges = [edge[:: -1 if document.format == "child_first" else 1] for edge in content]
-        return Reading(
-            Hierarchy.from_edges(
-                (parent, child) if parent and child else (None, parent or child) for parent, child in edges
-            )
-        )
+        pairs = (edge[:: -1 if document.format == "child_first" else 1] for edge in content)
+        return Reading(Hierarchy.from_edges(pair if all(pair) else (None, "".join(pair)) for pair in pairs))
 
     if isinstance(content, list) and _is_table(content, document):
         return from_rows(_as_rows(content), document)
@@ -204,9 +191,8 @@ def _is_table(records: list[Any], document: Document) -> bool:
     if is_label_studio_task(records[0]):
         raise HoldsData
 
-    if parent_field(tuple({field: None for record in records for field in record})) and not any(
-        pick(["children"], own) for own in records
-    ):
+    fields = fields_of(_as_rows(records))
+    if parent_field(fields) and not pick(["children"], fields):
         return True
 
     uses_usual_name = any(pick(CHILD_KEYS, record) for record in records)
@@ -262,10 +248,9 @@ class _Walk:
             objects = [item for item in node if isinstance(item, dict)]
             if _are_records(objects, self.document) and not all(_identity(own, self.document)[0] for own in objects):
                 raise Unsettled("no field says which of its records is which label")
+            uses_usual_name = uses_usual_name or any(pick(CHILD_KEYS, own) for own in objects[:50])
             for item in node:
-                self.visit(
-                    item, above, uses_usual_name or any(pick(CHILD_KEYS, own) for own in objects[:50]), is_below_key
-                )
+                self.visit(item, above, uses_usual_name, is_below_key)
         elif isinstance(node, dict) and _identity(node, self.document)[0]:
             self._visit_record(node, above, uses_usual_name, is_below_key)
         elif isinstance(node, dict) and (records := _keyed_records(node)):

@@ -9,16 +9,9 @@ from ...hierarchy import Hierarchy, join_path
 from ...hierarchy.spellings import distinct_keys, value_key, whole_number
 from ..cells import MISSING
 from ..sanity import check_depth
+from . import headers
 from .document import Reading, Unsettled
-from .headers import (
-    DESCRIPTION_KEYS,
-    LIVE_KEYS,
-    RETIRED_KEYS,
-    STATUS_KEYS,
-    SUCCESSOR_KEYS,
-    SYNONYM_KEYS,
-    value_of,
-)
+from .headers import value_of
 
 OWL_ROOTS = {"owl:thing", "owl#thing", "http://www.w3.org/2002/07/owl#thing"}
 NO_PARENT = MISSING | OWL_ROOTS | {"0", "-1", "~"}
@@ -54,22 +47,22 @@ def is_retired(record: Mapping[str, Any]) -> bool:
     def value(keys: Sequence[str]) -> str:
         return str(value_of(keys, record)).casefold()
 
-    is_marked = value(RETIRED_KEYS) in ("true", "yes", "y", "x", "1") or value(LIVE_KEYS) in ("false", "no", "n", "0")
-    return is_marked or value(STATUS_KEYS) in RETIRED
+    is_marked = value(headers.RETIRED_KEYS) in ("true", "yes", "y", "x", "1")
+    return is_marked or value(headers.LIVE_KEYS) in ("false", "no", "n", "0") or value(headers.STATUS_KEYS) in RETIRED
 
 
 def successors_of(record: Mapping[str, Any]) -> list[str]:
-    found = value_of(SUCCESSOR_KEYS, record) or []
+    found = value_of(headers.SUCCESSOR_KEYS, record) or []
     return found.split("|") if isinstance(found, str) else [name for name in found if isinstance(name, str)]
 
 
 def meaning_of(record: Mapping[str, Any]) -> Meaning:
     """Synonyms stand in a list, or in one text with bars or line breaks between them."""
-    listed = value_of(SYNONYM_KEYS, record)
+    listed = value_of(headers.SYNONYM_KEYS, record)
     items = re.split(r"[|\n]", listed) if isinstance(listed, str) else listed if isinstance(listed, list) else []
     synonyms = [item.strip() for item in items if isinstance(item, str) and item.strip().casefold() not in MISSING]
 
-    text = value_of(DESCRIPTION_KEYS, record)
+    text = value_of(headers.DESCRIPTION_KEYS, record)
     is_described = isinstance(text, str) and text.strip().casefold() not in MISSING
     return Meaning(synonyms, str(text).strip() if is_described else "")
 
@@ -85,11 +78,8 @@ def with_meanings(hierarchy: Hierarchy, meanings: Iterable[tuple[str, Meaning]])
             synonyms.setdefault(name, {}).update(dict.fromkeys(meaning.synonyms))
             descriptions[name] = descriptions.get(name) or meaning.description
 
-    if not synonyms:
-        return hierarchy
-    return hierarchy.replace(
-        synonyms={name: list(found) for name, found in synonyms.items()}, descriptions=descriptions
-    )
+    listed = {name: list(found) for name, found in synonyms.items()}
+    return hierarchy.replace(synonyms=listed, descriptions=descriptions) if synonyms else hierarchy
 
 
 def from_entries(entries: Sequence[Entry], all_declared: bool, is_edge_list: bool = False) -> Reading:
@@ -138,8 +128,12 @@ def from_entries(entries: Sequence[Entry], all_declared: bool, is_edge_list: boo
         more = f" and {len(lacking) - MOST_NAMED:,} more" * (len(lacking) > MOST_NAMED)
         raise Unsettled(f"a label that has no row of its own is named in {listed}{more}; correct it, or add its row")
 
-    meanings = ((entry.name, entry.meaning) for entry in entries)
-    return Reading(with_meanings(Hierarchy.from_edges(edges, titles), meanings), len(entries) - len(names))
+    return _reading(entries, edges, titles)
+
+
+def _reading(entries: Sequence[Entry], edges: list[tuple[str | None, str]], titles: dict[str, str]) -> Reading:
+    hierarchy = with_meanings(Hierarchy.from_edges(edges, titles), ((entry.name, entry.meaning) for entry in entries))
+    return Reading(hierarchy, len(entries) - len({entry.name for entry in entries}))
 
 
 def from_paths(paths: Sequence[Sequence[str]], aliases: Mapping[str, str] | None = None) -> Reading:
@@ -172,11 +166,7 @@ def from_nesting(found: Sequence[Nested], path_names: bool) -> Reading:
             )
 
     entries = [Entry(join_path(path), path[-1], title, meaning=meaning) for path, title, meaning in found]
-    hierarchy = Hierarchy.from_edges(
-        [(path[-2] if path[1:] else None, path[-1]) for path, _, _ in found], _titles(entries)
-    )
-    meanings = ((entry.name, entry.meaning) for entry in entries)
-    return Reading(with_meanings(hierarchy, meanings), len(entries) - len({entry.name for entry in entries}))
+    return _reading(entries, [(path[-2] if path[1:] else None, path[-1]) for path, _, _ in found], _titles(entries))
 
 
 def _titles(entries: Sequence[Entry]) -> dict[str, str]:

@@ -21,6 +21,7 @@ from .headers import level_fields, parent_field, pick
 
 MOST_TITLES = 3  # lines above a header that are as wide as it
 SHOWN_COLUMNS = 30
+_CODE_OR_ROOT = re.compile(r"\d|^[A-Z]\W?$|^(?i:root)$")
 EXAMPLES = """Name the columns in the hierarchy's options, by header or, where there is none, by number. For example:
   ids with parents: {id_column: Code, parent_column: Group, name_column: Title}
   one column a level: {level_columns: [Department, Aisle, Shelf]}
@@ -38,8 +39,8 @@ def header_of(document: Document) -> Line | None:
     number, cells = head[index]
     fields = tuple(filter(None, cells))
     if document.named_columns:
-        named = (name for name in document.named_columns if isinstance(name, str))
-        return head[index] if all(find_column(name, fields) for name in named) else None
+        named = [name for name in document.named_columns if isinstance(name, str)]
+        return head[index] if named and all(find_column(name, fields) for name in named) else None
 
     stands_out = matches_of(fields, document.is_expected) == len(fields) > 1 or number > head[index - 1][0] + 1
     stands_out = stands_out or pick(headers.PATH_KEYS, fields) is not None
@@ -88,12 +89,18 @@ def numbered_rows(document: Document) -> list[Row]:
     """Of a file that the user says has no header. A header or a title would become labels."""
     rows = rows_below((0, []), document)
     named = [[cell for column in document.named_columns if (cell := row.get(str(column)))] for _, row in rows]
-    firsts = [cells[0] for cells in named if cells]
-    is_header = len(named[0]) > 1 and all(map(headers.is_known, named[0]))
-    if is_header or (
-        firsts[2:] and are_codes(firsts[len(firsts) // 2 :]) and not re.search(r"\d|^[A-Z]\W?$|^(?i:root)$", firsts[0])
-    ):
-        raise Unsettled(f"{firsts[0][:60]!r} seems to be a title or a header, though the columns were given by numbers")
+    first, *others = list(filter(None, named)) or [[""]]
+    tops, later = Counter(cells[0] for cells in others), others[len(others) // 2 :]
+
+    is_known = len(first) > 1 and all(map(headers.is_known, first))
+    is_uncoded = len(others) > 1 and are_codes([cells[0] for cells in later]) and not _CODE_OR_ROOT.search(first[0])
+    are_full = all(len(cells) > 1 for cells in itertools.dropwhile(lambda cells: len(cells) == 1, others))
+    is_unlike = are_full and len(others[-1]) > 1 if others and len(first) == 1 else min(tops.values(), default=0) > 1
+    if is_known or is_uncoded or (document.level_columns and is_unlike and first[0] not in tops):
+        raise Unsettled(
+            f"{first[0][:60]!r} seems to be a title or a header. Name the columns by their headers, "
+            "adding a header if there is none, or start that line with '# '"
+        )
     return rows
 
 

@@ -46,23 +46,19 @@ def read_skos(path: PathLike, language: str | None, encoding: str) -> Hierarchy:
     short_names += [(notation, name_of[concept]) for concept in concepts for notation in texts(concept, skos.notation)]
     uses = Counter(short for short, _ in set(short_names))
 
-    hierarchy = Hierarchy(
+    live = (edge for edge in edges if edge[0] != edge[1] and name_of.keys() >= set(edge))
+    successors = rdflib.DCTERMS.isReplacedBy
+    return Hierarchy(
         name_of.values(),
-        [
-            (name_of[above], name_of[below])
-            for above, below in edges
-            if above in name_of and below in name_of and above != below
-        ],
+        [(name_of[above], name_of[below]) for above, below in live],
         titles={name: title(concept) for concept, name in name_of.items()},
         aliases={short: name for short, name in short_names if uses[short] == 1},
         synonyms={name: texts(concept, skos.altLabel, skos.hiddenLabel) for concept, name in name_of.items()},
         descriptions={
             name: " ".join(texts(concept, skos.definition, skos.scopeNote)) for concept, name in name_of.items()
         },
+        obsolete={str(concept): sorted(map(str, graph.objects(concept, successors))) for concept in deprecated},
     )
-    successors = rdflib.DCTERMS.isReplacedBy
-    hierarchy.obsolete = {str(concept): sorted(map(str, graph.objects(concept, successors))) for concept in deprecated}
-    return hierarchy
 
 
 def _add_plain_labels(graph: Any, rdflib: Any) -> None:

@@ -139,12 +139,13 @@ def _with_its_ids(names: str, fields: Sequence[str]) -> Level:
 def _from_references(
     rows: Sequence[Row], key: str, title: str | None, parent: str | None, retired: dict[str, Any], document: Document
 ) -> Reading:
+    ids = column_of(rows, key)
+
     # A list of edges, or of names with their groups, need not give a parent a row of its own.
     names_parents = {"name", "label", "title", "supercategory"}.intersection(words(parent or ""))
-    has_ids = (is_id_field(key) or (key.isdecimal() and title)) and "child" not in words(key)
+    has_ids = (is_id_field(key) or (title and (key.isdecimal() or are_codes(ids)))) and "child" not in words(key)
     all_declared = bool(has_ids and not names_parents and document.format != "edges")
 
-    ids = column_of(rows, key)
     known = {*ids, *column_of(rows, title)}
     other_ids = [field for field in fields_of(rows) if is_id_field(field) and field not in (key, parent)]
     other_ids = [field for field in other_ids if not headers.PARENT_WORDS.intersection(words(field))]

@@ -63,30 +63,33 @@ def make_rows(
     if isinstance(inputs, pd.DataFrame):
         inputs = inputs.rename(columns=str)
 
-    names: list[Any] = _own_labels(inputs, locations, options) if labels is None else label_lists(labels, options)
-    if count != len(names) or not count:
-        raise InputError(f"there are {count} rows of input and {len(names)} of labels")
+    if labels is None and not isinstance(inputs, pd.DataFrame):
+        raise InputError("give each row's labels too; only a DataFrame or a file can hold its own")
 
-    detected = None if isinstance(inputs, pd.DataFrame) else _detect(inputs, options)
-    if detected:
+    names: Any = None if labels is None else label_lists(labels, options)
+    if not count or (names is not None and len(names) != count):
+        raise InputError(f"there are {count} rows of input and {len(names or ())} of labels")
+
+    claims = (kind.claim_values(inputs, options) for kind in reversed(KINDS.values()))
+    if not isinstance(inputs, pd.DataFrame) and (detected := next(filter(None, claims), None)):
         values = kind_of(detected).from_values(inputs)
         require_input(kind_of(detected).lacks_input(values, detected))
         return Rows(schema or detected, values, names, row_numbers(count), locations, is_numbered=True)
 
     frame = inputs if isinstance(inputs, pd.DataFrame) else _as_frame(inputs, schema)
-    if labels is None:
+    label_columns = [] if names else require_label_columns(frame, options, SOURCE)
+    if label_columns:
         refuse_verdicts(frame, options, SOURCE, schema.columns if schema else ())
     if schema is None:
-        schema = _schema_of(frame, names, options)
+        schema = _schema_of(frame, names or table_labels(Chunk(frame, locations), label_columns, options), options)
         schema = replace(schema, decimal=options.decimal or decimal_of(frame, schema))
 
-    label_columns = require_label_columns(frame, options, SOURCE) if labels is None else []
     rows = table_rows(Chunk(frame, locations, schema.decimal), label_columns, schema, options, SOURCE)
     require_input(kind_of(schema).lacks_input(rows.inputs, schema))
-    rows = replace(rows, labels=names, ids=row_numbers(count), is_numbered=True)
+    rows = replace(rows, labels=names or rows.labels, ids=row_numbers(count), is_numbered=True)
 
     unlabelled: Counter[str] = Counter()
-    rows = without_unlabelled(rows, frame[label_columns], unlabelled) if label_columns else rows
+    rows = without_unlabelled(rows, frame[label_columns], unlabelled)
     warn_of_unlabelled(unlabelled, SOURCE)
     return with_reviews_applied(rows)
 
@@ -102,17 +105,6 @@ def require_same_order(inputs: Any, **per_row: Any) -> None:
                 f"{name} and {other_name} have different indexes ({some(index, most=3)}; {some(other, most=3)}). "
                 f"To pair them by index, give {other_name}.loc[{name}.index]; by position, {other_name}.to_numpy()"
             )
-
-
-def _own_labels(inputs: Any, locations: list[str], options: ReadOptions) -> list[list[str]]:
-    if not isinstance(inputs, pd.DataFrame):
-        raise InputError("give each row's labels too; only a DataFrame or a file can hold its own")
-    return table_labels(Chunk(inputs, locations), require_label_columns(inputs, options, SOURCE), options)
-
-
-def _detect(values: Any, options: ReadOptions) -> Schema | None:
-    detections = (kind.claim_values(values, options) for kind in reversed(KINDS.values()))
-    return next(filter(None, detections), None)
 
 
 def _schema_of(frame: pd.DataFrame, labels: list[list[str]], options: ReadOptions) -> Schema:
@@ -167,4 +159,5 @@ def _with_known(rows: Rows, hierarchy: Hierarchy | None, known: Any) -> Rows:
         sets = scipy.sparse.csr_array(sets)
         return [[hierarchy.names[label] for label in own] for own in np.split(sets.indices, sets.indptr[1:-1])]
 
-    return replace(rows, labels=names_in(target.toarray() & is_known), unknown=object_array(names_in(~is_known)))
+    labels = names_in(target.toarray() & is_known)
+    return replace(rows, labels=labels, unknown=object_array(names_in(~is_known)), stated=hierarchy.names)

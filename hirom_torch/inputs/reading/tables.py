@@ -20,6 +20,7 @@ from ...data.cells import (
     column_key,
     decimal_shown,
     find_column,
+    is_number,
     require_column,
     share_of_numbers,
     unescaped,
@@ -27,6 +28,7 @@ from ...data.cells import (
 from ...data.frames import Chunk, read_frames
 from ...data.labels import (
     label_column_names,
+    parse_labels,
     refuse_further_labels,
     refuse_verdicts,
     require_label_columns,
@@ -86,7 +88,6 @@ def read_table(path: PathLike, options: ReadOptions, schema: Schema | None, labe
 
         rows = table_rows(chunk, label_columns if has_labels else [], schema, options, path)
         rows = rows if labelled else replace(rows, cells=frame)
-
         yield without_unlabelled(rows, frame[label_columns], unlabelled) if has_labels else rows
 
     warn_of_unlabelled(unlabelled, path)
@@ -94,13 +95,10 @@ def read_table(path: PathLike, options: ReadOptions, schema: Schema | None, labe
 
 def without_unlabelled(rows: Rows, label_cells: pd.DataFrame, reasons: Counter[str]) -> Rows:
     """Rows that their source marks as not labelled are left out, and counted in `reasons`."""
-    if not all(dtype == object for dtype in label_cells.dtypes):  # noqa: E721
-        return rows
-
-    cells = label_cells.to_numpy()
-    kept = [row for row, own in enumerate(cells) if not all(isinstance(cell, NotLabelled) for cell in own)]
-    reasons.update(own[0].reason for own in np.delete(cells, kept, axis=0))
-    return rows if len(kept) == len(rows) else rows.take(kept)
+    cells = zip(*(column.tolist() for _, column in label_cells.items()))
+    gaps = {row: own[0].reason for row, own in enumerate(cells) if all(type(cell) is NotLabelled for cell in own)}
+    reasons.update(gaps.values())
+    return rows.take([row for row in range(len(rows)) if row not in gaps]) if gaps else rows
 
 
 def warn_of_unlabelled(reasons: Counter[str], source: object) -> None:
@@ -110,23 +108,19 @@ def warn_of_unlabelled(reasons: Counter[str], source: object) -> None:
 
 def _require_header(frame: pd.DataFrame, source: object) -> None:
     """A first row of data has numbers above numbers. Headers that are numbers, as years are, come in order."""
-    header = [str(name) for name in frame]
-    is_number = [share_of_numbers(pd.Series([name], dtype=object)) == 1 for name in header]
-    columns = [column for _, column in frame.head(1_000).items()]
-    if any(
-        not own and any(map(cell_text, column)) and share_of_numbers(column) == 1
-        for own, column in zip(is_number, columns)
-    ):
+    columns = {str(name): column for name, column in frame.head(1_000).items()}
+    worded = {name: column for name, column in columns.items() if not is_number(name)}
+    if any(any(map(cell_text, column)) and share_of_numbers(column) == 1 for column in worded.values()):
         return
 
-    numbers = pd.to_numeric(pd.Series(header)[is_number], errors="coerce")
+    numbers = pd.to_numeric(pd.Series([name for name in columns if name not in worded]), errors="coerce")
     counts_columns = len(numbers) > 1 and bool((numbers.diff()[1:] == 1).all())
-    is_like_data = (any(is_number) and not counts_columns) or any(len(name.split()) > 3 for name in header)
-    recurs = any(name in map(cell_text, column) for name, column in zip(header, columns))
+    is_like_data = (len(numbers) and not counts_columns) or any(len(name.split()) > 3 for name in worded)
+    recurs = any(name in map(cell_text, column) for name, column in columns.items())
     is_in_order = numbers.is_monotonic_increasing or numbers.is_monotonic_decreasing
-    if (is_like_data and recurs) or (2 * len(numbers) > len(header) and not is_in_order):
+    if (is_like_data and recurs) or (len(numbers) > len(worded) and not is_in_order):
         raise InputError(
-            f"{source}: a header is missing, since the first row holds data: {some(name[:40] for name in header)}. "
+            f"{source}: a header is missing, since the first row holds data: {some(name[:40] for name in columns)}. "
             "Add a first line that names the columns, such as id,text,labels"
         )
 
@@ -144,12 +138,8 @@ def infer_schema(frame: pd.DataFrame, label_columns: list[str], options: ReadOpt
     limits.check_columns(frame.shape[1])
     others = frame.loc[:, ~frame.columns.isin([*label_columns, find_column(options.id_column or "id", frame)])]
     left_out = _no_features(others, label_columns, options, source)
-    for name, reason in [
-        (options.group_column, "it names the groups"),
-        (options.weight_column, "it holds the weights"),
-    ]:
-        if name:
-            left_out[require_column(name, list(frame), source)] = reason
+    roles = {options.group_column: "it names the groups", options.weight_column: "it holds the weights"}
+    left_out |= {require_column(name, list(frame), source): reason for name, reason in roles.items() if name}
     features = others.loc[:, ~others.columns.isin(list(left_out))]
 
     detections = (kind.claim_table(features, options, source) for kind in reversed(KINDS.values()))
@@ -175,8 +165,11 @@ def table_rows(chunk: Chunk, label_columns: list[str], schema: Schema, options: 
     if label_columns:
         rows.review = review_of(chunk, labels, options)
         rows.unknown = unknown_labels(chunk, label_columns, options)
+        rows.stated = parse_labels(label_columns, options, "") if options.label_columns else ()
         rows.class_names = chunk.class_names.get(label_columns[0], ())
-    return replace(rows, groups=group_names(chunk.frame, options), weights=row_weights(chunk, options))
+    group_column = options.group_column and find_column(options.group_column, chunk.frame)
+    rows.groups = group_keys(chunk.frame[group_column]) if group_column else None
+    return replace(rows, weights=row_weights(chunk, options))
 
 
 def row_weights(chunk: Chunk, options: ReadOptions) -> np.ndarray | None:
@@ -188,11 +181,6 @@ def row_weights(chunk: Chunk, options: ReadOptions) -> np.ndarray | None:
     if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
         raise InputError(f"{chunk.locations[bad[0]]}: the weight in {column!r} must be a number, 0 or more")
     return weights
-
-
-def group_names(frame: pd.DataFrame, options: ReadOptions) -> np.ndarray | None:
-    column = options.group_column and find_column(options.group_column, frame)
-    return group_keys(frame[column]) if column else None
 
 
 def group_keys(names: Any) -> np.ndarray:
