@@ -12,7 +12,7 @@ from ..errors import InputError, some
 from ..inputs.reading.files import read_data
 from ..pages.page import check_report_name
 from ..penalty_trees.problems import GuessedPresence, label_problem, read_problem
-from ..penalty_trees.report import recommendation, summary, write_report
+from ..penalty_trees.report import measures, recommendation, summary, write_report
 from ..penalty_trees.sweep import PENALTIES, penalty_sweep
 from .shared import print_findings, read_options
 
@@ -44,7 +44,8 @@ def run(options: Namespace) -> None:
     if options.json:
         print(json.dumps(sweep.to_dict()))
     else:
-        print_findings(recommendation(sweep), summary(sweep))
+        meanings = (f"{name}: {meaning}" for name, meaning in measures(sweep).items())
+        print_findings([*recommendation(sweep), "", *meanings], summary(sweep))
 
     if out:
         log.info("\nWrote %s", out)

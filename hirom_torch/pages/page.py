@@ -94,15 +94,6 @@ def percent(share: float) -> str:
     return "none" if pd.isna(share) else f"{share:.1%}".replace(".0%", "%")
 
 
-def measure_glossary(kind: str) -> dict[str, str]:
-    return {
-        "LCP": f"Of the leaves called {kind}, the share that are pure. Higher is better.",
-        "iLCP": f"Of the rows rightly called {kind}, the share that lie in pure leaves. Higher is better.",
-        "iLCPT": f"Of all {kind} rows, the share that lie in pure leaves. Higher is better.",
-        "iPrCMT": f"Of the rows called {kind}, the share that are not. Lower is better.",
-    }
-
-
 def _cell(value: Any) -> str:
     if isinstance(value, float):
         return "–" if pd.isna(value) else decimals(value, 3)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from .._util.files import PathLike
-from ..pages.page import Page, measure_glossary, percent
+from ..pages.page import Page, percent
 from .sweep import PenaltySweep
 
 
@@ -53,6 +53,16 @@ def summary(sweep: PenaltySweep) -> pd.DataFrame:
     return table.assign(penalty=[f"{penalty:g}" for penalty in sweep.trees])
 
 
+def measures(sweep: PenaltySweep) -> dict[str, str]:
+    kind = "present" if sweep.presence else "absent"
+    return {
+        "LCP": f"Of the leaves called {kind}, the share that are pure. Higher is better.",
+        "iLCP": f"Of the rows rightly called {kind}, the share that lie in pure leaves. Higher is better.",
+        "iLCPT": f"Of all {kind} rows, the share that lie in pure leaves. Higher is better.",
+        "iPrCMT": f"Of the rows called {kind}, the share that are not. Lower is better.",
+    }
+
+
 def write_report(
     sweep: PenaltySweep, path: PathLike, title: str = "Which penalty?", compare: Sequence[float] = ()
 ) -> None:
@@ -70,13 +80,13 @@ def write_report(
     page.text(
         "Look for the smallest penalty at which the black line has stopped rising and the orange line is near zero. "
         "Each point is a leaf: the lower, the more cost has been saved on the way to it; the larger, the more its last "
-        f"question saved; the paler, the purer. The lines are about the leaves called {kind}."
+        f"question saved; the paler, the purer. The lines are these four measures of the leaves called {kind}."
     )
+    page.glossary(measures(sweep))
     page.figure(sweep.plot(), "Purity measures and leaf heights against the penalty")
     page.table(summary(sweep), [penalty == sweep.chosen for penalty in sweep.trees])
     page.glossary(
-        measure_glossary(kind)
-        | {
+        {
             "cv": "Cross-validated: measured on rows that the tree did not see.",
             "cv stay pure": "Of the leaves that were pure in training, the share that stayed pure.",
             "cv leak": f"Of the rows that are not {kind}, the share that fell into those leaves.",
