@@ -51,6 +51,17 @@ def test_imports_run_one_way():
             assert top != "numba" or path.name == "jit.py", path
 
 
+def test_only_the_sequence_imports_the_automatic_learner():
+    paths = [path.relative_to(ROOT / "hirom_torch") for path in ROOT.glob("hirom_torch/**/*.py")]
+    importing = {
+        path.as_posix()
+        for path in paths
+        for parts in imports(ROOT / "hirom_torch" / path)
+        if parts[:2] == ["hirom_torch", "scorers"]
+    }
+    assert {path for path in importing if not path.startswith("scorers/")} == {"fit_sequence.py"}
+
+
 def modules_loaded_by(program):
     program += "; import sys; print(*sys.modules)"
     result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=True)
@@ -67,6 +78,12 @@ def test_the_core_stands_alone():
 
     assert layers <= set(ORDER[: ORDER.index("model") + 1])
     assert loaded.isdisjoint({"pandas", "pyarrow", "PIL", "lightning", "sklearn"})
+
+
+def test_a_task_loads_the_core_alone():
+    loaded = modules_loaded_by("import hirom_torch as hr; hr.Task")
+    layers = {name.split(".")[1] for name in loaded if name.startswith("hirom_torch.")}
+    assert layers <= {*ORDER[: ORDER.index("model") + 1], "recipe", "training"}
 
 
 def test_a_fit_that_makes_no_trainer_loads_no_lightning(tmp_path):

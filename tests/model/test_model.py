@@ -208,3 +208,21 @@ def test_torch_compile(device):
     torch.testing.assert_close(torch.compile(model, fullgraph=True)(x), model(x))
     traced = torch.jit.trace(lambda probs: hr.decode(probs, H), torch.zeros(200, 5, device=device))
     assert torch.equal(traced(target.float()), target)
+
+
+@pytest.mark.parametrize("changes", ["input", "output"])
+def test_every_answer_of_a_subclass_comes_from_its_forward(changes):
+    class Own(hr.HierarchicalClassifier):
+        def forward(self, x):
+            return super().forward(-x) if changes == "input" else 1 - super().forward(x)
+
+    torch.manual_seed(0)
+    hierarchy = hr.Hierarchy(["a", "b", "c"])
+    model = Own(hr.Linear(3), hierarchy)
+    model.head.weight.data[0] = 4 * torch.eye(3)
+    x = torch.randn(60, 3)
+    hr.calibrate(model, [(x, x < 0 if changes == "input" else x > 0)])
+
+    expected = hierarchy.names_of(model.decode(model(x)))
+    assert model.familiarity and (model.decode(model(x)) == (x < 0)).float().mean() > 0.8
+    assert model.predict(x) == expected == [answer["labels"] for answer in hr.answer(model, x)]
