@@ -49,7 +49,7 @@ _OPTIONS: dict[Need, Iterable[str]] = {
         *(field.name for field in fields(ReadOptions)),
         *("dataset", "test", "predict", "empty_labels", "stream", "val_fraction", "batch_size", "workers"),
     ),
-    Need.FILES: set(SAVED_AS) - {"decimal", "skip_unreadable", "labels"},  # those three also serve a DataFrame
+    Need.FILES: set(SAVED_AS) - {"decimal", "labels"},  # those two also serve a DataFrame
     Need.HIERARCHY_FILE: ("hierarchy_options",),
     Need.EARLIER: ("label_map",),
     Need.GIVEN_SCORES: ("score_kind",),

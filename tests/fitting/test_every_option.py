@@ -20,6 +20,7 @@ from hirom_torch.cli.fit_options import add_options, plain_parser
 from hirom_torch.fit_sequence import fit_rows
 from hirom_torch.fitting.arguments import read_arguments
 from hirom_torch.recipe import Run
+from hirom_torch.scorers.network import Network
 
 from .. import samples
 
@@ -42,7 +43,7 @@ TRAINED = f"{NETWORKS} {SCORERS}"  # a network's option adds that scorer, and on
 # For each option: a value, and the routes on which it has an effect. All others must refuse it.
 # Further entries are options that it needs beside it, and routes on which the value holds anyway.
 OF_THE_MODEL = {
-    "backbone": ("linear", "mlp ngram own loader loader_own table text", {}, "names"),
+    "backbone": ("linear", "mlp ngram own loader loader_own table text", {"members": None}, "names"),
     "pretrained": (False, "tuned_text", {}, "tuned_image loader_image"),
     "freeze": (True, "tuned_text tuned_image own own_text loader_own loader_image"),
     "hidden": ([5], "mlp ngram loader table text"),
@@ -69,7 +70,7 @@ OF_THE_MODEL = {
     "encoder": ("BERT", "ngram text names"),
     "pooling": ("cls", "tuned_text"),
     "prefix": ("new ", "tuned_text own_text"),
-    "scorers": (["names", "forest"], f"{SCORERS} names"),
+    "scorers": (["names", "network"], f"{SCORERS} names"),
     "lora_rank": (2, "tuned_text tuned_image loader_image"),
     "tokenizer": ("OTHER_TOKENS", "own_text"),
     "width": (7, ""),
@@ -106,7 +107,7 @@ OF_READING = {
     "label_columns": (["A", "B"], "text,A,B\ntea,1,0\nsaw,0,1\n"),
     "text_columns": ("title", "title,text,labels\ntea,a,A\nsaw,b,B\n"),
     "image_column": ("photo", "photo,text,labels\nIMAGE,a,A\nIMAGE,b,B\n"),
-    "id_column": ("code", "code,text,labels\np,tea,A\nq,saw,B\n"),
+    "id_column": ("zip", NUMBERS.replace("id,", "age,")),
     "ignore_columns": (["zip"], NUMBERS),
     "categorical": (["zip"], NUMBERS),
     "feature_columns": (["size"], NUMBERS),
@@ -121,7 +122,6 @@ OF_READING = {
     "score_kind": ("logits", "p_A,p_B,labels\n9,1,A\n2,8,B\n", {"score_columns": "p_*"}),
     "labels": ("LABELS", "id,text\n1,tea\n2,saw\n3,iron\n"),
     "unlisted_rows": ("none", "id,text\n1,tea\n2,saw\n3,iron\n", {"labels": "LABELS", "id_column": "id"}),
-    "skip_unreadable": (True, "image,labels\n" + 20 * "IMAGE,A\n" + "LABELS,B\n"),
     "decimal": (",", 'size,labels\n"1,234",A\n"2,345",B\n'),
     "hierarchy": ("TREE", PLAIN),
     "hierarchy_options": ({"separator": "/"}, PLAIN, {"hierarchy": "SLASHES"}),
@@ -133,6 +133,7 @@ OF_FILES_ALONE = {
     "delimiter": ("^", PLAIN.replace(",", "^")),
     "quotes": (False, 'text,labels\n"tea,A\nsaw",B\niron,B\n'),
     "encoding": ("utf-16", PLAIN.encode("utf-16-le"), {}, "utf-16-le"),
+    "skip_unreadable": (True, "image,labels\n" + 20 * "IMAGE,A\n" + "LABELS,B\n"),
     "sheet": ("second", None),
     "label_names": (["A", "B"], "0 1:1\n1 2:1\n", {"format": "libsvm"}),
     "first_feature": (0, "0 1:1\n1 2:1\n", {"format": "libsvm", "label_names": ["A", "B"]}),
@@ -196,7 +197,7 @@ def loaders(part):
 
 @cache
 def earlier(route):
-    options = {"backbone": "ngram", "epochs": 4, "members": 2} if route == "update_head" else {"encoder": "none"}
+    options = {"backbone": "ngram", "epochs": 4, "members": 2} if route == "update_head" else {"scorers": ["linear"]}
     return hr.fit(rows(0)["texts"], rows(0)["labels"], hierarchy=HIERARCHY, **options)
 
 
@@ -222,7 +223,7 @@ def arguments(route, files):
         "loader": (loaders("x"), {"members": 2, **short}),
         "loader_own": (loaders("x"), {"backbone": module(), **short}),
         "loader_image": (loaders("images"), cnn),
-        "table": (x, {}),
+        "table": (x, {"members": 2, **short}),
         "text": (texts, {"encoder": "none"}),
         "names": ((None, None, {}), {"encoder": "none"}),
         "scores": ((scores, own["labels"], {}), {"score_columns": "p_*"}),
@@ -241,15 +242,20 @@ def outcome(route, files, options):
     run = replace(run, **{field.name: given.pop(field.name) for field in fields(Run) if field.name in given})
 
     asked = []
-    fit = pl.Trainer.fit
+    fit, train_scorer = pl.Trainer.fit, Network._train
 
     def watched(trainer, *args, **keywords):
         fit(trainer, *args, **keywords)
         numbers = [{k: v for k, v in vars(own).items() if type(v) in (int, str)} for own in trainer.callbacks]
         asked.extend([numbers, trainer.train_dataloader.num_workers, trainer.precision])
 
+    def watched_scorer(scorer, *args):  # held-out rows may drop it afterwards
+        train_scorer(scorer, *args)
+        asked.append(scorer.head.weight.tolist())
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pl.Trainer, "fit", watched)
+        patch.setattr(Network, "_train", watched_scorer)
         model = fit_rows(*read_arguments(train, labels, given, run, given.pop("seed_everything", 0)), run)
 
     description, tensors = storage.describe(model)
@@ -275,7 +281,7 @@ def test_an_option_of_the_model_has_an_effect_or_is_refused(route, files):
 
         wanted = "effect" if route in routes.split() else "ignored" if route in holds_anyway.split() else "refused"
         wrong |= {option: f"{found}, not {wanted}"} if found != wanted else {}
-    assert wrong == {}
+    assert not wrong, "\n".join(f"{option}: {what}" for option, what in wrong.items())
 
 
 def read(train, options):

@@ -52,9 +52,7 @@ def test_what_a_fit_was_told_lasts_through_two_updates(kind, rows, files, tmp_pa
 @pytest.mark.parametrize("rows", ["few", "all"])
 def test_what_diagnose_saved_lasts(rows, files, tmp_path):
     hr.fit(files / "train.csv", out=tmp_path / "0")
-    hirom(
-        "diagnose", tmp_path / "0", files / "held.csv", "--miss_rate", 0.02, "--save", "--out", tmp_path / "a.html"
-    )
+    hirom("diagnose", tmp_path / "0", files / "held.csv", "--miss_rate", 0.02, "--save", "--out", tmp_path / "a.html")
     saved = hr.load(tmp_path / "0")
 
     said = update(files, tmp_path / "0", tmp_path / "1", rows).err

@@ -90,8 +90,8 @@ def read_training_rows(
     given = None if hierarchy is None else hierarchy_from(hierarchy, hierarchy_options)
     on_disk = None
     if stream or is_iterable_dataset(train):
-        if _earlier or reading.labels:
-            raise InputError("stream goes neither with init_from nor with labels in a second file")
+        if _earlier or reading.labels or not train:
+            raise InputError("stream needs training rows, and goes neither with init_from nor with a file of labels")
         on_disk = Stream(_teaching(rows, empty_labels) for rows in chunks_of(train, reading))
         train, val = _sample_and_val(on_disk, val, val_fraction)
 
