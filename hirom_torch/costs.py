@@ -4,6 +4,7 @@ import math
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from numbers import Real
 from typing import NamedTuple
 
@@ -11,10 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._util.checks import as_tensor, check_range
-from ._util.devices import widest_float
+from ._util.checks import as_tensor, check_range, is_capturing
+from ._util.devices import run_while_compiling, widest_float
 from .errors import InputError, InputWarning, at
 from .hierarchy import Hierarchy
+from .hierarchy.core import BY_IDENTITY
+from .hierarchy.passes import confusion_tensors, graph_of
 
 PerLabel = float | Tensor | np.ndarray | Sequence[float] | Mapping[str, float]
 """One number for all labels, one per label in column order, or a mapping from some labels' names."""
@@ -46,8 +49,9 @@ def per_label(value: PerLabel, name: str, hierarchy: Hierarchy, default: Tensor 
     """A float64 vector over the labels. Labels that a mapping leaves out get `default`."""
     if isinstance(value, Mapping):
         vector = torch.as_tensor(default, dtype=torch.float64).expand(len(hierarchy)).clone()
-        with at(name):
-            vector[[hierarchy.index(label) for label in value]] = as_tensor([*value.values()], name).double()
+        given = [*value.values()]
+        numbers = torch.tensor(given, dtype=torch.float64) if is_capturing() else as_tensor(given, name).double()
+        vector[list(_columns(id(hierarchy), name, tuple(value)))] = numbers
     else:
         vector = as_tensor(value, name).detach().cpu().double()
         if vector.shape not in [(), (len(hierarchy),)]:
@@ -55,6 +59,12 @@ def per_label(value: PerLabel, name: str, hierarchy: Hierarchy, default: Tensor 
                 f"{name} must be one number or one per label ({len(hierarchy)}); found shape {tuple(vector.shape)}"
             )
     return check_range(vector, name, 0, sys.float_info.max, "be finite and not negative").expand(len(hierarchy))
+
+
+@run_while_compiling
+def _columns(hierarchy_id: int, argument: str, labels: tuple[str, ...]) -> tuple[int, ...]:
+    with at(argument):
+        return tuple(map(BY_IDENTITY[hierarchy_id].index, labels))
 
 
 def check_miss_cost(miss_cost: PerLabel | str, hierarchy: Hierarchy, default: float = 1.0) -> float | Tensor:
@@ -87,9 +97,29 @@ def prices(
         if alpha is None or beta is None or isinstance(ratio, Tensor) or ratio != 1:
             raise InputError("give either miss_cost, or both alpha and beta")
         weights = [per_label(alpha, "alpha", hierarchy, 1.0), per_label(beta, "beta", hierarchy, 1.0)]
-    label_costs = hierarchy.costs if costs is None else per_label(costs, "costs", hierarchy, hierarchy.costs)
-    miss, false_alarm = ((weight * label_costs).to(device, widest_float(device)) for weight in weights)
+
+    if costs is None:
+        label_costs = graph_of(hierarchy, device).costs.to(widest_float(device))
+    else:
+        usual = graph_of(hierarchy, torch.device("cpu")).costs
+        label_costs = _sent_once(per_label(costs, "costs", hierarchy, usual), device)
+
+    miss, false_alarm = (label_costs * (_sent_once(own, device) if isinstance(own, Tensor) else own) for own in weights)
     return miss, false_alarm
+
+
+def _sent_once(vector: Tensor, device: torch.device) -> Tensor:
+    """Every copy to a device makes the host wait, and a program asks for the same few prices again and again."""
+    vector = vector.to(widest_float(device)) if vector.is_floating_point() else vector
+    if device.type == "cpu" or is_capturing():
+        return vector.to(device)
+    return _on_device(vector.numpy().tobytes(), vector.dtype, device)
+
+
+@lru_cache(maxsize=32)
+def _on_device(data: bytes, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # or it could not serve a backward pass
+        return torch.frombuffer(bytearray(data), dtype=dtype).to(device)
 
 
 def checked_confusion_costs(given: ConfusionCosts, hierarchy: Hierarchy) -> dict[tuple[str, str], float]:
@@ -111,13 +141,12 @@ def checked_confusion_costs(given: ConfusionCosts, hierarchy: Hierarchy) -> dict
 
 def confusions_of(hierarchy: Hierarchy, device: torch.device, given: ConfusionCosts | None = None) -> Confusions | None:
     """The hierarchy's own, with those that are `given` in their place. None if nothing is charged."""
-    costs = hierarchy.confusion_costs | ({} if given is None else checked_confusion_costs(given, hierarchy))
-    costs = {pair: cost for pair, cost in costs.items() if cost}
-    if not costs:
-        return None
-
-    true, answered = torch.tensor([list(map(hierarchy.index, pair)) for pair in costs], device=device).T
-    return Confusions(true, answered, torch.tensor(list(costs.values()), dtype=widest_float(device), device=device))
+    if given is None:
+        parts = graph_of(hierarchy, device).confusions
+    else:
+        on_host = confusion_tensors(hierarchy, checked_confusion_costs(given, hierarchy), torch.float64)
+        parts = tuple(_sent_once(part, device) for part in on_host)
+    return Confusions(parts[0], parts[1], parts[2].to(widest_float(device))) if parts else None
 
 
 def warn_of_idle_costs(
@@ -138,7 +167,9 @@ def warn_of_idle_costs(
         message = "confusion_costs change no answer of the rule h_loss; the rule hirom looks at them"
     elif costs is None or not costs.all() or has_confusions or has_budget or isinstance(miss_cost, Tensor):
         return
-    elif rule in ("hirom", "non_empty", "cssa") or (rule == "one_path" and is_exclusive and miss_cost <= 1):
+    elif rule in ("hirom", "non_empty", "cssa", *["complete"] * (not is_exclusive)) or (
+        rule in ("one_path", "complete") and is_exclusive and miss_cost <= 1
+    ):
         message = (
             f"under the rule {rule} a label's cost changes the HMC-loss and no answer, since it scales the label's "
             "miss and false alarm alike. To change answers, give the label a miss_cost, or give confusion_costs"

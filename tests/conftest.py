@@ -9,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from hirom_torch.decoding import kernels
+from hirom_torch.hierarchy import paths
 
 from . import pretend_device, samples
 
@@ -38,6 +39,7 @@ def backend(request, monkeypatch, device):
     """The device, once as it is and once with the tensor operations that a GPU runs."""
     if request.param == "tensors":
         monkeypatch.setattr(kernels, "preferred_for", lambda values: False)
+        monkeypatch.setattr(paths, "prefers_jumps", lambda values: True)
     return device
 
 

@@ -1,9 +1,10 @@
-"""A device that computes on the CPU, refuses to mix with it as CUDA does, and notes when the host must wait.
+"""A device that computes on the CPU, refuses to mix with it as CUDA does, and counts what a GPU would spend time on.
 
 `pytest --device pretend` runs the tests that take a device on it. It shows nothing about real kernels or speed.
 """
 
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from lightning.pytorch.accelerators import CPUAccelerator
@@ -19,11 +20,24 @@ INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 MOVING = {aten.copy_, aten._to_copy, aten._has_compatible_shallow_copy_type}
 SIZED_BY_VALUES = {aten.nonzero, aten.masked_select, aten._unique2, aten.bincount, aten.repeat_interleave}
 READING = {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.equal}
+ALLOCATING = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view}
 
 _autocast = torch.library.Library("_", "IMPL")
 
 waits = []
-"""The operations at which the host would have waited."""
+"""The operations at which the host would have waited for a result."""
+
+uploads = []
+"""The copies from the host that block it until the device is idle."""
+
+operations = []
+"""Those that start work on the device. Views, and tensors that are only allocated, start none."""
+
+
+class Counts(NamedTuple):
+    operations: list
+    waits: list
+    uploads: list
 
 
 class DeviceTensor(torch.Tensor):
@@ -76,6 +90,10 @@ def dispatch(operation, args, kwargs):
         _refuse_mixing(operation, args, tensors)
         if destination == "cpu" or _depends_on_values(operation, args):
             waits.append(str(operation))
+    if _is_blocking_upload(operation, args, kwargs, destination):
+        uploads.append(str(operation))
+    if not (operation.is_view or operation.overloadpacket in ALLOCATING):
+        operations.append(str(operation))
 
     host_args, host_kwargs = tree_map_only(DeviceTensor, lambda tensor: tensor.held, (args, kwargs))
     result = operation(*host_args, **host_kwargs | ({"device": torch.device("cpu")} if destination else {}))
@@ -101,6 +119,29 @@ def _depends_on_values(operation, args):
     if operation.overloadpacket in INDEXING:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     return operation.overloadpacket in SIZED_BY_VALUES | READING
+
+
+def _is_blocking_upload(operation, args, kwargs, destination):
+    def is_on_host(value):
+        return isinstance(value, torch.Tensor) and not isinstance(value, DeviceTensor)
+
+    if operation.overloadpacket in INDEXING:
+        return any(is_on_host(index) and index.ndim for index in args[1])
+    if operation.overloadpacket is aten.copy_:
+        return is_on_host(args[1]) and not (kwargs.get("non_blocking") or any(args[2:]))
+    is_sent = operation.overloadpacket is aten._to_copy and destination == NAME and is_on_host(args[0])
+    return is_sent and not kwargs.get("non_blocking")
+
+
+@contextmanager
+def counting():
+    """What happens within. On another device the lists stay empty."""
+    counts = Counts([], [], [])
+    totals = Counts(operations, waits, uploads)
+    before = [len(own) for own in totals]
+    yield counts
+    for own, total, start in zip(counts, totals, before):
+        own += total[start:]
 
 
 def install():

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from .devices import is_exporting
 
 LARGEST_SCORE = 1e200  # sums over any hierarchy stay finite
 
@@ -76,8 +77,26 @@ def check_probabilities(values: Any, name: str, labels: int) -> Tensor:
     return check_range(check_floats(values, name, labels), name, 0, 1, "lie in [0, 1]")
 
 
+def assert_probabilities(probs: Tensor) -> None:
+    assert_range(probs, "probs", 0, 1, "lie in [0, 1]")
+
+
 def check_scores(values: Any, name: str, labels: int) -> Tensor:
-    return check_range(check_floats(values, name, labels), name, -LARGEST_SCORE, LARGEST_SCORE, "be finite")
+    return assert_range(check_floats(values, name, labels), name, -LARGEST_SCORE, LARGEST_SCORE, "be finite")
+
+
+def assert_range(values: Tensor, name: str, low: float, high: float, must: str) -> Tensor:
+    """`check_range` for floats, but a device or a compiled graph checks for itself, so that the host need not wait."""
+    if torch.jit.is_tracing() or is_exporting():
+        return values
+    if values.is_mps or (values.is_cpu and not is_capturing()):  # Apple's GPUs have no assertions
+        return check_range(values, name, low, high, must)
+
+    if values.numel():
+        least, most = torch.aminmax(values.detach())
+        largest = torch.finfo(values.dtype).max
+        torch._assert_async((least >= max(low, -largest)) & (most <= min(high, largest)), f"{name} must {must}")
+    return values
 
 
 def check_range(values: Tensor, name: str, low: float, high: float, must: str) -> Tensor:

@@ -66,8 +66,8 @@ def best_set_of(
 
     def solve(chunk: Tensor, rows: slice) -> Tensor:
         gains = to_gains(chunk).to(widest_float(chunk.device))
-        if budget >= len(hierarchy) and hierarchy.is_tree and not kernels.preferred_for(gains):
-            graph = graph_of(hierarchy, gains.device)
+        graph = graph_of(hierarchy, gains.device)
+        if budget >= len(hierarchy) and graph.is_tree and not kernels.preferred_for(gains):
             return graph.prune(with_best_below(gains, graph) > 0)
         if budget >= len(hierarchy):
             return kernels.run(kernels.best_set_rows, gains.cpu().double(), hierarchy).to(gains.device)

@@ -1,52 +1,59 @@
-"""Answers that end only at leaves, or where training rows end."""
+"""Answers that are judged as people write and read them: by their most specific labels alone.
+
+Those can only be *terminals*: the leaves, and the inner labels at which training rows end. An ancestor is worth
+nothing by itself, so it never pays for an unlikely leaf.
+"""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ..hierarchy import Hierarchy
-from ..hierarchy.passes import LabelGraph, by_label
+from ..costs import Confusions
+from ..functional import gains_at
+from ..hierarchy.passes import LabelGraph
+from .single_path import only
 
 
-def can_end_at(hierarchy: Hierarchy) -> Tensor:
-    mask = hierarchy.leaves
-    mask[[hierarchy.index(name) for name in hierarchy.row_terminals if name]] = True
-    return mask
+def best_complete(
+    probs: Tensor,
+    graph: LabelGraph,
+    miss: Tensor,
+    false_alarm: Tensor,
+    confusions: Confusions | None,
+    best_set: Callable[[Tensor], Tensor],
+    max_labels: int | None = None,
+) -> Tensor:
+    """The terminals whose own gain is positive, with their ancestors. An exclusive hierarchy gets the best of them.
 
+    Args:
+        probs: Of shape (rows, labels).
+        best_set: The closed sets of largest total gain within `max_labels`. It is needed only where terminals are
+            tied to each other, by a budget or by the confusions of an ancestor that they share.
+    """
+    marginals = graph.marginals(probs.to(miss.dtype))
+    chances = graph.specific(marginals) if graph.has_inner_terminals else marginals
 
-def best_complete(gains: Tensor, graph: LabelGraph, can_end: Tensor, can_be_empty: bool) -> Tensor:
-    """Exact on a tree, and for one path a row. Otherwise each terminal goes by its own gain, with its ancestors."""
+    can_end = graph.is_terminal
+    if max_labels is not None:
+        can_end = can_end & (graph.accumulate(torch.ones_like(miss), torch.add) <= max_labels)
+
+    gains = gains_at(chances, miss, false_alarm) * can_end
+    charges = None if confusions is None else confusions.of_answering(marginals)
+    if charges is not None:
+        along_paths = graph.accumulate(charges, torch.add)
+        chances = chances - along_paths / (miss + false_alarm).clamp(min=1e-20)
+
     if graph.is_exclusive:
-        pred = torch.zeros_like(gains, dtype=torch.bool)
+        best_gain, best = (gains if charges is None else gains - along_paths).max(1, keepdim=True)
+        taken = only(best, graph) & (best_gain > 0)
+    elif charges is not None or max_labels is not None:
+        taken = best_set(gains.clamp(min=0) - (0 if charges is None else charges))
     else:
-        pred = _best_subtree(gains, graph, can_end) if graph.is_tree else graph.fill((gains > 0) & can_end)
+        taken = gains > 0
 
-    # Where nothing gains and an answer is needed, the path of least loss stands in.
-    best_gain, best_terminal = graph.accumulate(gains, torch.add).masked_fill(~can_end, -torch.inf).max(1, keepdim=True)
-    takes_path = ~pred.any(1, keepdim=True) & ((best_gain > 0) | (not can_be_empty))
-    return pred | graph.fill(torch.zeros_like(pred).scatter_(1, best_terminal, takes_path))
-
-
-def _best_subtree(gains: Tensor, graph: LabelGraph, can_end: Tensor) -> Tensor:
-    """From the leaves up. A label that cannot end must take its best child, even at a loss."""
-    worth = by_label(gains).clone()
-    is_taken = torch.zeros_like(worth, dtype=torch.bool)
-
-    for level in graph.levels[:0:-1]:
-        parents = graph.main_parent[level]
-        is_taken[level] = (worth[level] > 0) | (_is_best_child(worth[level], parents) & ~can_end[parents, None])
-        worth.index_add_(0, parents, worth[level] * is_taken[level])
-
-    is_taken[graph.levels[0]] = worth[graph.levels[0]] > 0
-    return graph.prune(is_taken.T)
-
-
-def _is_best_child(worth: Tensor, parents: Tensor) -> Tensor:
-    """Of shape (children, rows). The first among equals is."""
-    families = parents[:, None].expand_as(worth)
-    numbers = torch.arange(len(worth), device=worth.device)[:, None].expand_as(worth)
-
-    def of_family(values: Tensor, how: str) -> Tensor:
-        by_parent = values.new_zeros(int(parents.max()) + 1, values.shape[1])
-        return by_parent.scatter_reduce_(0, families, values, how, include_self=False)[parents]
-
-    return numbers == of_family(numbers.where(worth == of_family(worth, "amax"), len(worth)), "amin")
+    # Where an answer is needed, the one of least risk would be the cheapest terminal, however unlikely.
+    if not graph.can_be_empty:
+        likeliest = chances.masked_fill(~can_end, -torch.inf).argmax(1, keepdim=True)
+        taken = taken | (only(likeliest, graph) & can_end & ~taken.any(1, keepdim=True))
+    return graph.fill(taken)

@@ -1,8 +1,8 @@
 """CSSA and CSSAG (Bi and Kwok, 2011): an order of the labels in which every prefix is closed.
 
 On a tree it also runs in tensor operations, for a whole batch on its own device. CSSA's groups are the blocks of the
-isotonic regression of the scores (parent >= child). They are found from the other end: start from whole trees and,
-in every block at once, cut off the parts that lie below the block's mean. About log(labels) rounds are usual.
+isotonic regression of the scores (parent >= child). From the leaves up, all labels of a level at once, each label
+takes in as many of the best groups below it as raise its mean.
 """
 
 from collections.abc import Sequence
@@ -15,9 +15,11 @@ from .._util.checks import as_tensor, check_count, check_scores
 from .._util.devices import widest_float
 from ..errors import InputError
 from ..hierarchy import Hierarchy
-from ..hierarchy.passes import LabelGraph, by_label, graph_of
+from ..hierarchy.passes import LabelGraph, graph_of
 from . import kernels
 from .batching import eager, in_chunks
+
+MOST_LEVELS = 32  # each takes two sorts, so a deeper tree is done sooner by the kernel
 
 
 @eager
@@ -38,8 +40,12 @@ def cssa(scores: Tensor, hierarchy: Hierarchy, size: int | Tensor | Sequence[int
     ['animal', 'animal > dog']
     """
     scores = check_scores(scores, "scores", len(hierarchy))
-    sizes = _sizes(len(hierarchy) if size is None else size, scores).clamp(max=len(hierarchy))
-    return in_chunks(lambda chunk, rows: select_prefix(chunk, hierarchy, sizes[rows], size is None), scores)
+    sizes = _sizes(len(hierarchy) if size is None else size, scores)
+
+    def select(chunk: Tensor, rows: slice) -> Tensor:
+        return select_prefix(chunk, hierarchy, sizes if isinstance(sizes, int) else sizes[rows], size is None)
+
+    return in_chunks(select, scores)
 
 
 @eager
@@ -69,33 +75,37 @@ def cssa_order(scores: Tensor, hierarchy: Hierarchy) -> Tensor:
     return in_chunks(order, scores).to(scores.device)
 
 
-def select_prefix(scores: Tensor, hierarchy: Hierarchy, sizes: Tensor, best_prefix: bool) -> Tensor:
+def select_prefix(scores: Tensor, hierarchy: Hierarchy, sizes: Tensor | int, best_prefix: bool) -> Tensor:
     """Each row's first `sizes` labels, or with `best_prefix` the best prefix of those."""
     if not _in_tensor_operations(scores, hierarchy):
-        per_row = sizes.cpu().contiguous().numpy()
+        per_row = torch.as_tensor(sizes).cpu().clamp(max=len(hierarchy)).expand(len(scores)).contiguous().numpy()
         pred = kernels.run(kernels.cssa_rows, scores.cpu().double(), hierarchy, best_prefix, per_row=per_row)
         return pred.to(scores.device)
 
     order, values = isotonic_order(scores, graph_of(hierarchy, scores.device))
     indices = torch.arange(len(hierarchy), device=scores.device)
-    sizes = sizes.to(scores.device)[:, None]
+    sizes = sizes if isinstance(sizes, int) else sizes.to(scores.device)[:, None]
     if best_prefix:
         # Groups of positive value are worth having whole. Only a budget can make a cut one the best.
         whole = (values > 0).sum(1, keepdim=True)
         sums = (scores.gather(1, order).to(values.dtype) * (indices < sizes)).cumsum(1)
         best = torch.nn.functional.pad(sums, (1, 0)).argmax(1, keepdim=True)
-        sizes = torch.where(whole <= sizes, whole, best.minimum(sizes))
-    return torch.zeros_like(order, dtype=torch.bool).scatter_(1, order, indices < sizes)
+        sizes = torch.where(whole <= sizes, whole, best.clamp(max=sizes))
+    return torch.zeros_like(order, dtype=torch.bool).scatter(1, order, (indices < sizes).expand_as(order))
+
+
+def has_tensor_form(graph: LabelGraph) -> bool:
+    return graph.is_tree and len(graph.levels) <= MOST_LEVELS
 
 
 def _in_tensor_operations(scores: Tensor, hierarchy: Hierarchy) -> bool:
-    return hierarchy.is_tree and not kernels.preferred_for(scores)
+    return not kernels.preferred_for(scores) and has_tensor_form(graph_of(hierarchy, scores.device))
 
 
-def _sizes(size: int | Tensor | Sequence[int], scores: Tensor) -> Tensor:
+def _sizes(size: int | Tensor | Sequence[int], scores: Tensor) -> Tensor | int:
     sizes = as_tensor(size, "size")
     if sizes.ndim == 0:
-        return sizes.new_full((scores.shape[:-1].numel(),), check_count(sizes.item(), "size"))
+        return check_count(sizes.item(), "size")
     if sizes.shape != scores.shape[:-1]:
         raise InputError(
             f"size must be one number, or one per row with shape {tuple(scores.shape[:-1])}; found {tuple(sizes.shape)}"
@@ -108,29 +118,39 @@ def _sizes(size: int | Tensor | Sequence[int], scores: Tensor) -> Tensor:
 
 def isotonic_order(scores: Tensor, graph: LabelGraph) -> tuple[Tensor, Tensor]:
     """The labels of each row in CSSA's order, and the value of each label's group."""
-    values = by_label(scores).to(widest_float(scores.device))
-    labels = torch.arange(len(values), device=values.device)[:, None].expand_as(values)
-    starts_block = (graph.main_parent < 0)[:, None].expand_as(values).clone()
-    while True:
-        top = graph.accumulate(torch.where(starts_block, labels, 0).T, torch.maximum).T
-        totals = torch.zeros_like(values).scatter_add_(0, top, values).gather(0, top)
-        sizes = torch.zeros_like(values).scatter_add_(0, top, torch.ones_like(values)).gather(0, top)
-        cuts = _cuts(values * sizes - totals, starts_block, graph)
-        if not cuts.any():
-            break
-        starts_block |= cuts
+    scores = scores.to(widest_float(scores.device))
+    labels = torch.arange(scores.shape[1], device=scores.device)
+    values = scores.clone()
+    tops = labels.expand_as(scores).clone()  # the first label of each group
 
-    means = graph.accumulate((totals / sizes).T, torch.minimum)  # so that rounding cannot invert a pair
-    by_group = top.T.argsort(dim=1, stable=True)
-    return by_group.gather(1, means.gather(1, by_group).argsort(dim=1, descending=True, stable=True)), means
+    owners = labels.clone()  # the ancestor of each label in the level at hand
+    for level in graph.levels[-2::-1]:
+        own, below = slice(level.start, None), slice(level.stop, None)
+        owners[below] = graph.main_parent[owners[below]]
+        means = _best_means(scores[:, own], values[:, own], owners[own] - level.start, level.stop - level.start)
+
+        ceilings = means.index_select(1, owners[below] - level.start)
+        tops[:, below] = torch.where(values[:, below] > ceilings, owners[below], tops[:, below])
+        values[:, own] = torch.cat([means, values[:, below].minimum(ceilings)], 1)
+
+    by_group = tops.argsort(dim=1, stable=True)
+    return by_group.gather(1, values.gather(1, by_group).argsort(dim=1, descending=True, stable=True)), values
 
 
-def _cuts(excess: Tensor, starts_block: Tensor, graph: LabelGraph) -> Tensor:
-    """Where the best upper part of each block ends, given each score's excess over the block's mean."""
-    inside = ~starts_block
-    for level in graph.levels[:0:-1]:
-        excess.index_add_(0, graph.main_parent[level], excess[level].clamp(min=0) * inside[level])
-    upper = starts_block | (excess >= 0)
-    for level in graph.levels[1:]:
-        upper[level] &= starts_block[level] | upper[graph.main_parent[level]]
-    return inside & (excess <= 0) & upper[graph.main_parent]
+def _best_means(scores: Tensor, values: Tensor, owners: Tensor, count: int) -> Tensor:
+    """For each of the first `count` labels, the best mean of its score and those of the best groups that it owns."""
+    order = torch.nn.functional.pad(values[:, count:], (count, 0), value=torch.inf).argsort(
+        dim=1, descending=True, stable=True
+    )
+    in_order, by_owner = owners[order].sort(dim=1, stable=True)
+    order = order.gather(1, by_owner)
+
+    # Each owner now leads a run of its labels, which has the same place in every row.
+    runs = owners.sort().values
+    starts = torch.searchsorted(runs, runs)
+    sums = torch.nn.functional.pad(scores.gather(1, order).cumsum(1), (1, 0))
+    sizes = torch.arange(1, len(runs) + 1, device=runs.device) - starts
+
+    # Rounding must not lift a mean above the last group that raised it.
+    means = ((sums[:, 1:] - sums.index_select(1, starts)) / sizes).minimum(values.gather(1, order))
+    return scores[:, :count].scatter_reduce(1, in_order, means, "amax")

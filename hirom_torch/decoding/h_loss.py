@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..hierarchy.passes import LabelGraph, by_label
+from ..hierarchy.passes import LabelGraph
+from ..hierarchy.paths import by_label
 
 
 def least_h_loss(probs: Tensor, graph: LabelGraph, miss: Tensor, false_alarm: Tensor) -> Tensor:

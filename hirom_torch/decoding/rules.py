@@ -1,27 +1,20 @@
 """`decode`: one entrance to every rule."""
 
-from typing import Any, TypedDict, Unpack
+from typing import TypedDict, Unpack
 
-import torch
 from torch import Tensor, nn
 
-from .._util.checks import check_count, check_floats, check_probabilities, check_range
-from .._util.devices import widest_float
-from ..costs import ConfusionCosts, PerLabel, check_miss_cost, confusions_of, prices, warn_of_idle_costs
+from .._util.checks import assert_probabilities, check_count, check_floats, check_range, is_capturing
+from ..costs import ConfusionCosts, PerLabel, check_miss_cost, confusions_of, per_label, prices, warn_of_idle_costs
 from ..errors import InputError
-from ..functional import gains as gains_of
 from ..functional import gains_at, require_tree
-from ..functional import marginals as marginals_of
 from ..hierarchy import Hierarchy
-from ..hierarchy.passes import LabelGraph, graph_of
+from ..hierarchy.passes import graph_of
 from . import kernels
-from .batching import eager, in_chunks
+from .batching import eager
 from .best_set import TIME_LIMIT, best_set_of
-from .complete import best_complete, can_end_at
-from .cssa import select_prefix
-from .f1 import SAMPLES, best_expected_f1
-from .h_loss import least_h_loss
-from .single_path import best_one_path, best_path, compiled_one_path, most_probable_leaf, never_empty
+from .decision import Decision, Search
+from .f1 import SAMPLES
 from .threshold import above_threshold
 
 ROUNDING = 1e-4  # by which a sum of probabilities may pass 1
@@ -37,6 +30,7 @@ RULES = (
     "non_empty",
     "complete",
     "cssa_baseline",
+    "complete_by_risk",
 )
 
 
@@ -86,8 +80,8 @@ def decode(
         probs: Conditional probabilities, of shape (..., labels).
         hierarchy: The labels.
         miss_cost: How many times worse a miss is than a false alarm: one number, or one per label.
-        max_labels: The most labels in a row, ancestors included. `hirom`, `cssa` and `f1` choose within it; the other
-            rules keep the most probable labels of their answer.
+        max_labels: The most labels in a row, ancestors included. `hirom`, `cssa`, `complete` and `f1` choose within
+            it; the other rules keep the most probable labels of their answer.
         rule: `hirom`, `cssa`, `top_down`, `h_loss`, `path`, `leaf`, `f1`, `one_path`, `non_empty`, `complete`
             or `cssa_baseline`.
         costs: Label costs to use in place of `hierarchy.costs`.
@@ -106,100 +100,32 @@ def decode(
     probs = check_floats(probs, "probs", len(hierarchy))
     miss_cost = check_miss_cost(miss_cost, hierarchy)
 
-    has_own_prices = costs is not None or confusion_costs is not None or hierarchy.confusion_costs
+    graph = graph_of(hierarchy, probs.device)
+    has_own_prices = costs is not None or confusion_costs is not None or bool(graph.confusions)
     is_plain = isinstance(miss_cost, float) and max_labels is None and not has_own_prices
 
     # At one miss cost the labels of positive gain are closed, so CSSA would only find them again, on a DAG on the host.
-    if is_plain and (rule in ("hirom", "non_empty") or (rule == "cssa" and not probs.is_cpu)):
+    if is_plain and (rule in ("hirom", "non_empty") or (rule == "cssa" and not kernels.preferred_for(probs))):
         pred = above_threshold(probs, hierarchy, float(miss_cost))
-    elif is_plain and rule == "one_path" and torch.compiler.is_compiling() and not torch.compiler.is_exporting():
-        graph = graph_of(hierarchy, probs.device)
-        marginals = graph.marginals(probs.to(widest_float(probs.device)))
-        pred = best_one_path(graph.costs * (marginals - 1 / (1 + miss_cost)), probs, graph)
-    else:
-        options = (costs, confusion_costs, time_limit, samples, seed)
-        pred = _apply_rule(probs, hierarchy, miss_cost, max_labels, rule, *options)
-
-    if rule != "non_empty" or max_labels == 0:
+        if rule == "non_empty":  # if any label passes the threshold, the likeliest top label does
+            pred.scatter_(-1, probs[..., graph.levels[0]].argmax(-1, keepdim=True), True)
         return pred
-    return never_empty(
-        pred, _appeal(probs, hierarchy, miss_cost, costs, confusion_costs), int(hierarchy.structure.level_start[1])
-    )
 
-
-@eager
-def _apply_rule(
-    probs: Tensor,
-    hierarchy: Hierarchy,
-    miss_cost: float | Tensor,
-    max_labels: int | None,
-    rule: str,
-    costs: PerLabel | None,
-    confusion_costs: ConfusionCosts | None,
-    time_limit: float,
-    samples: int,
-    seed: int,
-) -> Tensor:
-    check_probabilities(probs, "probs", len(hierarchy))
+    assert_probabilities(probs)
     most = len(hierarchy) if max_labels is None else min(check_count(max_labels, "max_labels"), len(hierarchy))
-    graph = graph_of(hierarchy, probs.device)
     miss, false_alarm = prices(hierarchy, probs.device, miss_cost, costs)
     confusions = confusions_of(hierarchy, probs.device, confusion_costs)
-
-    own_costs = None if costs is None else miss + false_alarm
-    warn_of_idle_costs(rule, miss_cost, own_costs, bool(confusions), max_labels is not None, hierarchy.is_exclusive)
-    if rule == "h_loss":
+    if rule == "h_loss" and not graph.is_tree:
         require_tree(hierarchy)
     if check_count(samples, "samples") == 0:
         raise InputError("samples must be 1 or more")
 
-    def gains(chunk: Tensor) -> Tensor:
-        return gains_at(graph.marginals(chunk.to(miss.dtype)), miss, false_alarm, confusions)
+    if not is_capturing():
+        own_costs = None if costs is None else per_label(costs, "costs", hierarchy, hierarchy.costs)
+        warn_of_idle_costs(rule, miss_cost, own_costs, bool(confusions), max_labels is not None, graph.is_exclusive)
 
-    def apply(chunk: Tensor, _: slice) -> Tensor:
-        if rule == "cssa":
-            return select_prefix(gains(chunk), hierarchy, torch.full((len(chunk),), most), best_prefix=True)
-        if rule == "cssa_baseline":
-            sizes = best_set_of(gains, chunk, hierarchy, most, time_limit).sum(1)
-            return select_prefix(chunk, hierarchy, sizes, best_prefix=False)
-        if rule == "complete":
-            can_end = can_end_at(hierarchy).to(chunk.device)
-            pred = best_complete(gains(chunk), graph, can_end, "" in hierarchy.row_terminals)
-            return (
-                pred if most == len(hierarchy) else graph.fill(_keep_most_probable(pred, chunk, graph, most) & can_end)
-            )
-        if rule == "f1":
-            return best_expected_f1(chunk, hierarchy, most, samples, check_count(seed, "seed"))
-
-        if rule == "top_down":
-            pred = graph.prune(chunk >= 0.5)
-        elif rule == "h_loss":
-            pred = least_h_loss(chunk, graph, miss, false_alarm)
-        elif rule == "path":
-            pred = best_path(gains(chunk), graph, hierarchy.leaves)
-        elif rule == "one_path" and hierarchy.is_tree and kernels.preferred_for(chunk) and not confusions:
-            pred = compiled_one_path(chunk, hierarchy, miss, false_alarm)
-        elif rule == "one_path":
-            pred = best_one_path(gains(chunk), chunk, graph)
-        else:
-            pred = most_probable_leaf(chunk, graph, hierarchy.leaves)
-        return pred if most == len(hierarchy) else _keep_most_probable(pred, chunk, graph, most)
-
-    if rule in ("hirom", "non_empty"):
-        return best_set_of(gains, probs, hierarchy, most, time_limit)
-    return in_chunks(apply, probs)
-
-
-def _appeal(probs: Tensor, hierarchy: Hierarchy, miss_cost: PerLabel, costs: Any, confusion_costs: Any) -> Tensor:
-    """An empty answer is filled by probability; but by gain where a confusion can make the likeliest label dear."""
-    if confusion_costs is None and not hierarchy.confusion_costs:
-        return probs
-    return gains_of(marginals_of(probs, hierarchy), hierarchy, miss_cost, costs=costs, confusion_costs=confusion_costs)
-
-
-def _keep_most_probable(pred: Tensor, probs: Tensor, graph: LabelGraph, most: int) -> Tensor:
-    order = graph.marginals(probs).masked_fill(~pred, -1).argsort(dim=1, descending=True, stable=True)
-    return graph.prune(pred & torch.zeros_like(pred).scatter_(1, order[:, :most], True))
+    search = Search(time_limit, samples, check_count(seed, "seed"))
+    return Decision(hierarchy, graph, rule, most, miss, false_alarm, confusions, search)(probs)
 
 
 @eager

@@ -11,14 +11,14 @@ from . import kernels
 ROUNDING = 1e-5  # top-level probabilities that add up to within this of 1 leave no chance of an empty row
 
 
-def best_path(gains: Tensor, graph: LabelGraph, leaves: Tensor) -> Tensor:
+def best_path(gains: Tensor, graph: LabelGraph) -> Tensor:
     """The leaf whose path has the least risk."""
-    return _top_leaf(graph.accumulate(gains, torch.add), graph, leaves)
+    return _top_leaf(graph.accumulate(gains, torch.add), graph)
 
 
-def most_probable_leaf(probs: Tensor, graph: LabelGraph, leaves: Tensor) -> Tensor:
+def most_probable_leaf(probs: Tensor, graph: LabelGraph) -> Tensor:
     # Logarithms, because the marginals of a deep tree underflow to a tie at zero.
-    return _top_leaf(graph.log_marginals(probs.to(widest_float(probs.device)).log()), graph, leaves)
+    return _top_leaf(graph.log_marginals(probs.to(widest_float(probs.device)).log()), graph)
 
 
 def best_one_path(gains: Tensor, probs: Tensor, graph: LabelGraph) -> Tensor:
@@ -29,8 +29,7 @@ def best_one_path(gains: Tensor, probs: Tensor, graph: LabelGraph) -> Tensor:
     if graph.is_exclusive:
         is_wanted |= chance_of_empty(probs, graph) == 0
 
-    columns = torch.arange(gains.shape[-1], device=gains.device)
-    return graph.fill((columns == best_label) & is_wanted)
+    return graph.fill(only(best_label, graph) & is_wanted)
 
 
 def compiled_one_path(probs: Tensor, hierarchy: Hierarchy, miss: Tensor, false_alarm: Tensor) -> Tensor:
@@ -56,7 +55,11 @@ def chance_of_empty(probs: Tensor, graph: LabelGraph) -> Tensor:
     return rest * (rest > ROUNDING)
 
 
-def _top_leaf(scores: Tensor, graph: LabelGraph, leaves: Tensor) -> Tensor:
-    columns = leaves.nonzero()[:, 0].to(scores.device)
-    winners = columns[scores[:, columns].argmax(1)]
-    return graph.fill(torch.zeros_like(scores, dtype=torch.bool).scatter_(1, winners[:, None], True))
+def only(columns: Tensor, graph: LabelGraph) -> Tensor:
+    """From one column a row, of shape (..., 1), to the sets that hold just that label."""
+    return torch.arange(len(graph.is_terminal), device=columns.device) == columns
+
+
+def _top_leaf(scores: Tensor, graph: LabelGraph) -> Tensor:
+    winners = scores.index_select(-1, graph.leaves).argmax(-1, keepdim=True)
+    return graph.fill(only(graph.leaves[winners], graph))

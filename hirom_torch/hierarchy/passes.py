@@ -4,27 +4,21 @@ The rule for marginals is written here, and once more as a compiled kernel in `d
 """
 
 import weakref
-from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._util.devices import widest_float
-from .core import Hierarchy
+from .._util.devices import is_exporting, run_while_compiling, widest_float
+from . import paths
+from .core import BY_IDENTITY, Hierarchy
+from .paths import Combine, Paths, by_label, register_indices
 
 ROUNDING = 1e-5  # a smaller share of a label's marginal is what subtracting its children leaves by rounding
 
-Combine = Callable[[Tensor, Tensor], Tensor]
-
-
-def by_label(values: Tensor) -> Tensor:
-    """(..., labels) to (labels, rows), in which picking a label copies one contiguous run."""
-    return values.reshape(-1, values.shape[-1]).T.contiguous()
-
 
 class LabelGraph(nn.Module):
-    """A hierarchy's index tensors. They are integers, so `.half()` leaves them alone."""
+    """A hierarchy's index tensors and masks, which `.half()` leaves alone."""
 
     main_parent: Tensor
     edge_parent: Tensor
@@ -32,7 +26,12 @@ class LabelGraph(nn.Module):
     given_parent: Tensor
     given_child: Tensor
     chain_parent: Tensor  # the last column stands for the root
-    costs: Tensor  # only those from `graph_of` have them
+    leaves: Tensor
+    is_terminal: Tensor  # a leaf, or an inner label at which training rows end
+
+    # Only those from `graph_of` have these.
+    costs: Tensor
+    confusions: tuple[Tensor, ...]  # the true labels, the answered ones and their costs; empty if there are none
 
     def __init__(self, hierarchy: Hierarchy) -> None:
         super().__init__()
@@ -44,7 +43,7 @@ class LabelGraph(nn.Module):
         self.edge_starts = structure.parent_start[level_starts].tolist()
 
         given_start, given_parents = structure.given()
-        _register_indices(
+        register_indices(
             self,
             main_parent=structure.main_parent,
             edge_parent=structure.parents,
@@ -54,11 +53,20 @@ class LabelGraph(nn.Module):
             chain_parent=structure.chain_parent % (len(hierarchy) + 1),
         )
 
-        self.lineages = _Paths(structure.main_parent, structure.extra_start, structure.extras)
+        inner_terminals = set(hierarchy.row_terminals) - {""}
+        self.can_be_empty = "" in hierarchy.row_terminals
+        self.has_inner_terminals = bool(inner_terminals)
+
+        is_leaf = np.diff(structure.child_start) == 0
+        is_terminal = is_leaf | [name in inner_terminals for name in hierarchy.names] if inner_terminals else is_leaf
+        register_indices(self, leaves=np.flatnonzero(is_leaf))
+        self.register_buffer("is_terminal", torch.tensor(is_terminal, device="cpu"), persistent=False)
+
+        self.lineages = Paths(structure.main_parent, structure.extra_start, structure.extras)
         self.chains = None
         if structure.is_conditioned:
             no_extras = np.zeros_like(structure.extra_start)
-            self.chains = _Paths(structure.conditioning_parent, no_extras, structure.extras[:0])
+            self.chains = Paths(structure.conditioning_parent, no_extras, structure.extras[:0])
 
     def accumulate(self, values: Tensor, combine: Combine) -> Tensor:
         """Combine each label's value with those of its ancestors, each taken once."""
@@ -70,6 +78,9 @@ class LabelGraph(nn.Module):
 
     def max_below(self, values: Tensor) -> Tensor:
         """The largest value at or below each label."""
+        if self.lineages.can_jump and paths.prefers_jumps(values):
+            return self.lineages.max_upwards(values)
+
         largest = by_label(values)
         for first, last in zip(self.edge_starts[-2:0:-1], self.edge_starts[::-1]):
             parents = self.edge_parent[first:last, None].expand(-1, largest.shape[1])
@@ -108,12 +119,13 @@ class LabelGraph(nn.Module):
         """For deep hierarchies and for gradients, where the products would underflow."""
         return self._chain_rule(log_probs, torch.add)
 
-    def _chain_rule(self, values: Tensor, combine: Combine) -> Tensor:
-        if self.chains is None:
-            return self.lineages(values, combine)
+    def along_chains(self, values: Tensor, combine: Combine) -> Tensor:
+        """The chain rule, before each label is capped at its other parents."""
+        return (self.chains or self.lineages)(values, combine)
 
-        along_chain = self.chains(values, combine)
-        return self.lineages(along_chain, _least)
+    def _chain_rule(self, values: Tensor, combine: Combine) -> Tensor:
+        along_chains = self.along_chains(values, combine)
+        return along_chains if self.chains is None else self.lineages(along_chains, _least)
 
     def prune(self, sets: Tensor) -> Tensor:
         """Drop the labels that lack an ancestor."""
@@ -154,89 +166,13 @@ class LabelGraph(nn.Module):
         return target | self.prune(~self.most_specific(target))
 
 
-class _Paths(nn.Module):
-    """A forest of links in which each label's path holds its parent's path, its extras, and then itself."""
-
-    source: Tensor  # the label that each link reads
-    above: Tensor  # the link above it, counted within the layer above
-    last: Tensor  # each label's last link
-
-    def __init__(self, parent: np.ndarray, extra_start: np.ndarray, extras: np.ndarray) -> None:
-        super().__init__()
-        lengths = np.diff(extra_start).astype(np.int64) + 1
-        last = np.cumsum(lengths) - 1
-        source = np.insert(extras, extra_start[1:], np.arange(len(parent)))
-
-        above = np.arange(len(source)) - 1
-        above[last - lengths + 1] = last[parent]
-
-        last_layer = _sum_along_paths(lengths, parent) - 1
-        layer = np.repeat(last_layer - last, lengths) + np.arange(len(source))
-        layer_sizes = np.bincount(layer)
-
-        order = np.argsort(layer, kind="stable")
-        rank = np.argsort(order)
-        within_layer = rank - (np.cumsum(layer_sizes) - layer_sizes)[layer]
-
-        self.layer_sizes = layer_sizes.tolist()
-        self.links_are_labels = np.array_equal(source[order], np.arange(len(parent)))
-        _register_indices(self, source=source[order], above=within_layer[above][order], last=rank[last])
-
-    def forward(self, values: Tensor, combine: Combine) -> Tensor:
-        links = by_label(values)
-        if not self.links_are_labels:
-            links = links.index_select(0, self.source)
-
-        layers = list(links.split(self.layer_sizes))
-        for depth, above in enumerate(self.above.split(self.layer_sizes)[1:], start=1):
-            layers[depth] = combine(layers[depth], layers[depth - 1].index_select(0, above))
-
-        links = torch.cat(layers)
-        if not self.links_are_labels:
-            links = links.index_select(0, self.last)
-        return links.T.reshape(values.shape)
-
-    def sum_upwards(self, values: Tensor) -> Tensor:
-        """The transpose of a sum along the paths."""
-        labels = by_label(values)
-        links = labels
-        if not self.links_are_labels:
-            links = labels.new_zeros(len(self.source), labels.shape[1]).index_add(0, self.last, labels)
-
-        layers = list(links.split(self.layer_sizes))
-        aboves = self.above.split(self.layer_sizes)
-        for depth in range(len(layers) - 1, 0, -1):
-            layers[depth - 1] = layers[depth - 1].index_add(0, aboves[depth], layers[depth])
-
-        links = torch.cat(layers)
-        if not self.links_are_labels:
-            links = torch.zeros_like(labels).index_add(0, self.source, links)
-        return links.T.reshape(values.shape)
-
-
 def _least(one: Tensor, other: Tensor) -> Tensor:
     """The gradient of `torch.minimum` takes three times as long, to share itself out among equals."""
     return torch.where(one <= other, one, other) if one.requires_grad else torch.minimum(one, other)
 
 
-def _sum_along_paths(values: np.ndarray, parent: np.ndarray) -> np.ndarray:
-    """By pointer jumping, in a number of steps that is logarithmic in the depth."""
-    totals = np.append(values, 0)  # the last entry is the root's, which parent -1 reaches
-    jump = np.append(parent, -1)
-    while (jump >= 0).any():
-        totals = totals + totals[jump]
-        jump = jump[jump]
-
-    return totals[:-1]
-
-
 def _owners(start: np.ndarray) -> np.ndarray:
     return np.repeat(np.arange(len(start) - 1), np.diff(start))
-
-
-def _register_indices(module: nn.Module, **arrays: np.ndarray) -> None:
-    for name, array in arrays.items():
-        module.register_buffer(name, torch.tensor(array, dtype=torch.int64), persistent=False)
 
 
 def _any_over_edges(sets: Tensor, source: Tensor, destination: Tensor) -> Tensor:
@@ -245,32 +181,45 @@ def _any_over_edges(sets: Tensor, source: Tensor, destination: Tensor) -> Tensor
     return (counts > 0).T.reshape(sets.shape)
 
 
-# By identity, since comparing two large hierarchies takes longer than a prediction.
-_graphs: dict[int, dict[torch.device, LabelGraph]] = {}
+class _Graphs:
+    """An attribute for each hierarchy and device. The compiler would not see an entry join a dictionary."""
+
+
+_graphs = _Graphs()
 
 
 def graph_of(hierarchy: Hierarchy, device: torch.device) -> LabelGraph:
     """The hierarchy's graph on a device, built once."""
-    # Tensors made while exporting are fake, and must not be kept.
-    if torch.compiler.is_exporting() and device not in _graphs.get(id(hierarchy), ()):
-        return LabelGraph(hierarchy).to(device)
-
-    _keep_graph(hierarchy, device)
-    return _graphs[id(hierarchy)][device]
+    # By identity, since comparing two large hierarchies takes longer than a prediction.
+    name = _keep_graph(id(hierarchy), device)
+    return getattr(_graphs, name) if name else _priced_graph(hierarchy, device)
 
 
-def _keep_graph(hierarchy: Hierarchy, device: torch.device) -> None:
-    if id(hierarchy) not in _graphs:
-        _graphs[id(hierarchy)] = {}
-        weakref.finalize(hierarchy, _graphs.pop, id(hierarchy), None)
+@run_while_compiling
+def _keep_graph(identity: int, device: torch.device) -> str | None:
+    """Returns its name in `_graphs`. The compiler of torch 2.11 can pass only constants."""
+    name = f"graph_{identity}_{device.type}_{device.index}"
+    if hasattr(_graphs, name):
+        return name
+    if is_exporting():  # tensors made now are fake, and must not be kept
+        return None
 
-    by_device = _graphs[id(hierarchy)]
-    if device not in by_device:
-        with torch.inference_mode(False):  # indices made in inference mode could not serve a backward pass
-            graph = LabelGraph(hierarchy).to(device)
-            graph.costs = hierarchy.costs.to(device, widest_float(device))
-            by_device[device] = graph
+    hierarchy = BY_IDENTITY[identity]
+    with torch.inference_mode(False):  # indices made in inference mode could not serve a backward pass
+        setattr(_graphs, name, _priced_graph(hierarchy, device))
+    weakref.finalize(hierarchy, vars(_graphs).pop, name, None)
+    return name
 
 
-# The compiler then calls it, and does not trace it. Its decorator would take a second to import.
-_keep_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def _priced_graph(hierarchy: Hierarchy, device: torch.device) -> LabelGraph:
+    graph = LabelGraph(hierarchy).to(device)
+    graph.costs = torch.tensor(hierarchy.cost_array, dtype=widest_float(device), device=device)
+    graph.confusions = tuple(part.to(device) for part in confusion_tensors(hierarchy, {}, widest_float(device)))
+    return graph
+
+
+def confusion_tensors(hierarchy: Hierarchy, others: dict[tuple[str, str], float], dtype: torch.dtype) -> list[Tensor]:
+    """The true labels, the answered ones and the costs of its own confusions and of `others`, on the CPU."""
+    costs = {pair: cost for pair, cost in (hierarchy.confusion_costs | others).items() if cost}
+    columns = [torch.tensor([hierarchy.index(name) for name in names], device="cpu") for names in zip(*costs)]
+    return [*columns, torch.tensor(list(costs.values()), dtype=dtype, device="cpu")] if costs else []

@@ -1,4 +1,4 @@
-"""Confusion costs, complete answers and the paper's baseline, against enumeration."""
+"""Confusion costs and the paper's baseline, against enumeration."""
 
 import warnings
 
@@ -33,11 +33,6 @@ def risks(q, h, miss_cost, matrix):
     return sets, losses + oracles.distribution(q, h)[1] @ (sets @ matrix @ sets.T)
 
 
-def most_specific(sets, h):
-    children = oracles.graph(h).successors
-    return sets & ~np.stack([sets[:, list(children(label))].any(1) for label in range(len(h))], 1)
-
-
 @pytest.mark.parametrize("dag", [False, True])
 def test_confusion_costs_give_the_set_of_least_risk(dag, backend):
     for rng, h in oracles.cases(40, dag):
@@ -63,39 +58,6 @@ def test_a_full_matrix_between_leaves_gives_the_classical_rule():
 
     pred = hr.decode(torch.tensor(probs), h, rule="one_path", costs=0, confusion_costs=named)
     assert pred.long().argmax(1).tolist() == (probs @ matrix).argmin(1).tolist()
-
-
-@pytest.mark.parametrize("can_be_empty", [False, True])
-def test_on_a_tree_complete_is_the_least_risk_among_sets_that_end_where_rows_do(can_be_empty, backend):
-    for rng, h in oracles.cases(60, dag=False):
-        can_end = h.leaves.numpy() | (rng.random(len(h)) < 0.3)
-        h = h.replace(row_terminals=[*np.array(h.names)[can_end].tolist(), *[""] * can_be_empty])
-        q = rng.random(len(h))
-        sets, values = oracles.expected_losses(q, h, 2)
-
-        is_allowed = ~(most_specific(sets, h) & ~can_end).any(1) & (sets.any(1) | can_be_empty)
-        pred = hr.decode(torch.tensor(q, device=backend), h, 2, rule="complete").cpu()
-        assert oracles.value_of(pred, sets, np.where(is_allowed, values, np.inf)) == pytest.approx(
-            values[is_allowed].min()
-        )
-
-
-@pytest.mark.parametrize("max_labels", [None, 3])
-def test_on_a_dag_complete_answers_end_at_leaves(max_labels):
-    for rng, h in oracles.cases(40, dag=True):
-        pred = hr.decode(torch.tensor(rng.random((20, len(h)))), h, 5, max_labels, rule="complete").numpy()
-        assert oracles.is_closed(pred, h) and not (most_specific(pred, h) & ~h.leaves.numpy()).any()
-
-
-def test_a_fitted_model_ends_complete_answers_where_its_rows_did(tmp_path):
-    labels = ["a > x", "a > y", "b", "b > z"] * 15
-    words = samples.made_up_words(np.random.default_rng(0), 60)
-    hr.fit([f"{label.split()[0] * 4} {word}" for label, word in zip(labels, words)], labels).save(tmp_path)
-    model = hr.load(tmp_path)
-
-    assert model.predict(["aaaa"], miss_cost=0.2) == [["a"]]
-    assert model.predict(["aaaa"], miss_cost=0.2, rule="complete") in ([["a > x"]], [["a > y"]])
-    assert model.predict(["bbbb"], miss_cost=0.2, rule="complete") == [["b"]]
 
 
 def test_the_papers_baseline_takes_as_many_labels_as_hirom_in_cssas_order():

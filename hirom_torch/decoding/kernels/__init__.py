@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._util.checks import is_capturing
 from ..._util.jit import in_threads
 from ...hierarchy import Hierarchy
 from .budget import SOLVED, TOO_LARGE, UNPROVED, budget_rows
@@ -35,7 +36,7 @@ ENTRIES_PER_THREAD = 20_000  # below this, waking a thread takes longer than the
 
 def preferred_for(values: Tensor) -> bool:
     """Whether to use a kernel where tensor operations could do the same."""
-    return values.device.type == "cpu"
+    return values.is_cpu and not is_capturing()
 
 
 def run(
