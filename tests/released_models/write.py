@@ -104,7 +104,7 @@ def as_input(name, raw):
 def answers(model, raw):
     probs, records = model.predict_probs(raw), hr.answer(model, raw)
     # Within a budget, complete promises no particular answer.
-    decodings = [options for options in DECODINGS if not (model.rule == "complete" and "max_labels" in options)]
+    decodings = [options for options in DECODINGS if not ("complete" in model.rule and "max_labels" in options)]
     return {
         "rule": model.rule,
         "costs": model.costs.tolist(),

@@ -26,6 +26,8 @@ POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 def test_a_released_model_gives_the_same_answers_and_survives_saving_again(folder, tmp_path):
     expected = json.loads((folder / "expected.json").read_text())
     raw = as_input(folder.name, expected.pop("raw"))
+    if folder.parent.name == "c12ea56" and expected["rule"] == "complete":
+        expected["rule"] = "complete_by_risk"  # the name under which that rule lives on
     hr.load(folder).save(tmp_path)
 
     for model in (hr.load(folder), hr.load(tmp_path)):
