@@ -1,12 +1,15 @@
 """The options of a fit: what to fit, and how to run it."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
+from ._util.devices import device_numbers
 from .errors import InputError
 
 MARGINAL_RULES = ("conditioning_parent", "product")
@@ -195,4 +198,8 @@ class Run:
     @property
     def forks(self) -> bool:
         """Whether Lightning will fork, before which CUDA must stay untouched."""
-        return any(word in str(self.trainer.get("strategy")) for word in ("fork", "notebook"))
+        strategy = str(self.trainer.get("strategy", "auto"))
+        if strategy == "auto" and (hasattr(sys, "ps1") or sys.flags.interactive):  # as Lightning knows a notebook
+            devices = self.trainer.get("devices", "auto")  # of which it then takes one
+            return devices != "auto" and len(device_numbers(devices, torch.device("cuda"))) > 1
+        return "fork" in strategy or "notebook" in strategy

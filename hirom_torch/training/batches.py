@@ -70,7 +70,7 @@ class Split(Dataset):
         """`shuffle` is (seed, first epoch), for training."""
         sampler: DistributedSampler = DistributedSampler(self, processes, rank, shuffle=False)
         device_type = device.type if device else "cpu"
-        split = replace(self, has_dense_target=device_type != "cpu")
+        split = replace(self, has_dense_target=device_type != "cpu" or workers > 0)
         if shuffle:
             seed, first_epoch = shuffle
             sampler = Shuffler(self, processes, rank, seed, batch_size)

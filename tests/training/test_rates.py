@@ -13,6 +13,7 @@ from torch.optim import SGD, AdamW, lr_scheduler
 from torch.utils.data import DataLoader
 
 import hirom_torch as hr
+from hirom_torch.recipe import Run
 
 from .. import samples
 from ..own_code import HIERARCHY, Network, Points, points
@@ -227,3 +228,13 @@ def test_the_command_names_the_epoch_of_the_least_logged_score(tmp_path):
 def test_a_monitor_that_is_no_score_is_refused(monitor):
     with pytest.raises(hr.InputError, match="monitor .*val_hmc_loss"):
         hr.fit(Points(), epochs=1, monitor=monitor, trainer={"accelerator": "cpu"})
+
+
+@pytest.mark.parametrize(
+    "trainer, forks",
+    [({"devices": 2}, True), ({"devices": [1]}, False), ({}, False), ({"devices": 2, "strategy": "ddp"}, False)],
+)
+def test_in_a_notebook_several_devices_mean_a_fork(trainer, forks, monkeypatch):
+    assert not Run(trainer=trainer).forks
+    monkeypatch.setattr("sys.ps1", ">>> ", raising=False)
+    assert Run(trainer=trainer).forks == forks
