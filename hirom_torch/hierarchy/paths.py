@@ -68,12 +68,17 @@ class Paths(nn.Module):
         if self.can_jump and prefers_jumps(values):
             return self._by_jumps(values, combine)
 
-        links = self._at(by_label(values), self.source, 0)
-        layers = list(links.split(self.layer_sizes))
-        for depth, above in enumerate(self.above.split(self.layer_sizes)[1:], start=1):
-            layers[depth] = combine(layers[depth], layers[depth - 1].index_select(0, above))
+        # A softmax and its gradient follow such sums, and transposing twice would cost more than picking columns.
+        stays = combine is torch.add and values.requires_grad and values.stride(-1) == 1 and self.links_are_labels
+        dim = -1 if stays else 0
 
-        return self._at(torch.cat(layers), self.last, 0).T.reshape(values.shape)
+        links = values.reshape(-1, values.shape[-1]) if stays else self._at(by_label(values), self.source, 0)
+        layers = list(links.split(self.layer_sizes, dim))
+        for depth, above in enumerate(self.above.split(self.layer_sizes)[1:], start=1):
+            layers[depth] = combine(layers[depth], layers[depth - 1].index_select(dim, above))
+
+        links = torch.cat(layers, dim)
+        return (links if stays else self._at(links, self.last, 0).T).reshape(values.shape)
 
     def sum_upwards(self, values: Tensor) -> Tensor:
         """The transpose of a sum along the paths."""
