@@ -133,7 +133,7 @@ def _by_position(batch: Batch, hierarchy: Hierarchy, rows: Sequence[int] | None)
         target = scipy.sparse.csr_array(target)
     else:
         truth = read_truth(as_dense(target).cpu(), len(hierarchy), rows)
-        shape = truth.target.shape if truth.has_indices else truth.target.shape[:-1]
+        shape = truth.rows
         if not shape:
             raise InputError(f"a batch's target must have shape (rows, labels); found {tuple(truth.target.shape)}")
 

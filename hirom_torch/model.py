@@ -198,7 +198,10 @@ class HierarchicalClassifier(TrainableModule):
         outputs = self._member_outputs(x)
         truth = self.truth(target, outputs.shape[1:-1], weights, known)
         self.head.note_endings(truth)
-        return self.head.mean_loss(self.head.chunked_losses(outputs, truth, self.calibrated), truth.weights)
+
+        is_uncalibrated = outputs.is_cpu and not (is_capturing() or self.shift.any() or (self.slope != 1).any())
+        losses = self.head.chunked_losses(outputs, truth, None if is_uncalibrated else self.calibrated)
+        return self.head.mean_loss(losses, truth.weights)
 
     def truth(self, target: Any, rows: Sequence[int] | None, weights: Any = None, known: Any = None) -> Truth:
         """The arguments of `loss`, checked. `rows` is the shape of `probs` without the labels, if that is known."""

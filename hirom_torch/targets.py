@@ -38,6 +38,10 @@ class Truth(NamedTuple):
     def has_indices(self) -> bool:
         return self.target.dtype == torch.int64
 
+    @property
+    def rows(self) -> torch.Size:
+        return self.target.shape if self.has_indices else self.target.shape[:-1]
+
     def sets(self, hierarchy: Hierarchy) -> Tensor:
         if not self.has_indices:
             return self.target

@@ -129,13 +129,14 @@ class Head(Fixed, ABC):
         return self.loss(outputs, *truth.sets_and_known(self.hierarchy))
 
     def chunked_losses(
-        self, values: Tensor, truth: Truth, to_outputs: Callable[[Tensor], Tensor], dim: int = -1
+        self, values: Tensor, truth: Truth, to_outputs: Callable[[Tensor], Tensor] | None = None, dim: int = -1
     ) -> Tensor:
         """The `losses` of values that have their labels along `dim`, and perhaps a leading dimension of members.
 
         A CPU takes a map in pieces that fit its cache, since fresh memory for each step costs more than the step.
         """
-        rows = truth.target.shape if truth.has_indices else truth.target.shape[:-1]
+        rows = truth.rows
+        to_outputs = to_outputs or (lambda outputs: outputs)
         if is_capturing() or not values.is_cpu or values.numel() <= CHUNK_ENTRIES or rows.numel() <= CHUNK_ROWS:
             return self.losses(to_outputs(values.movedim(dim, -1)), truth)
 

@@ -47,7 +47,7 @@ class Objective(Fixed):
     def losses(self, head: Head, outputs: Tensor, truth: Truth) -> Tensor:
         """For a target in any form."""
         if not self.marginal_weight:
-            return head.chunked_losses(outputs, truth, lambda part: part)
+            return head.chunked_losses(outputs, truth)
         return self(head, outputs, *truth.sets_and_known(head.hierarchy))
 
     def forward(self, head: Head, outputs: Tensor, target: Tensor, known: Tensor | None) -> Tensor:
