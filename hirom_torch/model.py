@@ -64,7 +64,8 @@ class HierarchicalClassifier(TrainableModule):
         miss_cost: The default. Set it to a dictionary or a vector to give labels their own, as `label_miss_costs`.
         costs: What each label's mistakes weigh. Set it to a dictionary or a vector to change them.
         confusion_costs: Set it to `{(true, answered): cost}` to make particular mistakes dearer.
-        miss_costs: Named miss costs. `fit` and `calibrate` store `balanced` and `best_f1`.
+        miss_costs: Named miss costs. `fit` and `calibrate` store `balanced` and `best_f1`. While the default is
+            `best_f1`, the rule `complete` has its own, under its name.
         excess: Under the product over all ancestors of a DAG, how much more often each label was true on
             held-out rows than its marginal said. Otherwise zero.
         label_counts: Per label, the training rows that have it and those that its head learned from.
@@ -238,7 +239,7 @@ class HierarchicalClassifier(TrainableModule):
         Returns:
             Closed label sets: `bool` of shape (..., labels).
         """
-        miss_cost = self.resolve_miss_cost(miss_cost)
+        miss_cost = self.resolve_miss_cost(miss_cost, rule)
         return decode(probs, self.hierarchy, miss_cost, max_labels, rule or self.rule, **options)
 
     def logits(self, x: Any) -> Tensor:
@@ -370,16 +371,18 @@ class HierarchicalClassifier(TrainableModule):
 
     @property
     def miss_cost(self) -> float:
-        return self._miss_cost
+        return self.miss_cost_under(self.rule)
 
     @miss_cost.setter
     def miss_cost(self, value: PerLabel | str) -> None:
         found = self.resolve_miss_cost(value)
         if isinstance(found, float):
             self._miss_cost = found
+            if value not in ("best_f1", "complete"):  # any other holds for every rule
+                self.miss_costs.pop("complete", None)
             return
 
-        self.label_miss_costs = _differing(found, self._miss_cost, self.hierarchy)
+        self.label_miss_costs = _differing(found, self.miss_cost, self.hierarchy)
         self.acceptance = None
 
     @property
@@ -411,9 +414,13 @@ class HierarchicalClassifier(TrainableModule):
         has_confusions = any(self.confusion_costs.values())
         warn_of_idle_costs(self.rule, self.resolve_miss_cost(None), costs, has_confusions, is_exclusive=self.exclusive)
 
-    def resolve_miss_cost(self, miss_cost: PerLabel | str | None) -> float | Tensor:
+    def miss_cost_under(self, rule: str) -> float:
+        """The default, for the labels that have none of their own."""
+        return self.miss_costs.get(rule, self._miss_cost) if rule == "complete" else self._miss_cost
+
+    def resolve_miss_cost(self, miss_cost: PerLabel | str | None, rule: str | None = None) -> float | Tensor:
         if miss_cost is None and not self.label_miss_costs:
-            return self._miss_cost
+            return self.miss_cost_under(rule or self.rule)
 
         miss_cost = self.label_miss_costs if miss_cost is None else miss_cost
 
@@ -423,7 +430,7 @@ class HierarchicalClassifier(TrainableModule):
                 raise InputError(f"for this model miss_cost must be {names}; found {miss_cost!r}")
             return self.miss_costs[miss_cost]
 
-        for_other_labels = self._miss_cost if isinstance(miss_cost, Mapping) else 1
+        for_other_labels = self.miss_cost_under(rule or self.rule) if isinstance(miss_cost, Mapping) else 1
         return check_miss_cost(miss_cost, self.hierarchy, for_other_labels)
 
     def extra_repr(self) -> str:
