@@ -53,7 +53,7 @@ def labelled_rows(options: Namespace, model: HierarchicalClassifier) -> Rows:
 def decoding_options(options: Namespace, model: HierarchicalClassifier) -> dict[str, Any]:
     """A table's costs take the place of the model's own for the labels that it names."""
     costs, miss_costs, confusion_costs = read_label_costs(options.label_costs, model.hierarchy)
-    miss_cost = model.resolve_miss_cost(options.miss_cost)
+    miss_cost = model.resolve_miss_cost(options.miss_cost, options.rule)
     if miss_costs:
         miss_cost = per_label(miss_costs, "miss_cost", model.hierarchy, miss_cost)
 
