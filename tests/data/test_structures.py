@@ -1,6 +1,7 @@
 """A hierarchy keeps its whole structure or is refused. A refusal shows the columns, and the user chooses."""
 
 import json
+import random
 import re
 from pathlib import Path
 
@@ -67,7 +68,7 @@ def test_a_dataframe_is_refused_as_a_file_is():
     frame = pd.DataFrame({"Haus": ["Home", "Home"], "Gang": ["Knives", "Pans"]})
     with pytest.raises(hr.InputError, match="(?s)the DataFrame.*Gang: 'Knives', 'Pans'"):
         hr.read_hierarchy(frame)
-    with pytest.raises(hr.InputError, match="cannot have the format outline"):
+    with pytest.raises(hr.InputError, match="the formats 'table'"):
         hr.read_hierarchy(frame, "outline")
     with pytest.raises(hr.InputError, match="no labels"):
         hr.read_hierarchy(frame[:0])
@@ -150,6 +151,12 @@ def test_codes_that_nest_in_part_are_never_a_flat_list(tmp_path, tops):
     codes = [f"K{top}0" for top in range(tops)] + [f"K{top}0.{own}" for top in range(10) for own in (2, 4, 7)]
     assert "nest only in part" in refusal(tmp_path, "a.csv", with_names(codes))
     assert read(tmp_path, "a.csv", with_names(codes), format="flat").depth == 1
+
+
+@pytest.mark.parametrize("count, most", [(30, 200), (100, 400), (300, 5_000), (3_000, 10**6)])
+def test_ids_that_start_with_others_by_chance_are_a_flat_list(tmp_path, count, most):
+    ids = random.Random(0).sample(range(10, most), count)
+    assert read(tmp_path, "a.csv", "id,name\n" + "".join(f"{own},name {own}\n" for own in ids)).depth == 1
 
 
 def test_one_code_without_a_parent_among_many(tmp_path):

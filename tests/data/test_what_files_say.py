@@ -57,6 +57,8 @@ def test_a_class_of_minus_one_is_not_labelled(tmp_path):
             scores = hr.evaluate(model, read(), include_seen=True)
         assert (scores["rows"], scores["accuracy"]) == (3, 1)
     assert len(hr.read_data(tmp_path / "a.parquet", labelled=False)) == 6
+    with pytest.raises(hr.InputError, match="no row is labelled"):
+        hr.make_rows(table.select([3, 4]))
 
 
 def test_a_model_that_learned_the_numbers_still_matches_them(tmp_path):

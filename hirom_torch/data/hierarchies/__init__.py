@@ -1,5 +1,6 @@
 """Hierarchy files. One that does not state its structure is refused, and the user says what its columns hold."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ import pandas as pd
 
 from ..._util.files import PathLike, extension, opening_text
 from ..._util.progress import log
-from ...errors import InputError
+from ...errors import InputError, some
 from ...hierarchy import PATH_SEPARATOR, Hierarchy
 from ..arff import read_arff_hierarchy
 from ..line_formats import LIBSVM_LINE
@@ -26,6 +27,7 @@ __all__ = ["FORMATS", "HoldsData", "read_hierarchy"]
 
 SYNTAXES = ("json", "yaml", "obo", "arff", "skos")
 FORMATS = ("table", "paths", "codes", "outline", "flat", *FAMILIES, *SYNTAXES)
+TABLE_FORMATS = ("table", "paths", "codes", "flat", "edges")
 BY_EXTENSION = {
     ".json": "json",
     **dict.fromkeys([".yaml", ".yml"], "yaml"),
@@ -106,10 +108,12 @@ def read_hierarchy(
     if format not in (None, *FORMATS):
         raise InputError(f"the hierarchy's format must be one of {', '.join(FORMATS)}; found {format!r}")
     frame, path = (path, "the DataFrame") if isinstance(path, pd.DataFrame) else (None, path)
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"a hierarchy is read from a file or a DataFrame; found {type(path).__name__}")
     if frame is None and not Path(path).is_file():
         raise InputError(f"{path} {'is not a file' if Path(path).exists() else 'does not exist'}")
-    if frame is not None and format not in (None, "table", "paths", "codes", "flat", "edges"):
-        raise InputError(f"a DataFrame is a table, and cannot have the format {format}")
+    if frame is not None and (sheet or language or path_names or format not in (None, *TABLE_FORMATS)):
+        raise InputError(f"a DataFrame takes no sheet, language or path_names, and the formats {some(TABLE_FORMATS)}")
 
     levels = [level_columns] if isinstance(level_columns, str | int) else level_columns or ()
     columns = (id_column, parent_column, name_column, levels, parent_separator)

@@ -93,7 +93,8 @@ def _of_other_widths(codes: Sequence[str]) -> list[str]:
 
 
 def _are_serial_numbers(codes: Sequence[str], parents: dict[str, str]) -> bool:
-    """They fill their range; or numbers of one length have prefixes of several. They may share a word, as in c7."""
+    """They fill their range, or nest as rarely as numbers so dense do by chance; or numbers of one length have
+    prefixes of several. They may share a word, as in c7."""
     word = re.sub(r"\d.*", "", codes[0])
     digits = [code.removeprefix(word) for code in codes]
     if not all(own.isdecimal() and len(own) < 19 and (own == "0" or own[0] != "0") for own in digits):
@@ -101,8 +102,9 @@ def _are_serial_numbers(codes: Sequence[str], parents: dict[str, str]) -> bool:
 
     steps = Counter((len(code), len(parents.get(code, ""))) for code in codes)
     usual = {length: count for (length, _), count in reversed(steps.most_common())}
-    numbers = list(map(int, digits))
-    return 2 * len(numbers) >= max(numbers) - min(numbers) or sum(usual.values()) < MOSTLY * len(codes)
+    density = len(codes) / max(1, max(map(int, digits)) - min(map(int, digits)))
+    is_by_chance = 0 < len(parents) <= min(0.5, 3 * density) * len(codes)
+    return density >= 0.5 or is_by_chance or sum(usual.values()) < MOSTLY * len(codes)
 
 
 def _numbers_in_ranges(codes: Sequence[str]) -> dict[str, str]:

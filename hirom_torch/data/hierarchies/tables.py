@@ -47,7 +47,7 @@ def from_rows(rows: Sequence[Row], document: Document) -> Reading:
     hierarchy, repeated = _from_labels(labels, document)
 
     meanings = list(zip(hierarchy.names, map(Meaning, hierarchy.synonyms, hierarchy.descriptions)))
-    aliases = {}
+    aliases: dict[str, str] = {}
     for location, names, other in synonyms:
         label = next((name for name in names_of.get(other, ()) if name in hierarchy), None)
         if label is None:

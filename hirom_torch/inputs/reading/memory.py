@@ -12,7 +12,6 @@ import scipy.sparse
 import torch
 
 from ..._util import limits
-from ...batch import check_known, check_weights
 from ...data.cells import find_column
 from ...data.frames import Chunk
 from ...data.hugging_face import as_frame_if_table
@@ -30,6 +29,7 @@ from ...data.rows import Rows, Schema, object_array, row_numbers
 from ...data.targets import encode_targets
 from ...errors import InputError, some
 from ...hierarchy import Hierarchy
+from ...targets import check_known, check_weights
 from .. import KINDS, kind_of
 from ..base import require_input
 from .tables import decimal_of, group_keys, infer_schema, table_rows, warn_of_unlabelled, without_unlabelled
@@ -90,6 +90,8 @@ def make_rows(
 
     unlabelled: Counter[str] = Counter()
     rows = without_unlabelled(rows, frame[label_columns], unlabelled)
+    if not len(rows):
+        raise InputError(f"no row is labelled: all {next(iter(unlabelled))}")
     warn_of_unlabelled(unlabelled, SOURCE)
     return with_reviews_applied(rows)
 
