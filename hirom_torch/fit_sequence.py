@@ -15,6 +15,7 @@ import torch
 
 from ._util.files import PathLike
 from ._util.processes import is_first_process
+from ._util.workers import using_workers
 from .backbones import ImageEncoder
 from .data.label_tables import read_label_costs
 from .data.provenance import Provenance
@@ -101,7 +102,7 @@ def fit_rows(rows: Source, settings: Settings, run: Run) -> HierarchicalClassifi
 def learn(rows: Source, settings: Settings, run: Run) -> UncalibratedModel:
     """All but saving. The model is calibrated by then, on the held-out rows that come with it."""
     check_default_miss_cost(settings.recipe.miss_cost, rows.hierarchy)
-    with _reproducible(settings.seed, run):
+    with _reproducible(settings.seed, run), using_workers(getattr(rows, "workers", None)):
         if isinstance(rows, TrainingRows) and rows.train.schema.kind == "scores":
             return _calibrate_given_scores(rows, settings, run)
 
@@ -121,8 +122,15 @@ def learn(rows: Source, settings: Settings, run: Run) -> UncalibratedModel:
             seen = warm_start.provenance(rows) if warm_start else Provenance(rows.seed, salt=rows.salt)
             rows = rows.grouped(fitted.parts.simplified(), seen if plan.is_update else None)
 
-        learned = _train(rows, plan, fitted, run, warm_start)
-        _calibrate(learned, rows, plan, settings, warm_start if plan.is_update else None)
+        earlier = warm_start if plan.is_update else None
+        if earlier and isinstance(rows, TrainingRows) and not rows.val and len(held := earlier.rows_to_judge_by(rows)):
+            judged = rows.holding_out(held)
+            learned = _train(judged, plan, fitted, run, earlier.without(held))
+            if learned.model.relearns_held_out_rows:
+                learned = _train(rows, plan, fitted, run, earlier)._replace(held_out=learned.held_out)
+        else:
+            judged, learned = rows, _train(rows, plan, fitted, run, warm_start)
+        _calibrate(learned, judged, plan, settings, earlier)
 
         if isinstance(rows, TrainingRows):
             learned.model.provenance = rows.seen_by(seen)
@@ -161,13 +169,13 @@ def _train(rows: Any, plan: Any, fitted: FittedParts, run: Run, warm_start: Any)
 def _calibrate(
     learned: UncalibratedModel, rows: Source, plan: Plan, settings: Settings, earlier: WarmStart | None
 ) -> None:
-    """An `earlier` model may have learned from any training row that is held out now, so only new rows correct it."""
+    """An `earlier` model may have learned from any training row that is held out now, so only `val` corrects it."""
     model = learned.model
     has_twin = rows.val_has_twin if isinstance(rows, TrainingRows) and rows.val else learned.has_twin
     alone, with_twin = split_by_twins(learned.held_out, has_twin)
 
     scored = None
-    if earlier and not earlier.is_judged_by_val:
+    if earlier and not (rows.val and (earlier.has_all_rows or earlier.can_be_judged_by(rows.val_target))):
         earlier.copy_calibration(model)
     elif alone:
         scored = calibrate_on(model, alone, plan.recipe.calibrate)
@@ -180,13 +188,13 @@ def _calibrate(
 
     familiarity = earlier.model.familiarity if earlier else None
     if not isinstance(rows, TrainingRows):
-        kept = familiarity.with_centres(learned.points) if familiarity and not scored else None
+        kept = familiarity.with_centres(learned.points) if familiarity and plan.only_head_learns else None
         model.familiarity = kept or familiarity_among(model, alone)
-    elif alone:
-        model.familiarity = fit_familiarity(model, alone, learned.points, learned.point_rows, rows, learned.familiarity)
-    elif familiarity:
+    elif familiarity and (plan.only_head_learns or not alone):
         points = learned.points if len(familiarity.centres) else None
         model.familiarity = familiarity.including(rows.train, shared_words(rows.train, rows.groups)[0], points)
+    elif alone:
+        model.familiarity = fit_familiarity(model, alone, learned.points, learned.point_rows, rows, learned.familiarity)
 
 
 def _calibrate_given_scores(rows: TrainingRows, settings: Settings, run: Run) -> UncalibratedModel:

@@ -25,6 +25,7 @@ class Need(Enum):
     HELD_SHARE = "one network that is trained end to end, and no val"
     NETWORK = "a network to train, such as --model.backbone mlp or ngram, or the scorer network"
     LIGHTNING = "a network that Lightning trains, such as --model.backbone mlp or ngram, or --model.freeze false"
+    WORKERS = "images to read, or a network that Lightning trains"
     MARGINALS = "a marginal_weight above 0"
     LAYERS = "a network with our own hidden layers, such as --model.backbone mlp or ngram"
     DENSE_LAYERS = "our own hidden layers on a table or on a frozen encoder's features"
@@ -60,9 +61,10 @@ _OPTIONS: dict[Need, Iterable[str]] = {
     Need.HELD_SHARE: ("val_fraction",),
     Need.NETWORK: ("epochs", "lr", "weight_decay", "dropout", "marginal_weight", "brier_weight", "batch_size"),
     Need.LIGHTNING: (
-        *("patience", "monitor", "mixup", "label_smoothing", "layer_decay", "lr_interval", "workers"),
+        *("patience", "monitor", "mixup", "label_smoothing", "layer_decay", "lr_interval"),
         *("optimizer", "lr_scheduler", "ckpt_path", "checkpoint_seconds"),
     ),
+    Need.WORKERS: ("workers",),
     Need.MARGINALS: ("brier_weight",),
     Need.LAYERS: ("hidden", "members", "input_dropout"),
     Need.DENSE_LAYERS: ("input_noise",),

@@ -189,16 +189,22 @@ def _fine_tuned(rows: Source, recipe: Recipe, fitted: FittedParts, warm_start: W
 
 
 def _freeze_unused(encoder: nn.Module, preprocessor: Any) -> None:
-    """DDP would wait for the gradient of a weight that no input reaches."""
-    inputs = [tensor for tensor, _ in preprocessor.example().values()]
-    weights = [weight for weight in encoder.parameters() if weight.requires_grad]
+    """DDP would wait for the gradient of a weight that no input reaches.
 
+    It only walks the graph, since a process that forks after a backward pass loses its children.
+    """
+    inputs = [tensor for tensor, _ in preprocessor.example().values()]
     with torch.enable_grad():
         features = encoder.eval()(inputs[0] if len(inputs) == 1 else inputs)
-        gradients = torch.autograd.grad(features.sum(), weights, allow_unused=True)
 
-    for weight, gradient in zip(weights, gradients):
-        weight.requires_grad_(gradient is not None)
+    reached, newest = set(), {features.grad_fn} - {None}
+    while newest:
+        reached |= newest
+        newest = {source for node in newest for source, _ in node.next_functions if source} - reached
+
+    used = {node.variable for node in reached if hasattr(node, "variable")}
+    for weight in encoder.parameters():
+        weight.requires_grad_(weight in used)
     encoder.train()
 
 

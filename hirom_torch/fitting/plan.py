@@ -91,6 +91,7 @@ class Plan:
         parts = [fitted.parts.encoded, fitted.parts.table]
         facts = {
             Need.LEARNING: True,
+            Need.WORKERS: any(isinstance(part, ImagePreprocessor) for part in parts),
             Need.NGRAMS: isinstance(fitted.parts.bags, NgramPreprocessor),
             Need.PRETRAINED: fitted.encoder is not None,
             Need.FREEZABLE: fitted.encoder is not None,
@@ -120,6 +121,7 @@ class NetworkPlan(Plan):
             Need.ONE_NETWORK: True,
             Need.NETWORK: trains,
             Need.LIGHTNING: trains,
+            Need.WORKERS: trains,
             Need.HELD_SHARE: trains and (not rows.val or bool(rows.stream)),
             Need.MARGINALS: True,  # which only the presets can tell
             Need.LAYERS: trains and bool(fitted.parts.bags or not is_plain),

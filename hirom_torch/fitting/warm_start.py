@@ -1,17 +1,20 @@
 """Starting from an earlier model, whose labels may since have been added to, renamed or dropped."""
 
+import copy
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self, cast
 
 import numpy as np
+import scipy.sparse
 import torch
 from torch import Tensor
 
 from .._util.progress import log
 from ..backbones import MLP, Composite, ImageEncoder, Linear, MultiView, SparseMLP, TextEncoder
+from ..data.copies import hold_out
 from ..data.label_tables import LabelCosts, renamed_path
 from ..data.provenance import Provenance, come_again, is_among
 from ..data.rows import Review
@@ -29,6 +32,9 @@ BASELINES = ("flat", "flat_softmax", "max_constraint")  # other heads follow fro
 EARLIER_NETWORK = "as in the earlier model"
 OF_THE_LAYERS = ("dropout", "input_dropout", "input_noise")
 ENOUGH_LABELS = 100  # of a large hierarchy, whose validation rows never show most
+JUDGING_SHARE = 0.2  # of an update's new rows, which calibrate it
+FEWEST_JUDGES = 60
+MOST_JUDGES = 2_000
 MOST_ROWS = 0.98  # the share of the earlier model's rows from which they count as all, so that a few may be mended
 
 
@@ -92,14 +98,31 @@ class WarmStart:
                 f"{self.model.training_rows:,} rows too: give --data.train '[earlier.csv, new.csv]'"
             )
 
-    @property
-    def is_judged_by_val(self) -> bool:
-        """Validation rows that lack most earlier labels, as those of a few new labels do, cannot calibrate it."""
-        if not self.rows.val or self.has_all_rows:
-            return bool(self.rows.val)
+    def can_be_judged_by(self, target: scipy.sparse.csr_array) -> bool:
+        """Rows that lack most earlier labels, as those of a few new labels do, cannot calibrate it."""
         earlier_counts = self._earlier_counts * self.rows.hierarchy.leaves.numpy()
-        shown = np.unique(self.rows.val_target.indices)
+        shown = np.unique(target.indices)
         return bool(2 * earlier_counts[shown].sum() >= earlier_counts.sum() or len(shown) >= ENOUGH_LABELS)
+
+    def rows_to_judge_by(self, rows: TrainingRows) -> np.ndarray:
+        """Some whole groups that the earlier model never saw, if there are enough. A review sheet's rows were
+        picked for being wrong or doubtful, and would make it too timid."""
+        is_new = ~np.isin(rows.groups, rows.groups[self.is_seen])
+        if rows.train.review is not None or is_new.sum() * JUDGING_SHARE < FEWEST_JUDGES:
+            return np.zeros(0, int)
+
+        new = np.flatnonzero(is_new)
+        has_one_row = np.bincount(rows.target.indices, minlength=len(rows.hierarchy)) + self._earlier_counts == 1
+        positions = hold_out(rows.groups[new], rows.seed, rows.target[new] @ has_one_row)
+        held = new[positions < min(JUDGING_SHARE, MOST_JUDGES / len(new))]
+        return held if len(held) >= FEWEST_JUDGES / 2 and self.can_be_judged_by(rows.target[held]) else held[:0]
+
+    def without(self, held: np.ndarray) -> Self:
+        """For the same rows, less some that it never saw."""
+        other = copy.copy(self)
+        other.rows = cast(TrainingRows, self.rows).holding_out(held)
+        vars(other).update(is_seen=np.delete(self.is_seen, held), has_all_rows=self.has_all_rows)
+        return other
 
     @property
     def _earlier_counts(self) -> np.ndarray:

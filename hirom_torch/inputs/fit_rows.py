@@ -100,7 +100,11 @@ class TrainingRows:
     def holding_out(self, held: np.ndarray) -> "TrainingRows":
         """With these training rows as its validation rows."""
         learn = np.setdiff1d(np.arange(len(self.train)), held)
-        return replace(self.take(learn), val=self.train.take(held), val_target=self.target[held])
+        kept = replace(self.take(learn), val=self.train.take(held), val_target=self.target[held])
+        if not len(self.groups):
+            return kept
+        _, firsts, group = np.unique(self.groups[learn], return_index=True, return_inverse=True)
+        return replace(kept, groups=firsts[group])
 
     def with_inputs(self, pick: Callable[[Any], Any]) -> "TrainingRows":
         """With only the texts or the images of rows that may have several inputs."""

@@ -64,6 +64,7 @@ class ScorerPlan(Plan):
             Need.SPARSE_LAYERS: has_network and has_bags,
             Need.DENSE_LAYERS: has_network and not has_bags,
             Need.LIGHTNING: tunes,
+            Need.WORKERS: tunes,
             Need.BACKBONE_LEARNS: tunes,
             Need.CHANGING_IMAGES: tunes and Need.IMAGES in met,
             Need.FREEZABLE: self.tries_encoder and recipe.freeze is not False,

@@ -104,3 +104,18 @@ def test_a_rule_that_does_not_exist_is_refused_at_once():
     with pytest.raises(hr.InputError, match="rule must be one of .*found 'compleet'"):
         model.rule = "compleet"
     assert model.rule == "hirom"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_many_new_rows_calibrate_an_update_and_a_few_leave_that_alone(kind):
+    model = hr.fit(shop.offers(200, 0), **KINDS[kind])
+    assert "validation" not in hr.fit(shop.offers(100, 1), init_from=model).settings
+
+    noisy = shop.offers(1_500, 2)
+    noisy.loc[::2, "labels"] = shop.offers(750, 3)["labels"].to_numpy()
+    new = hr.fit(noisy[:900], init_from=model)
+    scores = hr.evaluate(new, hr.make_rows(noisy[900:]))
+
+    assert new.settings["validation"]["rows"] == pytest.approx(180, abs=10)
+    assert scores["confidence"] == pytest.approx(scores["precision_at_1"], abs=0.12)
+    assert new.training_rows >= (1_100 if kind == "scorers" else 850)
