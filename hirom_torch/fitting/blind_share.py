@@ -1,0 +1,75 @@
+"""How much of the feature-blind probabilities a network keeps in its own.
+
+A network rules most labels out far more firmly than new rows bear out, since some rows are mislabelled or unlike any
+before. No slope or shift can mend that without spoiling the likely labels, and at a high miss cost those rare rows
+decide the loss.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from ..batch import Batch
+from ..evaluation.scoring import PredictedRows
+from ..model import HierarchicalClassifier
+
+SHARES = 0.2 / 2.0 ** np.arange(8)
+LEAST_GAIN = 3.0  # of the log-likelihood, so that one or two rows do not decide
+MOST_LOG_FACTOR = 1.0  # by which the slope may rise
+
+
+def fit_blind_share(model: HierarchicalClassifier, batches: list[Batch]) -> None:
+    """From `precomputed` held-out rows, once `slope` and `shift` are fitted."""
+    if not (model.training_rows and model.hierarchy.has_exact_chain_rule):
+        return
+
+    scored = PredictedRows(model, batches)
+    gains = _gains_of_floors(scored)
+    if gains.max() < LEAST_GAIN:
+        return
+
+    model.blind_share = float(SHARES[gains.argmax()])
+    if model.exclusive:
+        _restore_confidence(model, batches, _confidence(scored))
+
+
+def _gains_of_floors(scored: PredictedRows) -> np.ndarray:
+    """The Poisson log-likelihood that is gained if no marginal is less than each of `SHARES` of the blind one."""
+    blind = scored.model.blind_marginals().cpu()
+    weights = torch.from_numpy(np.ones(len(scored)) if scored.weights is None else scored.weights).float()
+
+    gains = np.zeros(len(SHARES))
+    start = 0
+    for _, marginals, target, known in scored:
+        own = weights[start : start + len(target)]
+        start += len(target)
+        rows, labels = target.nonzero().T
+        given = marginals[rows, labels].clamp(min=1e-9)
+
+        for index, share in enumerate(SHARES):
+            added = (share * blind - marginals).clamp(min=0)
+            found = (share * blind[labels] / given).clamp(min=1).log() @ own[rows]
+            gains[index] += float(found - (added if known is None else added * known).sum(1) @ own)
+
+    return gains
+
+
+def _confidence(scored: PredictedRows) -> float:
+    firsts = torch.cat([batch.predictions.specific.amax(1) for batch in scored])
+    return float(np.average(firsts.numpy(), weights=scored.weights))
+
+
+def _restore_confidence(model: HierarchicalClassifier, batches: list[Batch], wanted: float) -> None:
+    """With one path a row, the blind share comes out of the first answer, which was as sure as it is often right."""
+    from scipy.optimize import brentq
+
+    slope = model.slope.clone()
+
+    def excess(log_factor: float) -> float:
+        model.slope.copy_(slope * math.exp(log_factor))
+        return _confidence(PredictedRows(model, batches)) - wanted
+
+    is_in_reach = excess(0) < 0 < excess(MOST_LOG_FACTOR)
+    if is_in_reach:
+        excess(brentq(excess, 0, MOST_LOG_FACTOR, xtol=0.01))
