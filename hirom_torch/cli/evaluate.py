@@ -61,8 +61,8 @@ def run(options: Namespace) -> None:
             print_table([heading, "model", "feature-blind baseline"], lines)
     _print_levels(scores["by_level"], baseline.get("by_level") or [{}] * len(scores["by_level"]))
 
-    if scores.get("coarse_rows"):
-        print(f"\nRows that stop at an inner label, and so rank only at their levels: {scores['coarse_rows']:,}")
+    if scores["ranked_rows"] < scores["rows"]:
+        print(f"\nThe ranked labels are scored on {scores['ranked_rows']:,} rows. The others' labels are not all known.")
     if scores["seen_rows"]:
         print(f"\nLeft out as rows that the model saw: {scores['seen_rows']:,}")
     if scores["ignored_in_micro_ap"]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._util.progress import progress
 from ..costs import BLIND_RULES, confusions_of, prices
 from ..evaluation.baseline import blind_prediction, known_weights
-from ..evaluation.ranking import RankAccumulator, written_f1
+from ..evaluation.ranking import written_f1
 from ..evaluation.scores import CPU
 from ..evaluation.scoring import PredictedBatch, PredictedRows
 from ..hierarchy.label_text import short_titles
@@ -110,9 +110,8 @@ def _with_the_same_answers(rules: list[str], miss_costs: Sequence[float]) -> Ite
 
 def by_rule(outcomes: dict[tuple[str, float], Outcome], sample: Sample) -> pd.DataFrame:
     """The scores that `evaluate` would give the model with each rule and miss cost."""
-    scored, rows = sample.scored, sample.rows
-    unknown = scored.labelled.unknown_per_row[rows]
-    ranks = RankAccumulator(sample.hierarchy, scored.target[rows], unknown, sample.weights[rows], scored.unknown_below)
+    rows = sample.rows
+    ranks = sample.scored.rank_accumulator(rows)
 
     table = []
     for (rule, cost), outcome in outcomes.items():

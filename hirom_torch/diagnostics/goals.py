@@ -11,6 +11,7 @@ from .._util.progress import log
 from ..costs import per_label
 from ..errors import InputError, some
 from ..evaluation.scoring import PredictedBatch, PredictedRows
+from ..fitting.best_f1 import best_written_miss_cost
 from ..metrics import functions as metrics
 from ..metrics import miss_costs as by_threshold
 from ..metrics.curves import precision_curve
@@ -120,6 +121,8 @@ def _for_size(scored: PredictedRows, mean_labels: float) -> float:
 
 def _for_f1(scored: PredictedRows) -> float:
     model = scored.model
+    if model.rule == "complete":
+        return best_written_miss_cost(scored)
     if _goes_by_threshold(model):
         return by_threshold.best_f1_miss_cost(precision_curve(scored.marginals, scored.weights))
 

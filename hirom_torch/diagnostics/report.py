@@ -20,7 +20,8 @@ EFFECTS = {
     "hirom": "A label is then predicted when its probability is",
     "non_empty": "Each row then gets its likeliest top label, and every label whose probability is",
     "one_path": "Each row then gets one path, which goes down as far as its probability is",
-    "complete": "A label at which rows end is then predicted, with its ancestors, when its probability is",
+    "complete": "A label at which rows end is then predicted, with its ancestors, when its chance to be one of the "
+    "row's most specific labels is",
 }
 
 

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from .._util.jit import kernel
 from ..hierarchy import Hierarchy
-from ..hierarchy.counts import most_specific
+from ..hierarchy.counts import most_specific, parents_of
 from ..hierarchy.passes import graph_of
 
 DEEPEST_RANK = 20
+ENOUGH_KNOWN = 0.2  # of the rows, which can then stand for all
 DISTANCE_RANKS = (1, 5, 20)
 DISTANCES = ("mistake_severity", *(f"distance_at_{k}" for k in DISTANCE_RANKS))
 
@@ -39,11 +40,13 @@ class RankAccumulator:
         unknown: How many labels each row lost because the model does not know them.
         weights: Of the rows, with a mean of 1.
         unknown_below: Whether a row that stops at an inner label says nothing about those below it.
+        unknown_entries: The cells that are marked as not known, if any are.
 
     Attributes:
         leaves: If no row has two paths, each row's first ranked leaves, and then -1.
-        is_fine: False for such a coarse row. Nothing tells whether its first label is right, so it counts only in the
-            levels that it has.
+        is_coarse: For such a row. Nothing tells whether its first label is right, so it counts only in the levels that
+            it has.
+        is_fine: For the rows that count in every score: not coarse, nor spoilt by their unknown cells.
     """
 
     def __init__(
@@ -53,9 +56,11 @@ class RankAccumulator:
         unknown: np.ndarray,
         weights: np.ndarray,
         unknown_below: bool,
+        unknown_entries: scipy.sparse.csr_array | None,
     ) -> None:
         self.weights = weights
-        self.is_fine = ~(coarse_rows(target, hierarchy, unknown) & unknown_below)
+        self.is_coarse = coarse_rows(target, hierarchy, unknown) & unknown_below
+        self.is_fine = ~self.is_coarse & ~_hide_their_answer(unknown_entries, target, hierarchy)
         self.hierarchy = hierarchy
         self.target = target
         self.terminals = most_specific(target, hierarchy).sorted_indices()
@@ -122,7 +127,7 @@ class RankAccumulator:
         return Ratio(ratio.part * self.is_fine, ratio.whole * self.is_fine)
 
     def mean(self, ratio: Ratio) -> float | None:
-        """None if all rows are coarse."""
+        """None if no row is fine."""
         return float(ratio.at(self.weights)) if self.weights @ self.is_fine else None
 
     def confidence(self) -> float | None:
@@ -189,6 +194,20 @@ def written_f1(answers: scipy.sparse.csr_array, ranks: RankAccumulator) -> Ratio
 def coarse_rows(target: scipy.sparse.csr_array, hierarchy: Hierarchy, unknown: np.ndarray) -> np.ndarray:
     """Those that stop at an inner label, unless only because the model lacks the label below it."""
     return (most_specific(target, hierarchy) @ ~hierarchy.leaves.numpy()) & (unknown == 0)
+
+
+def _hide_their_answer(
+    entries: scipy.sparse.csr_array | None, target: scipy.sparse.csr_array, hierarchy: Hierarchy
+) -> np.ndarray:
+    """Any row with an unknown cell may. Where few others are left, only those are taken to that end right above one."""
+    if entries is None:
+        return np.zeros(target.shape[0], bool)
+
+    has_unknown = entries.sum(1) > 0
+    if (~has_unknown).mean() >= ENOUGH_KNOWN:
+        return has_unknown
+    ends_above = most_specific(target, hierarchy).multiply(parents_of(entries, hierarchy)).sum(1) > 0
+    return ends_above | (has_unknown & (target.sum(1) == 0))
 
 
 @kernel

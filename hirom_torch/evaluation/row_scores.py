@@ -48,7 +48,8 @@ class RowScores:
 
         is_same = common.has_same_labels(own)
         unknown = scored.labelled.unknown_per_row * misses_unknown
-        ranks = RankAccumulator(common, self.target, unknown, self.weights, scored.unknown_below)
+        entries = None if scored.labelled.unknown_entries is None else scored.labelled.unknown_entries[:, columns]
+        ranks = RankAccumulator(common, self.target, unknown, self.weights, scored.unknown_below, entries)
         kept = kept_labels(common, go_roots(common))
 
         answers = []

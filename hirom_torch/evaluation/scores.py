@@ -61,7 +61,7 @@ def evaluate(
         for the rule `hirom` at the balanced miss cost, and so can be compared between models. `mistake_severity` and
         `distance_at_K` are None unless each row has one path. Under `unknown_below`, the `coarse_rows` that stop at an
         inner label count in `by_level`, but not in `written_f1` or the other scores of the ranking, which are None
-        if no `ranked_rows` are left.
+        if no `ranked_rows` are left. Rows with unknown cells are left out of those too, unless few others remain.
 
     >>> scores = hr.evaluate(model, hr.make_rows(new_texts, new_paths))
     >>> scores["accuracy"], round(scores["baseline"]["accuracy"], 1)
@@ -123,7 +123,7 @@ def scores_of(
         "risk_of_marginals": scores["risk"],
         "confidence": card.ranks.confidence(),
         "ranked_rows": int(card.ranks.is_fine.sum()),
-        "coarse_rows": int((~card.ranks.is_fine).sum()),
+        "coarse_rows": int(card.ranks.is_coarse.sum()),
         "balanced_miss_cost": also_at,
         "baseline": blind.scores(blind.add_label_frequencies(levels)) if model.training_rows else None,
         "ignored_in_micro_ap": ignored,

@@ -215,9 +215,10 @@ class PredictedRows:
 
         return taken
 
-    def rank_accumulator(self) -> RankAccumulator:
-        unknown = self.labelled.unknown_per_row
-        return RankAccumulator(self.model.hierarchy, self.target, unknown, self.row_weights, self.unknown_below)
+    def rank_accumulator(self, rows: np.ndarray | slice = slice(None)) -> RankAccumulator:
+        entries = self.labelled.unknown_entries
+        truth = self.target[rows], self.labelled.unknown_per_row[rows], self.row_weights[rows], self.unknown_below
+        return RankAccumulator(self.model.hierarchy, *truth, None if entries is None else entries[rows])
 
     def rankable(self, scores: Tensor, predictions: Predictions, rows: slice) -> Tensor:
         """Scores in the slots of these rows' predictions. A label that is marked as not known is passed over."""

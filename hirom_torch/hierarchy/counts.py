@@ -44,7 +44,7 @@ def count_labels(target: scipy.sparse.csr_array, hierarchy: Hierarchy, unknown_b
 
 def most_specific(target: scipy.sparse.csr_array, hierarchy: Hierarchy) -> scipy.sparse.csr_array:
     """The labels that are on and have no child on."""
-    return scipy.sparse.csr_array(target > _parents_of(target, hierarchy))
+    return scipy.sparse.csr_array(target > parents_of(target, hierarchy))
 
 
 def labels_by_row(sets: scipy.sparse.csr_array) -> list[list[int]]:
@@ -60,12 +60,12 @@ def terminals_of(target: scipy.sparse.csr_array, hierarchy: Hierarchy, unknown_b
 
 
 def check_sparse_closed(target: scipy.sparse.csr_array, hierarchy: Hierarchy) -> None:
-    rows, _ = (_parents_of(target, hierarchy) > target).nonzero()
+    rows, _ = (parents_of(target, hierarchy) > target).nonzero()
     if len(rows):
         raise InputError(f"target has a label without its parents in row {rows[0]}; hierarchy.encode adds them")
 
 
-def _parents_of(sets: scipy.sparse.csr_array, hierarchy: Hierarchy) -> scipy.sparse.csr_array:
+def parents_of(sets: scipy.sparse.csr_array, hierarchy: Hierarchy) -> scipy.sparse.csr_array:
     structure = hierarchy.structure
     edges = (np.ones(len(structure.parents), bool), structure.parents, structure.parent_start)
     return sets @ scipy.sparse.csr_array(edges, (len(hierarchy),) * 2)

@@ -101,3 +101,19 @@ def test_one_target_cannot_serve_two_orders_of_labels():
     old, new = model_of(), model_of(EDGES[::-1])
     with pytest.raises(hr.InputError, match="one target cannot serve both"):
         hr.compare(old, new, [(torch.full((2, 5), 0.2), old.hierarchy.encode([["a1"], ["b1"]]))])
+
+
+@pytest.mark.parametrize("unchecked_share", [0.4, 1.0])
+def test_unknown_cells_do_not_lower_the_accuracy(unchecked_share):
+    scores, labels = drawn(3_000)
+    model = model_of()
+    h = model.hierarchy
+    x, target = model.prepare(scores), h.encode([[label] for label in labels])
+    known = torch.ones_like(target)
+    known[: int(3_000 * unchecked_share), [h.index("a1"), h.index("b1")]] = False
+
+    truth, found = (hr.evaluate(model, [hr.Batch(x, target, known=own)]) for own in (None, known))
+    assert found["accuracy"] > truth["accuracy"] - 0.02 and 1_000 < found["ranked_rows"] < 3_000
+    if unchecked_share < 1:
+        assert found["accuracy"] == pytest.approx(truth["accuracy"], abs=0.02)
+        assert found["confidence"] == pytest.approx(found["accuracy"], abs=0.03)
