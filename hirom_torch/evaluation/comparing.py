@@ -105,7 +105,7 @@ def comparison(
         sources = _with_one_truth(models, sources, common)
     unknown_below = any(model.unknown_below for model in models)
 
-    price = olds[0].resolve_miss_cost(miss_cost)
+    price = olds[0].resolve_miss_cost(miss_cost, rule)
     by_name = None if isinstance(price, float) else dict(zip(olds[0].hierarchy.names, price.tolist()))
     scores = []
     for model, rows in zip(models, sources):

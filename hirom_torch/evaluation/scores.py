@@ -68,7 +68,7 @@ def evaluate(
     (1.0, 0.3)
     """
     require_model(model)
-    decoding: dict[str, Any] = {"miss_cost": model.resolve_miss_cost(miss_cost), "rule": rule or model.rule}
+    decoding: dict[str, Any] = {"miss_cost": model.resolve_miss_cost(miss_cost, rule), "rule": rule or model.rule}
     decoding |= {"max_labels": max_labels, "costs": costs, "confusion_costs": confusion_costs}
     ignored = go_roots(model.hierarchy) if ignore is None else list(ignore)
 
