@@ -23,6 +23,7 @@ COMMON_SHARE = 0.04  # an input that more of the rows have is a common value, an
 
 NO_SIGNATURES = np.zeros((0, LENGTH), np.uint8)
 BURST_COSINE = 0.5
+DISTINCT_SHARE = 0.9  # of the photos, which have none with other labels as close as those of a burst
 COMPARED_AT_ONCE = 2_000
 
 
@@ -147,17 +148,20 @@ def half_dissolved(groups: np.ndarray, named: np.ndarray | None, weights: np.nda
 
 
 def join_bursts(groups: np.ndarray, embeddings: np.ndarray, terminals: scipy.sparse.csr_array) -> np.ndarray:
-    """Photos of one scene share no pixels, but their embeddings are close, and they have the same label.
+    """Photos of one scene share no pixels, but they have the same labels, and embeddings that are unusually close.
 
-    No burst takes more than half of its label's rows, or a label whose photos are all alike could not be learned.
+    No burst takes more than half of the rows with its labels, or those whose photos are all alike could not be learned.
     """
-    by_label = terminals.tocsc()
-    for rows in np.split(by_label.indices, by_label.indptr[1:-1]):
+    sets = terminals.sorted_indices()
+    label_set, _ = pd.factorize(np.array([own.tobytes() for own in np.split(sets.indices, sets.indptr[1:-1])], object))
+    least = max(BURST_COSINE, _cosine_of_distinct(embeddings, label_set))
+
+    for rows in np.split(np.argsort(label_set, kind="stable"), np.bincount(label_set).cumsum()):
         found = [np.zeros((0, 3))]
         for start in range(0, len(rows), COMPARED_AT_ONCE):
             own = rows[start : start + COMPARED_AT_ONCE]
             cosines = np.triu(embeddings[own] @ embeddings[own].T, 1)
-            one, other = np.nonzero(cosines > BURST_COSINE)
+            one, other = np.nonzero(cosines > least)
             found.append(np.stack([own[one], own[other], cosines[one, other]], axis=1))
 
         pairs = np.concatenate(found)
@@ -166,6 +170,13 @@ def join_bursts(groups: np.ndarray, embeddings: np.ndarray, terminals: scipy.spa
             groups = _joined(groups.copy(), pairs[np.argsort(-pairs[:, 2]), :2].astype(np.int64), largest)
 
     return groups
+
+
+def _cosine_of_distinct(embeddings: np.ndarray, label_set: np.ndarray) -> float:
+    """Photos with other labels are surely distinct, so the nearest of those show how close distinct ones come."""
+    sample = np.random.default_rng(0).permutation(len(embeddings))[: COMPARED_AT_ONCE // 10]
+    cosines = np.where(label_set[sample, None] != label_set, embeddings[sample] @ embeddings.T, 0)
+    return float(np.quantile(cosines.max(1), DISTINCT_SHARE))
 
 
 def hold_out(groups: np.ndarray, seed: int, is_needed: np.ndarray | None = None) -> np.ndarray:
