@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import scipy.sparse
@@ -18,7 +18,21 @@ from .rules import decode
 from .single_path import ROUNDING
 
 UNRANKED = -1.0
+SAMPLED_ENTRIES = 1 << 19  # of a batch, from which the probability of its unlisted labels is estimated
 Labels = Iterable[str] | str | None
+
+
+class Outside(Protocol):
+    """Gives the labels without a slot their probabilities, none of which is above `highest`."""
+
+    @property
+    def highest(self) -> np.ndarray | float: ...
+
+    def marginals(self, rows: slice) -> Tensor:
+        """Of all labels."""
+
+    def above(self, found: "Predictions", least: np.ndarray) -> dict[str, Tensor]:
+        """The tensors of `found`, with a slot for each label whose marginal is above its row's `least`."""
 
 
 class Predictions:
@@ -30,11 +44,13 @@ class Predictions:
         specific: The probability that it is one of the row's most specific labels; negative where it is not known.
         columns: The label in each slot, in the hierarchy's order, and -1 in unused slots. None for all labels.
         familiarity: Of each row, if it was asked for and the model has it.
+        outside: Without it, a label that has no slot has probability 0.
     """
 
     columns: Tensor | None = None
     branches: "Branches | None" = None
     familiarity: np.ndarray | None = None
+    outside: Outside | None = None
 
     def __init__(self, hierarchy: Hierarchy, **tensors: Tensor) -> None:
         self.hierarchy = hierarchy
@@ -74,36 +90,55 @@ class Predictions:
         return graph_of(self.hierarchy, pred.device).fill(inside)
 
     def dense(self) -> "Predictions":
-        """With a slot for every label. Those that had none get probability 0."""
+        """With a slot for every label."""
         if self.columns is None:
             return self
 
-        labels = len(self.hierarchy)
-        indices = self.columns % (labels + 1)
-        marginals, specific = (
-            own.new_zeros(len(self), labels + 1).scatter_(1, indices, own)[:, :-1]
-            for own in (self.marginals, self.specific)
-        )
-        return Predictions(self.hierarchy, marginals=marginals, specific=specific)
+        marginals = self.outside.marginals(slice(None)) if self.outside else self._spread(self.marginals)
+        return Predictions(self.hierarchy, marginals=marginals, specific=self._spread(self.specific))
+
+    def down_to(self, threshold: float) -> "Predictions":
+        """With a slot for every label that a rule can choose at this threshold, or to fill an empty answer."""
+        if self.outside is None:
+            return self
+
+        # Just below it, so that rounding leaves the decision to the rule.
+        least = np.minimum(self.marginals.numpy().max(1, initial=0), threshold, dtype=float) * (1 - 1e-6)
+        return self if (least >= self.outside.highest).all() else self._with(self.outside.above(self, least))
+
+    def unlisted(self) -> Tensor:
+        """For each label, about the sum over the rows of the probability that their slots leave out."""
+        if self.outside is None or not len(self):
+            return torch.zeros(())
+
+        rows = slice(None, None, max(1, len(self) * len(self.hierarchy) // SAMPLED_ENTRIES))
+        return (self.outside.marginals(rows) - self.take(rows).dense().marginals).mean(0) * len(self)
 
     def within(self, branches: "Branches") -> "Predictions":
-        limited = Predictions(self.hierarchy, probs=branches.limit(self.probs, self.specific))
-        specific = (self if "specific" in self.tensors and not self.hierarchy.is_exclusive else limited).specific
+        is_own = "specific" in self.tensors
+        if not self.hierarchy.is_exclusive:
+            limited = Predictions(self.hierarchy, probs=branches.limit(self.probs))
+            specific = (self if is_own else limited).specific
+        else:
+            terminals = graph_of(self.hierarchy, self.marginals.device).specific(self.marginals) if is_own else None
+            probs, specific = branches.given_inside(self.specific, terminals)
+            limited = Predictions(self.hierarchy, probs=probs.to(self.probs.device))
+
         limited.specific = specific.masked_fill(~branches.inside, UNRANKED)
         limited.branches = branches
         return limited
 
-    def take(self, rows: Tensor) -> "Predictions":
+    def take(self, rows: Tensor | slice) -> "Predictions":
         return Predictions(self.hierarchy, **{name: tensor[rows] for name, tensor in self.tensors.items()})
 
-    def with_tail(self, probabilities: Tensor, labels: Tensor) -> "Predictions":
-        """Those of each row's `labels` that were no candidates get these probabilities, to be ranked by."""
-        if self.columns is None:
-            tail = torch.zeros_like(self.specific).scatter_(1, labels, probabilities)
-            return Predictions(
-                self.hierarchy, **self.tensors | {"specific": self.specific.where(self.specific > 0, tail)}
-            )
+    def with_all_ranked(self, scores: Tensor) -> "Predictions":
+        """With a slot for every label. Those that had none are ranked by these scores, of shape (rows, labels)."""
+        has_slot = self._spread(torch.ones_like(self.specific)) > 0
+        dense = self.dense()
+        return Predictions(self.hierarchy, marginals=dense.marginals, specific=dense.specific.where(has_slot, scores))
 
+    def with_ranked(self, probabilities: Tensor, labels: Tensor) -> "Predictions":
+        """Those of each row's `labels` that had no slot get these probabilities, to be ranked by."""
         is_candidate = self._are_candidates(np.arange(len(labels))[:, None], labels.numpy())
         is_new = (labels >= 0) & torch.from_numpy(~is_candidate)
         return self._with_candidates(torch.where(is_new, labels, -1), torch.where(is_new, probabilities, UNRANKED))
@@ -181,7 +216,18 @@ class Predictions:
 
     def _with_candidates(self, added: Tensor, specific: Tensor) -> "Predictions":
         more = {"columns": added, "marginals": torch.zeros(added.shape), "specific": specific}
-        return Predictions(self.hierarchy, **{name: torch.cat([self.tensors[name], more[name]], 1) for name in more})
+        return self._with({name: torch.cat([self.tensors[name], more[name]], 1) for name in more})
+
+    def _with(self, tensors: dict[str, Tensor]) -> "Predictions":
+        found = Predictions(self.hierarchy, **tensors)
+        found.outside = self.outside
+        return found
+
+    def _spread(self, values: Tensor) -> Tensor:
+        """From these slots to all labels."""
+        labels = len(self.hierarchy)
+        indices = self.tensors["columns"] % (labels + 1)
+        return values.new_zeros(len(self), labels + 1).scatter_(1, indices, values)[:, :-1]
 
     def _are_candidates(self, rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
         width = len(self.hierarchy) + 1
@@ -235,17 +281,28 @@ class Branches:
         if not self.inside.any():
             raise InputError("only and exclude leave no label")
 
-    def limit(self, probs: Tensor, specific: Tensor) -> Tensor:
-        """For one path a row, the probabilities given that it ends inside. Otherwise, the others are ruled out."""
-        graph = graph_of(self.hierarchy, probs.device)
-        inside = self.inside.to(probs.device)
-        if not self.hierarchy.is_exclusive:
-            return probs * graph.fill(inside)
+    def limit(self, probs: Tensor) -> Tensor:
+        """For several paths a row: the other labels are ruled out."""
+        return probs * graph_of(self.hierarchy, probs.device).fill(self.inside.to(probs.device))
+
+    def given_inside(self, specific: Tensor, terminals: Tensor | None) -> tuple[Tensor, Tensor]:
+        """For one path a row: its `probs` and `specific`, given that it ends inside.
+
+        Outside the candidates, `specific` only ranks, and the `terminals` have the probabilities. They do not look
+        at the row, so where no candidate is inside, the ranking decides.
+        """
+        graph = graph_of(self.hierarchy, specific.device)
 
         # Where the model rules out every terminal inside, all of them are equally likely.
-        leaves = graph.most_specific(inside)
-        terminals = specific.to(probs.device) * inside + 1e-30 * leaves
-        return graph.conditionals(graph.sum_below(terminals / terminals.sum(-1, keepdim=True)))
+        specific = specific * self.inside + 1e-30 * graph.most_specific(self.inside)
+        weights = specific
+        if terminals is not None:
+            best, first = specific.max(1, keepdim=True)
+            is_candidate = torch.isclose(terminals.gather(1, first), best, rtol=0.01, atol=0)
+            weights = torch.where(is_candidate, torch.maximum(terminals * self.inside, specific), specific)
+
+        total = weights.sum(1, keepdim=True)
+        return graph.conditionals(graph.sum_below(weights / total)), specific / total
 
     def _below(self, labels: Iterable[str] | str, option: str) -> Tensor:
         named = torch.zeros(len(self.hierarchy), dtype=torch.bool)

@@ -33,7 +33,7 @@ from .ensembles import calibrate_for_the_mean
 MOST_ENTRIES = 1 << 26  # past this, a random sample of the rows is used
 NAMED_MISS_COSTS = ("balanced", "best_f1")
 WHOLE_PATH_MISS_COST = 1_000.0
-RECORDED = ("rows", "precision_at_1", "confidence", "micro_ap", "micro_f1", "hmc_loss", "exact_match")
+RECORDED = ("precision_at_1", "confidence", "micro_ap", "micro_f1", "hmc_loss", "exact_match")
 FEWEST_ROWS = 10
 
 
@@ -203,12 +203,15 @@ def record_scores(
 
     decoding = {"miss_cost": model.resolve_miss_cost(None), "rule": model.rule}
     scores = scores_of(scored, decoding, go_roots(model.hierarchy))
-    recorded = {name: scores[name] for name in RECORDED}
+    recorded = {"rows": scores["ranked_rows"] or scores["rows"]} | {name: scores[name] for name in RECORDED}
     recorded |= {f"blind_{name}": scores["baseline"][name] for name in ("precision_at_1", "micro_ap")}
     if with_twin:
         scores = scores_of(PredictedRows(model, with_twin), decoding, [])
-        recorded |= {f"twin_{name}": scores[name] for name in ("rows", "precision_at_1", "confidence")}
-    model.settings["validation"] = recorded
+        recorded |= {f"twin_{name}": scores[name] for name in ("precision_at_1", "confidence")}
+        recorded["twin_rows"] = scores["ranked_rows"]
+
+    # Where all of the rows are coarse, none shows whether its first label is right.
+    model.settings["validation"] = {name: value for name, value in recorded.items() if value is not None}
 
 
 def _some_rows(batch: Batch, share: float, rng: np.random.Generator) -> Batch:

@@ -77,7 +77,7 @@ class Predictor:
         with evaluating(model):
             features = model.prediction_features(x) if familiarity else None
             found = model.predictions(x, features, fold, self.k, self.branches)
-            found = found if self.has_candidates else found.dense()
+            found = found.down_to(1 / (1 + self.decoding["miss_cost"])) if self.has_candidates else found.dense()
             found = found.within(self.branches) if self.branches else found
             if familiarity:
                 found.familiarity = familiarity(model, features, inputs)
@@ -131,7 +131,8 @@ class Predictor:
 
     def _usual_batch_size(self) -> int:
         most = self.model.preprocessor.batch_size if self.model.preprocessor else 256
-        return max(1, min(most, BATCH_ENTRIES // self.model.entries_a_row(self.k, not self.has_candidates)))
+        listed = self.k + int(min(len(self.model.hierarchy), self.decoding["miss_cost"])) if self.has_candidates else 0
+        return max(1, min(most, BATCH_ENTRIES // self.model.entries_a_row(listed, not self.has_candidates)))
 
 
 def accept(model: HierarchicalClassifier, raw: Any) -> Any:

@@ -173,6 +173,11 @@ class TrainingSet:
         return terminals
 
     @cached_property
+    def is_fine(self) -> np.ndarray:
+        """False for the rows that stop at an inner label under `unknown_below`."""
+        return ~(self.target[:, len(self.nodes.hierarchy) :].sum(1).astype(bool) & self.unknown_below)
+
+    @cached_property
     def unknown(self) -> scipy.sparse.csr_array | None:
         """The nodes of each row of which it is not known whether they are true."""
         parts = [self.nodes.below_stop_nodes(self.target)] if self.unknown_below else []
@@ -335,7 +340,8 @@ class Scorer(Solved, ABC):
     def _loss_on(self, held: TrainingSet) -> float:
         """That of a softmax over the terminals' first score, at its best slope."""
         rows = slice(max(1, JUDGED_ENTRIES // len(self.nodes)))
-        is_terminal = self.nodes.is_terminal[:-1]
+        is_terminal = self.nodes.is_terminal[:-1].clone()
+        is_terminal[len(self.nodes.hierarchy) :] = not held.unknown_below  # where a stop only says that a row is coarse
         scores = self(held.features(rows))[:, 0, is_terminal]
         truth = torch.from_numpy(held.target[rows].toarray())[:, is_terminal]
         weighted_truth = truth * as_evidence(torch.from_numpy(held.weights[rows]).float())[:, None]

@@ -8,16 +8,21 @@ import torch
 from torch import Tensor
 
 from .._util.devices import full_precision
-from ..batch import Batch, Precomputed
-from ..decoding.predictions import Branches, Predictions
+from ..batch import Batch, Precomputed, evidence_of
+from ..decoding.predictions import SAMPLED_ENTRIES, Branches, Predictions
 from ..evaluation.scoring import PredictedRows
 from ..model import HierarchicalClassifier
 from .backbone import Scorers
 from .nodes import Scores
 from .shared_head.head import SharedHead
+from .shared_head.tail import Tail
 
 USUAL_CANDIDATES = 1_000  # more than a row's candidates and their ancestors
 INNER_SHIFT = 0.15
+FIRST_STRENGTH = 0.3
+MOST_STRENGTH = 3.0
+ROUNDS = 2
+PRIOR_LABELS = 0.5  # outside the candidates, beside those of the held-out rows
 
 
 class ScorerModel(HierarchicalClassifier):
@@ -46,9 +51,16 @@ class ScorerModel(HierarchicalClassifier):
             return found
 
         # More labels may be asked for than a row has candidates, or those of a branch in which it has none.
+        is_candidate = (found.specific > 0) & found.at_candidates(found.hierarchy.leaves) if k or branches else None
+        if is_candidate is None or (not branches and int(is_candidate.sum(1).min()) >= k):
+            return found
+
+        # Below every candidate, so that the ranking is the same for any k and any branches.
+        probabilities, labels = self.backbone.likeliest(x, len(found.hierarchy) if branches else k)
+        probabilities = probabilities * found.specific.masked_fill(~is_candidate, 1).amin(1, keepdim=True)
         if branches:
-            return found.dense().with_tail(*self.backbone.likeliest(x, len(found.hierarchy)))
-        return self._with_at_least(k, found, x) if k else found
+            return found.with_all_ranked(torch.zeros_like(probabilities).scatter_(1, labels, probabilities))
+        return found.with_ranked(probabilities, labels)
 
     def entries_a_row(self, k: int, needs_all: bool) -> int:
         return len(self.hierarchy) if needs_all or self.backbone.scores_every_label else USUAL_CANDIDATES + k
@@ -58,10 +70,28 @@ class ScorerModel(HierarchicalClassifier):
         is_terminal = is_terminal if features.is_candidate is None else is_terminal & features.is_candidate
         return [(features.values[:, source] * is_terminal).amax(1) for source in sources], features.points
 
+    def use_tail(self, strength: float) -> None:
+        """For the labels outside the candidates. At 0 they have probability 0."""
+        tail = Tail.of(self.head.nodes, strength, self.label_counts, self.unknown_below) if strength else None
+        self.head.use_tail(tail)
+
     def finish_calibration(self, held_out: list[Batch]) -> None:
+        if not self.exclusive and self.hierarchy.depth > 1:
+            self.use_tail(0.0)
+            self._shift_inner_labels(held_out)
+        if self.has_candidates:
+            self._fit_tail(held_out)
+        if self.has_candidates and self.exclusive:  # the tail takes from the first answer too
+            weights = evidence_of(held_out)
+            parts = [
+                self.head.held_out(own._replace(weights=each), self.unknown_below)
+                for own, each in zip(held_out, weights)
+            ]
+            for values, fitted in zip((self.slope, self.shift), self.head.fit_calibration(parts)):
+                values.copy_(fitted)
+
+    def _shift_inner_labels(self, held_out: list[Batch]) -> None:
         """So that the marginals add up to the true labels. Calibrated terminals, and each parent's cap, lose some."""
-        if self.exclusive or self.hierarchy.depth == 1:
-            return
         is_inner = ~self.head.nodes.is_terminal[:-1].to(self.device)
 
         def shortfall() -> float:
@@ -77,12 +107,32 @@ class ScorerModel(HierarchicalClassifier):
         share = before / max(before - shortfall(), 1e-6)
         self.shift += (float(np.clip(share, -2, 2)) - 1) * INNER_SHIFT * is_inner
 
-    def _with_at_least(self, k: int, found: Predictions, x: Any) -> Predictions:
-        is_candidate = (found.specific > 0) & found.at_candidates(found.hierarchy.leaves)
-        if int(is_candidate.sum(1).min()) >= k:
-            return found
+    def _fit_tail(self, held_out: list[Batch]) -> None:
+        """So that the labels outside the candidates are expected to be true as often as they are."""
+        weights = evidence_of(held_out)
+        if self.unknown_below and any(self.head.nodes.are_fine(batch.target).any() for batch in held_out):
+            weights = [own * self.head.nodes.are_fine(batch.target) for own, batch in zip(weights, held_out)]
 
-        # Below every candidate, so that the ranking starts the same for any k.
-        probabilities, labels = self.backbone.likeliest(x, k)
-        least = found.specific.masked_fill(~is_candidate, 1).amin(1, keepdim=True)
-        return found.with_tail(probabilities * least, labels)
+        self.use_tail(0.0)
+        plain = [self.predictions(batch.inputs, fold=batch.fold) for batch in held_out]
+        true = PRIOR_LABELS
+        for batch, found, own in zip(held_out, plain, weights):
+            is_inside = found.sets_at_candidates(batch.target) & (found.marginals > 0)
+            true += float((torch.from_numpy(batch.target.sum(1)) - is_inside.sum(1)).float() @ own)
+
+        strength = FIRST_STRENGTH
+        for _ in range(ROUNDS):  # the expected number is nearly proportional to it
+            self.use_tail(strength)
+            expected = sum(map(self._expected_outside, held_out, plain, weights))
+            strength = min(MOST_STRENGTH, strength * true / max(expected, 1e-9))
+        self.use_tail(strength)
+
+    def _expected_outside(self, batch: Batch, plain: Predictions, weights: Tensor) -> float:
+        """From a sample of the rows."""
+        rows = slice(None, None, max(1, len(weights) * len(self.hierarchy) // SAMPLED_ENTRIES))
+        fold = None if batch.fold is None else batch.fold[rows]
+        marginals = self.predictions(Precomputed(batch.inputs.features.take(rows)), fold=fold).dense().marginals
+
+        is_counted = plain.take(rows).dense().marginals == 0
+        is_counted &= True if batch.known is None else batch.known[rows].cpu()
+        return float((marginals * is_counted).sum(1).mean() * weights.sum())

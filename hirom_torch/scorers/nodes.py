@@ -93,6 +93,10 @@ class Nodes:
         stop_nodes = most_specific(closed, self.hierarchy)[:, self.label[len(self.hierarchy) : -1].numpy()]
         return scipy.sparse.hstack([closed, stop_nodes], format="csr")
 
+    def are_fine(self, closed: scipy.sparse.csr_array) -> Tensor:
+        """For closed label sets, whether none stops at an inner label. Under `unknown_below` the others are coarse."""
+        return torch.from_numpy(~(most_specific(closed, self.hierarchy) @ ~self.hierarchy.leaves.numpy()))
+
     def of_labels(self, sets: Any) -> scipy.sparse.csr_array:
         """From sets of labels, dense or sparse, to those labels and their stop nodes."""
         sets = scipy.sparse.csr_array(sets.cpu().numpy() if isinstance(sets, Tensor) else sets)

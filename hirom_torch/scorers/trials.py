@@ -32,6 +32,7 @@ from .shared_head.selecting import Selection, select_scorers
 from .shared_head.stacking import fit_head, sample_terminals
 
 FOLDS = 5
+MORE_FOLDS = 2.5  # times as many, where most rows are coarse
 HELD_ROWS = 4_000  # enough for the head,
 HELD_ENTRIES = 12_000_000  # and a bound on their memory
 ENOUGH_VAL_ROWS = 2_000  # with fewer, the head also learns from folds of the training rows
@@ -74,6 +75,8 @@ def first_trial(rows: TrainingRows, plan: ScorerPlan, fitted: FittedParts) -> tu
     rows.report_groups()
     units = half_dissolved(rows.groups, rows.train.groups, training.weights, rows.seed)
     training = replace(training, positions=hold_out(rows.groups if rows.audit_folds else units, rows.seed))
+    if not rows.audit_folds:
+        training = replace(training, positions=_fine_rows_first(training, _most_held(backbone)))
 
     trial = Trial(backbone, training, _folds(rows, training, backbone))
     _try_scorers(trial, rows, plan, _suitable(training, plan))
@@ -182,7 +185,7 @@ def scorer_model(
     preprocessor = (parts if backbone.config["has_words"] else replace(parts, words=None)).simplified()
 
     kind = ExclusiveSharedHead if plan.hierarchy.is_exclusive else SharedHead
-    head = partial(kind, sources=backbone.sources)
+    head = partial(kind, sources=backbone.sources, lifts=True)
     return new_model(rows, plan, backbone, preprocessor, head, counts, ScorerModel).eval()
 
 
@@ -293,21 +296,45 @@ def _folds(rows: TrainingRows, training: TrainingSet, backbone: Scorers) -> list
     if not len(training):
         return []
 
-    most = HELD_ROWS if backbone.config["candidates"] else min(HELD_ROWS, HELD_ENTRIES // len(training.nodes))
+    most = _most_held(backbone)
     folds = [validation_fold(rows, training, backbone, most)] if rows.val else []
     has_enough = rows.val and len(rows.val) >= min(most, ENOUGH_VAL_ROWS)
     if not rows.audit_folds and (has_enough or _has_one_row_a_label(training)):
         return folds
 
-    share = min(1, most / len(training))
-    count = max(1, round(min(share * FOLDS, training.affordable_fits)))
-    bounds = np.linspace(0, min(share, count / FOLDS), count + 1)
+    count, reach = _held_share(training, most)
+    bounds = np.linspace(0, reach, count + 1)
     bounds = np.linspace(0, 1, rows.audit_folds + 1) if rows.audit_folds else bounds
     for low, high in zip(bounds, bounds[1:]):
         is_held = (training.positions >= low) & (training.positions < high)
         if is_held.any() and training.target[~is_held].nnz:
             folds.append(training.fold(is_held))
     return folds
+
+
+def _most_held(backbone: Scorers) -> int:
+    return HELD_ROWS if backbone.config["candidates"] else min(HELD_ROWS, HELD_ENTRIES // len(backbone.nodes))
+
+
+def _held_share(training: TrainingSet, most: int) -> tuple[int, float]:
+    """The number of folds, and the position up to which they hold rows out."""
+    share = min(1, most / len(training))
+    wanted = min(1, most / max(1, training.is_fine.sum()), MORE_FOLDS * max(share, 1 / FOLDS))
+    count = max(1, round(min(wanted * FOLDS, training.affordable_fits)))
+    return count, min(share, count / FOLDS)
+
+
+def _fine_rows_first(training: TrainingSet, most: int) -> np.ndarray:
+    """Positions at which coarse rows do not crowd out the others, which alone can show if a first answer is right."""
+    if training.is_fine.all():
+        return training.positions
+
+    count, reach = _held_share(training, most)
+    has_fine = np.isin(training.positions, training.positions[training.is_fine])
+    return (
+        np.where(has_fine, reach / min(count / FOLDS, most / max(1, has_fine.sum())), 1).clip(max=1)
+        * training.positions
+    )
 
 
 def _out_of_fold(

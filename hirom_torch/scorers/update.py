@@ -43,7 +43,9 @@ def update_scorers(
     backbone.use({name: scorer.updated(training, changes) for name, scorer in earlier.scorers.items()}, row_counts)
 
     model = scorer_model(rows, plan, backbone, parts, warm_start.label_counts(plan.hierarchy))
-    model.head.load_state_dict(warm_start.model.head.state_dict())
+    model.head.load_state_dict(dict(warm_start.model.head.named_parameters()))
+    model.head.config["lifts"] = warm_start.model.head.config["lifts"]
+    model.use_tail(warm_start.model.head.config["tail"])
     model.settings["scorers"] = list(backbone.scorers)
 
     # Every terminal has the same calibration, and so has every inner label.

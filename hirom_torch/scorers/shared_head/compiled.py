@@ -128,6 +128,7 @@ def probabilities(
     is_exclusive: bool,
     empty_logit: float,
     inner_trust: float,
+    lifts: bool,
     marginals: np.ndarray,
     specific: np.ndarray,
 ) -> None:
@@ -135,6 +136,7 @@ def probabilities(
     index_of = np.empty(len(label_of), np.int64)
     chained = np.empty(outputs.shape[1] + 1)  # the rates of the terminals below a label by main edges,
     others = np.empty(outputs.shape[1])  # and by the other edges of a DAG
+    largest = np.empty(outputs.shape[1])  # the probability of the likeliest terminal below it
 
     for row in range(len(outputs)):
         own = nodes[row % len(nodes)]
@@ -151,7 +153,7 @@ def probabilities(
             chained[index] = (
                 math.exp(logit - top) if is_exclusive else logit if logit > 30 else math.log1p(math.exp(logit))
             )
-            others[index] = 0
+            others[index] = largest[index] = 0
             total += chained[index]
 
         everything = (
@@ -164,6 +166,7 @@ def probabilities(
             rate = chained[index]
             if is_terminal[own[index]]:
                 specific[row, index_of[label]] = factor * (rate if is_exclusive else -math.expm1(-rate))
+                largest[index_of[label]] = specific[row, index_of[label]]  # a stop comes before all below its label
             if label != own[index]:
                 chained[index_of[label]] += rate
                 continue
@@ -171,6 +174,9 @@ def probabilities(
             chained[index_of[graph.main_parent[label]]] += rate
             for edge in range(graph.extra_start[label], graph.extra_start[label + 1]):
                 others[index_of[graph.extras[edge]]] += rate
+            for edge in range(graph.parent_start[label], graph.parent_start[label + 1]):
+                parent = index_of[graph.parents[edge]]
+                largest[parent] = max(largest[parent], largest[index])
 
         for index in range(size):
             label = own[index]
@@ -183,7 +189,7 @@ def probabilities(
                 logit = inner_trust * math.log(max(marginal, 1e-12) / max(1 - marginal, 1e-4)) + logits[index]
                 marginal = (logit > NEVER / 2) / (1 + math.exp(-max(logit, -40.0)))
 
-            marginal = min(marginal, 1.0)
+            marginal = min(max(marginal, largest[index]) if lifts else marginal, 1.0)
             for edge in range(graph.parent_start[label], graph.parent_start[label + 1]):
                 marginal = min(marginal, marginals[row, index_of[graph.parents[edge]]])
             marginals[row, index] = marginal

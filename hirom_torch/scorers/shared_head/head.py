@@ -5,8 +5,7 @@ itself, and the outcome that none is on has a weight of its own. As the logits f
 first, so a few rows with a second label change little.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,13 +22,14 @@ from ...hierarchy import Hierarchy
 from ..nodes import Nodes, Scores
 from . import compiled
 from .compiled import NEVER
+from .confidence import match_confidence
 from .features import ANCESTORS, feature_count, features_of, fixed_node_features
+from .tail import HIGHEST, RowsTail, Tail
 
 HIDDEN = 16  # units for each member
 ENTRIES_PER_THREAD = 4_000
 CALIBRATED_TERMINALS = 128  # of each row
-LOG_SLOPES = (-2.0, 2.0)
-SHIFTS = (-3.0, 3.0)
+NO_CANDIDATE = NEVER / 20  # calibration leaves its output below this
 
 
 class SharedHead(MarginalHead):
@@ -40,6 +40,9 @@ class SharedHead(MarginalHead):
     Args:
         members: Each was fitted without a share of the held-out rows, which can so judge it.
         sources: The number of scores that a node has.
+        lifts: Whether an inner label is at least as likely as any terminal below it. Otherwise, as up to format 4,
+            an unsure one holds those terminals down.
+        tail: The strength of its `Tail`, or 0 for none.
 
     Attributes:
         empty_logit: The logarithm of the weight of the outcome that no terminal is on.
@@ -47,10 +50,13 @@ class SharedHead(MarginalHead):
         inner_trust: For an inner label, the weight of the log-odds that any terminal below it is on.
     """
 
-    def __init__(self, hierarchy: Hierarchy, width: int, members: int, sources: int) -> None:
+    def __init__(
+        self, hierarchy: Hierarchy, width: int, members: int, sources: int, lifts: bool = False, tail: float = 0.0
+    ) -> None:
         super().__init__(hierarchy, width, members)
-        self.config = {"sources": sources}
+        self.config = {"sources": sources, "lifts": lifts}
         self.nodes = Nodes(self.hierarchy)
+        self.use_tail(Tail(self.nodes, tail) if tail else None)
         self.out_features = len(self.nodes)
         self.node_features = fixed_node_features(self.nodes)
 
@@ -61,6 +67,10 @@ class SharedHead(MarginalHead):
         self.inner_weight = nn.Parameter(torch.zeros(features))
         self.inner_trust = nn.Parameter(torch.ones(()))
         self.empty_logit = nn.Parameter(torch.tensor(NEVER))
+
+    def use_tail(self, tail: Tail | None) -> None:
+        self.tail = tail
+        self.config["tail"] = tail.strength if tail else 0.0
 
     def checked_features(self, features: Scores) -> Scores:
         return features
@@ -77,14 +87,25 @@ class SharedHead(MarginalHead):
         graph = self.nodes.graph
         own = outputs.cpu()
         terminals, rates, factor = self.terminal_probabilities(own.masked_fill(~self.nodes.is_terminal[:-1], NEVER))
-        below = graph.sum_below(rates.index_select(-1, self.nodes.terminal))
+        rates = rates.index_select(-1, self.nodes.terminal)
+        if self.is_exclusive and self.tail:
+            rates = self.tail.shared_out(rates, own.index_select(-1, self.nodes.terminal) < NO_CANDIDATE)
+
+        below = graph.sum_below(rates)
         if self.is_exclusive:
             return below.to(outputs.device)
 
         labels = len(self.hierarchy)
         inner = _sigmoid(self.inner_trust.cpu() * log_odds(_at_least_one(below) * factor) + own[..., :labels])
         marginals = torch.where(self.nodes.is_terminal[:labels], terminals[..., :labels], inner)
+        if self.config["lifts"]:
+            marginals = torch.maximum(marginals, graph.max_below(terminals.index_select(-1, self.nodes.terminal)))
         return graph.accumulate(marginals.clamp(max=1), torch.minimum).to(outputs.device)
+
+    def probs(self, outputs: Tensor) -> Tensor:
+        if self.is_exclusive or not self.tail:
+            return super().probs(outputs)
+        return self.tail.raised(self.marginals(outputs.cpu())).to(outputs.device)
 
     def predictions(self, scores: Scores, fold: Tensor | None, slope: Tensor, shift: Tensor) -> Predictions:
         """Under the model's calibration. They rank the terminals by more than `probs` show."""
@@ -95,7 +116,8 @@ class SharedHead(MarginalHead):
 
         nodes = self._nodes_of(scores)
         calibrated = outputs * _array(slope).take(nodes, mode="clip") + _array(shift).take(nodes, mode="clip")
-        return self._predictions(calibrated, scores, float(self.inner_trust))
+        found = self._predictions(calibrated, scores, float(self.inner_trust))
+        return self._with_tail(found, self.tail, calibrated, scores) if self.tail else found
 
     def any_below(self, scores: Scores, fold: Tensor) -> Tensor:
         """The probability that any terminal at or below each label is on, before the label's own scores correct it."""
@@ -104,7 +126,7 @@ class SharedHead(MarginalHead):
         return F.pad(marginals, (0, outputs.shape[1] - marginals.shape[1]))
 
     def held_out(self, batch: Batch, unknown_below: bool) -> HeldOut:
-        """Of each row's likeliest terminals."""
+        """Of each row's likeliest terminals. A coarse row cannot show if its first is right, and has no weight."""
         features = batch.inputs.features
         node_target = self.nodes.target(batch.target)
         logits = self(features, batch.fold).cpu().masked_fill(~features.at_nodes(self.nodes.is_terminal), NEVER)
@@ -116,16 +138,21 @@ class SharedHead(MarginalHead):
                 logits > NEVER
             )
 
-        known = ~at_indices(self.nodes.below_stop_nodes(node_target)) if unknown_below else None
         if batch.known is not None:
             logits = logits.masked_fill(at_indices(self.nodes.of_labels(~batch.known)), NEVER)
             logits, order = logits.sort(descending=True)
             indices = indices.gather(1, order)
-            known = None if known is None else known.gather(1, order)
-        return HeldOut(logits, at_indices(node_target), known, batch.weights.cpu())  # type: ignore[union-attr]
+
+        weights = batch.weights.cpu()  # type: ignore[union-attr]
+        weights = weights * self.nodes.are_fine(batch.target) if unknown_below else weights
+        return HeldOut(logits, at_indices(node_target), None, weights)
 
     def fit_calibration(self, held_out: Sequence[HeldOut]) -> tuple[Tensor, Tensor]:
-        slope, shift = match_confidence(held_out, lambda logits: self.terminal_probabilities(logits)[0])
+        def probabilities(logits: Tensor) -> Tensor:
+            terminals = self.terminal_probabilities(logits)[0]
+            return terminals * (1 - self.tail.share(terminals)) if self.is_exclusive and self.tail else terminals
+
+        slope, shift = match_confidence(held_out, probabilities)
         is_terminal = self.nodes.is_terminal[:-1]
         return torch.where(is_terminal, slope, 1.0), torch.where(is_terminal, shift, 0.0)
 
@@ -175,7 +202,7 @@ class SharedHead(MarginalHead):
         marginals, specific = np.zeros((2, len(outputs), width), np.float32)
 
         tables = (self.nodes.label.numpy(), self.nodes.is_terminal.numpy(), self.hierarchy.structure)
-        settings = (self.is_exclusive, float(self.empty_logit), inner_trust)
+        settings = (self.is_exclusive, float(self.empty_logit), inner_trust, bool(self.config["lifts"]))
         compiled.probabilities(outputs, nodes, *tables, *settings, marginals, specific)
 
         found = {"marginals": marginals, "specific": specific}
@@ -183,6 +210,10 @@ class SharedHead(MarginalHead):
             specific[nodes >= labels] = UNRANKED
             found["columns"] = np.where(nodes < labels, nodes, -1)
         return Predictions(self.hierarchy, **{name: torch.from_numpy(array) for name, array in found.items()})
+
+    def _with_tail(self, found: Predictions, tail: Tail, outputs: np.ndarray, scores: Scores) -> Predictions:
+        found.outside = RowsTail(tail, found.take(slice(None)), np.zeros(0, np.float32), HIGHEST)
+        return found
 
     def _nodes_of(self, scores: Scores) -> np.ndarray:
         """All nodes are one case of candidates."""
@@ -198,6 +229,28 @@ class ExclusiveSharedHead(SharedHead):
         empty = self.empty_logit.to(logits).expand(*logits.shape[:-1], 1)
         terminals = torch.cat([logits, empty], dim=-1).softmax(-1)[..., :-1]
         return terminals, terminals, torch.ones_like(empty)
+
+    def _with_tail(self, found: Predictions, tail: Tail, outputs: np.ndarray, scores: Scores) -> Predictions:
+        """A candidate's marginal also gets the share of the terminals below it that are none."""
+        assert found.columns is not None
+        nodes, columns = self._nodes_of(scores), found.columns.numpy()
+        is_candidate = self.nodes.is_terminal.numpy()[nodes] & (outputs >= NO_CANDIDATE)
+        rates = tail.rates.numpy()[self.nodes.label.numpy()[nodes]] * is_candidate
+        inside = rates.sum(1, keepdims=True)
+
+        # The softmax of the rates' logarithms, at a scale where the empty outcome has no weight, adds them up.
+        logits = np.where(rates > 0, np.log(rates.clip(min=1e-30)) + 60, np.float32(NEVER))
+        below = tail.tables.rates[columns] - self._predictions(logits, scores, 1.0).marginals.numpy() * inside
+
+        specific = found.specific.clamp(min=0)
+        share = tail.share(specific, torch.from_numpy(1 - inside).clamp(min=0))
+        scale = share / torch.from_numpy(1 - inside).clamp(min=1e-12)
+        marginals = (1 - share) * found.marginals + scale * torch.from_numpy(below.clip(min=0) * (columns >= 0))
+
+        specific = torch.where(found.specific > 0, (1 - share) * specific, found.specific)
+        found = Predictions(self.hierarchy, columns=found.columns, marginals=marginals, specific=specific)
+        found.outside = RowsTail(tail, found.take(slice(None)), scale[:, 0].numpy(), share[:, 0].numpy())
+        return found
 
 
 def log_odds(probabilities: Tensor) -> Tensor:
@@ -217,57 +270,3 @@ def _at_least_one(rates: Tensor) -> Tensor:
 
 def _array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().cpu().float().numpy()
-
-
-def match_confidence(held_out: Sequence[HeldOut], probabilities: Callable[[Tensor], Tensor]) -> tuple[float, float]:
-    """The slope makes the first terminal as sure as it is often right, and the shift keeps their number true.
-
-    The slope of least loss would be too sure wherever some rows are far off. Each row's terminals come best first.
-    """
-    logits = torch.cat([part.outputs for part in held_out])
-    target = torch.cat([part.target for part in held_out])
-    known = torch.cat([torch.ones_like(part.target) if part.known is None else part.known for part in held_out])
-    weights = torch.cat([part.weights for part in held_out])
-    rows = float(weights.sum())
-
-    def count(slope: float, shift: float) -> float:
-        return float((probabilities(slope * logits + shift) * known).sum(1) @ weights)
-
-    expected = count(1, 0)
-    wanted_count = expected + _beyond_chance(float(target.float().sum(1) @ weights) - expected, variance=expected)
-    middle = float(logits[:, 0].median())
-
-    def shift_for(slope: float) -> float:
-        pivot = (1 - slope) * middle
-        return pivot + _solve(lambda shift: count(slope, pivot + shift) / wanted_count - 1, SHIFTS)
-
-    def confidence(log_slope: float) -> float:
-        slope = math.exp(log_slope)
-        return float(probabilities(slope * logits + shift_for(slope))[:, 0] @ weights) / rows
-
-    sure = confidence(0)
-    right = (float((target | ~known)[:, 0].float() @ weights) + sure) / (rows + 1)
-    wanted = sure + _beyond_chance(right - sure, variance=sure * (1 - sure) / rows)
-
-    slope = math.exp(_solve(lambda log_slope: confidence(log_slope) - wanted, LOG_SLOPES))
-    return slope, shift_for(slope)
-
-
-def _beyond_chance(gap: float, variance: float) -> float:
-    """The gap, shrunk by how much of it the few rows alone would explain."""
-    return gap * max(0, 1 - variance / max(gap**2, 1e-12))
-
-
-def _solve(rising: Callable[[float], float], bounds: tuple[float, float]) -> float:
-    """Its root, or the bound that comes nearest. 0 if that is good enough, or if nothing helps."""
-    from scipy.optimize import brentq
-
-    at_zero = rising(0)
-    if abs(at_zero) < 1e-3:
-        return 0
-
-    bound = bounds[0] if at_zero > 0 else bounds[1]
-    at_bound = rising(bound)
-    if at_zero * at_bound < 0:
-        return brentq(rising, 0, bound, xtol=0.005)
-    return bound if abs(at_bound) < abs(at_zero) / 2 else 0

@@ -88,5 +88,7 @@ def _judge(
 
     logits = weights.logits(sample.features)
     first = logits.masked_fill(sample.weights == 0, -torch.inf).argmax(2)
-    right = (sample.truth | sample.unknown).gather(1, first.T).T.float() @ sample.row_weights
+    is_judged = ~sample.unknown.any(1)  # nothing tells whether a coarse row's first terminal is true
+    judged = sample.row_weights * is_judged
+    right = sample.truth.gather(1, first.T).T.float() @ judged * sample.row_weights.sum() / judged.sum().clamp(min=1e-9)
     return row_losses(logits, sample, weights.empty_logit, is_exclusive), right
