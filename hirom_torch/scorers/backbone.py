@@ -125,9 +125,8 @@ class Scorers(MultiView, Fixed):
 
     def likeliest(self, x: Any, k: int) -> tuple[Tensor, Tensor]:
         """By the first scorer alone, also beyond the candidates. Inner labels at which no row ended come last."""
-        probabilities, labels = next(iter(self.scorers.values())).likeliest(self.features(self.views(x)), k)
-        terminals = self.nodes.terminal[labels]
-        return probabilities * ((terminals == labels) | (self.row_counts[terminals] > 0)), labels
+        first = next(iter(self.scorers.values()))
+        return first.likeliest(self.features(self.views(x)), k, self.nodes.can_end)
 
     def of_candidates(self, features: Features) -> Scores:
         if not self.config["candidates"]:

@@ -287,10 +287,10 @@ class Scorer(Solved, ABC):
         """What `forward` gives, on a CPU and without visiting every node."""
         raise NotImplementedError
 
-    def likeliest(self, features: Features, k: int) -> tuple[Tensor, Tensor]:
-        """Rough probabilities of each row's `k` best labels, and those labels. They rank what is no candidate."""
+    def likeliest(self, features: Features, k: int, can_end: Tensor) -> tuple[Tensor, Tensor]:
+        """Rough probabilities of each row's `k` best labels that `can_end`, and those. They rank the non-candidates."""
         scores = self(features)[:, 0].index_select(1, self.nodes.terminal)
-        return (LOG_ODDS_RANGE * (scores - 1)).sigmoid().topk(k)
+        return ((LOG_ODDS_RANGE * (scores - 1)).sigmoid() * can_end).topk(k)
 
     @classmethod
     def cross_fit(cls, training: TrainingSet, folds: Sequence[Fold]) -> list[Self]:

@@ -21,7 +21,6 @@ USUAL_CANDIDATES = 1_000  # more than a row's candidates and their ancestors
 INNER_SHIFT = 0.15
 FIRST_STRENGTH = 0.3
 MOST_STRENGTH = 3.0
-ROUNDS = 2
 PRIOR_LABELS = 0.5  # outside the candidates, beside those of the held-out rows
 
 
@@ -51,7 +50,7 @@ class ScorerModel(HierarchicalClassifier):
             return found
 
         # More labels may be asked for than a row has candidates, or those of a branch in which it has none.
-        is_candidate = (found.specific > 0) & found.at_candidates(found.hierarchy.leaves) if k or branches else None
+        is_candidate = (found.specific > 0) & found.at_candidates(self.head.nodes.can_end) if k or branches else None
         if is_candidate is None or (not branches and int(is_candidate.sum(1).min()) >= k):
             return found
 
@@ -70,14 +69,15 @@ class ScorerModel(HierarchicalClassifier):
         is_terminal = is_terminal if features.is_candidate is None else is_terminal & features.is_candidate
         return [(features.values[:, source] * is_terminal).amax(1) for source in sources], features.points
 
-    def use_tail(self, strength: float) -> None:
-        """For the labels outside the candidates. At 0 they have probability 0."""
-        tail = Tail.of(self.head.nodes, strength, self.label_counts, self.unknown_below) if strength else None
-        self.head.use_tail(tail)
+    def use_tail(self, config: dict[str, float] | None) -> None:
+        """For the labels outside the candidates, which without one have probability 0."""
+        self.head.use_tail(
+            Tail.of(self.head.nodes, self.label_counts, self.unknown_below, **config) if config else None
+        )
 
     def finish_calibration(self, held_out: list[Batch]) -> None:
         if not self.exclusive and self.hierarchy.depth > 1:
-            self.use_tail(0.0)
+            self.use_tail(None)
             self._shift_inner_labels(held_out)
         if self.has_candidates:
             self._fit_tail(held_out)
@@ -113,19 +113,25 @@ class ScorerModel(HierarchicalClassifier):
         if self.unknown_below and any(self.head.nodes.are_fine(batch.target).any() for batch in held_out):
             weights = [own * self.head.nodes.are_fine(batch.target) for own, batch in zip(weights, held_out)]
 
-        self.use_tail(0.0)
+        self.use_tail(None)
         plain = [self.predictions(batch.inputs, fold=batch.fold) for batch in held_out]
         true = PRIOR_LABELS
         for batch, found, own in zip(held_out, plain, weights):
             is_inside = found.sets_at_candidates(batch.target) & (found.marginals > 0)
             true += float((torch.from_numpy(batch.target.sum(1)) - is_inside.sum(1)).float() @ own)
 
-        strength = FIRST_STRENGTH
-        for _ in range(ROUNDS):  # the expected number is nearly proportional to it
-            self.use_tail(strength)
-            expected = sum(map(self._expected_outside, held_out, plain, weights))
-            strength = min(MOST_STRENGTH, strength * true / max(expected, 1e-9))
-        self.use_tail(strength)
+        def matched(config: dict[str, float]) -> dict[str, float]:
+            """The expected number is nearly proportional to its values."""
+            self.use_tail(config)
+            factor = true / max(sum(map(self._expected_outside, held_out, plain, weights)), 1e-9)
+            return {name: min(MOST_STRENGTH, factor * value) for name, value in config.items()}
+
+        # Each part starts where it would alone account for them all.
+        config = matched({"strength": FIRST_STRENGTH})
+        config |= (
+            {} if self.exclusive else {"of_blind": matched({"strength": 0.0, "of_blind": FIRST_STRENGTH})["of_blind"]}
+        )
+        self.use_tail(matched(config))
 
     def _expected_outside(self, batch: Batch, plain: Predictions, weights: Tensor) -> float:
         """From a sample of the rows."""

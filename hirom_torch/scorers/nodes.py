@@ -109,6 +109,13 @@ class Nodes:
         return scipy.sparse.csr_array((target[:, labels:] @ below) > target)
 
     @cached_property
+    def can_end(self) -> Tensor:
+        """The leaves, and the inner labels at which training rows end."""
+        can_end = self.hierarchy.leaves.clone()
+        can_end[[self.hierarchy.index(name) for name in self.hierarchy.row_terminals if name]] = True
+        return can_end
+
+    @cached_property
     def lineages(self) -> scipy.sparse.csr_array:
         """For each node, itself and all its ancestors."""
         structure = self.hierarchy.structure

@@ -36,6 +36,7 @@ class Tree(NamedTuple):
     level: np.ndarray
     traits: np.ndarray
     weight: np.ndarray
+    can_end: np.ndarray  # the labels that count among the likeliest
 
 
 class _Row(NamedTuple):
@@ -127,7 +128,7 @@ def _descend(row: _Row, weights: Weights, tree: Tree, graph: Structure, k: int, 
             marginal = _marginal(label, row, weights, tree, graph) if is_dag else row.chain[node]
             specific = _specific(label, marginal, row, weights, tree, graph)
             candidates.append((float(label), marginal, specific))
-            heapq.heappushpop(best, specific)
+            heapq.heappushpop(best, specific if tree.can_end[label] else -1.0)
 
         if tree.child_start[node + 1] < tree.child_start[node + 2]:
             _open(node, row, weights, tree)

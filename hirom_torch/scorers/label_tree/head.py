@@ -146,19 +146,19 @@ class TreeHead(Head):
         on = np.isin(np.repeat(row, sizes) * self.width + nodes, true_rows.astype(np.int64) * self.width + true_nodes)
         return Families(row, parent, starts, nodes, on)
 
-    def as_arrays(self) -> Tree:
+    def as_arrays(self, can_end: Tensor) -> Tree:
         level = self.level.numpy()
         by_level = self.weight.data.numpy()[np.arange(level[-1] + 1).clip(max=LEVELS - 1)]
         nodes = (self.parent.numpy(), self.child_start, self.label_of_node, self.node_of_label.numpy(), level)
-        return Tree(*nodes, self.traits.numpy(), by_level)
+        return Tree(*nodes, self.traits.numpy(), by_level, can_end.numpy())
 
-    def descend(self, scores: TreeScores, bags: Any, k: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Each row's `k` likeliest most specific labels, and whatever else it meets on the way.
+    def descend(self, scores: TreeScores, bags: Any, k: int, can_end: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's `k` likeliest most specific labels of those that `can_end`, and whatever it meets on the way.
 
         Returns the labels, their marginals, and the probability that each is a most specific one.
         """
         bounds, *entries = scores.checked_arrays(*bags)
-        given = (*entries, scores.as_arrays(), self.as_arrays(), self.hierarchy.structure, max(k, 1))
+        given = (*entries, scores.as_arrays(), self.as_arrays(can_end), self.hierarchy.structure, max(k, 1))
 
         rows = len(bounds) - 1
         threads = min(torch.get_num_threads(), rows // ROWS_PER_THREAD)

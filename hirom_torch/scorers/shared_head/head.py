@@ -42,7 +42,7 @@ class SharedHead(MarginalHead):
         sources: The number of scores that a node has.
         lifts: Whether an inner label is at least as likely as any terminal below it. Otherwise, as up to format 4,
             an unsure one holds those terminals down.
-        tail: The strength of its `Tail`, or 0 for none.
+        tail: The configuration of its `Tail`, if it has one.
 
     Attributes:
         empty_logit: The logarithm of the weight of the outcome that no terminal is on.
@@ -51,12 +51,18 @@ class SharedHead(MarginalHead):
     """
 
     def __init__(
-        self, hierarchy: Hierarchy, width: int, members: int, sources: int, lifts: bool = False, tail: float = 0.0
+        self,
+        hierarchy: Hierarchy,
+        width: int,
+        members: int,
+        sources: int,
+        lifts: bool = False,
+        tail: dict[str, float] | None = None,
     ) -> None:
         super().__init__(hierarchy, width, members)
         self.config = {"sources": sources, "lifts": lifts}
         self.nodes = Nodes(self.hierarchy)
-        self.use_tail(Tail(self.nodes, tail) if tail else None)
+        self.use_tail(Tail(self.nodes, **tail) if tail else None)
         self.out_features = len(self.nodes)
         self.node_features = fixed_node_features(self.nodes)
 
@@ -70,7 +76,7 @@ class SharedHead(MarginalHead):
 
     def use_tail(self, tail: Tail | None) -> None:
         self.tail = tail
-        self.config["tail"] = tail.strength if tail else 0.0
+        self.config["tail"] = tail and tail.config
 
     def checked_features(self, features: Scores) -> Scores:
         return features
@@ -100,12 +106,8 @@ class SharedHead(MarginalHead):
         marginals = torch.where(self.nodes.is_terminal[:labels], terminals[..., :labels], inner)
         if self.config["lifts"]:
             marginals = torch.maximum(marginals, graph.max_below(terminals.index_select(-1, self.nodes.terminal)))
-        return graph.accumulate(marginals.clamp(max=1), torch.minimum).to(outputs.device)
-
-    def probs(self, outputs: Tensor) -> Tensor:
-        if self.is_exclusive or not self.tail:
-            return super().probs(outputs)
-        return self.tail.raised(self.marginals(outputs.cpu())).to(outputs.device)
+        marginals = graph.accumulate(marginals.clamp(max=1), torch.minimum)
+        return (self.tail.raised(marginals) if self.tail else marginals).to(outputs.device)
 
     def predictions(self, scores: Scores, fold: Tensor | None, slope: Tensor, shift: Tensor) -> Predictions:
         """Under the model's calibration. They rank the terminals by more than `probs` show."""

@@ -22,7 +22,8 @@ MOST_SHARE = 0.9
 
 class Tail(Solved):
     """With several paths a row, a label is at least `strength` times as likely, given its parent, as in training.
-    Below a label that is no candidate, nothing speaks against its children, and they keep their whole rates.
+    Below a label that is no candidate, nothing speaks against its children, and they keep their whole rates. And
+    whatever its parent's probability, a label keeps the share `of_blind` of its rate among all rows.
 
     With one path, the terminals that are no candidates get the share `strength` of what the first answer leaves.
 
@@ -30,15 +31,20 @@ class Tail(Solved):
         rates: Of each label given its parent; or with one path, the share of the rows that end at it.
     """
 
-    def __init__(self, nodes: Nodes, strength: float) -> None:
+    def __init__(self, nodes: Nodes, strength: float, of_blind: float = 0.0) -> None:
         super().__init__()
         self.nodes = nodes
         self.is_exclusive = nodes.hierarchy.is_exclusive
         self.strength = min(float(strength), MOST_SHARE) if self.is_exclusive else float(strength)
+        self.of_blind = float(of_blind)
+
+    @property
+    def config(self) -> dict[str, float]:
+        return {"strength": self.strength, "of_blind": self.of_blind}
 
     @classmethod
-    def of(cls, nodes: Nodes, strength: float, label_counts: Tensor, unknown_below: bool) -> Self:
-        tail, graph, leaves = cls(nodes, strength), nodes.graph, nodes.hierarchy.leaves
+    def of(cls, nodes: Nodes, label_counts: Tensor, unknown_below: bool, **config: float) -> Self:
+        tail, graph, leaves = cls(nodes, **config), nodes.graph, nodes.hierarchy.leaves
         positives, eligible = label_counts.cpu().double()
         if tail.is_exclusive:
             ending = graph.terminals(positives).clamp(min=0) * (leaves | (not unknown_below))
@@ -59,11 +65,12 @@ class Tail(Solved):
         return self
 
     def raised(self, marginals: Tensor) -> Tensor:
-        """For several paths a row, from the candidates' marginals among all labels to conditional probabilities."""
+        """For several paths a row, from the candidates' marginals among all labels to those with the tail."""
         graph = self.nodes.graph
         is_below_candidate = F.pad(marginals, (0, 1), value=1.0).index_select(-1, graph.chain_parent) > 0
         floors = (self.strength * self.rates).clamp(max=HIGHEST)
-        return torch.where(is_below_candidate, torch.maximum(graph.conditionals(marginals), floors), self.rates)
+        probs = torch.where(is_below_candidate, torch.maximum(graph.conditionals(marginals), floors), self.rates)
+        return torch.maximum(graph.marginals(probs), self._least_marginals())
 
     def shared_out(self, terminals: Tensor, is_outside: Tensor) -> Tensor:
         """For one path a row, from the probabilities that it ends at each label to those with the tail."""
@@ -85,7 +92,12 @@ class Tail(Solved):
         floors = np.minimum(self.strength * rates, HIGHEST, dtype=np.float32)
 
         child_start = np.append(0, np.bincount(chain_parent + 1, minlength=len(rates) + 1).cumsum())
-        return _Tables(rates, floors, child_start, np.lexsort((-rates, chain_parent)), chain_parent.astype(np.int64))
+        blind = self._least_marginals().numpy()
+        chains = (child_start, np.lexsort((-rates, chain_parent)), chain_parent.astype(np.int64))
+        return _Tables(rates, floors, blind, np.argsort(-blind), *chains)
+
+    def _least_marginals(self) -> Tensor:
+        return (self.of_blind * self.nodes.graph.marginals(self.rates)).clamp(max=HIGHEST)
 
 
 class _Tables(NamedTuple):
@@ -96,6 +108,8 @@ class _Tables(NamedTuple):
 
     rates: np.ndarray
     floors: np.ndarray
+    blind: np.ndarray
+    by_blind: np.ndarray
     child_start: np.ndarray
     children: np.ndarray
     chain_parent: np.ndarray
@@ -119,7 +133,7 @@ class RowsTail(NamedTuple):
         own = self.candidates.take(rows).dense().marginals
         if self.tail.is_exclusive:
             return own.where(own > 0, torch.from_numpy(self.scale[rows, None] * self.tail.tables.rates))
-        return self.tail.nodes.graph.marginals(self.tail.raised(own))
+        return self.tail.raised(own)
 
     def above(self, found: Predictions, least: np.ndarray) -> dict[str, Tensor]:
         assert found.columns is not None
@@ -148,7 +162,7 @@ def _descend(
     graph: Structure,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """The row, label, marginal and `specific` of each slot and of each other label above `least`, parents first."""
-    rates, floors, child_start, children, chain_parent = tables
+    rates, floors, blind, by_blind, child_start, children, chain_parent = tables
     has_row = np.zeros(len(rates) + 1, np.int32)  # the last row, from 1, that has the label. The root comes last.
     slot_of = np.empty(len(has_row), np.int32)
     given, chained, capped = np.empty(len(has_row)), np.empty(len(has_row)), np.empty(len(has_row))
@@ -161,6 +175,12 @@ def _descend(
         for slot, label in enumerate(columns[row]):
             if label >= 0:
                 has_row[label], slot_of[label], given[label] = row + 1, slot, marginals[row, slot]
+                heapq.heappush(waiting, label)
+        for label in by_blind:
+            if blind[label] <= least[row]:
+                break
+            if has_row[label] <= row:
+                has_row[label], slot_of[label], given[label] = row + 1, -1, 0
                 heapq.heappush(waiting, label)
 
         while waiting:
@@ -180,9 +200,9 @@ def _descend(
                 for parent in graph.parents[graph.parent_start[label] : graph.parent_start[label + 1]]:
                     capped[label] = min(capped[label], capped[parent] if has_row[parent] > row else 0)
 
-                slot = slot_of[label]
-                if slot >= 0 or capped[label] > least[row]:
-                    found.append((row, label, capped[label], float(specific[row, slot]) if slot >= 0 else UNRANKED))
+                slot, marginal = slot_of[label], max(capped[label], blind[label])
+                if slot >= 0 or marginal > least[row]:
+                    found.append((row, label, marginal, float(specific[row, slot]) if slot >= 0 else UNRANKED))
                 if capped[label] <= least[row]:
                     continue
 
