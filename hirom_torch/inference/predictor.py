@@ -17,7 +17,8 @@ from ..data.rows import MAIN, Rows, take
 from ..decoding.predictions import Branches, Labels, Predictions, goes_by_threshold
 from ..errors import InputError
 from ..inputs import kind_of
-from ..inputs.base import require_input
+from ..inputs.base import Preprocessor, require_input
+from ..inputs.loading import GPU_BATCHES, loaded
 from ..inputs.own import FunctionPreprocessor, Prepared, is_prepared
 from ..inputs.pretrained import find_preparation
 from ..model import HierarchicalClassifier
@@ -90,11 +91,16 @@ class Predictor:
     def input_batches(self, inputs: Any) -> Iterator[tuple[Any, Any]]:
         """Some of the inputs at a time, and what the backbone takes for them."""
         preprocessor = self.model.preprocessor
-        for part in (take(inputs, rows) for rows in self.slices(inputs)):
-            if isinstance(part, Prepared) or preprocessor is None:
-                yield part, Prepared.of(part, self.model.slope.dtype).x
-            else:
-                yield part, preprocessor.of_inputs(part)
+        slices = list(self.slices(inputs))
+        parts = (take(inputs, rows) for rows in slices)
+        if isinstance(inputs, Prepared) or preprocessor is None:
+            return ((part, Prepared.of(part, self.model.slope.dtype).x) for part in parts)
+
+        def batch_of(own: Preprocessor, rows: slice) -> Any:
+            return own.of_inputs(take(inputs, rows))
+
+        batches = loaded(preprocessor, batch_of, slices, inputs.shape[0], self.model.device)
+        return zip(parts, batches, strict=True)
 
     def slices(self, inputs: Any) -> Iterator[slice]:
         """Of at most `batch_size` rows, and of fewer where their texts are long."""
@@ -131,6 +137,8 @@ class Predictor:
 
     def _usual_batch_size(self) -> int:
         most = self.model.preprocessor.batch_size if self.model.preprocessor else 256
+        if self.model.device.type != "cpu" and getattr(self.model.preprocessor, "reads_files", False):
+            most *= GPU_BATCHES
         listed = self.k + int(min(len(self.model.hierarchy), self.decoding["miss_cost"])) if self.has_candidates else 0
         return max(1, min(most, BATCH_ENTRIES // self.model.entries_a_row(listed, not self.has_candidates)))
 

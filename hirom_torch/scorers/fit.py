@@ -65,7 +65,12 @@ def fit_scorers(rows: TrainingRows, plan: ScorerPlan, fitted: FittedParts, run: 
         if any(SCORERS[name].reads_embedding for name in set(plan.recipe.scorers or SCORERS) - {"fine_tuned"}):
             trials.append(further_trial(first, rows, plan, fitted))
     if plan.tries_tuning and fitted.encoder is not None and first.folds:
-        trials.append(_fine_tuned(first, rows, on_device, fitted, run))
+        from ..training.running import DeviceMemoryError  # Lightning is slow to import
+
+        try:
+            trials.append(_fine_tuned(first, rows, on_device, fitted, run))
+        except DeviceMemoryError as error:
+            log.info("The fit goes on without fine_tuned: %s.", error)
 
     best = first
     for trial in trials[1:]:

@@ -75,6 +75,9 @@ def _from_version_4(saved: Description, tensors: dict[str, Tensor]) -> Descripti
         backbone["parts"] = {"encoder": encoder} if encoder else {}
     if backbone.get("scores"):
         backbone["type"] = "composite_with_scores"
+    for decoding in (saved, saved.get("acceptance") or {}):
+        if decoding.get("rule") == "complete":  # which then counted the gains of ancestors too
+            decoding["rule"] = "complete_by_risk"
     saved["settings"] = _with_what_it_was_told(saved)
     return saved
 
