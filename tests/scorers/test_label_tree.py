@@ -196,7 +196,7 @@ def test_what_cannot_fit_in_memory_is_refused_with_the_remedy(tree, tmp_path, mo
     with pytest.raises(hr.InputError, match="model.rank"):
         hr.load(folder).predict_probs(["text"])
     assert "top_k" in hirom("predict", folder, test, "--out", tmp_path / "out.npz", fails=True).err
-    with pytest.raises(hr.InputError, match="takes no 'epochs'"):
+    with pytest.raises(hr.InputError, match="cannot apply epochs"):
         hr.fit(str(test), backbone="tree", epochs=3)
 
 
