@@ -28,6 +28,7 @@ from ..metrics.curves import precision_curve
 from ..metrics.miss_costs import best_f1_miss_cost
 from ..model import HierarchicalClassifier, require_model
 from ..recipe import Recipe
+from .best_f1 import adopt_miss_cost
 from .ensembles import calibrate_for_the_mean
 
 MOST_ENTRIES = 1 << 26  # past this, a random sample of the rows is used
@@ -57,15 +58,15 @@ def calibrate(
     >>> own = hr.HierarchicalClassifier(hr.MLP(4), h)
     >>> batches = [(torch.randn(2, 4), h.encode([["animal > dog"], ["plant"]]))]
     >>> sorted(hr.calibrate(own, batches, miss_cost="best_f1").miss_costs)
-    ['balanced', 'best_f1']
+    ['balanced', 'best_f1', 'complete']
     """
     require_model(model)
     if miss_cost is not None:
         check_default_miss_cost(miss_cost, model.hierarchy)
 
-    calibrate_from(model, batches)
+    scored = calibrate_from(model, batches)
     if miss_cost is not None:
-        model.miss_cost = miss_cost
+        adopt_miss_cost(model, miss_cost, scored)
     return model
 
 
@@ -191,12 +192,14 @@ def record_scores(
     miss_cost = recipe.miss_cost
     if miss_cost == "best_f1" and "best_f1" not in model.miss_costs:  # which only held-out rows can show
         miss_cost = WHOLE_PATH_MISS_COST if model.exclusive else 1.0
-    miss_cost = model.resolve_miss_cost(miss_cost)
+    adopt_miss_cost(model, miss_cost, scored)
 
     has_empty_rows = (np.diff(target.indptr) == 0).any()
-    is_never_empty = not has_empty_rows or (scored and _empty_answers_are_mostly_wrong(scored, float(miss_cost)))
+    is_never_empty = not has_empty_rows or (
+        scored and _empty_answers_are_mostly_wrong(scored, model.miss_cost_under("hirom"))
+    )
     suggested = "non_empty" if is_never_empty and not model.exclusive else model.rule
-    model.rule, model.miss_cost = rule or suggested, miss_cost
+    model.rule = rule or suggested
     model.warn_of_idle_costs()
     if not scored:
         return

@@ -56,7 +56,7 @@ def export(
     """Write one float32 graph from the backbone's input to `probs`, `marginals` and `labels`, for any batch size.
 
     Args:
-        model: One whose rule is `hirom`, `non_empty` or `one_path`.
+        model: One whose rule is `hirom`, `non_empty`, `one_path` or `complete`.
         path: An `.onnx` file, or a `.pt2` file for `torch.export`.
         miss_cost: At which the graph decodes. Default: the model's own.
         example: For a model without a preprocessor, a batch: a tensor, or a tuple or dictionary of them.
@@ -72,14 +72,14 @@ def export(
     cost = model.resolve_miss_cost(miss_cost)
     if path.suffix.lower() not in (".onnx", ".pt2"):
         raise InputError(f"cannot export to {path}: the name must end in .onnx, or in .pt2 for torch.export")
-    if not can_decode_on_graph(model.hierarchy, cost, "hirom" if model.rule != "one_path" else model.rule):
+    if not can_decode_on_graph(model.hierarchy, cost, model.rule if model.rule in RULES_ON_GRAPH else "hirom"):
         raise InputError(
             "on a DAG, an exported graph takes no confusion_costs, and needs miss costs that never rise from a parent "
             "to its child; give the parents at least their children's, or export at one miss_cost"
         )
     if model.rule not in RULES_ON_GRAPH:
         raise InputError(
-            f"an exported graph decodes by hirom, non_empty or one_path, and the model's rule is {model.rule}"
+            f"an exported graph decodes by hirom, non_empty, one_path or complete, and the model's rule is {model.rule}"
         )
     if any(isinstance(part, TextEncoder) and part.config["window"] for part in model.modules()):
         raise InputError("a protein encoder reads a sequence in a loop over windows, which cannot be exported")

@@ -57,7 +57,8 @@ class Predictor:
         self.model = model
         self.k = min(check_count(k, "k"), len(model.hierarchy))
         self.branches = Branches(model.hierarchy, only, exclude) if only or exclude else None
-        self.decoding: dict[str, Any] = {"miss_cost": model.resolve_miss_cost(miss_cost), "rule": rule or model.rule}
+        rule = rule or model.rule
+        self.decoding: dict[str, Any] = {"miss_cost": model.resolve_miss_cost(miss_cost, rule), "rule": rule}
         self.decoding |= options
 
         is_plain = not (self.branches or needs_all) and goes_by_threshold(model.hierarchy, **self.decoding)

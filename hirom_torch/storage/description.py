@@ -47,7 +47,7 @@ def describe(model: HierarchicalClassifier) -> tuple[Description, dict[str, Tens
     familiarity = model.familiarity and _split_arrays("familiarity", model.familiarity, tensors)
 
     description = {
-        "miss_cost": model.miss_cost,
+        "miss_cost": model.miss_cost_under("hirom"),
         "miss_costs": model.miss_costs,
         "label_miss_costs": model.label_miss_costs,
         "rule": model.rule,

@@ -126,6 +126,7 @@ def test_groups_are_never_seen_and_no_command_goes_dense(tree, tmp_path, monkeyp
 
 def test_scores_from_the_descent_match_the_dense_ones(tree, monkeypatch):
     model = hr.load(tree[0])
+    model.use_tail(None)
     rows = hr.read_data(tree[1])
     listed = hr.evaluate(model, rows)
 

@@ -119,7 +119,9 @@ class SharedHead(MarginalHead):
         nodes = self._nodes_of(scores)
         calibrated = outputs * _array(slope).take(nodes, mode="clip") + _array(shift).take(nodes, mode="clip")
         found = self._predictions(calibrated, scores, float(self.inner_trust))
-        return self._with_tail(found, self.tail, calibrated, scores) if self.tail and found.columns is not None else found
+        return (
+            self._with_tail(found, self.tail, calibrated, scores) if self.tail and found.columns is not None else found
+        )
 
     def any_below(self, scores: Scores, fold: Tensor) -> Tensor:
         """The probability that any terminal at or below each label is on, before the label's own scores correct it."""
