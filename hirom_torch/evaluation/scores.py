@@ -113,6 +113,7 @@ def scores_of(
     if not blind.ranks.rows:
         blind.ranks.add_same_for_all(blind_ranking)
 
+    card.bins[1, 0] += scored.unlisted.sum() * len(scored)
     scores = card.scores(curves)
     return {
         "rows": len(scored),
@@ -210,7 +211,8 @@ class Scorecard:
     def risk_of_excess(self) -> float:
         miss, false_alarm = self.prices[0]
         predicted = self.sums[0].outcomes[:2].sum(0) / self.sums[0].rows
-        return float(self.scored.model.excess.cpu().double() @ ((1 - predicted) * miss - predicted * false_alarm))
+        excess = self.scored.model.excess.cpu().double() @ ((1 - predicted) * miss - predicted * false_alarm)
+        return float(excess + (self.scored.unlisted * miss).sum())
 
 
 def _balanced(scored: PredictedRows) -> float:

@@ -163,6 +163,7 @@ class PredictedRows:
         self.unknown_below = unknown_below or model.unknown_below
         self.with_familiarity = with_familiarity
         self.familiarity: np.ndarray | None = None  # of all rows, after one pass
+        self.unlisted = torch.zeros(())  # and each label's mean probability where it had no slot
         self.predictor = Predictor(model, k=DEEPEST_RANK, **options)
         self.labelled = LabelledBatches(self.predictor, source)
 
@@ -252,16 +253,19 @@ class PredictedRows:
     def _compute(self) -> Iterator[dict[str, Tensor]]:
         total = len(self.labelled.source) if isinstance(self.labelled.source, Rows) else None
         familiarity: list[np.ndarray] = []
+        unlisted, rows = torch.zeros(()), 0
         with progress("Scoring", total=total, unit=" rows") as bar:
             for batch in self.labelled:
                 inputs = self.labelled.last_inputs if self.with_familiarity else None
                 predictions = self.predictor(batch.inputs, batch.fold, inputs)
                 familiarity += [] if predictions.familiarity is None else [predictions.familiarity]
                 check_row_counts(len(predictions), batch)
+                unlisted, rows = unlisted + predictions.unlisted(), rows + len(predictions)
                 yield {name: own.cpu() for name, own in predictions.including(batch.target).tensors.items()}
                 bar.update(batch.target.shape[0])
 
         self.familiarity = np.concatenate(familiarity) if familiarity else None
+        self.unlisted = unlisted / max(1, rows)
 
 
 def wholly_right(answers: scipy.sparse.csr_array, target: scipy.sparse.csr_array, unknown: np.ndarray) -> np.ndarray:
