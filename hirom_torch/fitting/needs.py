@@ -19,6 +19,7 @@ class Need(Enum):
     EARLIER = "an earlier model, named with --init_from"
     GIVEN_SCORES = "another classifier's scores, named with --data.score_columns"
     LEARNING = "a model that learns, and another classifier's scores are only calibrated"
+    CONDITIONALS = "one network with masked sigmoids, since every other model gives its marginals itself"
     SCORERS = "scorers that are fitted afresh on all rows, and not one network"
     NGRAMS = "texts that are read as n-grams"
     ONE_NETWORK = "one network that is trained end to end, such as --model.backbone mlp or ngram"
@@ -54,7 +55,8 @@ _OPTIONS: dict[Need, Iterable[str]] = {
     Need.HIERARCHY_FILE: ("hierarchy_options",),
     Need.EARLIER: ("label_map",),
     Need.GIVEN_SCORES: ("score_kind",),
-    Need.LEARNING: ("backbone", "marginals"),
+    Need.LEARNING: ("backbone",),
+    Need.CONDITIONALS: ("marginals",),
     Need.SCORERS: ("scorers",),
     Need.NGRAMS: ("encoder",),
     Need.ONE_NETWORK: ("head", "stream"),

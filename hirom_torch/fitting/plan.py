@@ -12,6 +12,7 @@ from .._util.progress import log
 from ..backbones import TextEncoder
 from ..data.label_tables import LabelCosts, read_label_costs
 from ..errors import InputError, some
+from ..heads import MarginalHead, head_class
 from ..hierarchy import Hierarchy
 from ..hierarchy.label_text import has_meaningful_names
 from ..inputs import BackboneChoice, CombinedPreprocessor, ImagePreprocessor, NgramPreprocessor, kind_of
@@ -91,6 +92,7 @@ class Plan:
         parts = [fitted.parts.encoded, fitted.parts.table]
         facts = {
             Need.LEARNING: True,
+            Need.CONDITIONALS: self.hierarchy.is_tree or self.recipe.marginals != "product",
             Need.WORKERS: any(isinstance(part, ImagePreprocessor) for part in parts),
             Need.NGRAMS: isinstance(fitted.parts.bags, NgramPreprocessor),
             Need.PRETRAINED: fitted.encoder is not None,
@@ -119,6 +121,7 @@ class NetworkPlan(Plan):
 
         facts = {
             Need.ONE_NETWORK: True,
+            Need.CONDITIONALS: not issubclass(head_class(str(recipe.head)), MarginalHead),
             Need.NETWORK: trains,
             Need.LIGHTNING: trains,
             Need.WORKERS: trains,
@@ -261,6 +264,8 @@ def _check_backbone(recipe: Recipe, rows: Source) -> None:
         raise InputError(f"encoder adds to the n-grams of texts, and this is {schema.kind} data")
     if recipe.encoder and kind.reads_images(schema):
         raise InputError("a model has one encoder, which here reads the images; n-grams read the texts beside them")
+    if recipe.backbone in NETWORKS and kind.reads_images(schema):
+        raise InputError(f"for images the backbone must be an encoder, such as timm/resnet18; found {recipe.backbone}")
     if recipe.backbone in ONE_SCORER and not kind.main_kind(schema).has_bags:
         raise InputError(
             f"the {recipe.backbone} backbone takes texts, sequences or sparse features; found {schema.kind} data"

@@ -20,6 +20,7 @@ from hirom_torch.cli.fit_options import add_options, plain_parser
 from hirom_torch.fit_sequence import fit_rows
 from hirom_torch.fitting.arguments import read_arguments
 from hirom_torch.recipe import Run
+from hirom_torch.scorers.model import ScorerModel
 from hirom_torch.scorers.network import Network
 
 from .. import samples
@@ -39,11 +40,17 @@ ROUTES = f"{NETWORKS} {SCORERS} {UPDATES} names scores".split()
 LEARNING = f"{NETWORKS} {SCORERS} {UPDATES}"
 EVERY = " ".join(ROUTES)
 TRAINED = f"{NETWORKS} {SCORERS}"  # a network's option adds that scorer, and one that steers steps asks for a network
+WITHOUT_A_BACKBONE = dict.fromkeys(["members", "freeze", "pretrained"])
 
 # For each option: a value, and the routes on which it has an effect. All others must refuse it.
 # Further entries are options that it needs beside it, and routes on which the value holds anyway.
 OF_THE_MODEL = {
-    "backbone": ("linear", "mlp ngram own loader loader_own table text", {"members": None}, "names"),
+    "backbone": (
+        "linear",
+        "mlp ngram tuned_text own own_text loader loader_own table text",
+        WITHOUT_A_BACKBONE,
+        "names",
+    ),
     "pretrained": (False, "tuned_text", {}, "tuned_image loader_image"),
     "freeze": (True, "tuned_text tuned_image own own_text loader_own loader_image"),
     "hidden": ([5], "mlp ngram loader table text"),
@@ -64,7 +71,7 @@ OF_THE_MODEL = {
     "image_size": (16, "tuned_image"),
     "augment": (False, "tuned_image"),
     "max_tokens": (3, "tuned_text own_text"),
-    "marginals": ("product", f"{LEARNING} names", {"exclusive": False}),
+    "marginals": ("product", f"{TRAINED} update_head", {"exclusive": False}),
     "head": ("flat", f"{TRAINED} update_head"),
     "exclusive": (False, f"{LEARNING} names"),
     "encoder": ("BERT", "ngram text names"),
@@ -78,7 +85,7 @@ OF_THE_MODEL = {
     "mixup": (2.0, "mlp tuned_image own loader loader_own loader_image table"),
     "label_smoothing": (0.4, TRAINED),
     "layer_decay": (0.1, "mlp tuned_text tuned_image own own_text loader loader_own loader_image table"),
-    "backbone_options": ({"hidden_act": "relu"}, "tuned_text"),
+    "backbone_options": ({"drop_path_rate": 0.5}, "tuned_image loader_image"),
     "monitor": ("val_recall", TRAINED),
     "lr_interval": ("step", TRAINED, {"lr_scheduler": partial(torch.optim.lr_scheduler.ExponentialLR, gamma=0.5)}),
     "unknown_below": (True, EVERY),
@@ -256,6 +263,7 @@ def outcome(route, files, options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pl.Trainer, "fit", watched)
         patch.setattr(Network, "_train", watched_scorer)
+        patch.setattr(ScorerModel, "finish_calibration", lambda *_: asked.append("calibrated"))
         model = fit_rows(*read_arguments(train, labels, given, run, given.pop("seed_everything", 0)), run)
 
     description, tensors = storage.describe(model)

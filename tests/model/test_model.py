@@ -225,4 +225,4 @@ def test_every_answer_of_a_subclass_comes_from_its_forward(changes):
 
     expected = hierarchy.names_of(model.decode(model(x)))
     assert model.familiarity and (model.decode(model(x)) == (x < 0)).float().mean() > 0.8
-    assert model.predict(x) == expected == [answer["labels"] for answer in hr.answer(model, x)]
+    assert model.predict(x) == expected == [sorted(answer["labels"]) for answer in hr.answer(model, x)]
