@@ -136,8 +136,9 @@ def test_a_state_dict_loads_only_under_its_own_order_of_labels(model, rows, case
 
 def test_the_loss_is_linear_in_the_target(model, rows, case):
     x, target = rows
+    model.double()  # a start from the names of a random encoder has large weights, which cancel
     other = target.roll(1, 0)
-    mixed = model(x, 0.3 * target + 0.7 * other)["loss"]
+    mixed = model(x, 0.3 * target.double() + 0.7 * other.double())["loss"]
     expected = 0.3 * model(x, target)["loss"] + 0.7 * model(x, other)["loss"]
 
     if case[0] == "max_constraint":  # where two rows share a label, its maximum runs over the descendants of both
