@@ -66,6 +66,7 @@ class HierarchicalClassifier(TrainableModule):
         confusion_costs: Set it to `{(true, answered): cost}` to make particular mistakes dearer.
         miss_costs: Named miss costs. `fit` and `calibrate` store `balanced` and `best_f1`. While the default is
             `best_f1`, the rule `complete` has its own, under its name.
+        blind_share: The share of its training rows' label frequencies that a calibrated network keeps in every row.
         excess: Under the product over all ancestors of a DAG, how much more often each label was true on
             held-out rows than its marginal said. Otherwise zero.
         label_counts: Per label, the training rows that have it and those that its head learned from.
@@ -85,6 +86,7 @@ class HierarchicalClassifier(TrainableModule):
     slope: Tensor
     shift: Tensor
     excess: Tensor
+    blind_share = 0.0
     label_counts: Tensor
     has_candidates = False  # whether `predictions` can leave out the labels that cannot matter to a row
     relearns_held_out_rows = False  # whether its fit went on to learn from the rows that it had held out
@@ -244,7 +246,7 @@ class HierarchicalClassifier(TrainableModule):
 
     def logits(self, x: Any) -> Tensor:
         """The log-odds of what `forward` returns."""
-        return self.head.logits(self.calibrated(self.outputs(x)))
+        return self._probs(x).logit(1e-7) if self.blind_share else self.head.logits(self.calibrated(self.outputs(x)))
 
     def outputs(self, x: Any, fold: Tensor | None = None) -> Tensor:
         """The head's uncalibrated outputs; with `fold`, from the members that did not learn from these rows."""
@@ -263,8 +265,20 @@ class HierarchicalClassifier(TrainableModule):
         with full_precision(self.device):
             return self.head.member_outputs(features)
 
-    def _probs(self, x: Any) -> Tensor:
-        return self.head.probs(self.calibrated(self.outputs(x)))
+    def _probs(self, x: Any, fold: Tensor | None = None) -> Tensor:
+        probs = self.head.probs(self.calibrated(self.outputs(x, fold)))
+        if not self.blind_share:
+            return probs
+
+        # One path a row must still add up to 1. Otherwise a floor leaves the likely labels as they are.
+        own, least = self.head.graph.marginals(probs), self.blind_share * self.blind_marginals()
+        marginals = (1 - self.blind_share) * own + least if self.exclusive else own.maximum(least)
+        return self.head.graph.conditionals(marginals)
+
+    def blind_marginals(self) -> Tensor:
+        """Each label's frequency in the training rows."""
+        positives, eligible = self.label_counts
+        return self.head.graph.marginals(positives / eligible.clamp(min=1))
 
     def features(self, x: Any) -> Any:
         """What the backbone hands to the head, in float32 or wider."""
@@ -310,8 +324,7 @@ class HierarchicalClassifier(TrainableModule):
             return Predictions(self.hierarchy, probs=self(to_device(x, self.device)))
 
         x = x if features is None else Precomputed(features.to(self.device))
-        outputs = self.outputs(x, to_device(fold, self.device))
-        return Predictions(self.hierarchy, probs=self.head.probs(self.calibrated(outputs)))
+        return Predictions(self.hierarchy, probs=self._probs(x, to_device(fold, self.device)))
 
     def entries_a_row(self, k: int, needs_all: bool) -> int:
         """About how many labels a row's `predictions` score, which bounds the size of a batch."""
@@ -342,6 +355,7 @@ class HierarchicalClassifier(TrainableModule):
         self.slope.fill_(1)
         self.shift.fill_(0)
         self.excess.fill_(0)
+        self.blind_share = 0.0
         self.acceptance = None
 
     def known(self, target: Tensor, mask: Tensor | None = None) -> Tensor | None:
