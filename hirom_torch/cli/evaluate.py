@@ -62,7 +62,9 @@ def run(options: Namespace) -> None:
     _print_levels(scores["by_level"], baseline.get("by_level") or [{}] * len(scores["by_level"]))
 
     if scores["ranked_rows"] < scores["rows"]:
-        print(f"\nThe ranked labels are scored on {scores['ranked_rows']:,} rows. The others' labels are not all known.")
+        print(
+            f"\nThe ranked labels are scored on {scores['ranked_rows']:,} rows. The others' labels are not all known."
+        )
     if scores["seen_rows"]:
         print(f"\nLeft out as rows that the model saw: {scores['seen_rows']:,}")
     if scores["ignored_in_micro_ap"]:

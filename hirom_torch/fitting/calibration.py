@@ -78,7 +78,7 @@ def calibrate_from(model: HierarchicalClassifier, batches: Labelled, corrects: b
     labelled = LabelledBatches(Predictor(model, 1.0, "hirom"), batches)
     held_out = precomputed(model, labelled)
     if not model.training_rows:
-        count_from(model, labelled.target)
+        count_from(model, labelled)
 
     scored = calibrate_on(model, held_out, corrects)
     model.familiarity = model.familiarity or familiarity_among(model, held_out)
@@ -94,10 +94,12 @@ def take_counts(model: HierarchicalClassifier, counts: LabelCounts) -> None:
     model.miss_costs["balanced"] = balance(int(counts.positives.sum()), int(counts.known.sum()))
 
 
-def count_from(model: HierarchicalClassifier, target: Any) -> None:
+def count_from(model: HierarchicalClassifier, rows: LabelledBatches) -> None:
     """These rows stand in for the training rows of a model that was not told of them."""
-    take_counts(model, count_labels(target, model.hierarchy, model.unknown_below))
-    model.change_hierarchy(row_terminals=terminals_of(target, model.hierarchy, model.unknown_below))
+    take_counts(model, count_labels(rows.target, model.hierarchy, model.unknown_below))
+    model.change_hierarchy(
+        row_terminals=terminals_of(rows.target, model.hierarchy, model.unknown_below, rows.unknown_entries)
+    )
 
 
 def check_default_miss_cost(miss_cost: float | str, hierarchy: Hierarchy) -> None:

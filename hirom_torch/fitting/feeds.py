@@ -118,7 +118,7 @@ class LoaderFeed:
         self.model.provenance = self.model.provenance.including([labelled.fingerprint()])
         if not self.rows.count:  # these are the first rows to show their labels
             self.rows.target = labelled.target
-            count_from(self.model, labelled.target)
+            count_from(self.model, labelled)
         return batches
 
     def _labelled(self, batches: Any) -> LabelledBatches:

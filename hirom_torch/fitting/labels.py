@@ -11,7 +11,7 @@ from .._util.progress import log
 from ..errors import InputError, some
 from ..heads import head_class
 from ..hierarchy import Hierarchy
-from ..hierarchy.counts import most_specific, terminals_of
+from ..hierarchy.counts import most_specific
 from ..inputs.fit_rows import TrainingRows
 from ..recipe import Recipe
 from .loaders import LoaderRows
@@ -68,10 +68,7 @@ def without_stray_paths(rows: AnySource) -> AnySource:
 
 def model_hierarchy(recipe: Recipe, rows: Source, earlier_terminals: Sequence[str]) -> Hierarchy:
     """The rows' hierarchy, with the rule for marginals that the model will carry, and where its rows end."""
-    targets = rows.training_targets()
-    terminals = [name for target in targets for name in terminals_of(target, rows.hierarchy, rows.unknown_below)]
-    terminals += earlier_terminals
-
+    terminals = [*rows.terminals(), *earlier_terminals]
     changes = {} if rows.hierarchy.is_exclusive == recipe.exclusive else {"conditioning": None}
     hierarchy = rows.hierarchy.replace(exclusive=recipe.exclusive, row_terminals=terminals, **changes)
 

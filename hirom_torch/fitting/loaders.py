@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import scipy.sparse
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from .._util.devices import map_tensors
@@ -16,6 +17,7 @@ from ..batch import Batch, as_sparse_batch, named_batch
 from ..data.label_tables import read_label_map
 from ..errors import InputError
 from ..hierarchy import Hierarchy
+from ..hierarchy.counts import terminals_of
 from ..hierarchy.passes import graph_of
 from ..inputs.reading.training_rows import hierarchy_from
 from ..recipe import Run
@@ -39,6 +41,7 @@ class LoaderRows:
         target: Of the training rows. It has none if the loaders could not be read before training.
         sample: The inputs of the first training batches.
         has_unknown: Whether some cells are marked as not known.
+        row_terminals: Where the training rows end, other than at leaves.
         rarity: If stray second paths are dropped, how often each label stands alone.
     """
 
@@ -52,6 +55,7 @@ class LoaderRows:
     sample: list[Any] = field(default_factory=list)
     batch_size: int | None = None
     has_unknown: bool = False
+    row_terminals: list[str] = field(default_factory=list)
     rarity: Tensor | None = None
     val = True
     stream = None
@@ -62,6 +66,9 @@ class LoaderRows:
 
     def training_targets(self) -> Iterator[scipy.sparse.csr_array]:
         yield self.target
+
+    def terminals(self) -> Iterator[str]:
+        return iter(self.row_terminals)
 
     def located_targets(self) -> Iterator[tuple[Any, scipy.sparse.csr_array]]:
         yield "row {} of the training loader".format, self.target
@@ -128,8 +135,8 @@ def read_loaders(train: Any, settings: Settings, run: Run) -> LoaderRows:
     most = 1 if run.trainer.get("fast_dev_run") else MOST_ROWS
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed)  # so that every process sees the same first batches
-        rows.target = _targets(rows, data.stage_to_look_at, most, takes_sample=True)
-        rows.val_target = _targets(rows, "val", most, takes_sample=False)
+        rows.target = _targets(rows, data.stage_to_look_at, most, is_training=True)
+        rows.val_target = _targets(rows, "val", most, is_training=False)
 
     if not rows.target.nnz:
         raise InputError("training needs at least one row with a label, and the training loader gives none")
@@ -138,28 +145,30 @@ def read_loaders(train: Any, settings: Settings, run: Run) -> LoaderRows:
     return rows
 
 
-def _targets(rows: LoaderRows, stage: str, most: int, takes_sample: bool) -> scipy.sparse.csr_array:
+def _targets(rows: LoaderRows, stage: str, most: int, is_training: bool) -> scipy.sparse.csr_array:
     """It also notes in `rows` what else the batches show."""
     most = most if rows.data.has_length(stage) else min(most, FIRST_ROWS)
-    targets = [rows.target[:0]]
+    targets, unknown = [rows.target[:0]], [rows.target[:0]]
     count = entries = 0
 
     for given in progress("Reading labels", rows.batches(stage)):
         batch = as_sparse_batch(given, rows.hierarchy)
-        target = batch.target
-        if batch.known is not None and not batch.known.all():
-            rows.has_unknown = True
-            target = target > scipy.sparse.csr_array(~batch.known.numpy())
-        targets.append(target if batch.weights is None else target[(batch.weights > 0).numpy()])
+        counted = slice(None) if batch.weights is None else (batch.weights > 0).numpy()
+        cells = batch.target.shape if batch.known is None else ~batch.known.numpy()
+        unknown.append(scipy.sparse.csr_array(cells, dtype=bool)[counted])
+        targets.append(batch.target[counted] > unknown[-1])
 
-        if takes_sample and count < SAMPLE_ROWS and entries < SAMPLE_ENTRIES:
-            sizes: list[int] = []
-            map_tensors(lambda part: sizes.append(part.numel()), given.inputs)  # type: ignore[arg-type,return-value]  # noqa: B023
-            entries += sum(sizes)
+        if is_training and count < SAMPLE_ROWS and entries < SAMPLE_ENTRIES:
+            entries += sum(part.numel() for part in tree_leaves(given.inputs) if isinstance(part, Tensor))
             rows.sample.append(given.inputs)
             rows.batch_size = rows.batch_size or given.target.shape[0]
 
-        count += target.shape[0]
+        count += batch.target.shape[0]
         if count >= most:
             break
-    return scipy.sparse.vstack(targets, format="csr")
+
+    target, not_known = (scipy.sparse.vstack(parts, format="csr") for parts in (targets, unknown))
+    if is_training:
+        rows.has_unknown = bool(not_known.nnz)
+        rows.row_terminals = terminals_of(target, rows.hierarchy, rows.unknown_below, not_known)
+    return target

@@ -125,15 +125,16 @@ def _inherited(earlier: HierarchicalClassifier) -> dict[str, Any]:
 
 def _miss_cost_of(earlier: HierarchicalClassifier, told: float | str) -> float | str:
     """A named one is found anew. A number stays, whether a fit, `diagnose` or a program set it."""
-    if not isinstance(told, str) and told == earlier.miss_cost:
+    own = earlier.miss_cost_under("hirom")
+    if not isinstance(told, str) and told == own:
         return told
 
     for name in (told, *NAMED_MISS_COSTS):
-        if name in NAMED_MISS_COSTS and earlier.miss_costs.get(str(name)) == earlier.miss_cost:
-            return name if earlier.miss_costs.get("chosen") != earlier.miss_cost else earlier.miss_cost
+        if name in NAMED_MISS_COSTS and earlier.miss_costs.get(str(name)) == own:
+            return name if earlier.miss_costs.get("chosen") != own else own
 
-    stood_in = told == "best_f1" and told not in earlier.miss_costs and earlier.miss_cost in (1, WHOLE_PATH_MISS_COST)
-    return told if stood_in else earlier.miss_cost
+    stood_in = told == "best_f1" and told not in earlier.miss_costs and own in (1, WHOLE_PATH_MISS_COST)
+    return told if stood_in else own
 
 
 def _is_as_before(name: str, value: Any, earlier: Any) -> bool:

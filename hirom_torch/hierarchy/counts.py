@@ -52,11 +52,22 @@ def labels_by_row(sets: scipy.sparse.csr_array) -> list[list[int]]:
     return [sorted(labels.tolist()) for labels in np.split(sets.indices, sets.indptr[1:-1])]
 
 
-def terminals_of(target: scipy.sparse.csr_array, hierarchy: Hierarchy, unknown_below: bool) -> list[str]:
-    """As `Hierarchy.row_endings`. Under `unknown_below`, a row that stops does not say where it ends."""
-    last_labels = np.unique(most_specific(target, hierarchy).indices)
+def terminals_of(
+    target: scipy.sparse.csr_array,
+    hierarchy: Hierarchy,
+    unknown_below: bool,
+    unknown: scipy.sparse.csr_array | None = None,
+) -> list[str]:
+    """As `Hierarchy.row_terminals`. A row ends only where all the labels just below are known to be off."""
+    ends = most_specific(target, hierarchy)
+    is_empty = np.diff(target.indptr) == 0
+    if unknown is not None:
+        ends = ends > parents_of(unknown, hierarchy)
+        is_empty &= ~(unknown @ (np.diff(hierarchy.structure.parent_start) == 0))
+
+    last_labels = np.unique(ends.indices)
     inner = [hierarchy.names[label] for label in last_labels[~hierarchy.leaves.numpy()[last_labels]]]
-    return inner * (not unknown_below) + [""] * bool((np.diff(target.indptr) == 0).any())
+    return inner * (not unknown_below) + [""] * bool(is_empty.any())
 
 
 def check_sparse_closed(target: scipy.sparse.csr_array, hierarchy: Hierarchy) -> None:

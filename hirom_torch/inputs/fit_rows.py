@@ -18,6 +18,7 @@ from ..data.stream import Stream
 from ..data.targets import encode_targets, encode_unknown
 from ..errors import InputError
 from ..hierarchy import Hierarchy
+from ..hierarchy.counts import terminals_of
 from . import KINDS, Preprocessor, kind_of
 
 FEWEST_UNSEEN = 20
@@ -82,6 +83,12 @@ class TrainingRows:
 
     def training_targets(self) -> Iterator[scipy.sparse.csr_array]:
         return (target for _, target in self.training_sets())
+
+    def terminals(self) -> Iterator[str]:
+        """Where the training rows end, other than at leaves."""
+        for rows, target in self.training_sets():
+            unknown = encode_unknown(rows, self.hierarchy, target) if self.stream else self.unknown
+            yield from terminals_of(target, self.hierarchy, self.unknown_below, unknown)
 
     def located_targets(self) -> Iterator[tuple[Any, scipy.sparse.csr_array]]:
         """With that of the validation rows too, and with each a function that says where a row stands."""

@@ -271,3 +271,17 @@ def test_networks_need_no_scorers(tmp_path):
     ]
     subprocess.run([sys.executable, "-c", WITHOUT_SCORERS, *commands], cwd=Path(__file__).parents[2], check=True)
     assert len(pd.read_csv(tmp_path / "labels.csv")) == 60
+
+
+def test_a_row_does_not_end_above_a_label_that_is_not_known():
+    x, target = points(64, 0)
+    known = torch.ones_like(target)
+    known[::4] = ~HIERARCHY.leaves
+    known[1] = False
+    labels = HIERARCHY.names_of(target & known, most_specific=True)
+    batches = DataLoader([hr.Batch(*row, known=mask) for *row, mask in zip(x, target & known, known)], 32)
+
+    options = {"hierarchy": HIERARCHY, "backbone": "linear", "epochs": 1}
+    calibrated = hr.calibrate(hr.HierarchicalClassifier(Network(), HIERARCHY), batches)
+    for model in (hr.fit(x, labels, known=known, **options), hr.fit(batches, val=batches, **options), calibrated):
+        assert not model.hierarchy.row_terminals
