@@ -186,6 +186,7 @@ class WarmStart:
     def copy_calibration(self, model: HierarchicalClassifier) -> None:
         """It may have learned from any row that could be held out now. New labels get the median."""
         model.miss_costs = self.model.miss_costs | model.miss_costs
+        model.blind_share = self.model.blind_share
         if type(self.model.head) is type(model.head) and isinstance(model.head, LinearHead):
             for old, new in [(self.model.slope, model.slope), (self.model.shift, model.shift)]:
                 self.copy_columns(old, new.fill_(old.median()))
