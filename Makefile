@@ -22,7 +22,7 @@ test: docs
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --device pretend tests/model/test_devices.py tests/decoding/test_on_device.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --device pretend tests/model/test_devices.py tests/decoding/test_on_device.py tests/heads/test_criterion.py
 
 slow: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m slow
