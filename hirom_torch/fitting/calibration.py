@@ -29,6 +29,7 @@ from ..metrics.miss_costs import best_f1_miss_cost
 from ..model import HierarchicalClassifier, require_model
 from ..recipe import Recipe
 from .best_f1 import adopt_miss_cost
+from .blind_share import fit_blind_share
 from .ensembles import calibrate_for_the_mean
 
 MOST_ENTRIES = 1 << 26  # past this, a random sample of the rows is used
@@ -151,6 +152,8 @@ def calibrate_on(model: HierarchicalClassifier, batches: list[Batch], corrects: 
     del held_out
     if corrects:
         model.finish_calibration(batches)
+    if corrects and not model.has_candidates:  # the labels outside those have a tail of their own
+        fit_blind_share(model, batches)
 
     scored = PredictedRows(model, batches)
     if corrects and not model.hierarchy.has_exact_chain_rule:

@@ -1,7 +1,7 @@
 """Extremely randomised trees on a table (Geurts et al., 2006), grown by scikit-learn and kept as tensors.
 
-The boxes of all leaves that hold one row would close in on it. So splits lie on a coarse grid, and neither a leaf
-nor a label's votes stand for fewer than three distinct rows.
+The boxes of all leaves that hold one row would close in on it. So splits lie on a coarse grid, and no leaf stands
+for fewer than three distinct rows. Where most columns are no finer than the grid, nor do a label's votes.
 """
 
 from typing import Any, NamedTuple, Self
@@ -22,6 +22,7 @@ TREES = 160
 FEWEST_TREES = 30
 MOST_ENTRIES = 6_000_000  # of all leaves together
 MOST_ROWS = 200_000
+SAMPLED_ROWS = 5_000
 DEPTH = 40
 QUANTILES = 16  # of each column, between which splits lie
 DIRECTIONS = 24  # of the targets, along which splits are judged; each takes time
@@ -73,9 +74,12 @@ class Forest(Scorer):
         forest.fit(coarse, directions[:, 0] if directions.shape[1] == 1 else directions, weights)
         self._keep_splits([tree.tree_ for tree in forest.estimators_], grid)
 
+        few_values = [len(np.unique(column)) <= 2 * QUANTILES for column in table[:SAMPLED_ROWS].T]
+        self.config["fewest_voters"] = FEWEST_ROWS if np.mean(few_values) >= 0.5 else 1
+
         counts, sizes = self._counts(training)
         rates = training.weights @ training.target / training.weights.sum()
-        self._keep_votes(counts.multiply(_has_enough_rows(members, training)), sizes, rates)
+        self._keep_votes(counts.multiply(self._has_voters(members, training)), sizes, rates)
 
     def forward(self, features: Features) -> Tensor:
         assert features.table is not None
@@ -98,7 +102,7 @@ class Forest(Scorer):
         rates = np.maximum(
             self.votes.bias.numpy() @ node_map / PRIOR_SHARE, training.row_counts / sizes.sum() * len(self.roots)
         )
-        has_votes = (earlier.sum(0) > 0) | _has_enough_rows(_distinct_rows(training)[1], training)
+        has_votes = (earlier.sum(0) > 0) | self._has_voters(_distinct_rows(training)[1], training)
         scorer._keep_votes(earlier + counts.multiply(has_votes), sizes + new_sizes, rates)
         return scorer
 
@@ -161,6 +165,9 @@ class Forest(Scorer):
             counts.data *= sizes[entries.row] / (sizes[entries.row] - unknown).clip(min=counts.data)
         return counts, sizes
 
+    def _has_voters(self, members: scipy.sparse.csr_array, training: TrainingSet) -> np.ndarray:
+        return (members @ training.target > 0).sum(0) >= self.config.get("fewest_voters", 1)
+
     def _keep_votes(self, counts: Any, sizes: np.ndarray, rates: np.ndarray) -> None:
         shares = (1 - PRIOR_SHARE) / len(self.roots) / sizes.clip(min=1e-12)
         votes = scipy.sparse.csr_array(counts.multiply(shares[:, None]))
@@ -200,11 +207,6 @@ def _distinct_rows(training: TrainingSet) -> tuple[np.ndarray, scipy.sparse.csr_
     numbers, _ = pd.factorize(np.array([row.tobytes() for row in training.dense.table.numpy()[rows]], object))
     firsts = rows[np.unique(numbers, return_index=True)[1]]
     return firsts, scipy.sparse.csr_array((training.weights[rows], (numbers, rows)), (len(firsts), len(training)))
-
-
-def _has_enough_rows(members: scipy.sparse.csr_array, training: TrainingSet) -> np.ndarray:
-    """For each node."""
-    return (members @ training.target > 0).sum(0) >= FEWEST_ROWS
 
 
 @kernel

@@ -1,6 +1,7 @@
 """The model of the automatic learner. It predicts by compiled kernels, and only for each row's candidates."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,13 @@ from ..model import HierarchicalClassifier
 from .backbone import Scorers
 from .nodes import Scores
 from .shared_head.head import SharedHead
-from .shared_head.tail import Tail
+from .shared_head.tail import Tail, doubt_of
 
 USUAL_CANDIDATES = 1_000  # more than a row's candidates and their ancestors
 INNER_SHIFT = 0.15
 FIRST_STRENGTH = 0.3
 MOST_STRENGTH = 3.0
-PRIOR_LABELS = 0.5  # outside the candidates, beside those of the held-out rows
+PRIOR_LABELS = 0.5  # added to the true and to the expected labels outside the candidates, since both can be none
 
 
 class ScorerModel(HierarchicalClassifier):
@@ -46,7 +47,9 @@ class ScorerModel(HierarchicalClassifier):
     ) -> Predictions:
         scores = self.prediction_features(x) if features is None else features
         found = self.head.predictions(scores, fold, self.slope, self.shift)
-        if scores.nodes is None or isinstance(x, Precomputed):
+        if scores.nodes is None:
+            return self._with_blind_share(found) if self.blind_share else found
+        if isinstance(x, Precomputed):
             return found
 
         # More labels may be asked for than a row has candidates, or those of a branch in which it has none.
@@ -90,6 +93,20 @@ class ScorerModel(HierarchicalClassifier):
             for values, fitted in zip((self.slope, self.shift), self.head.fit_calibration(parts)):
                 values.copy_(fitted)
 
+    @cached_property
+    def _blind(self) -> tuple[Tensor, Tensor]:
+        """The marginals of the training rows, and for one path a row where it ends."""
+        marginals = self.blind_marginals().cpu()
+        return marginals, self.head.nodes.graph.specific(marginals)
+
+    def _with_blind_share(self, found: Predictions) -> Predictions:
+        """As in `forward`."""
+        share, (blind, ending) = self.blind_share, self._blind
+        if self.exclusive:
+            marginals, specific = found.marginals.lerp(blind, share), found.specific.lerp(ending, share)
+            return Predictions(self.hierarchy, marginals=marginals, specific=specific)
+        return Predictions(self.hierarchy, marginals=found.marginals.maximum(share * blind), specific=found.specific)
+
     def _shift_inner_labels(self, held_out: list[Batch]) -> None:
         """So that the marginals add up to the true labels. Calibrated terminals, and each parent's cap, lose some."""
         is_inner = ~self.head.nodes.is_terminal[:-1].to(self.device)
@@ -109,28 +126,35 @@ class ScorerModel(HierarchicalClassifier):
 
     def _fit_tail(self, held_out: list[Batch]) -> None:
         """So that the labels outside the candidates are expected to be true as often as they are."""
+        from scipy.optimize import nnls
+
         weights = evidence_of(held_out)
         if self.unknown_below and any(self.head.nodes.are_fine(batch.target).any() for batch in held_out):
             weights = [own * self.head.nodes.are_fine(batch.target) for own, batch in zip(weights, held_out)]
 
         self.use_tail(None)
         plain = [self.predictions(batch.inputs, fold=batch.fold) for batch in held_out]
-        true = PRIOR_LABELS
-        for batch, found, own in zip(held_out, plain, weights):
-            is_inside = found.sets_at_candidates(batch.target) & (found.marginals > 0)
-            true += float((torch.from_numpy(batch.target.sum(1)) - is_inside.sum(1)).float() @ own)
+        inside = [
+            found.sets_at_candidates(batch.target) & (found.marginals > 0) for batch, found in zip(held_out, plain)
+        ]
+        outside = np.concatenate([batch.target.sum(1) - own.sum(1).numpy() for batch, own in zip(held_out, inside)])
+        row_weights = torch.cat(list(weights)).numpy()
+        true = PRIOR_LABELS + float(outside @ row_weights)
 
         def matched(config: dict[str, float]) -> dict[str, float]:
             """The expected number is nearly proportional to its values."""
             self.use_tail(config)
-            factor = true / max(sum(map(self._expected_outside, held_out, plain, weights)), 1e-9)
+            factor = true / (PRIOR_LABELS + sum(map(self._expected_outside, held_out, plain, weights)))
             return {name: min(MOST_STRENGTH, factor * value) for name, value in config.items()}
 
-        # Each part starts where it would alone account for them all.
-        config = matched({"strength": FIRST_STRENGTH})
-        config |= (
-            {} if self.exclusive else {"of_blind": matched({"strength": 0.0, "of_blind": FIRST_STRENGTH})["of_blind"]}
-        )
+        if self.exclusive:
+            doubt = torch.cat([doubt_of(found.specific.clamp(min=0)) for found in plain]).numpy()
+            terms = np.hstack([doubt, np.ones_like(doubt)]) * row_weights[:, None] ** 0.5
+            strength, of_blind = nnls(terms, (outside > 0) * row_weights**0.5)[0].tolist()
+            config = {"strength": strength + 1e-3, "of_blind": of_blind}
+        else:  # each part starts where it would alone account for them all
+            parts = ("strength", "of_blind")
+            config = {name: matched(dict.fromkeys(parts, 0.0) | {name: FIRST_STRENGTH})[name] for name in parts}
         self.use_tail(matched(config))
 
     def _expected_outside(self, batch: Batch, plain: Predictions, weights: Tensor) -> float:

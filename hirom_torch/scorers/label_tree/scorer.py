@@ -180,6 +180,9 @@ class LabelTree(Scorer):
 
             row = np.repeat(families.row, np.diff(families.starts))
             is_known = ~self._unknown_nodes(rows)[row, families.nodes]
+            if held.unknown_below:  # as in `_blocks`
+                goes_on = np.logical_or.reduceat(families.on, families.starts[:-1]) | (families.parent < 0)
+                is_known &= np.repeat(goes_on, np.diff(families.starts))
             parts.append((families, scores, evidence[start + row] * torch.from_numpy(is_known)))
 
         self.head.fit_weights(parts)

@@ -25,7 +25,8 @@ class Tail(Solved):
     Below a label that is no candidate, nothing speaks against its children, and they keep their whole rates. And
     whatever its parent's probability, a label keeps the share `of_blind` of its rate among all rows.
 
-    With one path, the terminals that are no candidates get the share `strength` of what the first answer leaves.
+    With one path, the terminals that are no candidates get the share `strength` of what the first answer leaves,
+    and the share `of_blind` however sure that is.
 
     Attributes:
         rates: Of each label given its parent; or with one path, the share of the rows that end at it.
@@ -35,7 +36,7 @@ class Tail(Solved):
         super().__init__()
         self.nodes = nodes
         self.is_exclusive = nodes.hierarchy.is_exclusive
-        self.strength = min(float(strength), MOST_SHARE) if self.is_exclusive else float(strength)
+        self.strength = float(strength)
         self.of_blind = float(of_blind)
 
     @property
@@ -80,9 +81,8 @@ class Tail(Solved):
         return (1 - share) * terminals + share * outside / total.clamp(min=1e-12)
 
     def share(self, terminals: Tensor, outside_rate: Tensor | None = None) -> Tensor:
-        """Of each row's one path. The first answer may be the empty one."""
-        first = torch.maximum(terminals.amax(-1, keepdim=True), 1 - terminals.sum(-1, keepdim=True))
-        share = self.strength * (1 - first).clamp(min=0)
+        """Of each row's one path."""
+        share = (self.of_blind + self.strength * doubt_of(terminals)).clamp(max=MOST_SHARE)
         return share if outside_rate is None else share * (outside_rate * 1e4).clamp(max=1)
 
     @cached_property
@@ -92,12 +92,18 @@ class Tail(Solved):
         floors = np.minimum(self.strength * rates, HIGHEST, dtype=np.float32)
 
         child_start = np.append(0, np.bincount(chain_parent + 1, minlength=len(rates) + 1).cumsum())
-        blind = self._least_marginals().numpy()
+        blind = self._least_marginals().numpy() * (not self.is_exclusive)
         chains = (child_start, np.lexsort((-rates, chain_parent)), chain_parent.astype(np.int64))
         return _Tables(rates, floors, blind, np.argsort(-blind), *chains)
 
     def _least_marginals(self) -> Tensor:
         return (self.of_blind * self.nodes.graph.marginals(self.rates)).clamp(max=HIGHEST)
+
+
+def doubt_of(terminals: Tensor) -> Tensor:
+    """What the first answer leaves of one path's probability. That answer may be the empty one."""
+    first = torch.maximum(terminals.amax(-1, keepdim=True), 1 - terminals.sum(-1, keepdim=True))
+    return (1 - first).clamp(min=0)
 
 
 class _Tables(NamedTuple):
