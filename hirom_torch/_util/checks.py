@@ -24,7 +24,7 @@ def is_capturing() -> bool:
 
 
 def can_look_at(values: Tensor) -> bool:
-    return not is_capturing() and (values.is_cpu or _waits_for_device.get())
+    return not (is_capturing() or values.is_meta) and (values.is_cpu or _waits_for_device.get())
 
 
 @contextmanager

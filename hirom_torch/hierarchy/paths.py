@@ -70,6 +70,7 @@ class Paths(nn.Module):
 
         # A softmax and its gradient follow such sums, and transposing twice would cost more than picking columns.
         stays = combine is torch.add and values.requires_grad and values.stride(-1) == 1 and self.links_are_labels
+        stays = stays and not torch.jit.is_tracing()  # which checks its graph against one without gradients
         dim = -1 if stays else 0
 
         links = values.reshape(-1, values.shape[-1]) if stays else self._at(by_label(values), self.source, 0)
