@@ -3,7 +3,7 @@
 import numpy as np
 
 import hirom_torch as hr
-from hirom_torch.diagnostics import miss_cost_for_miss_rate
+from hirom_torch.metrics.miss_costs import miss_cost_for_miss_rate
 
 from .accuracy import measure
 from .common import RUNS, kept, print_table

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pandas as pd
@@ -14,12 +15,14 @@ from ..decoding.acceptance import CONFIDENCE, Acceptance, Answers, choose_accept
 from ..errors import InputError, InputWarning
 from ..evaluation.scoring import Labelled, PredictedRows, without_seen
 from ..hierarchy import Hierarchy
+from ..metrics.miss_costs import OutOfReach
 from ..model import HierarchicalClassifier, require_model
 from ..pages.page import Picture
 from . import curves, goals, mistakes, plots, report
 from .examples import label_tables, pictures_of, telling_rows
 
 MISS_COSTS = (0.1, 0.2, 0.5, 1, 2, 3, 5, 10, 20, 50, 100)
+HIGHEST_LISTED = 1e5
 USUAL_PRECISION = 0.95
 
 
@@ -191,12 +194,18 @@ def diagnose(
     if not scored.target.nnz:
         raise InputError("no row has a label that the model knows, so no miss cost can be chosen")
 
+    # With many labels only those are listed that `highest` can choose, and a goal may need more.
+    while scored.predictor.has_candidates and isinstance(rows, Rows) and highest < HIGHEST_LISTED:
+        with suppress(OutOfReach):
+            if goals.choose(scored, picks, mean_labels, miss_rate, precision).miss_cost <= highest:
+                break
+        highest *= 10
+        scored = predicted_up_to(highest)
+
     goal, chosen, rule = goals.choose(scored, picks, mean_labels, miss_rate, precision)
     if rule != model.rule:
         message = f"this goal also needs the rule {rule}, in place of {model.rule}; --save keeps both"
         warnings.warn(message, InputWarning, stacklevel=2)
-    if chosen > highest and scored.predictor.has_candidates and isinstance(rows, Rows):
-        scored = predicted_up_to(chosen)
 
     decoding = goals.decoding_at(model, chosen, rule)
     judged = mistakes.judge(scored, **decoding)

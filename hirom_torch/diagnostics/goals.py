@@ -115,7 +115,9 @@ def _for_size(scored: PredictedRows, mean_labels: float) -> float:
 
     least, most = map(size, SEARCHED)
     if not least <= mean_labels <= most:
-        raise InputError(f"no miss cost gives {mean_labels:g} labels a row: this model gives {least:.3g} to {most:.3g}")
+        raise by_threshold.OutOfReach(
+            f"no miss cost gives {mean_labels:g} labels a row: this model gives {least:.3g} to {most:.3g}"
+        )
     return _least(lambda miss_cost: size(miss_cost) >= mean_labels)
 
 

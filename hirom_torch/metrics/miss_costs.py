@@ -8,15 +8,13 @@ from torch import Tensor
 
 from .._util.checks import check_probabilities, check_same_shape, check_sets
 from ..errors import InputError
-from .curves import PrecisionCurve, precision_curve
+from .curves import PrecisionCurve
 
 Batches = Iterable[tuple[Tensor, Tensor]]
 
 
-def miss_cost_for_f1(batches: Batches) -> float:
-    """The miss cost with the best micro-F1. `batches` is read several times."""
-    _true_entries(batches)  # which checks them
-    return best_f1_miss_cost(precision_curve(batches))
+class OutOfReach(InputError):
+    """A goal needs labels that have probability 0."""
 
 
 def miss_cost_for_size(batches: Batches, mean_labels: float) -> float:
@@ -28,7 +26,7 @@ def miss_cost_for_size(batches: Batches, mean_labels: float) -> float:
         top = np.concatenate([top, marginals.detach().cpu().numpy().ravel()])
         top = np.partition(top, -wanted)[-wanted:] if len(top) > wanted else top
     if len(top) < wanted or top.min() == 0:
-        raise InputError(f"no miss cost gives {mean_labels:g} labels a row: the model rules out too many labels")
+        raise OutOfReach(f"no miss cost gives {mean_labels:g} labels a row: the model rules out too many labels")
     return miss_cost_below(float(top.min()))
 
 
@@ -47,7 +45,7 @@ def miss_cost_for_miss_rate(batches: Batches, miss_rate: float, row_weights: np.
     missed = np.searchsorted(shares[order].cumsum(), allowed_loss(miss_rate, row_weights), side="right")
     threshold = float(scores[order[missed]]) if missed < len(order) else 1.0
     if threshold == 0:
-        raise InputError(
+        raise OutOfReach(
             f"no miss cost guarantees a miss rate of {miss_rate:g}: too many true labels have probability 0"
         )
     return miss_cost_below(threshold)

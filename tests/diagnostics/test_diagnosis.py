@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from sklearn import metrics as sk
 
 import hirom_torch as hr
-from hirom_torch import diagnostics
+from hirom_torch.metrics import miss_costs
+from hirom_torch.metrics.curves import precision_curve
 
 from .. import oracles, samples, shop
 from ..samples import hirom
@@ -29,20 +30,22 @@ def test_goals_match_a_search_over_thresholds():
         return marginals > 1 / (1 + miss_cost)
 
     best = max(sk.f1_score(target.numpy().ravel(), (marginals >= t).numpy().ravel()) for t in thresholds)
-    assert sk.f1_score(target, predicted(diagnostics.miss_cost_for_f1(batches)), average="micro") == pytest.approx(best)
-    assert predicted(diagnostics.miss_cost_for_size(batches, 2.5)).sum() == 200
+    assert sk.f1_score(
+        target, predicted(miss_costs.best_f1_miss_cost(precision_curve(batches))), average="micro"
+    ) == pytest.approx(best)
+    assert predicted(miss_costs.miss_cost_for_size(batches, 2.5)).sum() == 200
     safe = [
         t
         for t in thresholds
         if (((target & (marginals < t)).sum(1) / target.sum(1).clamp(min=1)).sum() + 1) / 81 <= 0.1
     ]
-    assert torch.equal(predicted(diagnostics.miss_cost_for_miss_rate(batches, 0.1)), marginals >= max(safe))
+    assert torch.equal(predicted(miss_costs.miss_cost_for_miss_rate(batches, 0.1)), marginals >= max(safe))
 
 
 def test_the_guarantee_holds_and_is_not_loose():
     rng = np.random.default_rng(0)
     marginals, target = drawn(rng, 20_000)
-    costs = [diagnostics.miss_cost_for_miss_rate([drawn(rng, 100)], 0.2) for _ in range(200)]
+    costs = [miss_costs.miss_cost_for_miss_rate([drawn(rng, 100)], 0.2) for _ in range(200)]
     missed = [((target & (marginals <= 1 / (1 + c))).sum(1) / target.sum(1).clamp(min=1)).mean() for c in costs]
     assert 0.18 < np.mean(missed) <= 0.2
 

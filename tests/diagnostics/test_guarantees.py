@@ -8,7 +8,7 @@ import torch
 import hirom_torch as hr
 from hirom_torch.decoding.acceptance import Answers, choose_acceptance
 
-from ..samples import hirom
+from ..samples import hirom, made_up_words
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -175,3 +175,24 @@ def test_a_number_of_labels_holds_under_any_costs(costs):
     x, target = drawn(500, 0, spread=0.3)
     adopt(model, hr.diagnose(model, [(x, target)], mean_labels=3, miss_costs=[1]))
     assert float(model.decode(model(x)).sum(1).float().mean()) == pytest.approx(3, abs=0.02)
+
+
+def tagged(rows, seed):
+    """One of a row's three labels leaves no trace in its words, so no scorer can propose it."""
+    words = np.array(made_up_words(np.random.default_rng(0), 400))
+    leaves = np.random.default_rng(seed).integers(0, 400, (rows, 3))
+    labels = ["|".join(f"m{leaf % 60} > l{leaf}" for leaf in own) for own in leaves]
+    return pd.DataFrame({"text": [" ".join(words[own[:2]]) for own in leaves], "labels": labels})
+
+
+@pytest.mark.slow
+def test_goals_reach_past_a_rows_candidates():
+    model = hr.fit(tagged(1_500, 1), backbone="tree", encoder="none")
+    held = tagged(300, 2)
+    target = model.hierarchy.encode([own.split("|") for own in held["labels"]])
+    probs = model.predict_probs(held)
+
+    pred = model.decode(probs, hr.diagnose(model, hr.make_rows(held), miss_rate=0.02, miss_costs=[1]).miss_cost)
+    assert 0.015 < float(((target & ~pred).sum(1) / target.sum(1)).mean()) <= 0.02
+    pred = model.decode(probs, hr.diagnose(model, hr.make_rows(held), mean_labels=300, miss_costs=[1]).miss_cost)
+    assert float(pred.sum(1).float().mean()) == pytest.approx(300, abs=10)
