@@ -33,7 +33,8 @@ def setting_up(name: str) -> Iterator[None]:
 
 
 def load_config(name: str, changes: Options | None = None) -> Any:
-    config = require("transformers", "text").AutoConfig.from_pretrained(name, trust_remote_code=False)
+    with quietly():
+        config = require("transformers", "text").AutoConfig.from_pretrained(name, trust_remote_code=False)
     change_config(config, checked(changes))
     return config
 

@@ -16,7 +16,7 @@ from ..errors import InputError, require, suggest
 from . import hub
 from .options import OF_LOADING, Options, check_taken, checked
 
-IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+IMAGENET: dict[str, Any] = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 USUAL_SIZE = 224
 TIMM_SOURCES = ("hf-hub", "hf_hub", "local-dir")
 

@@ -22,7 +22,7 @@ from ..hierarchy.label_text import has_meaningful_names
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe
 from . import KINDS
-from .base import BackboneChoice, Fitted
+from .base import BackboneChoice, Fitted, Preprocessor
 from .combined import CombinedPreprocessor
 from .encoding import encode_once
 from .label_text import LabelText, texts_of
@@ -63,16 +63,16 @@ def pretrained_model(kind: Any, name: str, hierarchy: Hierarchy, lora_rank: int 
     model = kind(encoder, hierarchy, preprocessor=preprocessor, **options)
     model.schema = schema
     if choices.get("pretrained", True) and schema.kind != "sequence" and has_meaningful_names(hierarchy):
-        _start_from_names(model, name, is_image=schema.kind == "image")
+        _start_from_names(model, preprocessor, name, is_image=schema.kind == "image")
 
     if lora_rank:
         add_lora(encoder, lora_rank)
     return model.train()
 
 
-def _start_from_names(model: HierarchicalClassifier, source: str, is_image: bool) -> None:
+def _start_from_names(model: HierarchicalClassifier, preprocessor: Preprocessor, source: str, is_image: bool) -> None:
     """As `fit` does. With no rows yet to set the scale, the names stand in for texts, and a gradient for photos."""
-    head, encoder, preprocessor, cpu = model.head, model.backbone, model.preprocessor, torch.device("cpu")
+    head, encoder, cpu = model.head, model.backbone, torch.device("cpu")
     texts = texts_of(model.hierarchy, as_captions=is_image)[:1]
     label_text = LabelText(texts, CombinedPreprocessor(encoded=preprocessor), encoder, cpu, source)
     if not (label_text.has_embeddings and isinstance(head, LinearHead) and head.members == 1):

@@ -143,11 +143,9 @@ def run_trainer(
     given = length | run.trainer | placement(_is_fine_tuning(recipe), run.trainer)
     is_fine_tuning = _is_fine_tuning(recipe)
 
-    recipe = replace(recipe, epochs=max(given["max_epochs"], 0) or None)
-    if run.optimizer:  # its own settings hold, and not those that were chosen for ours
-        recipe = replace(recipe, **{name: getattr(asked_for, name) for name in OF_THE_OPTIMIZER})
-        model.settings = {name: value for name, value in model.settings.items() if name not in OF_THE_OPTIMIZER}
-    model.settings |= recipe.as_settings()
+    recipe = replace(_as_applied(recipe, asked_for, model, run), epochs=max(given["max_epochs"], 0) or None)
+    kept = {name: value for name, value in model.settings.items() if getattr(recipe, name, value) is not None}
+    model.settings = kept | recipe.as_settings()
     _set_augmentation(model, data, recipe)
 
     callbacks: list[pl.Callback] = [SeedEachEpoch(model.provenance.seed or 0)]
@@ -159,9 +157,7 @@ def run_trainer(
     options = trainer_options(given, run, callbacks, is_fine_tuning, device)
 
     chosen = {name: getattr(recipe, name) for name in TASK_OPTIONS}
-    has_dropout_inside = any(isinstance(part, MLP | SparseMLP) for part in model.backbone.modules())
-    if isinstance(asked_for.backbone, nn.Module) or not has_dropout_inside:
-        chosen["dropout"] = asked_for.dropout
+    chosen["dropout"] = None if _has_dropout_inside(model, asked_for) else recipe.dropout
     task = FitTask(model, fingerprints, run, **{name: value for name, value in chosen.items() if value is not None})
 
     with quiet_lightning():
@@ -177,6 +173,18 @@ def run_trainer(
                 trainer.fit(task, data, ckpt_path=run.checkpoint, weights_only=True)
         except MisconfigurationException as error:
             raise InputError(str(error)) from None
+
+
+def _as_applied(recipe: Recipe, asked_for: Recipe, model: HierarchicalClassifier, run: Run) -> Recipe:
+    """What was chosen for our optimizer, or for our layers, does not hold for others."""
+    names = [*OF_THE_OPTIMIZER] if run.optimizer else []
+    names += [] if _has_dropout_inside(model, asked_for) else ["dropout"]
+    return replace(recipe, **{name: getattr(asked_for, name) for name in names})
+
+
+def _has_dropout_inside(model: HierarchicalClassifier, asked_for: Recipe) -> bool:
+    has_our_layers = any(isinstance(part, MLP | SparseMLP) for part in model.backbone.modules())
+    return has_our_layers and not isinstance(asked_for.backbone, nn.Module)
 
 
 def _set_augmentation(model: HierarchicalClassifier, data: pl.LightningDataModule, recipe: Recipe) -> None:
