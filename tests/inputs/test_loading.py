@@ -1,11 +1,14 @@
 """Images reach a device through workers and as bytes, and a device that runs out of memory gets smaller batches."""
 
 import os
+from unittest.mock import Mock
 
 import lightning.pytorch as pl
 import numpy as np
 import pytest
+import timm
 import torch
+from timm.models._hub import save_for_hf
 
 import hirom_torch as hr
 from hirom_torch._util import workers
@@ -138,3 +141,13 @@ def test_fine_tuning_starts_again_with_smaller_batches_that_add_up(photos, monke
     holding(0, monkeypatch, after=2)
     with pytest.raises(hr.InputError, match="out of memory with a batch of 1.*lora_rank"):
         hr.fit(photos, batch_size=2, trainer={"accelerator": "cpu"}, **options)
+
+
+def test_a_fit_among_scorers_goes_on_without_the_network_that_does_not_fit(photos, monkeypatch):
+    monkeypatch.setattr("hirom_torch.training.task._member_outputs", Mock(side_effect=torch.OutOfMemoryError))
+    source = photos.parent / "source"
+    save_for_hf(timm.create_model("test_resnet"), source, safe_serialization=True)
+
+    options = {"image_size": 32, "batch_size": 2, "trainer": {"accelerator": "cpu"}}
+    model = hr.fit(photos, backbone=f"local-dir:{source}", scorers=["fine_tuned", "regression"], **options)
+    assert model.settings["scorers"] == ["regression"]
