@@ -127,7 +127,9 @@ def learn(rows: Source, settings: Settings, run: Run) -> UncalibratedModel:
             judged = rows.holding_out(held)
             learned = _train(judged, plan, fitted, run, earlier.without(held))
             if learned.model.relearns_held_out_rows:
-                learned = _train(rows, plan, fitted, run, earlier)._replace(held_out=learned.held_out)
+                on_all_rows = _train(rows, plan, fitted, run, earlier)
+                on_all_rows.model.head.load_state_dict(dict(learned.model.head.named_parameters()), strict=False)
+                learned = on_all_rows._replace(held_out=learned.held_out)
         else:
             judged, learned = rows, _train(rows, plan, fitted, run, warm_start)
         _calibrate(learned, judged, plan, settings, earlier)

@@ -15,8 +15,11 @@ from . import Scorers
 from .base import Changes
 from .nodes import Nodes
 from .plan import ScorerPlan
+from .shared_head.stacking import fit_head
 from .trials import HELD_ROWS, held_out_batches, scorer_model, training_set, validation_fold
 from .warm_start import ScorerWarmStart
+
+ROWS_FOR_A_NEW_HEAD = 400  # held out. So many new rows change what the scores mean, by more than a slope can mend.
 
 
 def update_scorers(
@@ -55,6 +58,9 @@ def update_scorers(
 
     held = validation_fold(rows, training, backbone, HELD_ROWS).held if rows.val else None
     judged = list(held_out_batches(backbone, held)) if held else []
+    if held and len(held) >= ROWS_FOR_A_NEW_HEAD and warm_start.can_be_judged_by(rows.val_target):
+        model.reset_calibration()
+        fit_head(model, judged, training)
     return UncalibratedModel(model, judged, training.dense.standardized, familiarity=backbone.blank_familiarity)
 
 
