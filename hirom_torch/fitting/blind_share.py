@@ -29,9 +29,11 @@ def fit_blind_share(model: HierarchicalClassifier, batches: list[Batch]) -> None
     if gains.max() < LEAST_GAIN:
         return
 
-    model.blind_share = float(SHARES[gains.argmax()])
-    if model.exclusive:
-        _restore_confidence(model, batches, _confidence(scored))
+    confidence = _confidence(scored)
+    for share in [*SHARES[gains.argmax() :].tolist(), 0.0]:
+        model.blind_share = share
+        if not (model.exclusive and share) or _restores_confidence(model, batches, confidence):
+            return
 
 
 def _gains_of_floors(scored: PredictedRows) -> np.ndarray:
@@ -60,8 +62,11 @@ def _confidence(scored: PredictedRows) -> float:
     return float(np.average(firsts.numpy(), weights=scored.weights))
 
 
-def _restore_confidence(model: HierarchicalClassifier, batches: list[Batch], wanted: float) -> None:
-    """With one path a row, the blind share comes out of the first answer, which was as sure as it is often right."""
+def _restores_confidence(model: HierarchicalClassifier, batches: list[Batch], wanted: float) -> bool:
+    """With one path a row, the blind share comes out of the first answer, which was as sure as it is often right.
+
+    A steeper slope gives that back. If none can, the share is too large, and the slope stays.
+    """
     from scipy.optimize import brentq
 
     slope = model.slope.clone()
@@ -70,6 +75,7 @@ def _restore_confidence(model: HierarchicalClassifier, batches: list[Batch], wan
         model.slope.copy_(slope * math.exp(log_factor))
         return _confidence(PredictedRows(model, batches)) - wanted
 
-    is_in_reach = excess(0) < 0 < excess(MOST_LOG_FACTOR)
-    if is_in_reach:
+    is_in_reach = excess(MOST_LOG_FACTOR) > 0
+    if excess(0) < 0 and is_in_reach:
         excess(brentq(excess, 0, MOST_LOG_FACTOR, xtol=0.01))
+    return is_in_reach
