@@ -30,12 +30,18 @@ def find_suspects(
     rows = rows.set_index("row").sort_index()
 
     def lists(table: pd.DataFrame) -> list[list[int]]:
-        by_row = table.groupby("row")["label"].agg(sorted).to_dict()
-        return [by_row.get(row, []) for row in rows.index]
+        own = table.groupby("row")["label"].agg(sorted).to_dict()
+        return [own.get(row, []) for row in rows.index]
+
+    def by_row(table: pd.DataFrame, values: pd.Series) -> pd.Series:
+        return values.groupby(table["row"]).max().reindex(rows.index, fill_value=0)
 
     labels = labels_by_row(most_specific(target, hierarchy))
+    against = _odds_against(given, len(rows))
     if exclusive:
-        scores = _score_of_one_path(given, rivals, rows.index)
+        # By their odds: a model that has learned from wrong labels never quite rules the given one out.
+        rival, odds = by_row(rivals, rivals["specific"]), by_row(given, against)
+        scores = np.maximum(_as_score(odds * rival / (1 - rival + 1e-9)), rival).to_numpy(copy=True)
         scores[[len(own) > 1 for own in labels]] = 1  # a stray second path, which the fit left out
         suggested = [[label] for label in rows["first"]]
         add, remove = (
@@ -43,11 +49,12 @@ def find_suspects(
             for pair in [(suggested, labels), (labels, suggested)]
         )
     else:
+        # With several labels a row, a likely label that is not given is common, so the odds must be high.
+        in_favour = rivals["specific"] / (1 - rivals["marginal"]).clip(lower=1e-9)
         changes = [
-            rivals.assign(score=_score_of_adding(rivals)),
-            given.assign(score=_score_of_removing(given, len(rows))),
+            own.assign(score=_as_score(MISTAKE_ODDS * odds)) for own, odds in [(rivals, in_favour), (given, against)]
         ]
-        scores = pd.concat(changes).groupby("row")["score"].max().reindex(rows.index, fill_value=0).to_numpy()
+        scores = np.maximum(*(by_row(own, own["score"]) for own in changes)).to_numpy()
         add, remove = (lists(own[(own["score"] > FURTHER_CHANGE) & (scores[own["row"]] > SUSPECT)]) for own in changes)
         changed = hierarchy.close([[*{*own} - {*less}, *more] for own, less, more in zip(labels, remove, add)])
         suggested = labels_by_row(most_specific(changed, hierarchy))
@@ -80,26 +87,15 @@ def _beliefs(numbers: np.ndarray, scored: PredictedRows) -> Iterator[tuple[pd.Da
         yield pd.DataFrame({"row": numbers[rows], "first": predictions.first()[:, 0]}), given, rivals
 
 
-def _score_of_one_path(given: pd.DataFrame, rivals: pd.DataFrame, rows: pd.Index) -> np.ndarray:
-    """By their odds: a model that has learned from wrong labels never quite rules the given one out."""
-    belief = given.groupby("row")["marginal"].min().reindex(rows, fill_value=1).to_numpy()
-    rival = rivals.groupby("row")["specific"].max().reindex(rows, fill_value=0).to_numpy()
-    for_rival, for_given = rival * (1 - belief), belief * (1 - rival)
-    return np.maximum(for_rival / (for_rival + for_given + 1e-18), rival)
-
-
-def _score_of_adding(rivals: pd.DataFrame) -> pd.Series:
-    """With several labels a row, a likely label that is not given is common, so the odds must be high."""
-    doubt = MISTAKE_ODDS * rivals["specific"]
-    return doubt / (doubt + (1 - rivals["marginal"]).clip(lower=1e-9))
-
-
-def _score_of_removing(given: pd.DataFrame, rows: int) -> pd.Series:
+def _odds_against(given: pd.DataFrame, rows: int) -> pd.Series:
     """A low probability speaks against a label only as far as the model finds that label in its other rows."""
-    marginal = given["marginal"].clip(lower=LEAST_PROBABILITY)
     by_label = given.groupby("label")["marginal"]
     count = by_label.transform("size")
     usual = (by_label.transform("sum") - given["marginal"] + count / rows) / count
 
-    doubt = MISTAKE_ODDS * usual**2 * (1 - marginal)
-    return doubt / (doubt + marginal)
+    marginal = given["marginal"].clip(lower=LEAST_PROBABILITY)
+    return usual**2 * (1 - marginal) / marginal
+
+
+def _as_score(odds: pd.Series) -> pd.Series:
+    return odds / (1 + odds)
