@@ -291,11 +291,12 @@ def gains_at(marginals: Tensor, miss: Tensor, false_alarm: Tensor, confusions: C
     return gains.masked_fill_(gains.abs() <= 4 * torch.finfo(total.dtype).eps * false_alarm, 0)
 
 
-def balanced_miss_cost(target: Tensor) -> float:
+def balanced_miss_cost(target: Tensor, hierarchy: Hierarchy | None = None) -> float:
     """The miss cost at which all true labels together weigh as much as all false ones (Bi and Kwok, 2012).
 
     Args:
-        target: True label sets, of shape (..., labels).
+        target: True label sets, of shape (..., labels); or indices, of shape (...).
+        hierarchy: Needed for indices.
 
     Returns:
         Negatives over positives, counted over all rows and labels.
@@ -303,6 +304,10 @@ def balanced_miss_cost(target: Tensor) -> float:
     >>> hr.balanced_miss_cost(h.encode([["plant"]]))
     3.0
     """
+    if hierarchy is not None and (truth := read_truth(target, len(hierarchy), None)).has_indices:
+        target = truth.sets(hierarchy)[... if truth.weights is None else truth.weights > 0]
+    elif not target.is_floating_point():
+        check_sets(target, "without a hierarchy, target", target.shape[-1])
     return balance(int(target.count_nonzero()), target.numel())
 
 

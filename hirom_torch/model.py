@@ -321,10 +321,17 @@ class HierarchicalClassifier(TrainableModule):
         """
         features = x.features if isinstance(x, Precomputed) else None if self._has_own_forward else features
         if features is None and fold is None:
-            return Predictions(self.hierarchy, probs=self(to_device(x, self.device)))
+            probs = self(to_device(x, self.device))
+        else:
+            x = x if features is None else Precomputed(features.to(self.device))
+            probs = self._probs(x, to_device(fold, self.device))
 
-        x = x if features is None else Precomputed(features.to(self.device))
-        return Predictions(self.hierarchy, probs=self._probs(x, to_device(fold, self.device)))
+        if probs.ndim > 2:
+            raise InputError(
+                f"the model answers at each position, in the shape {tuple(probs.shape)}. To predict, call "
+                "model.decode(model(x)); to score it, give a target for each position"
+            )
+        return Predictions(self.hierarchy, probs=probs)
 
     def entries_a_row(self, k: int, needs_all: bool) -> int:
         """About how many labels a row's `predictions` score, which bounds the size of a batch."""

@@ -1,5 +1,6 @@
 """A head's loss without its layer, for networks that have a last layer of their own."""
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -50,9 +51,13 @@ class HierarchicalLoss(nn.Module):
         super().__init__()
         if not isinstance(hierarchy, Hierarchy):
             raise InputError(f"the first argument must be an hr.Hierarchy; found {type(hierarchy).__name__}")
+        if not isinstance(head, str):
+            raise InputError(f"head must be a name in hirom_torch.heads.HEADS; found {head!r}")
+        if not (isinstance(dim, Integral) and isinstance(ignore_index, Integral)):
+            raise InputError(f"dim and ignore_index must be whole numbers; found {dim!r} and {ignore_index!r}")
 
-        self.dim = dim
-        self.ignore_index = ignore_index
+        self.dim = int(dim)
+        self.ignore_index = int(ignore_index)
         self.unknown_below = bool(unknown_below)
         self.reduction = check_reduction(reduction)
         self.head = head_class(head)(hierarchy, 0, 1)
@@ -70,7 +75,8 @@ class HierarchicalLoss(nn.Module):
         Args:
             logits: With `len(hierarchy)` values along `dim`.
             target: Indices, in the logits' shape without `dim`: each stands for that label and its ancestors.
-                Or closed label sets in the logits' shape, or weighted means of them, as Mixup and smoothing make.
+                Or closed label sets in the logits' shape, or weighted means of them, as Mixup and smoothing make;
+                means go with neither `known` nor `unknown_below`.
                 On a device only the first batch is checked, since each check makes the host wait.
             weights: One for each row, in the shape of indices; or one for each entry of the first dimension.
             known: In the logits' shape. Cells where it is False teach nothing.
@@ -78,6 +84,7 @@ class HierarchicalLoss(nn.Module):
         Returns:
             One number; or with the reduction `none`, the logits' shape without `dim`.
         """
+        logits = as_tensor(logits, "logits")
         rows = self._labels_last(logits).shape[:-1]
         target = self._like_logits(as_dense(target), logits, "target", rows)
         known = None if known is None else self._like_logits(as_tensor(known, "known"), logits, "known")
@@ -97,6 +104,7 @@ class HierarchicalLoss(nn.Module):
         Returns:
             `probs` with the labels last, in float32 or wider.
         """
+        logits = as_tensor(logits, "logits")
         with full_precision(logits.device):
             return self.head.probs(self._outputs(self._labels_last(logits)))
 

@@ -89,33 +89,44 @@ class SoftmaxHead(MarginalHead, LinearHead):
 
     def _loss_at(self, outputs: Tensor, endings: Tensor, unknown_below: bool) -> Tensor:
         """Cross-entropy over the terminals, for rows that each end at one label or, if it is coarse, below it."""
-        rows = outputs.shape[:-1]
+        labels = len(self.hierarchy)
+        endings = endings.expand(outputs.shape[:-1]).flatten()
 
         def laid_out(values: Tensor) -> Tensor:
             """With the labels in dimension 1, and in memory as in the outputs, so that those are not transposed."""
             by_row = values.reshape(-1, values.shape[-1])
             return by_row if outputs.stride(-1) == 1 else by_row.T[None]
 
-        below = None
-        if unknown_below and self._may_be_coarse(endings):
-            below = spread(endings, len(self.hierarchy), lambda sets: self.graph.accumulate(sets, torch.logical_or))
-            endings = _last_labels(below)  # a leaf
-            below = laid_out(torch.cat([below, endings[..., None] == len(self.hierarchy)], -1).expand(*rows, -1))
+        def cross_entropy(logits: Tensor, at: Tensor) -> Tensor:
+            return F.cross_entropy(logits, laid_out(at[:, None])[:, 0], reduction="none").flatten()
 
-        at = laid_out(endings.expand(rows)[..., None])
+        # A coarse label's probability is that of any leaf below it, over the leaf's probability given the label.
+        coarse = self._coarse_rows(endings) if unknown_below else None
+        if coarse is not None:
+            below = spread(endings[coarse], labels, lambda sets: self.graph.accumulate(sets, torch.logical_or))
+            leaves = _last_labels(below)
+            below = laid_out(torch.cat([below, leaves[:, None] == labels], 1)).contiguous()
+            endings = endings.index_copy(0, coarse, leaves)
+
+        at = laid_out(endings[:, None])
         logits = torch.cat([laid_out(outputs), outputs.new_zeros(at.shape)], 1)
         with torch.no_grad():  # the softmax gives no gradient to what cannot be, and a row can always end where it does
             own = logits.gather(1, at)
             logits.add_(laid_out(self.can_end.bool().to(logits.dtype).log())).scatter_(1, at, own)
 
-        losses = F.cross_entropy(logits, at[:, 0], reduction="none")
-        if below is not None:  # P(label) = P(leaf) / P(leaf | label)
-            losses = losses - F.cross_entropy(logits.where(below.contiguous(), -torch.inf), at[:, 0], reduction="none")
-        return losses.reshape(rows)
+        losses = cross_entropy(logits, endings)
+        if coarse is not None:
+            within = logits.index_select(0 if logits.ndim == 2 else 2, coarse).where(below, -torch.inf)
+            losses = losses.index_add(0, coarse, cross_entropy(within, leaves), alpha=-1)
+        return losses.reshape(outputs.shape[:-1])
 
-    def _may_be_coarse(self, endings: Tensor) -> bool:
-        """Only the host can look without waiting."""
-        return is_capturing() or not endings.is_cpu or bool(F.pad(~self.hierarchy.leaves, (0, 1))[endings].any())
+    def _coarse_rows(self, endings: Tensor) -> Tensor | None:
+        """Those that end at an inner label, if any do. Where looking would mean waiting, all rows."""
+        if is_capturing() or not endings.is_cpu:
+            return torch.arange(len(endings), device=endings.device)
+
+        rows = F.pad(~self.hierarchy.leaves, (0, 1))[endings].nonzero()[:, 0]
+        return rows if len(rows) else None
 
     def start(self, positives: Tensor, eligible: Tensor) -> None:
         """Each terminal starts at its share of the rows."""

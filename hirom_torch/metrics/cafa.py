@@ -7,10 +7,11 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from .._util.checks import check_probabilities, check_same_shape, check_sets
+from .._util.checks import check_probabilities
 from ..costs import PerLabel, per_label
 from ..hierarchy import Hierarchy
 from ..hierarchy.passes import graph_of
+from .functions import counted_rows
 
 GO_ROOTS = tuple(f"GO{colon}{number}" for colon in ("", ":") for number in ("0003674", "0005575", "0008150"))
 THRESHOLDS = np.arange(1, 100) / 100 - 1e-7  # so that a float32 0.29 reaches 0.29
@@ -24,7 +25,7 @@ def fmax(marginals: Tensor, target: Tensor, hierarchy: Hierarchy, *, roots: Iter
 
     Args:
         marginals: Scores from 0 to 1, of shape (rows, labels). A term's score also counts for its ancestors.
-        target: The true terms, of shape (rows, labels).
+        target: The true terms, of shape (rows, labels); or indices, of shape (rows,).
         hierarchy: The ontology.
         roots: The top term of each namespace. Default: the Gene Ontology's, or a sole top label, or none.
 
@@ -130,8 +131,7 @@ def _accumulated(
     marginals: Tensor, target: Tensor, hierarchy: Hierarchy, information: PerLabel, roots: Iterable[str] | None
 ) -> CafaAccumulator:
     marginals = check_probabilities(marginals, "marginals", len(hierarchy)).detach().cpu()
-    target = check_sets(target, "target", len(hierarchy)).cpu()
-    check_same_shape(marginals=marginals, target=target)
+    marginals, target = counted_rows(marginals, target, hierarchy)
 
     graph = graph_of(hierarchy, marginals.device)
     sums = CafaAccumulator(hierarchy, information, roots)

@@ -103,7 +103,7 @@ def micro_average_precision(
     0.833
     """
     width = _width(marginals, hierarchy)
-    marginals, target = _counted_rows(check_scores(marginals, "marginals", width), target, hierarchy)
+    marginals, target = counted_rows(check_scores(marginals, "marginals", width), target, hierarchy)
     kept = kept_labels(hierarchy, ignore) if ignore else slice(None)
     scores = marginals.detach().cpu()[..., kept].numpy()
     truth = target.cpu()[..., kept].numpy()
@@ -131,7 +131,7 @@ def calibration_error(marginals: Tensor, target: Tensor, hierarchy: Hierarchy | 
     0.5
     """
     marginals = check_probabilities(marginals, "marginals", _width(marginals, hierarchy))
-    return calibration_error_of(reliability_bins(*_counted_rows(marginals, target, hierarchy)))
+    return calibration_error_of(reliability_bins(*counted_rows(marginals, target, hierarchy)))
 
 
 def count_outcomes(
@@ -220,10 +220,10 @@ def _counts(pred: LabelSets, target: LabelSets, hierarchy: Hierarchy | None) -> 
         hierarchy.encode(sets) if hierarchy and isinstance(sets, Sequence) else as_tensor(sets, name)
         for name, sets in [("pred", pred), ("target", target)]
     )
-    return count_outcomes(*_counted_rows(check_sets(found, "pred", _width(found, hierarchy)), truth, hierarchy))
+    return count_outcomes(*counted_rows(check_sets(found, "pred", _width(found, hierarchy)), truth, hierarchy))
 
 
-def _counted_rows(values: Tensor, target: Tensor, hierarchy: Hierarchy | None) -> tuple[Tensor, Tensor]:
+def counted_rows(values: Tensor, target: Tensor, hierarchy: Hierarchy | None) -> tuple[Tensor, Tensor]:
     """The values and the true label sets, less the rows that are ignored."""
     target, counts = true_sets(target, values, hierarchy)
     return (values, target) if counts is None else (values[counts], target[counts])

@@ -282,9 +282,9 @@ def test_mistakes_get_a_message(shape, target, message):
 
 
 def test_options_are_checked_at_once():
-    for options, message in [({"head": "sofmax"}, "softmax"), ({"reduction": "avg"}, "reduction must be")]:
-        with pytest.raises(hr.InputError, match=message):
-            hr.HierarchicalLoss(H, **options)
+    for name, value in [("head", "sofmax"), ("head", None), ("reduction", "avg"), ("ignore_index", None)]:
+        with pytest.raises(hr.InputError, match=name):
+            hr.HierarchicalLoss(H, **{name: value})
 
 
 def test_masked_loss_gives_each_labels_term():

@@ -80,7 +80,7 @@ def test_every_score_takes_indices(shape, device):
         hr.hierarchical_recall,
         hr.macro_f1,
     ]
-    for scores, values in [(of_sets, pred), ([hr.micro_average_precision, hr.calibration_error], marginals)]:
+    for scores, values in [(of_sets, pred), ([hr.micro_average_precision, hr.calibration_error, hr.fmax], marginals)]:
         for score in scores:
             found = score(values.to(device), indices.to(device), H)
             assert float(found) == pytest.approx(float(score(values[counts], sets, H))), score
@@ -91,6 +91,7 @@ def test_every_score_takes_indices(shape, device):
         found = kind(H).to(device)(values.to(device), indices.to(device), weights.to(device))
         assert float(found) == pytest.approx(float(kind(H)(values[counts], sets, weights[counts])), abs=1e-6), kind
 
+    assert hr.balanced_miss_cost(indices, H) == hr.balanced_miss_cost(sets)
     by_row = hr.hmc_loss(pred, indices, H, reduction="none")
     assert by_row.shape == shape and not by_row[~counts].any()
 
@@ -111,6 +112,11 @@ def test_bad_indices_are_refused_everywhere():
 
     with pytest.raises(hr.InputError, match="needs the hierarchy"):
         hr.hierarchical_f1(x > 0, void * 0)
+    with pytest.raises(hr.InputError, match="without a hierarchy"):
+        hr.balanced_miss_cost(torch.arange(4))
+    for use in (lambda: model.predict(x), lambda: hr.evaluate(model, [(x, SETS[:2])])):
+        with pytest.raises(hr.InputError, match="at each position"):
+            use()
 
 
 class LastChannels(nn.Conv2d):
