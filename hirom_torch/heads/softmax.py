@@ -15,6 +15,7 @@ from .base import LOG_SLOPES, HeldOut, LinearHead, MarginalHead
 
 PRIOR_ROWS = 0.5  # added to each label's count for its starting rate
 TRUSTED_ROWS = 100
+LEAST_WHOLE_SHARE = 0.2
 
 
 class SoftmaxHead(MarginalHead, LinearHead):
@@ -154,7 +155,10 @@ class SoftmaxHead(MarginalHead, LinearHead):
         truth = torch.cat([self._true_terminals(part.target, part.known) for part in held_out])
 
         # Where a row may end at several terminals, nothing tells whether its first answer is right.
-        weights = torch.cat([part.weights for part in held_out]) * (truth.sum(1) == 1)
+        # Leaving out only those would pick rows by their truth, so all with an unknown cell go, if enough are left.
+        is_whole = torch.cat([(own.target | True if own.known is None else own.known).all(1) for own in held_out])
+        counts = is_whole if is_whole.float().mean() >= LEAST_WHOLE_SHARE else truth.sum(1) == 1
+        weights = torch.cat([part.weights for part in held_out]) * counts
         rows = float(weights.sum())
         if not rows:
             return slope, shift
