@@ -24,7 +24,14 @@ from .rows import CHUNK_ROWS, IMAGES, Rows, Schema, object_array, require_kind
 # Pillow opens more, but hands some of it (EPS) to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 EXTENSIONS = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}
-ROLES = {"train": "train(ing)?", "val": "val(id(ation)?)?|dev", "test": "test(ing)?|hold ?out", "eval": "eval(uation)?"}
+ROLES = {
+    "train": "train(ing|val)?|trn",
+    "val": "val(id(ation)?)?|dev",
+    "test": "test(ing)?|tst|hold ?out|unseen",
+    "eval": "eval(uation)?",
+    "fold": "fold|split",
+}
+_SURE_SPLIT = re.compile(r"(?i)(train(ing)?|val(id(ation)?)?|dev|test(ing)?)\d*")
 THUMBNAIL_SIZE = 128
 NEARLY_WHITE = 230
 BITS, PHOTOMETRIC, PLANES = 258, 262, 284  # TIFF's tags
@@ -62,7 +69,8 @@ def splits_of(folder: Any) -> dict[str, Path]:
     roles = {_role_of(entry): _unpacked(entry) for entry in _named_like_splits(inside)}
     if "eval" in roles:  # it takes the role that is free
         roles.setdefault("val" if "test" in roles else "test", roles.pop("eval"))
-    return roles if len(roles) == len(inside) and "train" in roles and _folders_in(roles["train"]) else {}
+    are_all = len(roles) == len(inside) and "fold" not in roles
+    return roles if are_all and "train" in roles and _folders_in(roles["train"]) else {}
 
 
 def _unpacked(split: Path) -> Path:
@@ -74,27 +82,27 @@ def _unpacked(split: Path) -> Path:
 
 
 def _named_like_splits(folders: Sequence[Path]) -> list[Path]:
-    """A longer name, such as seg_train or freight_train, counts only beside another that has the same children."""
+    """A name such as seg_train, freight_train or evaluation counts only beside another that has the same children."""
     named = {own: {child.name.casefold() for child in _folders_in(_unpacked(own))} for own in filter(_role_of, folders)}
     return [
         entry
         for entry, children in named.items()
-        if _role_of(entry, is_whole=True) or any(children & named[other] for other in named if other != entry)
+        if _SURE_SPLIT.fullmatch(entry.name) or any(children & named[other] for other in named if other != entry)
     ]
 
 
-def _role_of(folder: Path, is_whole: bool = False) -> str:
+def _role_of(folder: Path) -> str:
     name = " ".join(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", folder.name).lower()))
-    match = re.fullmatch if is_whole else re.search
-    return next((role for role, word in ROLES.items() if match(rf"\b({word}) ?(set|data|images)?\b", name)), "")
+    return next((role for role, word in ROLES.items() if re.search(rf"\b({word}) ?(set|data|images)?\b", name)), "")
 
 
 def _refuse_splits(folder: Path, depth: int = 3) -> None:
     inside = _folders_in(folder)
-    if len(named := _named_like_splits(inside)) > 1 or (depth == 3 and splits_of(folder)):
+    named = _named_like_splits(inside)
+    if splits := named if len(named) > 1 else list(splits_of(folder).values()) if depth == 3 else []:
         raise InputError(
-            f"{folder} holds the splits {some(entry.name for entry in named or inside)}, which are no labels. "
-            "Name one of them, with a folder for each label within it; if they are labels, set literal_labels to true"
+            f"{folder} holds the splits {some(own.relative_to(folder).as_posix() for own in splits)}, which are no "
+            "labels. Give a folder that holds the labels of one split; if they are labels, set literal_labels to true"
         )
     for entry in inside if depth else ():
         _refuse_splits(entry, depth - 1)

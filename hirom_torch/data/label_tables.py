@@ -9,12 +9,13 @@ from .._util.files import PathLike
 from ..costs import checked_confusion_costs
 from ..errors import InputError, at
 from ..hierarchy import Hierarchy, join_path, split_path
+from ..hierarchy.spellings import whole_number
 from .cells import cell_text, find_column, require_column
 from .features import conform
 from .frames import read_frames
 from .options import ReadOptions
 from .rows import Rows
-from .targets import hierarchy_of
+from .targets import class_numbers, hierarchy_of
 
 LabelMap = Sequence[tuple[str, str]]
 
@@ -51,7 +52,7 @@ def continued_hierarchy(earlier: Hierarchy, rows: Rows, label_map: LabelMap) -> 
 
     is_tree_of_paths = all(split_path(child)[:-1] == split_path(parent) for parent, child in earlier.edges)
     has_only_known = not label_map and all(label in earlier for labels in rows.labels for label in labels or ())
-    if has_only_known or not is_tree_of_paths:
+    if has_only_known or not is_tree_of_paths or (not label_map and class_numbers(rows, earlier)):
         return earlier
 
     with at("the label map's old labels"):
@@ -63,7 +64,9 @@ def continued_hierarchy(earlier: Hierarchy, rows: Rows, label_map: LabelMap) -> 
         for new in filter(None, renamed.values()):
             (earlier if new in earlier else of_rows).index(new)
 
-    hierarchy = Hierarchy.from_paths([*kept, *of_rows.names])
+    as_floats = {join_path(map(whole_number, split_path(name))): name for name in earlier.names if ".0" in name}
+    as_floats = {name: own for name, own in as_floats.items() if name not in earlier.names and own not in renamed}
+    hierarchy = Hierarchy.from_paths([*kept, *(renamed_path(name, as_floats) for name in of_rows.names)])
     titles = {name: title for name, title in zip(earlier.names, earlier.titles) if name in hierarchy}
     return hierarchy.replace(titles=titles) if earlier.has_titles else hierarchy
 

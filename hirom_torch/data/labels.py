@@ -27,9 +27,9 @@ from .sanity import check_not_indicators
 YES = {"1", "yes", "y", "x"}
 UNKNOWN = "?"
 PRODIGY_ANSWERS = {"accept", "reject", "ignore"}
-VERDICT = re.compile(
-    r"(is|label)? ?(confidence|verdict|judge?ment|correct|present|relevant|relevance|applies|applicable|accept(ed)?"
-    r"|confirmed|positive|true|match)"
+VERDICT = re.compile(r"(is|label)? ?(confidence|verdict|judge?ment|correct|relevant|relevance|applies|applicable)")
+VERDICT_IF_NEXT = re.compile(
+    r"(is|label)? ?(present|accept(ed)?|approved|confirmed|verified|positive|true|match)|valid"
 )
 NO = {"0", "no", "n", ""}
 # The likeliest first.
@@ -111,14 +111,16 @@ def refuse_verdicts(frame: pd.DataFrame, options: ReadOptions, source: object, f
 
     uses = (options.feature_columns, options.categorical, options.ignore_columns, options.weight_column)
     named = [*features, *label_column_names(frame, options), *(name for names in uses for name in as_list(names))]
-    for name in frame:
-        if VERDICT.fullmatch(column_key(name)) and not find_column(name, set(named)):
+    labels = [find_column(name, frame) for name in label_column_names(frame, options)]
+    for before, name in itertools.pairwise([None, *frame]):
+        is_next = before is not None and before in labels and VERDICT_IF_NEXT.fullmatch(column_key(name))
+        if (is_next or VERDICT.fullmatch(column_key(name))) and not find_column(name, set(named)):
             marks = {_mark(cell_text(cell)) for cell in frame[name].tolist()} - {""}
             if marks <= {*YES, *NO, "-1"} and marks - YES:
                 raise InputError(
-                    f"{source}: {name!r} holds 0 and 1, and may say whether a row's label is true. If so, empty the "
-                    "labels of the rows with a 0, and delete the column; if not, name it in feature_columns or "
-                    "ignore_columns"
+                    f"{source}: {name!r} holds {some(sorted(marks))}, and may say whether a row's label is true. "
+                    "If so, empty the labels of the rows where it is not, and delete the column. If not, name it in "
+                    "ignore_columns or, to learn from it, in categorical (or beside a text, in feature_columns)"
                 )
 
 

@@ -71,9 +71,10 @@ def _label_separator_in(labels: Collection[str]) -> tuple[str, str] | None:
 
         parts = Counter(part.strip() for label in holders if ">" not in label for part in label.split(mark))
         are_shared = len(parts) > 2 and parts.total() >= max(2 * len(parts), len(known))
-        combined = [label for label in holders if ">" not in label and mark != "/"]  # a slash also makes paths
-        has_any_length = len({label.count(mark) for label in combined}) > 2
-        are_combinations = len(combined) >= max(FEWEST_COMBINATIONS, len(parts) * (1 if has_any_length else 2))
+        # In classes such as `Kids Shoes` each word keeps its place, and tags do not.
+        lists = [label.split(mark) for label in holders if ">" not in label and mark != "/"]
+        moving = {own[0] for own in lists} & {part.strip() for own in lists for part in own[1:]}
+        are_combinations = len(lists) >= max(FEWEST_COMBINATIONS, len(parts)) and len(moving) > 1
         if are_shared and (mark == "," or are_combinations or _are_several(holders, mark)):
             return mark, min(holders)
     return None

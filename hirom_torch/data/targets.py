@@ -4,7 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ import scipy.sparse
 from ..errors import InputError, InputWarning, at, some
 from ..hierarchy import PATH_SEPARATOR, Hierarchy, join_path, split_path
 from ..hierarchy.lookup import fold
-from ..hierarchy.spellings import whole_number
+from ..hierarchy.spellings import value_key, whole_number
 from .cells import is_gap
 from .options import as_list
 from .rows import Rows
@@ -52,11 +52,21 @@ def hierarchy_of(rows: Rows) -> Hierarchy:
             _refuse_doubtful_gaps(counts, len(rows))
 
         counts = _renamed(counts, _without_missing)
+
+        # Where all numbers are whole, 10.0 is how a program printed 10.
+        if not any("." in whole_number(part) for own in counts for part in split_path(own) if part[0].isdecimal()):
+            counts = _renamed(counts, partial(_each_part, whole_number))
+
         check_data_labels(counts)
         has_own_columns = options.label_columns or len(as_list(options.label_column)) > 1
         if not (has_own_columns or any(PATH_SEPARATOR in label for label in counts)):
             check_not_levels(lists)
     return _tree_of(counts, options.literal_labels)
+
+
+def _each_part(change: Callable[[str], str], label: str) -> str:
+    parts = split_path(label)
+    return label if (changed := list(map(change, parts))) == parts else join_path(changed)
 
 
 def _renamed(counts: Counter[str], rename: Callable[[str], str]) -> Counter[str]:
@@ -88,12 +98,13 @@ def _tree_of(counts: Counter[str], is_literal: bool | None) -> Hierarchy:
     if is_literal:
         return Hierarchy.from_paths(sorted(map(split_path, counts)))
 
-    # Where all numbers are whole, 10.0 is how a program printed 10.
-    parts = {part: whole_number(part) for label in counts for part in split_path(label)}
-    if not any("." in number for number in parts.values() if number[:1].isdecimal()):
-        counts = _renamed(counts, lambda label: join_path(map(parts.__getitem__, split_path(label))))
-
-    folded = {label: [fold(prefix) for prefix in _prefixes(label)] for label in counts}
+    # 01 and 1 may be two codes. Where every name has such a twin, two programs wrote the labels.
+    parts = {part for label in counts for part in split_path(label)}
+    are_twins = 2 * len(set(map(value_key, parts))) <= len(parts)
+    folded = {
+        label: [fold(prefix) for prefix in _prefixes(_each_part(value_key, label) if are_twins else label)]
+        for label in counts
+    }
     spellings: dict[str, dict[str, int]] = {}
     for label, count in sorted(counts.items()):
         for prefix, part in zip(folded[label], split_path(label)):
@@ -104,7 +115,7 @@ def _tree_of(counts: Counter[str], is_literal: bool | None) -> Hierarchy:
         common = [part for part, count in found.items() if count > max(FEW_SLIPS, SLIP_SHARE * sum(found.values()))]
         if len({" ".join(part.split()) for part in common}) > 1:
             raise InputError(
-                f"{common[0]!r} and {common[1]!r} differ only in letter case, and both are common; "
+                f"{common[0]!r} and {common[1]!r} differ only in letter case or notation, and both are common; "
                 "set literal_labels to true if they are two labels, and to false if they are one"
             )
 
@@ -121,11 +132,7 @@ def encode_targets(rows: Rows, hierarchy: Hierarchy, strict: bool) -> Targets:
     reason_of: dict[str, str] = {}
     odd: dict[str, Counter[str]] = {reason: Counter() for reason in (MISSING_VALUES, ELSEWHERE, UNKNOWN)}
 
-    # A hierarchy of bare numbers knows the classes of a file only by theirs.
-    numbers = {name: str(number) for number, name in enumerate(rows.class_names)}
-    are_bare = bool(numbers) and not hierarchy.has_titles and all(map(str.isdecimal, hierarchy.names))
-    numbers = numbers if are_bare and not any(name in hierarchy for name in numbers) else {}
-
+    numbers = class_numbers(rows, hierarchy)
     columns = []
     for location, labels in _labelled(rows):
         for label in labels:
@@ -146,6 +153,14 @@ def encode_targets(rows: Rows, hierarchy: Hierarchy, strict: bool) -> Targets:
             )
             warnings.warn(message, InputWarning, stacklevel=2)
     return Targets(hierarchy.close(columns), odd[UNKNOWN])
+
+
+def class_numbers(rows: Rows, hierarchy: Hierarchy) -> dict[str, str]:
+    """The number of each of a file's classes, if the hierarchy has only bare numbers and so knows them by those."""
+    are_bare = rows.class_names and not hierarchy.has_titles and all(map(str.isdecimal, hierarchy.names))
+    if not are_bare or any(name in hierarchy for name in rows.class_names):
+        return {}
+    return {name: str(number) for number, name in enumerate(rows.class_names)}
 
 
 def encode_unknown(rows: Rows, hierarchy: Hierarchy, target: scipy.sparse.csr_array) -> scipy.sparse.csr_array | None:

@@ -76,7 +76,9 @@ class Lookup:
         name = self.aliases.get(text, text)
         if name in self.columns:
             return {self.columns[name]}
-        found = _found_in(self._by_spelling, self._folded(text)) or _found_in(self._by_key, self._key(text))
+        found = _found_in(self._by_spelling, self._folded(text))
+        if not (found or (text[:1] == "0" and text.isdecimal() and self._has_nested_numbers)):  # 0111 is not below 11
+            found = _found_in(self._by_key, self._key(text))
         return {label for label in found if self.titles.get(self.names[label]) == text} or found
 
     def _folded(self, text: str) -> str:
@@ -90,8 +92,15 @@ class Lookup:
 
     @cached_property
     def _has_dotted_codes(self) -> bool:
-        dotted = (label for label, name in enumerate(self.names) if name[:1].isdecimal() and "." in name)
-        return any(self.names[own].startswith(f"{self.names[up]}.") for own in dotted for up in self.parents_of(own))
+        return any(self._extends_a_parent(own, ".") for own, name in enumerate(self.names) if name[:1].isdecimal())
+
+    @cached_property
+    def _has_nested_numbers(self) -> bool:
+        return any(self._extends_a_parent(own, "") for own, name in enumerate(self.names) if name.isdecimal())
+
+    def _extends_a_parent(self, label: int, mark: str) -> bool:
+        name = self.names[label]
+        return mark in name and any(name.startswith(self.names[parent] + mark) for parent in self.parents_of(label))
 
     @cached_property
     def _by_spelling(self) -> Tables:

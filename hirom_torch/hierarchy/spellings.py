@@ -6,8 +6,11 @@ from collections import Counter
 from collections.abc import Iterable
 from decimal import Decimal
 
+import numpy as np
+
 TRUTHS = {"true": "1", "false": "0"}
 _NUMBER = re.compile(r"[+-]?\d{1,25}(\.\d{0,25}|,\d\d?)?([eE][+-]?\d\d?)?")  # 1,000 could be read in two ways
+_MIDNIGHT = re.compile(r"(?<=^\d{4}-\d\d-\d\d)[ t]00:00:00(\.0+)?z?$")
 _FLOAT = re.compile(r"-?(0|[1-9]\d*)\.0+|-?\d([.,]\d+)?[eE]\+\d\d?")
 
 
@@ -19,9 +22,12 @@ def value_key(text: str) -> str:
     """
     plain = spelling_of(text)
     if not _NUMBER.fullmatch(plain):
-        return TRUTHS.get(plain, plain)
+        return TRUTHS.get(plain) or _MIDNIGHT.sub("", plain)
 
-    digits = f"{Decimal(plain.replace(',', '.')):zf}"
+    number = Decimal(plain.replace(",", "."))
+    if 0 < abs(number) < 1e7 and float(np.float32(number)) == float(number):  # 0.1 as float32 prints as 0.100000001...
+        number = Decimal(str(np.float32(number)))
+    digits = f"{number:zf}"
     return digits.rstrip("0").rstrip(".") if "." in digits else digits
 
 

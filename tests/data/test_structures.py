@@ -55,6 +55,7 @@ def test_a_refusal_shows_the_columns_and_always_the_same_examples(tmp_path):
         ({0: ["Home", "Home", "Tea"], 1: ["Knives", "Pans", pd.NA]}, {"level_columns": [0, 1]}),
         ({"Weg": ["Home/Knives", "Home/Pans", "Tea", None]}, {"level_columns": "Weg", "separator": "/"}),
         ({"up": ["Home", "Home", None], "down": ["Knives", "Pans", "Tea"]}, {"parent_column": "up"}),
+        ({0: ["Home", "Home", None], 1: ["Knives", "Pans", "Tea"]}, {"format": "edges"}),
     ],
 )
 def test_a_dataframe_is_a_table(columns, options):
@@ -103,7 +104,8 @@ def test_levels_in_a_staircase_below_titles(tmp_path):
 
     for options in ({}, {"name_column": 3}):
         h = hr.read_hierarchy(tmp_path / "a.xlsx", level_columns=LEVELS[:2], **options)
-        assert (h.titles, h.children("11-0000")) == (("Managers", "Chiefs", "Buyers"), ["11-1000", "11-2000"])
+        assert (h.titles, len(h.children("11-0000"))) == (("Managers", "Chiefs", "Buyers"), 2)
+        assert h.names[1] == ("11-1000" if options else "11-0000 > 11-1000")
     with pytest.raises(hr.InputError, match="'Our office' seems to be a title or a header"):
         hr.read_hierarchy(tmp_path / "a.xlsx", level_columns=[1, 2])
 
@@ -164,6 +166,32 @@ def test_one_code_without_a_parent_among_many(tmp_path):
     assert "'Z99.1' would have no place" in refusal(tmp_path, "a.csv", with_names([*codes, "Z99.1"]))
 
 
+@pytest.mark.parametrize(
+    "codes, edges",
+    [
+        ("11 111 1111 31-33 311 3111 321", "11>111 111>1111 31-33>311 311>3111 31-33>321"),
+        ("A00-B99 A00-A09 A00 A00.0 A15-A19 A15", "A00-B99>A00-A09 A00-A09>A00 A00>A00.0 A00-B99>A15-A19 A15-A19>A15"),
+    ],
+)
+def test_a_range_stands_above_the_codes_in_it(tmp_path, codes, edges):
+    assert set(map(">".join, read(tmp_path, "a.csv", with_names(codes.split())).edges)) == set(edges.split())
+
+
+@pytest.mark.parametrize(
+    "codes, message",
+    [
+        ("11-0000 11-1000 11-1010 11-1011 11-2000 13-0000 13-1000", "trailing zeros"),
+        ("1 101 10121 2 201 10 1001 100111 20 2001", "lost a leading zero"),
+    ],
+)
+def test_codes_whose_zeros_hide_their_levels(tmp_path, codes, message):
+    assert message in refusal(tmp_path, "a.csv", with_names(codes.split()))
+
+
+def test_a_level_in_two_notations_is_one(tmp_path):
+    assert len(read(tmp_path, "a.csv", "Level 1,Level 2\n10,101\n10.0,102").children("10")) == 2
+
+
 def test_codes_of_letters_are_not_flattened(tmp_path):
     text = with_names(["Q", "QA", "QB", "QAB", "R", "RA"])
     assert "set format to codes" in refusal(tmp_path, "a.csv", text)
@@ -185,6 +213,7 @@ def test_rows_with_an_accepted_name_are_its_synonyms(tmp_path):
     h = read(tmp_path, "a.csv", text)
     assert by_titles(h) == SHOP and h.synonyms[h.index("2")] == ("Blades",)
     assert read(tmp_path, "a.csv", text.lower()).edges == h.edges
+    assert read(tmp_path, "a.csv", re.sub(r"\b(?=[a-z]+[A-Z])", "dwc:", text) + "7,5,,Edges").edges == h.edges
     assert h.index("5") == h.index("Blades") == h.index("Knives")
     assert "line 8: it is a synonym of '9'" in refusal(tmp_path, "a.csv", text + "7,9,,Cups")
 

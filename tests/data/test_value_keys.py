@@ -10,6 +10,7 @@ import torch
 
 import hirom_torch as hr
 from hirom_torch.data.features import level_numbers
+from hirom_torch.data.label_tables import continued_hierarchy
 from hirom_torch.hierarchy.spellings import value_key
 from hirom_torch.inputs import TablePreprocessor
 from hirom_torch.inputs.hashing import hash_sequences
@@ -21,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error::hirom_torch.InputWarning")
 
 TENS = ["10", "10.0", "010", "1.0E+01", "1e1", "+10", "10,0", "１０", 10, 10.0, np.float32(10)]
 TRUES = ["True", "TRUE", "true", "1", "1.0", 1, 1.0, True, np.True_]
+DATES = ["2024-01-31", pd.Timestamp("2024-01-31"), "2024-01-31T00:00:00.000Z"]
 OTHER_STRAND = str.maketrans("ACGT", "TGCA")
 
 
@@ -31,7 +33,9 @@ def encoder_of(values):
     return lambda value: tuple(preprocessor([{"kind": value}])[0].tolist())
 
 
-@pytest.mark.parametrize("spellings", [TENS, TRUES, ["0.5", "0.50", "5e-01", 0.5], ["0", "-0.0", "00", False]])
+@pytest.mark.parametrize(
+    "spellings", [TENS, TRUES, DATES, ["0.1", "0.10", "1e-01", float(np.float32(0.1))], ["0", "-0.0", "00", False]]
+)
 def test_a_category_is_found_in_every_spelling(spellings):
     for fitted in spellings:
         encode = encoder_of([fitted, "20", "x"])
@@ -87,18 +91,37 @@ def test_labels_that_a_hierarchy_tells_apart_stay_apart():
 
     outline = hr.Hierarchy.from_edges([("1", "1.1"), ("1", "1.2")])
     assert outline.find("1.10") is outline.find("1.0") is hr.Hierarchy(["1.1", "x"]).find("1.10") is None
+    assert hr.Hierarchy.from_edges([("1", "11"), ("11", "111")]).find("0111") is None
     assert hr.Hierarchy(["1.5", "2.0"]).index(2) == 1
 
 
 def test_training_rows_with_a_whole_number_in_two_forms_have_one_label():
     assert labels_of(["1 > 10", "1.0 > 10.0", "2", "2.0"]) == [["1 > 10"], ["1 > 10"], ["2"], ["2"]]
     assert labels_of(["1.0", "2.0"]) == [["1"], ["2"]] and labels_of(["1.0", "1.5", "x", "y", "z"])[0] == ["1.0"]
-    assert labels_of(["01", "1", "011", "11"]) == [["01"], ["1"], ["011"], ["11"]]
+    assert labels_of(["01", "1", "011", "11", "2"]) == [["01"], ["1"], ["011"], ["11"], ["2"]]
+    assert labels_of(["10", "20", "30", "10.0", "20.0", "30.0"]) == [["10"], ["20"], ["30"]] * 2
+
+
+@pytest.mark.parametrize("cells", [["10", "20", "010", "020"], ["True", "False", "1", "0"]])
+def test_labels_that_all_come_in_two_notations(cells):
+    with pytest.raises(hr.InputError, match="notation.*literal_labels"):
+        labels_of(cells * 9)
+    with pytest.warns(hr.InputWarning, match="spellings taken"):
+        labels = labels_of(cells * 9, literal_labels=False)
+    assert labels[:2] == labels[2:4] and labels[0] != labels[1]
+
+
+def test_new_rows_continue_labels_that_were_saved_as_floats():
+    rows = hr.make_rows(["a", "b"], ["10.0 > 1", "30.0"])
+    assert set(continued_hierarchy(hr.Hierarchy(["10.0"]), rows, []).names) == {"10.0", "10.0 > 1", "30"}
 
 
 def test_ids_join_however_they_are_written(tmp_path):
     labels = written(tmp_path, "id,labels\n1.0,a\n1.0E+01,b\n0.0,c", "labels.csv")
     assert labels_in(written(tmp_path, "id,text\n001,x\n010,y\n000,z"), labels=str(labels)) == [["a"], ["b"], ["c"]]
+
+    labels.write_text("id,labels\n01,a\n1,b\n3.0,c")
+    assert labels_in(written(tmp_path, "id,text\n1,x\n01,y\n3,z"), labels=str(labels)) == [["b"], ["a"], ["c"]]
 
 
 def test_groups_are_one_however_they_are_written(tmp_path):

@@ -14,6 +14,7 @@ from PIL import Image
 
 import hirom_torch as hr
 from hirom_torch.data.images import deep_range_of, load_image, splits_of
+from hirom_torch.data.label_tables import continued_hierarchy
 from hirom_torch.data.targets import encode_targets, encode_unknown
 
 from ..samples import hirom
@@ -52,7 +53,11 @@ def test_a_class_of_minus_one_is_not_labelled(tmp_path):
     table.to_parquet(tmp_path / "a.parquet")
 
     model = hr.fit(TEXTS, CLASSES["names"])
-    for read in (lambda: hr.make_rows(table), lambda: hr.read_data(tmp_path / "a.parquet")):
+    for read in (
+        lambda: hr.make_rows(table),
+        lambda: hr.make_rows(TEXTS * 2, table["label"]),
+        lambda: hr.read_data(tmp_path / "a.parquet"),
+    ):
         with pytest.warns(hr.InputWarning, match="3 records have the class -1"):
             scores = hr.evaluate(model, read(), include_seen=True)
         assert (scores["rows"], scores["accuracy"]) == (3, 1)
@@ -69,6 +74,7 @@ def test_a_model_that_learned_the_numbers_still_matches_them(tmp_path):
     rows = (hr.read_data(path, schema=model.schema) for path in (named, tmp_path / "bare.parquet"))
     scores, expected = (hr.evaluate(model, own, include_seen=True) for own in rows)
     assert scores["accuracy"] == expected["accuracy"] > 0.6
+    assert continued_hierarchy(model.hierarchy, hr.read_data(named), []) == model.hierarchy
     assert hr.read_data(named).inputs["shop"][:3].tolist() == CLASSES["names"]
 
 
@@ -89,6 +95,7 @@ def folders(top, *paths):
     [
         {"train": "training", "val": "validation", "test": "evaluation"},
         {"train": "train", "val": "eval", "test": "test"},
+        {"train": "trainval", "test": "unseen"},
         {"train": "pets/train", "test": "pets/test"},
         {"train": "seg_train/seg_train", "test": "seg_test/seg_test"},
         {"train": "Training Set", "test": "TestData", "val": "val2017"},
@@ -106,6 +113,7 @@ def test_folders_that_are_splits(tmp_path, splits):
     "paths",
     [
         ["val/cat", "test/cat"],
+        ["fold1/cat", "fold2/cat"],
         ["train/cat", "test/cat", "extra/cat"],
         ["train/cat", "val/cat", "valid/cat"],
         ["cat/train", "cat/test", "dog/train", "dog/test"],
@@ -123,7 +131,13 @@ def test_folders_that_may_be_splits_are_refused(tmp_path, paths):
 
 @pytest.mark.parametrize(
     "paths",
-    [["car", "train"], ["car/red", "train/red"], ["freight_train/old", "test_tube/glass"], ["rail/train/steam"]],
+    [
+        ["car", "train"],
+        ["car/red", "train/red"],
+        ["freight_train/old", "test_tube/glass"],
+        ["rail/train/steam"],
+        ["evaluation/form", "training/slides"],
+    ],
 )
 def test_a_train_is_still_a_label(tmp_path, paths):
     assert not splits_of(folders(tmp_path, *paths))
@@ -142,13 +156,15 @@ def test_labels_that_are_combinations_of_a_few_words(mark):
 
 def test_names_that_share_some_words_are_labels():
     cells = [
-        f"{colour} {thing}" for colour in ("red", "green", "black") for thing in ("tea", "pepper", "beans", "rice")
+        f"{colour} {thing}"
+        for colour in ("red", "green", "black", "white")
+        for thing in ("tea", "pepper", "beans", "rice", "salt", "wine")
     ]
     assert labels_of(cells) == [[cell] for cell in cells]
 
 
 @pytest.mark.parametrize(
-    "name, no, yes", [("confidence", 0, 1), ("is_correct", False, True), ("Present", "0.0", "1.0")]
+    "name, no, yes", [("confidence", 0, 1), ("is_correct", False, True), ("Verified", "0.0", "1.0")]
 )
 def test_a_verdict_beside_the_labels(tmp_path, name, no, yes):
     path = written(tmp_path, f"id,text,label,{name}\n1,a,cat,{yes}\n2,b,cat,{no}\n3,b,dog,{yes}")
@@ -157,7 +173,7 @@ def test_a_verdict_beside_the_labels(tmp_path, name, no, yes):
         lambda: hr.make_rows(pd.read_csv(path)),
         lambda: labels_in(written(tmp_path, "id,text\n1,a\n2,b\n3,c", "rows.csv"), labels=str(path)),
     ):
-        with pytest.raises(hr.InputError, match=f"'{name}' holds 0 and 1"):
+        with pytest.raises(hr.InputError, match=f"'{name}' holds '0', '1'"):
             read()
 
     assert len(hr.read_data(path, hr.ReadOptions(ignore_columns=name))) == 3
@@ -165,6 +181,7 @@ def test_a_verdict_beside_the_labels(tmp_path, name, no, yes):
 
 
 def test_columns_that_are_no_verdicts(tmp_path):
+    assert len(labels_in(written(tmp_path, "age,present,labels\n3,1,cat\n4,0,dog"))) == 2
     assert len(labels_in(written(tmp_path, "text,label,confidence,is_new\na,cat,1,0\nb,dog,0.7,1\nc,cat,0,1"))) == 3
     assert len(labels_in(written(tmp_path, "text,label,confidence\na,cat,1\nb,dog,1"))) == 2
 

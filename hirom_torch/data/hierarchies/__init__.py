@@ -107,6 +107,7 @@ def read_hierarchy(
     """
     if format not in (None, *FORMATS):
         raise InputError(f"the hierarchy's format must be one of {', '.join(FORMATS)}; found {format!r}")
+    path = path.to_pandas() if hasattr(type(path), "to_pandas") else path  # type: ignore[union-attr, operator]
     frame, path = (path, "the DataFrame") if isinstance(path, pd.DataFrame) else (None, path)
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"a hierarchy is read from a file or a DataFrame; found {type(path).__name__}")
@@ -165,6 +166,9 @@ def _syntax_of(path: PathLike, encoding: str, is_named: bool) -> str | None:
     """None for a file of lines or cells, which it is if the user has named such a format."""
     if extension(path) in (*BY_EXTENSION, ".xlsx"):
         return BY_EXTENSION.get(extension(path))
+
+    if extension(path) == ".parquet":
+        raise InputError("read it with pandas, and give read_hierarchy the DataFrame")
 
     opening = "" if is_named else opening_text(path, encoding)
     for what, signature in DATA_SIGNATURES.items():

@@ -1,5 +1,6 @@
 """Codes whose hierarchy is in their prefixes: NAICS, ISCO, HS, ATC, EC, MeSH."""
 
+import itertools
 import re
 import string
 from collections import Counter
@@ -10,7 +11,7 @@ from ...errors import InputError, some
 MOSTLY = 0.8
 BY_CHANCE = 0.1  # so many of a list's longer ids may start with another
 _CODE = re.compile(r"\S*\d\S*|[a-z]+://\S+")
-_RANGE = re.compile(r"([A-Z]?)(\d{2,3})-\1(\d{2,3})")
+_RANGE = re.compile(r"\d\d-\d\d|\d{3}-\d{3}|[A-Z]\d\d-[A-Z]\d\d|[A-Z]\d{3}-[A-Z]\d{3}")
 _PART = re.compile(r"(.*\D)([1-9]\d{1,8})")
 _LAST_PART = re.compile(r"(.*\d)[-._/][1-9]\d*")
 _FILLING = re.compile(r"((\.-)+|\.+)?[*†+!]?$")  # as in 1.2.-.-, and ICD's marks, as in D63.-*
@@ -28,6 +29,7 @@ def parents_by_prefix(codes: Sequence[str], is_asked_for: bool = False) -> dict[
     """Each code's parent. Empty for ids that do not nest, and a refusal for codes that nest only in part."""
     stems, known = _stems(codes)
     parents = prefix_parents(codes)
+    _refuse_lost_zeros(parents, set(codes))
     if not is_asked_for and _are_serial_numbers(list(stems), parents):
         return {}
 
@@ -58,25 +60,30 @@ def parents_by_prefix(codes: Sequence[str], is_asked_for: bool = False) -> dict[
 
 
 def prefix_parents(codes: Sequence[str]) -> dict[str, str]:
-    """Each code's longest prefix that is a code too."""
+    """Each code's longest prefix that is a code too, or else the narrowest range that holds it."""
     stems, known = _stems(codes)
     counts_in_parts = _counts_in_parts(known)
+    ranges = _ranges(codes)
 
     parents = {}
     for code, stem in stems.items():
         ends = (
             end for end in range(len(stem) - 1, 0, -1) if not (counts_in_parts and stem[end - 1 : end + 1].isdigit())
         )
-        if parent := next((known[stem[:end]] for end in ends if known.get(stem[:end], code) != code), None):
+        prefixes = (known[stem[:end]] for end in ends if code not in ranges and stem[:end] in known)
+        first, last = ranges.get(code, (stem, stem))
+        around = (own for own, (low, high) in ranges.items() if low <= first and last[: len(high)] <= high)
+        if parent := next((own for own in itertools.chain(prefixes, around) if own != code), None):
             parents[code] = parent
     return parents
 
 
 def _stems(codes: Sequence[str]) -> tuple[dict[str, str], dict[str, str]]:
-    """Each code without what only fills it up, and the code that each stem stands for."""
+    """Each code without what only fills it up, and the code that each stem stands for, unless it is a range."""
     stems = {code: _FILLING.sub("", code[:200]) for code in codes}
     stems |= {code: _PLACEHOLDERS.sub("", code) for code in _with_placeholders(codes)}
-    return stems, _numbers_in_ranges(codes) | {stem: code for code, stem in stems.items()}
+    ranges = _ranges(codes)
+    return stems, {stem: code for code, stem in stems.items() if code not in ranges}
 
 
 def _with_placeholders(codes: Sequence[str]) -> list[str]:
@@ -107,21 +114,14 @@ def _are_serial_numbers(codes: Sequence[str], parents: dict[str, str]) -> bool:
     return density >= 0.5 or is_by_chance or sum(usual.values()) < MOSTLY * len(codes)
 
 
-def _numbers_in_ranges(codes: Sequence[str]) -> dict[str, str]:
-    """31-33 stands for 31, 32 and 33. If such codes overlap or run backwards, as 05-01 does, none is a range."""
-    spans = list(filter(None, map(_RANGE.fullmatch, codes)))
-    bounds = [
-        int(end) for span in sorted(spans, key=lambda span: int(span[2])) if not span[1] for end in span.groups()[1:]
-    ]
+def _ranges(codes: Sequence[str]) -> dict[str, tuple[str, str]]:
+    """The ends of each, inner ranges first. If numbers such as 31-33 overlap or run backwards, none is a range."""
+    spans = sorted((low, high) for code in filter(_RANGE.fullmatch, set(codes)) for low, high in [code.split("-")])
+    bounds = [end for span in spans if span[0].isdecimal() for end in span]
     if bounds != sorted(set(bounds)) or any(re.search("(?i)xx$", code) for code in codes):
-        spans = [span for span in spans if span[1]]
-
-    widest_first = sorted(spans, key=lambda span: int(span[2]) - int(span[3]))
-    return {
-        f"{span[1]}{number:0{len(span[2])}}": span[0]
-        for span in widest_first
-        for number in range(int(span[2]), int(span[3]) + 1)
-    }
+        spans = [span for span in spans if not span[0].isdecimal()]
+    spans.reverse()
+    return {"-".join(span): span for span in sorted(spans, key=lambda span: span[1])}
 
 
 def _counts_in_parts(known: dict[str, str]) -> bool:
@@ -137,7 +137,7 @@ def _counts_in_parts(known: dict[str, str]) -> bool:
 
 def _refuse_padded(codes: Sequence[str]) -> None:
     """UNSPSC fills up two digits a level with zeros, and CPV and Dewey one. The codes alone do not say which."""
-    stems = {code.partition("-")[0].rstrip("0") for code in codes}
+    stems = {re.sub(r"-\d$|-", "", code).rstrip("0") for code in codes}
     has_stem_above = [any(stem[:end] in stems for end in range(1, min(len(stem), 20))) for stem in stems]
     is_padded = len(set(map(len, codes))) == 1 and all(code[:1].isdecimal() for code in codes)
 
@@ -146,3 +146,12 @@ def _refuse_padded(codes: Sequence[str]) -> None:
             f"the codes ({some(codes, most=3)}) seem to show their levels by trailing zeros; "
             "for those levels, add a column parent or cut off the zeros. For a plain list, set format to flat"
         )
+
+
+def _refuse_lost_zeros(parents: dict[str, str], codes: set[str]) -> None:
+    """Codes of two digits a level, as in HS, nest wrongly once a spreadsheet has turned 0101 into 101."""
+    padded = {code.zfill(len(code) + len(code) % 2) for code in codes if code.isdecimal() and code[0] != "0"}
+    steps = {len(code) - len(parent) for code, parent in parents.items()}
+    if steps >= {1, 2} and len(padded) >= MOSTLY * len(codes) and all(own[:-2] in padded for own in padded if own[2:]):
+        odd = sorted(code for code in codes if len(code) % 2 and code.isdecimal())
+        raise InputError(f"codes such as {some(odd, most=3)} seem to have lost a leading zero; restore it")

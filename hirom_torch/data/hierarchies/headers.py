@@ -61,8 +61,8 @@ class Level(NamedTuple):
 
 
 def words(name: str) -> list[str]:
-    """`parentID` and `Parent_id` have the same."""
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name[:200]).casefold())
+    """`parentID`, `Parent_id` and `dwc:parentID` have the same."""
+    return re.findall(r"[^\W_]+", re.sub(r"^[a-z]+:(?=[a-z])|(?<=[a-z])(?=[A-Z])", " ", name[:200]).casefold())
 
 
 def pick(keys: Sequence[str], fields: Iterable[str]) -> str | None:

@@ -136,12 +136,10 @@ def text_in(row: dict[str, Any], field: str | None) -> str:
 
 
 def column_of(rows: Sequence[Row], field: str | None) -> list[str]:
-    """A spreadsheet may have written whole ids as `11.0`. Beside `11` or `11.1`, that is another id."""
+    """A spreadsheet may have written whole ids as `11.0`. Beside `11.1`, that is another id."""
     cells = [text_in(row, field) for _, row in rows]
-    if not all(whole_number(cell).removeprefix("-").isdecimal() for cell in cells if cell):
-        return cells
     numbers = list(map(whole_number, cells))
-    return numbers if len(set(numbers)) == len(set(cells)) else cells
+    return numbers if all(number.removeprefix("-").isdecimal() for number in numbers if number) else cells
 
 
 def unsettled_rows(document: Document) -> list[Row]:

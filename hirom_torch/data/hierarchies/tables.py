@@ -49,7 +49,7 @@ def from_rows(rows: Sequence[Row], document: Document) -> Reading:
     meanings = list(zip(hierarchy.names, map(Meaning, hierarchy.synonyms, hierarchy.descriptions)))
     aliases: dict[str, str] = {}
     for location, names, other in synonyms:
-        label = next((name for name in names_of.get(other, ()) if name in hierarchy), None)
+        label = next((name for name in names_of.get(moved.get(other, other), ()) if name in hierarchy), None)
         if label is None:
             raise InputError(f"{location}: it is a synonym of {other[:80]!r}, which is no label")
         meanings.append((label, Meaning(list(filter(None, names[-1:])))))
@@ -73,6 +73,7 @@ def _from_labels(all_rows: Sequence[Row], document: Document) -> Reading:
         for name in (document.id_column, document.parent_column, document.name_column, *document.level_columns)
     )
     parent = None if levels or document.format in ("paths", "flat") else parent or parent_field(fields)
+    parent = parent or (fields[0] if document.format == "edges" and len(fields) == 2 and not key else None)
     if levels:
         return _from_levels(rows, [_with_its_ids(str(name), fields) for name in levels], key, title, document)
     if not parent and (path := pick(headers.PATH_KEYS, fields)) and path != key:
@@ -81,7 +82,7 @@ def _from_labels(all_rows: Sequence[Row], document: Document) -> Reading:
         return _from_levels(rows, found, key, title, document)
 
     key = key or headers.key_field([field for field in fields if field != title], parent) or title
-    key = key or pick(headers.ABOVE_PATHS, fields)
+    key = key or pick(headers.ABOVE_PATHS, fields) or (fields[0] if document.format and not fields[1:] else None)
     if key is None:
         raise Unsettled("no header says which column identifies a label")
 
@@ -249,7 +250,8 @@ def _from_levels(
         raise Unsettled(f"no header says whether {name!r} is a level below {levels[-1].names!r}")
 
     title = title or (headers.name_field(others, "code") or _only_other(rows, others) if has_codes else None)
-    if title and len(set(lasts)) == len(lasts) and {part for path in paths for part in path} == set(lasts):
+    is_named = title and (document.name_column or not title.isdecimal())  # by a header, or by the user
+    if is_named and len(set(lasts)) == len(lasts) and {part for path in paths for part in path} == set(lasts):
         entries = [
             Entry(location, path[-1], text_in(row, title), path[-2:-1], meaning=meaning_of(row))
             for (location, row), path in zip(rows, paths)

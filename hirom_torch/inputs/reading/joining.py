@@ -61,10 +61,10 @@ def with_label_file(rows: Rows, options: ReadOptions) -> Rows:
 
 def _in_our_spelling(by_id: dict[str, list[str]], ids: list[str]) -> dict[str, list[str]]:
     """Programs turn 001 into 1 or 1.0. They are one id, unless either file tells such spellings apart."""
-    ours, theirs = ({value_key(name): name for name in names} for names in (ids, by_id))
-    if len(ours) < len(set(ids)) or len(theirs) < len(by_id):
-        return by_id
-    return {ours.get(key, name): by_id[name] for key, name in theirs.items()}
+    ours, theirs = ({name: value_key(name) for name in names} for names in (ids, by_id))
+    uses = Counter(ours.values()) | Counter(theirs.values())
+    spelling = {key: name for name, key in ours.items() if uses[key] == 1}
+    return {spelling.get(key, name): by_id[name] for name, key in theirs.items()}
 
 
 def _read_label_file(options: ReadOptions, ids: set[str]) -> dict[str, list[str]]:

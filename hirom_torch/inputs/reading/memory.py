@@ -14,7 +14,7 @@ import torch
 from ..._util import limits
 from ...data.cells import find_column
 from ...data.frames import Chunk
-from ...data.hugging_face import as_frame_if_table
+from ...data.hugging_face import as_frame_if_table, class_names_in, with_label_names
 from ...data.labels import (
     label_column_names,
     label_lists,
@@ -55,6 +55,11 @@ def make_rows(
     >>> len(hr.make_rows(texts, paths))
     30
     """
+    if classes := class_names_in(features := {"labels": getattr(labels, "features", None)}):  # a Dataset's column
+        cells = with_label_names(pd.DataFrame({"labels": list(labels or ())}), features)
+        rows = replace(make_rows(inputs, cells["labels"].tolist(), schema, options), class_names=classes["labels"])
+        return _labelled(rows, cells)
+
     options = schema.options if schema else options or ReadOptions()
     inputs = as_frame_if_table(inputs)
     require_same_order(inputs, labels=labels)
@@ -88,12 +93,16 @@ def make_rows(
     require_input(kind_of(schema).lacks_input(rows.inputs, schema))
     rows = replace(rows, labels=names or rows.labels, ids=row_numbers(count), is_numbered=True)
 
+    return with_reviews_applied(_labelled(rows, frame[label_columns]))
+
+
+def _labelled(rows: Rows, label_cells: pd.DataFrame) -> Rows:
     unlabelled: Counter[str] = Counter()
-    rows = without_unlabelled(rows, frame[label_columns], unlabelled)
+    rows = without_unlabelled(rows, label_cells, unlabelled)
     if not len(rows):
         raise InputError(f"no row is labelled: all {next(iter(unlabelled))}")
     warn_of_unlabelled(unlabelled, SOURCE)
-    return with_reviews_applied(rows)
+    return rows
 
 
 def require_same_order(inputs: Any, **per_row: Any) -> None:
