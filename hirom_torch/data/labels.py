@@ -106,7 +106,8 @@ def refuse_further_labels(others: pd.DataFrame, label_columns: list[str], source
 
 def refuse_verdicts(frame: pd.DataFrame, options: ReadOptions, source: object, features: Collection[str] = ()) -> None:
     """As in Open Images, where a confidence of 0 says that the row's label does not apply."""
-    if options.label_columns or find_column("probabilities", frame):  # `predict` writes a column `accepted`
+    is_our_sheet = any(find_column(name, frame) for name in ("probabilities", "predicted", "checked"))
+    if options.label_columns or is_our_sheet:  # which has a column `accepted`
         return
 
     uses = (options.feature_columns, options.categorical, options.ignore_columns, options.weight_column)
