@@ -66,6 +66,9 @@ def resolve(options: dict[str, Any], seed: int = 0, earlier: HierarchicalClassif
     inherited = _inherited(earlier) if earlier else {}
     changes = [name for name, value in given.items() if _differs(value, inherited.get(name, DEFAULTS[name]))]
 
+    if earlier and set(given.get("scorers", ())) == set(earlier.settings.get("scorers", ())):
+        changes = [name for name in changes if name != "scorers"]
+
     for name in changes if earlier else ():
         if name in ARCHITECTURE and not _is_as_before(name, given[name], earlier):
             was = f", which was {inherited[name]!r}" if name in inherited else ""
@@ -82,7 +85,7 @@ def resolve(options: dict[str, Any], seed: int = 0, earlier: HierarchicalClassif
         ),
         seed=int(seed),
         earlier=earlier,
-        rule=earlier.rule if earlier and has_own_rule else None,
+        rule=earlier.rule.removesuffix("_by_risk") if earlier and has_own_rule else None,  # as today's `complete`
     )
 
 

@@ -111,10 +111,9 @@ class WarmStart:
         if rows.train.review is not None or is_new.sum() * JUDGING_SHARE < FEWEST_JUDGES:
             return np.zeros(0, int)
 
-        new = np.flatnonzero(is_new)
         has_one_row = np.bincount(rows.target.indices, minlength=len(rows.hierarchy)) + self._earlier_counts == 1
-        positions = hold_out(rows.groups[new], rows.seed, rows.target[new] @ has_one_row)
-        held = new[positions < min(JUDGING_SHARE, MOST_JUDGES / len(new))]
+        positions = hold_out(rows.groups, rows.seed, rows.target @ has_one_row)
+        held = np.flatnonzero(is_new & (positions < min(JUDGING_SHARE, MOST_JUDGES / is_new.sum())))
         return held if len(held) >= FEWEST_JUDGES / 2 and self.can_be_judged_by(rows.target[held]) else held[:0]
 
     def without(self, held: np.ndarray) -> Self:

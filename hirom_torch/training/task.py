@@ -276,7 +276,10 @@ class Task(pl.LightningModule):
         if "hirom" not in checkpoint:
             return
 
-        saved: dict[str, Any] = {"rules for marginals": None, **checkpoint["hirom"]}  # the first release had only the product
+        saved: dict[str, Any] = {
+            "rules for marginals": None,
+            **checkpoint["hirom"],
+        }  # the first release had only the product
         if "layers" in saved:
             saved["layers"] = {current_name(name): shape for name, shape in saved["layers"].items()}
         for part, own in self._identity().items():
