@@ -3,10 +3,9 @@
 Saving, files and raw inputs are built on top of it, so the methods that offer them import them when they are called.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from os import PathLike
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import torch
@@ -16,14 +15,15 @@ from . import backbones
 from ._util.checks import check_probabilities, is_capturing
 from ._util.devices import full_precision, map_tensors, to_device
 from .batch import Batch, Precomputed
-from .costs import ConfusionCosts, PerLabel, check_miss_cost, checked_confusion_costs, per_label, warn_of_idle_costs
+from .costs import PerLabel
 from .decoding import decode, default_rule
 from .decoding.predictions import Branches, Labels, Predictions
-from .decoding.rules import RuleOptions, check_rule_name
+from .decoding.rules import RuleOptions
 from .errors import InputError
 from .heads import Head, HeadChoice, make_head
 from .hierarchy import Hierarchy
 from .hierarchy.passes import graph_of
+from .pricing import Priced
 from .targets import Truth, both_known
 from .training_tools import LazyOutput, TrainableModule
 
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
     from .data.provenance import Provenance
     from .data.rows import Schema
-    from .decoding.acceptance import Acceptance
     from .familiarity import Familiarity
     from .inputs import Preprocessor
 
@@ -44,7 +43,7 @@ class _Scored(NamedTuple):
     member_outputs: Tensor
 
 
-class HierarchicalClassifier(TrainableModule):
+class HierarchicalClassifier(TrainableModule, Priced):
     """Maps inputs to each label's probability given its parents, and those to label sets.
 
     Args:
@@ -112,7 +111,7 @@ class HierarchicalClassifier(TrainableModule):
         self.unknown_below = bool(unknown_below)
 
         head = ("softmax" if exclusive else "sigmoid") if head is None else head
-        self.head: Head = make_head(head, hierarchy, self.width, int(members or backbones.members_of(backbone)))
+        self.head = make_head(head, hierarchy, self.width, int(members or backbones.members_of(backbone)))
         self.hierarchy = self.head.hierarchy
         if exclusive and not self.exclusive:
             raise InputError(f"exclusive needs a head that gives each row one path; found {type(self.head).__name__}")
@@ -122,8 +121,8 @@ class HierarchicalClassifier(TrainableModule):
         self.register_buffer("excess", torch.zeros(len(hierarchy)))
         self.keep(label_counts=torch.zeros(2, len(hierarchy), dtype=torch.int64))
 
-        self.label_miss_costs: dict[str, float] = {}
-        self.miss_costs: dict[str, float] = {}
+        self.label_miss_costs = {}
+        self.miss_costs = {}
         self.miss_cost = miss_cost
         self.rule = default_rule(self.hierarchy)
 
@@ -134,7 +133,7 @@ class HierarchicalClassifier(TrainableModule):
             self.preprocessor = FunctionPreprocessor(prepare)
 
         self.schema: Schema | None = None
-        self.acceptance: Acceptance | None = None
+        self.acceptance = None
         self.familiarity: Familiarity | None = None
         self.rehearsal: np.ndarray | None = None  # centres of the training rows' features, for updates
         self.settings: dict[str, Any] = {}
@@ -370,18 +369,6 @@ class HierarchicalClassifier(TrainableModule):
         return both_known(graph_of(self.hierarchy, target.device).known(target) if self.unknown_below else None, mask)
 
     @property
-    def rule(self) -> str:
-        return self._rule
-
-    @rule.setter
-    def rule(self, name: str) -> None:
-        self._rule = check_rule_name(name)
-
-    @property
-    def exclusive(self) -> bool:
-        return self.hierarchy.is_exclusive
-
-    @property
     def device(self) -> torch.device:
         return self.slope.device
 
@@ -389,70 +376,6 @@ class HierarchicalClassifier(TrainableModule):
     def training_rows(self) -> int:
         """0 for a model that was not told its label counts."""
         return int(self.label_counts[1, 0])
-
-    @property
-    def miss_cost(self) -> float:
-        return self.miss_cost_under(self.rule)
-
-    @miss_cost.setter
-    def miss_cost(self, value: PerLabel | str) -> None:
-        found = self.resolve_miss_cost(value)
-        if isinstance(found, float):
-            self._miss_cost = found
-            if value not in ("best_f1", "complete"):  # any other holds for every rule
-                self.miss_costs.pop("complete", None)
-            return
-
-        self.label_miss_costs = _differing(found, self.miss_cost, self.hierarchy)
-        self.acceptance = None
-
-    @property
-    def costs(self) -> Tensor:
-        return self.hierarchy.costs
-
-    @costs.setter
-    def costs(self, value: PerLabel | None) -> None:
-        shares = self.hierarchy.replace(costs=None).costs
-        found = shares if value is None else per_label(value, "costs", self.hierarchy, shares)
-        self.change_hierarchy(costs=_differing(found, shares, self.hierarchy))
-        self.warn_of_idle_costs()
-
-    @property
-    def confusion_costs(self) -> ConfusionCosts:
-        return MappingProxyType(self.hierarchy.confusion_costs)
-
-    @confusion_costs.setter
-    def confusion_costs(self, value: ConfusionCosts | None) -> None:
-        self.change_hierarchy(confusion_costs=checked_confusion_costs(value or {}, self.hierarchy))
-
-    def change_hierarchy(self, **changes: Any) -> None:
-        """Only in what it says about decoding. The thresholds for accepting then no longer hold."""
-        self.hierarchy = self.head.hierarchy = self.hierarchy.replace(**changes)
-        self.acceptance = None
-
-    def warn_of_idle_costs(self) -> None:
-        costs = self.costs if self.hierarchy.own_costs else None
-        has_confusions = any(self.confusion_costs.values())
-        warn_of_idle_costs(self.rule, self.resolve_miss_cost(None), costs, has_confusions, is_exclusive=self.exclusive)
-
-    def miss_cost_under(self, rule: str) -> float:
-        """The default, for the labels that have none of their own."""
-        return self.miss_costs.get(rule, self._miss_cost) if rule == "complete" else self._miss_cost
-
-    def resolve_miss_cost(self, miss_cost: PerLabel | str | None, rule: str | None = None) -> float | Tensor:
-        if miss_cost is None and not self.label_miss_costs:
-            return self.miss_cost_under(rule or self.rule)
-
-        miss_cost = self.label_miss_costs if miss_cost is None else miss_cost
-
-        if isinstance(miss_cost, str):
-            if miss_cost not in self.miss_costs:
-                names = " or ".join(["a number", *self.miss_costs])
-                raise InputError(f"for this model miss_cost must be {names}; found {miss_cost!r}")
-            return self.miss_costs[miss_cost]
-
-        for_other_labels = self.miss_cost_under(rule or self.rule) if isinstance(miss_cost, Mapping) else 1
-        return check_miss_cost(miss_cost, self.hierarchy, for_other_labels)
 
     def extra_repr(self) -> str:
         return f"{self.hierarchy!r}, miss_cost={self.miss_cost:.4g}"
@@ -584,7 +507,3 @@ def require_model(model: Any) -> None:
             f"the first argument must be a model; found {type(model).__name__}. "
             "For another classifier's scores, hr.from_scores makes one"
         )
-
-
-def _differing(values: Tensor, usual: Tensor | float, hierarchy: Hierarchy) -> dict[str, float]:
-    return {hierarchy.names[label]: float(values[label]) for label in (values != usual).nonzero()[:, 0].tolist()}
