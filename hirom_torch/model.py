@@ -85,7 +85,6 @@ class HierarchicalClassifier(TrainableModule, Priced):
     slope: Tensor
     shift: Tensor
     excess: Tensor
-    blind_share = 0.0
     label_counts: Tensor
     has_candidates = False  # whether `predictions` can leave out the labels that cannot matter to a row
     relearns_held_out_rows = False  # whether its fit went on to learn from the rows that it had held out

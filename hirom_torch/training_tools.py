@@ -21,6 +21,7 @@ from .heads.base import CHANNELS_FIRST
 from .hierarchy import Hierarchy
 
 LABEL_ORDER = "label_order"
+BLIND_SHARE = "blind_share"
 
 
 class LazyOutput(MutableMapping, dict):  # type: ignore[misc]
@@ -146,6 +147,8 @@ class TrainableModule(Fixed):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *rest)
         destination[prefix + LABEL_ORDER] = _digest(self.hierarchy)
+        if self.blind_share:
+            destination[prefix + BLIND_SHARE] = torch.tensor(self.blind_share, dtype=torch.float64)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         saved = state.pop(prefix + LABEL_ORDER, None)
@@ -154,6 +157,8 @@ class TrainableModule(Fixed):
                 "these weights are for other labels, or for the same labels in another order. Build the model on "
                 f"the hierarchy that they were trained with, or if labels were only renamed, drop {LABEL_ORDER!r}"
             )
+        if f"{prefix}slope" in state:  # the two are one calibration
+            self.blind_share = float(state.pop(prefix + BLIND_SHARE, 0))
         for name in [name for name in state if name.startswith(prefix)]:
             state[prefix + current_name(name.removeprefix(prefix))] = state.pop(name)
         super()._load_from_state_dict(state, prefix, *rest)

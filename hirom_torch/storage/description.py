@@ -49,7 +49,6 @@ def describe(model: HierarchicalClassifier) -> tuple[Description, dict[str, Tens
     description = {
         "miss_cost": model.miss_cost_under("hirom"),
         "miss_costs": model.miss_costs,
-        "blind_share": model.blind_share,
         "label_miss_costs": model.label_miss_costs,
         "rule": model.rule,
         "acceptance": model.acceptance and asdict(model.acceptance),
@@ -130,7 +129,6 @@ def build(
         model.load_state_dict(tensors)
 
         model.miss_costs = saved["miss_costs"]
-        model.blind_share = float(saved.get("blind_share", 0))
         model.label_miss_costs = saved.get("label_miss_costs", {})
         model.rule = saved["rule"]
         model.acceptance = saved.get("acceptance") and Acceptance(**saved["acceptance"])

@@ -1,5 +1,7 @@
 """Where some rows are mislabelled, a calibrated network must not rule labels out more firmly than they bear."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -39,3 +41,15 @@ def test_an_exclusive_network_keeps_up_with_the_baseline_and_stays_as_sure_as_it
 @pytest.mark.parametrize("exclusive", [False, True])
 def test_a_network_that_is_never_far_off_keeps_none(exclusive):
     assert calibrated(exclusive, mislabelled=0)[0].blind_share == 0
+
+
+def test_a_state_dict_and_a_folder_carry_the_blind_share(tmp_path):
+    model, other = (hr.HierarchicalClassifier(hr.Linear(3), hr.Hierarchy(["a", "b"])) for _ in range(2))
+    plain = copy.deepcopy(model.state_dict())
+    model.blind_share = 0.05
+    model.save(tmp_path)
+
+    other.load_state_dict(model.state_dict())
+    assert other.blind_share == hr.load(tmp_path).blind_share == 0.05
+    other.load_state_dict(plain)
+    assert other.blind_share == 0
