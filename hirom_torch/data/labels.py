@@ -113,9 +113,9 @@ def refuse_verdicts(frame: pd.DataFrame, options: ReadOptions, source: object, f
     uses = (options.feature_columns, options.categorical, options.ignore_columns, options.weight_column)
     named = [*features, *label_column_names(frame, options), *(name for names in uses for name in as_list(names))]
     labels = [find_column(name, frame) for name in label_column_names(frame, options)]
-    for before, name in itertools.pairwise([None, *frame]):
+    for before, name in zip([None, *frame], frame):
         is_next = before is not None and before in labels and VERDICT_IF_NEXT.fullmatch(column_key(name))
-        if (is_next or VERDICT.fullmatch(column_key(name))) and not find_column(name, set(named)):
+        if (is_next or VERDICT.fullmatch(column_key(name))) and not find_column(str(name), set(named)):
             marks = {_mark(cell_text(cell)) for cell in frame[name].tolist()} - {""}
             if marks <= {*YES, *NO, "-1"} and marks - YES:
                 raise InputError(
