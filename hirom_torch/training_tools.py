@@ -56,6 +56,7 @@ class TrainableModule(Fixed):
 
     backbone: nn.Module
     hierarchy: Hierarchy
+    blind_share = 0.0  # no buffer, since reading one would make the host wait for the device
     width: int
     _has_channels_last = False
 
