@@ -14,6 +14,7 @@ from hirom_torch.serving import make_app
 
 from ..samples import hirom
 from .judging import SIGMAS, Prices, margin, mean
+from .user import HELD_OUT_ROWS, TRAINING_ROWS
 
 FRESH_ROWS = 3_000
 DIAGNOSED_ROWS = 1_500
@@ -50,10 +51,6 @@ class Checks:
         assert mean(confidence, weights) == pytest.approx(mean(is_right, weights), abs=allowed)
 
     def the_closing_line_is_near_the_true_accuracy(self):
-        if "validation" not in self.model.settings:
-            assert "update" in self.case  # an earlier model may have learned any row that could be held out
-            return
-
         closing, (is_right, _), weights = self.model.settings["validation"], self._first_labels, self.fresh.weights
         allowed = margin(is_right, weights, self._calibration_rows)
         assert closing["precision_at_1"] == pytest.approx(mean(is_right, weights), abs=allowed)
@@ -248,8 +245,10 @@ class Checks:
 
     @property
     def _calibration_rows(self):
-        is_network = self.case.learner in ("network", "loaders")
-        return self._wholly_known(800 if is_network else 1_200)
+        """The fewest that a fit of this kind holds out. An update on files takes a fifth of its rows."""
+        if "update" in self.case and not self.user.has_loaders:
+            return self._wholly_known(TRAINING_ROWS / 5)
+        return self._wholly_known(HELD_OUT_ROWS if self.case.learner in ("network", "loaders") else TRAINING_ROWS / 2)
 
     def _wholly_known(self, rows):
         return rows * self.fresh.is_known.all(1).mean()
