@@ -23,7 +23,7 @@ COMMON_SHARE = 0.04  # an input that more of the rows have is a common value, an
 
 NO_SIGNATURES = np.zeros((0, LENGTH), np.uint8)
 BURST_COSINE = 0.5
-DISTINCT_SHARE = 0.9  # of the photos, which have none with other labels as close as those of a burst
+SAMPLED_PHOTOS = 300
 COMPARED_AT_ONCE = 2_000
 
 
@@ -154,7 +154,7 @@ def join_bursts(groups: np.ndarray, embeddings: np.ndarray, terminals: scipy.spa
     """
     sets = terminals.sorted_indices()
     label_set, _ = pd.factorize(np.array([own.tobytes() for own in np.split(sets.indices, sets.indptr[1:-1])], object))
-    least = max(BURST_COSINE, _cosine_of_distinct(embeddings, label_set))
+    least = _burst_cosine(embeddings, label_set)
 
     for rows in np.split(np.argsort(label_set, kind="stable"), np.bincount(label_set).cumsum()):
         found = [np.zeros((0, 3))]
@@ -172,11 +172,17 @@ def join_bursts(groups: np.ndarray, embeddings: np.ndarray, terminals: scipy.spa
     return groups
 
 
-def _cosine_of_distinct(embeddings: np.ndarray, label_set: np.ndarray) -> float:
-    """Photos with other labels are surely distinct, so the nearest of those show how close distinct ones come."""
-    sample = np.random.default_rng(0).permutation(len(embeddings))[: COMPARED_AT_ONCE // 10]
-    cosines = np.where(label_set[sample, None] != label_set, embeddings[sample] @ embeddings.T, 0)
-    return float(np.quantile(cosines.max(1), DISTINCT_SHARE))
+def _burst_cosine(embeddings: np.ndarray, label_set: np.ndarray) -> float:
+    """Photos with other labels are surely distinct, so the nearest of those show how close distinct ones come.
+    There are bursts only if photos with the same labels come that close far more often."""
+    sample = np.random.default_rng(0).permutation(len(embeddings))[:SAMPLED_PHOTOS]
+    cosines = embeddings[sample] @ embeddings.T
+    cosines[np.arange(len(sample)), sample] = 0
+    is_same = label_set[sample, None] == label_set
+    same, other = ((cosines * own).max(1) for own in (is_same, ~is_same))
+
+    usual, rare = np.quantile(other, [0.75, 0.9]).clip(min=BURST_COSINE)
+    return float(usual) if (same > rare).mean() > 0.25 else np.inf
 
 
 def hold_out(groups: np.ndarray, seed: int, is_needed: np.ndarray | None = None) -> np.ndarray:

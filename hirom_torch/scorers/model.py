@@ -125,7 +125,10 @@ class ScorerModel(HierarchicalClassifier):
         self.shift += (float(np.clip(share, -2, 2)) - 1) * INNER_SHIFT * is_inner
 
     def _fit_tail(self, held_out: list[Batch]) -> None:
-        """So that the labels outside the candidates are expected to be true as often as they are."""
+        """So that the labels outside the candidates are expected to be true as often as they are.
+
+        Each counts by the root of its cost, so that neither the many leaves nor the few costly labels decide alone.
+        """
         from scipy.optimize import nnls
 
         weights = evidence_of(held_out)
@@ -134,17 +137,20 @@ class ScorerModel(HierarchicalClassifier):
 
         self.use_tail(None)
         plain = [self.predictions(batch.inputs, fold=batch.fold) for batch in held_out]
-        inside = [
-            found.sets_at_candidates(batch.target) & (found.marginals > 0) for batch, found in zip(held_out, plain)
-        ]
-        outside = np.concatenate([batch.target.sum(1) - own.sum(1).numpy() for batch, own in zip(held_out, inside)])
+        costs = (
+            (self.hierarchy.replace(costs=None) if self.hierarchy.own_costs else self.hierarchy).costs.float().sqrt()
+        )
+        costs = costs / np.median(costs[np.concatenate([[0], *(batch.target.indices for batch in held_out)])])
+        missed = [batch.target > found.as_sets(found.marginals > 0) for batch, found in zip(held_out, plain)]
+        outside = np.concatenate([own @ costs.numpy() for own in missed])
         row_weights = torch.cat(list(weights)).numpy()
         true = PRIOR_LABELS + float(outside @ row_weights)
 
         def matched(config: dict[str, float]) -> dict[str, float]:
             """The expected number is nearly proportional to its values."""
             self.use_tail(config)
-            factor = true / (PRIOR_LABELS + sum(map(self._expected_outside, held_out, plain, weights)))
+            expected = torch.stack(list(map(self._expected_outside, held_out, plain, weights))).sum(0) @ costs
+            factor = true / (PRIOR_LABELS + float(expected))
             return {name: min(MOST_STRENGTH, factor * value) for name, value in config.items()}
 
         if self.exclusive:
@@ -157,12 +163,12 @@ class ScorerModel(HierarchicalClassifier):
             config = {name: matched(dict.fromkeys(parts, 0.0) | {name: FIRST_STRENGTH})[name] for name in parts}
         self.use_tail(matched(config))
 
-    def _expected_outside(self, batch: Batch, plain: Predictions, weights: Tensor) -> float:
-        """From a sample of the rows."""
+    def _expected_outside(self, batch: Batch, plain: Predictions, weights: Tensor) -> Tensor:
+        """For each label, from a sample of the rows."""
         rows = slice(None, None, max(1, len(weights) * len(self.hierarchy) // SAMPLED_ENTRIES))
         fold = None if batch.fold is None else batch.fold[rows]
         marginals = self.predictions(Precomputed(batch.inputs.features.take(rows)), fold=fold).dense().marginals
 
         is_counted = plain.take(rows).dense().marginals == 0
         is_counted &= True if batch.known is None else batch.known[rows].cpu()
-        return float((marginals * is_counted).sum(1).mean() * weights.sum())
+        return (marginals * is_counted).mean(0) * weights.sum()

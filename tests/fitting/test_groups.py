@@ -140,3 +140,13 @@ def test_a_burst_is_joined_but_never_a_whole_label():
     groups = join_bursts(np.arange(52), photos / np.linalg.norm(photos, axis=1, keepdims=True), terminals)
     assert groups[:40].tolist() == np.arange(0, 40, 5).repeat(5).tolist()
     assert 1 < np.bincount(groups[40:]).max() <= 6
+
+
+def test_distinct_photos_of_like_scenes_are_no_burst():
+    """Each kind of scene comes with several sets of labels, so photos with other labels are as close."""
+    rng = np.random.default_rng(0)
+    photos = rng.normal(size=(5, 200)).repeat(40, axis=0) + rng.normal(0, 0.7, (200, 200))
+    terminals = scipy.sparse.csr_array(np.hstack([np.eye(5).repeat(40, axis=0), rng.random((200, 2)) < 0.5]) > 0)
+
+    groups = join_bursts(np.arange(200), photos / np.linalg.norm(photos, axis=1, keepdims=True), terminals)
+    assert groups.tolist() == list(range(200))
