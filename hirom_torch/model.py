@@ -22,9 +22,8 @@ from .decoding.rules import RuleOptions
 from .errors import InputError
 from .heads import Head, HeadChoice, make_head
 from .hierarchy import Hierarchy
-from .hierarchy.passes import graph_of
 from .pricing import Priced
-from .targets import Truth, both_known
+from .targets import Truth
 from .training_tools import LazyOutput, TrainableModule
 
 if TYPE_CHECKING:
@@ -365,7 +364,7 @@ class HierarchicalClassifier(TrainableModule, Priced):
 
     def known(self, target: Tensor, mask: Tensor | None = None) -> Tensor | None:
         """Where a target's truth is known, by `unknown_below` and by a batch's own mask; None for everywhere."""
-        return both_known(graph_of(self.hierarchy, target.device).known(target) if self.unknown_below else None, mask)
+        return Truth(target, None, mask, self.unknown_below).sets_and_known(self.hierarchy)[1]
 
     @property
     def device(self) -> torch.device:

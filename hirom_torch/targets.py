@@ -50,7 +50,13 @@ class Truth(NamedTuple):
     def sets_and_known(self, hierarchy: Hierarchy) -> tuple[Tensor, Tensor | None]:
         """The label sets, and where they are known by the mask and by `unknown_below`; None for everywhere."""
         sets = self.sets(hierarchy)
-        above = graph_of(hierarchy, sets.device).known(sets) if self.unknown_below else None
+        if not self.unknown_below:
+            return sets, self.known
+
+        graph = graph_of(hierarchy, sets.device)
+        above = graph.known(sets)
+        if hierarchy.is_exclusive and not hierarchy.is_tree:  # the path may end below, and bring its other parents
+            above = sets | ~graph.fill(~above)
         return sets, both_known(above, self.known)
 
     def part(self, axis: int, start: int, length: int) -> "Truth":
@@ -142,9 +148,15 @@ def spread(indices: Tensor, labels: int, along: Callable[[Tensor], Tensor]) -> T
 def check_target(target: Any, labels: int, can_be_soft: bool = False) -> Tensor:
     """Label sets are bool. A soft target is a weighted mean of them, and stays floats."""
     target = check_width(as_dense(target), "target", labels)
-    if can_be_soft and target.is_floating_point() and not (can_look_at(target) and _is_binary(target)):
+    is_soft = target.is_floating_point() and not (can_look_at(target) and _is_binary(target))
+    if is_soft and can_be_soft:
         wide = target.to(torch.promote_types(target.dtype, torch.float32))
         return check_range(wide, "target", 0, 1 + SOFT_ROUNDING, "lie in [0, 1]")
+    if is_soft and can_look_at(target):
+        raise InputError(
+            f"target must be label sets (bool, or 0 and 1); found {float(target[target != target.bool()][0]):.6g}. "
+            "A soft target serves only a loss without known or unknown_below; with those, blend two targets' losses"
+        )
     return check_sets(target, "target", labels)
 
 

@@ -1,6 +1,5 @@
 """What PyTorch's own training tools, and those of transformers, expect of a model."""
 
-import hashlib
 import re
 from collections.abc import Iterator, MutableMapping
 from contextlib import suppress
@@ -15,12 +14,11 @@ from torch.utils._pytree import register_pytree_node
 
 from ._util.checks import is_capturing
 from ._util.devices import evaluating
-from ._util.fixed import Fixed
 from .errors import InputError
 from .heads.base import CHANNELS_FIRST
-from .hierarchy import Hierarchy
+from .heads.label_order import LABEL_ORDER as LABEL_ORDER
+from .heads.label_order import KnowsItsLabels
 
-LABEL_ORDER = "label_order"
 BLIND_SHARE = "blind_share"
 
 
@@ -51,11 +49,10 @@ class LazyOutput(MutableMapping, dict):  # type: ignore[misc]
 register_pytree_node(LazyOutput, lambda own: ([*own.values()], [*own]), lambda values, names: dict(zip(names, values)))
 
 
-class TrainableModule(Fixed):
-    """A state dict that knows its labels, a loss that cannot bypass DDP, safe averaging, and checkpointing."""
+class TrainableModule(KnowsItsLabels):
+    """A loss that cannot bypass DDP, safe averaging, and checkpointing."""
 
     backbone: nn.Module
-    hierarchy: Hierarchy
     blind_share = 0.0  # no buffer, since reading one would make the host wait for the device
     width: int
     _has_channels_last = False
@@ -147,17 +144,10 @@ class TrainableModule(Fixed):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *rest)
-        destination[prefix + LABEL_ORDER] = _digest(self.hierarchy)
         if self.blind_share:
             destination[prefix + BLIND_SHARE] = torch.tensor(self.blind_share, dtype=torch.float64)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        saved = state.pop(prefix + LABEL_ORDER, None)
-        if saved is not None and not torch.equal(saved.cpu(), _digest(self.hierarchy)):
-            raise InputError(
-                "these weights are for other labels, or for the same labels in another order. Build the model on "
-                f"the hierarchy that they were trained with, or if labels were only renamed, drop {LABEL_ORDER!r}"
-            )
         if f"{prefix}slope" in state:  # the two are one calibration
             self.blind_share = float(state.pop(prefix + BLIND_SHARE, 0))
         for name in [name for name in state if name.startswith(prefix)]:
@@ -168,9 +158,3 @@ class TrainableModule(Fixed):
 def current_name(weight: str) -> str:
     """Releases up to 0.4 saved the head's weights under `heads`."""
     return re.sub(r"^heads\.", "head.", weight)
-
-
-def _digest(hierarchy: Hierarchy) -> Tensor:
-    names = "\0".join(hierarchy.names).encode(errors="surrogatepass")
-    digest = hashlib.sha256(names + hierarchy.structure.parents.astype("<i4").tobytes()).digest()
-    return torch.tensor(list(digest[:16]), dtype=torch.uint8)

@@ -4,7 +4,7 @@ from numbers import Integral
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._util.checks import as_tensor
 from .._util.devices import full_precision
@@ -13,15 +13,19 @@ from ..functional import Reduction, check_reduction, reduce_rows
 from ..hierarchy import Hierarchy
 from ..targets import IGNORED, as_dense
 from . import head_class
+from .label_order import KnowsItsLabels
 
 
-class HierarchicalLoss(nn.Module):
+class HierarchicalLoss(KnowsItsLabels):
     """The loss of any head, where `CrossEntropyLoss` stood: on rows, pixels, tokens or boxes.
 
     Your last layer gives one logit for each label, inner ones included, in the order of `hierarchy.names`.
 
     A softmax answers with leaves, and with those inner labels at which a training row has ended. This module's
     state dict holds which those are, so if rows end above the leaves without `unknown_below`, save it too.
+
+    The loss of a mean of label sets is the mean of their losses. For `max_constraint`, and for `sigmoid` on a DAG
+    without conditioning parents, it is only near that, since the mean does not tell which labels came together.
 
     Args:
         hierarchy: The labels.
@@ -30,6 +34,9 @@ class HierarchicalLoss(nn.Module):
         ignore_index: An index whose rows give no loss, and do not count in the mean.
         unknown_below: Whether a target that stops at an inner label says nothing about its children.
         reduction: Over rows: `mean`, which is weighted if they have weights; `sum`; or `none`.
+
+    Attributes:
+        hierarchy: The one to decode `probs` with. It knows whether rows have one path, and the rule for marginals.
 
     >>> criterion = hr.HierarchicalLoss(h, head="softmax", dim=1, ignore_index=255, unknown_below=True)
     >>> logits = torch.nn.Conv2d(3, len(h), 1)(torch.randn(2, 3, 8, 8))
@@ -61,13 +68,9 @@ class HierarchicalLoss(nn.Module):
         self.unknown_below = bool(unknown_below)
         self.reduction = check_reduction(reduction)
         self.head = head_class(head)(hierarchy, 0, 1)
+        self.hierarchy = self.head.hierarchy
         for name, _ in list(self.head.named_parameters(recurse=False)):
             delattr(self.head, name)
-
-    @property
-    def hierarchy(self) -> Hierarchy:
-        """The one to decode `probs` with. It knows whether rows have one path, and the rule for marginals."""
-        return self.head.hierarchy
 
     def forward(self, logits: Tensor, target: Any, weights: Any = None, known: Any = None) -> Tensor:
         """The negative log-likelihood of the target, computed in float32 or wider.

@@ -84,7 +84,10 @@ class SoftmaxHead(MarginalHead, LinearHead):
             return
 
         target, known = truth.sets_and_known(self.hierarchy)
-        ends = self._terminal_shares(target) > 0 if target.is_floating_point() else self._true_terminals(target, known)
+        if target.is_floating_point():  # the small shares of smoothing are no evidence
+            ends = self._terminal_shares(target) > 0.5 - SOFT_ROUNDING
+        else:
+            ends = self._true_terminals(target, known)
         ends = ends if counts is None else ends & counts[..., None]
         self.can_end.masked_fill_(ends.reshape(-1, len(self.can_end)).any(0), 1)
 

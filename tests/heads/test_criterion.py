@@ -77,7 +77,8 @@ def test_the_softmax_matches_enumeration(dag, unknown_below):
         expected = -np.log(chance @ lineages if unknown_below else chance[:-1])
 
         np.testing.assert_allclose(criterion(logits, torch.arange(len(h))), expected, atol=1e-9)
-        np.testing.assert_allclose(criterion(logits, lineages[:-1]), expected, atol=1e-9)
+        for known in (None, np.ones(logits.shape, bool)):
+            np.testing.assert_allclose(criterion(logits, lineages[:-1], known=known), expected, atol=1e-9)
         np.testing.assert_allclose(hr.marginals(criterion.probs(logits[0]), criterion.hierarchy), chance @ lineages)
 
 
@@ -199,6 +200,23 @@ def test_only_training_rows_that_count_open_an_ending(form, device):
     fresh = hr.HierarchicalLoss(H, "softmax")
     fresh.load_state_dict(criterion.cpu().state_dict())
     torch.testing.assert_close(fresh.probs(logits).cpu(), criterion.probs(logits).cpu())
+
+
+def test_smoothing_every_label_alike_opens_no_ending():
+    criterion = hr.HierarchicalLoss(H, "softmax")
+    logits, smoothed = torch.randn(2, len(H)), 0.9 * SETS[-3:-1] + 0.1 / len(H)
+    before = criterion.probs(logits)
+    criterion(logits, smoothed)
+    assert torch.equal(criterion.probs(logits), before)
+
+    with pytest.raises(hr.InputError, match="unknown_below; with those, blend"):
+        hr.HierarchicalLoss(H, unknown_below=True)(logits, smoothed)
+
+
+def test_its_state_dict_loads_only_under_its_own_order_of_labels():
+    state = hr.HierarchicalLoss(H, "softmax").state_dict()
+    with pytest.raises(hr.InputError, match="another order"):
+        hr.HierarchicalLoss(hr.Hierarchy.from_paths(PATHS[::-1]), "softmax").load_state_dict(state)
 
 
 @every_head
