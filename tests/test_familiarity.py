@@ -1,5 +1,6 @@
 """Familiarity is uniform on rows from the same source and low on others, and an unfamiliar row is never accepted."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -80,7 +81,12 @@ def test_an_unfamiliar_row_is_not_accepted_and_can_be_left_without_a_label(tmp_p
 
 def test_a_column_in_other_units_is_named_and_it_is_in_every_format(fitted, tmp_path):
     folder, test = fitted("table")
-    for suffix, read in [("csv", pd.read_csv), ("parquet", pd.read_parquet), ("xlsx", pd.read_excel), ("npz", np.load)]:
+    for suffix, read in [
+        ("csv", pd.read_csv),
+        ("parquet", pd.read_parquet),
+        ("xlsx", partial(pd.read_excel, engine="openpyxl")),
+        ("npz", np.load),
+    ]:
         assert "unfamiliar" not in hirom("predict", folder, test, "--out", tmp_path / f"o.{suffix}").err
         assert read(tmp_path / f"o.{suffix}")["familiarity"].mean() == pytest.approx(0.5, abs=0.15)
 

@@ -1,6 +1,7 @@
 """The options of `fit`, `validate`, `test`, `predict` and `audit`. Lightning is loaded only where they need it."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,9 @@ from ..fitting.settings import ARCHITECTURE, INHERITED
 from ..inputs.reading.training_rows import read_training_rows
 from ..recipe import CHECKPOINT_SECONDS, Recipe
 from .parser import PlainParser, add_goals, add_scoring
+from .shared import built_module
 
+CLASS_PATH = re.compile(r"(\w+\.)+[A-Z][a-zA-Z\d]*")  # as Lightning takes for --data; no encoder is named so
 PREDICTIONS = "logs/predictions.csv"
 REPORT = "logs/report.html"
 OF_LIGHTNING = ("trainer", "optimizer", "lr_scheduler", "help", "print_config")
@@ -35,6 +38,15 @@ class Parsed(NamedTuple):
 
 
 def parse(command: str, arguments: list[str]) -> Parsed:
+    parsed = _parse(command, arguments)
+    name = parsed.options.model.backbone
+    if isinstance(name, str) and CLASS_PATH.fullmatch(name) and not os.path.isdir(name):
+        parsed.options.model.backbone = built_module(name)
+        parsed.config.model.backbone = Namespace(class_path=name)
+    return parsed
+
+
+def _parse(command: str, arguments: list[str]) -> Parsed:
     """The parser is chosen here, by the options that the arguments and their configs name."""
     named = _named_options(arguments)
     data = named.get("data")

@@ -81,7 +81,7 @@ def print_findings(paragraphs: Sequence[str], table: pd.DataFrame) -> None:
 
 def open_model(folder: str, backbone: str | None, device: str = "cpu") -> HierarchicalClassifier:
     """`backbone` names a function or a class that gives the user's module, or their whole model."""
-    own = None if backbone is None else _built(backbone)
+    own = None if backbone is None else built_module(backbone)
     if not isinstance(own, HierarchicalClassifier):
         return load(folder, own, device)
 
@@ -105,7 +105,7 @@ def importing_from_here() -> Iterator[None]:
         sys.path[:] = before
 
 
-def _built(name: str) -> nn.Module:
+def built_module(name: str) -> nn.Module:
     with importing_from_here():
         try:
             own = _from_config(yaml.safe_load(name)) if name.lstrip().startswith("{") else pkgutil.resolve_name(name)

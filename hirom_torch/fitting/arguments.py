@@ -95,7 +95,19 @@ def _open_earlier(source: Any, backbone: Any) -> HierarchicalClassifier | None:
     """A folder holds no code, so a module of the user's own comes from the option `backbone` again."""
     if isinstance(source, HierarchicalClassifier):
         return copy.deepcopy(source).cpu()
-    return None if source is None else load(source, backbone if isinstance(backbone, nn.Module) else None)
+    if source is None:
+        return None
+
+    is_own = isinstance(backbone, nn.Module)
+    try:
+        return load(source, backbone if is_own else None)
+    except InputError as error:
+        if "its backbone is your own" not in str(error) and not (is_own and "do not fit together" in str(error)):
+            raise
+        raise InputError(
+            f"the model in {source} needs your own module, built as it was then: give it again as backbone, which "
+            "on the command line is --model.backbone my_package.MyNetwork"
+        ) from None
 
 
 def _check_names(given: dict[str, Any], known: Collection[str], owner: str) -> None:

@@ -56,6 +56,8 @@ def new_model(
     if isinstance(rows, TrainingRows):
         model.schema = rows.train.schema
         model.provenance = Provenance(rows.seed, salt=rows.salt)  # so that a checkpoint knows which rows were held out
+    elif preprocessor:
+        model.schema = rows.schema
     if counts is not None:
         take_counts(model, counts)
 

@@ -143,6 +143,7 @@ def loader_inputs(rows: LoaderRows, plan: Plan, warm_start: WarmStart | None) ->
     """A pretrained encoder with its own preparation, if the backbone is one. Its images have the batches' size."""
     recipe = plan.recipe
     if warm_start:
+        rows.schema = warm_start.model.schema
         return FittedParts(warm_start.parts, warm_start.backbone.encoder)
     if not isinstance(recipe.backbone, str) or recipe.backbone in NETWORKS:
         return FittedParts(CombinedPreprocessor())
@@ -157,7 +158,7 @@ def loader_inputs(rows: LoaderRows, plan: Plan, warm_start: WarmStart | None) ->
             )
         options["image_size"] = shape[0]
 
-    _, (preprocessor, encoder) = pretrained_input(recipe.backbone, **options)
+    rows.schema, (preprocessor, encoder) = pretrained_input(recipe.backbone, **options)
     return FittedParts(CombinedPreprocessor(encoded=preprocessor), encoder)
 
 

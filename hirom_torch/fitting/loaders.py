@@ -15,6 +15,7 @@ from .._util.devices import map_tensors
 from .._util.progress import log, progress
 from ..batch import Batch, as_sparse_batch, named_batch
 from ..data.label_tables import read_label_map
+from ..data.rows import Schema
 from ..errors import InputError
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import terminals_of
@@ -42,6 +43,7 @@ class LoaderRows:
         sample: The inputs of the first training batches.
         has_unknown: Whether some cells are marked as not known.
         row_terminals: Where the training rows end, other than at leaves.
+        schema: Of the raw inputs, if the backbone comes with a preparation of them.
         rarity: If stray second paths are dropped, how often each label stands alone.
     """
 
@@ -57,6 +59,7 @@ class LoaderRows:
     has_unknown: bool = False
     row_terminals: list[str] = field(default_factory=list)
     rarity: Tensor | None = None
+    schema: Schema | None = None
     val = True
     stream = None
 

@@ -86,6 +86,9 @@ def _for_loaders(
 ) -> Network:
     """The same networks, on inputs that the loaders have prepared."""
     preprocessor = warm_start.model.preprocessor if warm_start else fitted.parts.encoded
+    if isinstance(preprocessor, TablePreprocessor | CombinedPreprocessor):  # the loaders need not scale as it did
+        preprocessor = None
+
     if fitted.encoder is not None and recipe.freeze is False:
         network = _fine_tuned(rows, recipe, fitted, warm_start)
     elif fitted.encoder is not None:

@@ -112,7 +112,8 @@ class WarmStart:
             return np.zeros(0, int)
 
         has_one_row = np.bincount(rows.target.indices, minlength=len(rows.hierarchy)) + self._earlier_counts == 1
-        positions = hold_out(rows.groups, rows.seed, rows.target @ has_one_row)
+        is_needed = None if self.model.relearns_held_out_rows else rows.target @ has_one_row
+        positions = hold_out(rows.groups, rows.seed, is_needed)
         held = np.flatnonzero(is_new & (positions < min(JUDGING_SHARE, MOST_JUDGES / is_new.sum())))
         return held if len(held) >= FEWEST_JUDGES / 2 and self.can_be_judged_by(rows.target[held]) else held[:0]
 
@@ -236,7 +237,8 @@ def match_labels(old: Hierarchy, new: Hierarchy, label_map: Sequence[tuple[str, 
         raise InputError("the earlier model has none of these labels; give a label map with columns old and new")
 
     log.info("From the earlier model: %s labels kept.", f"{len(new) - len(added):,}")
-    for what, labels in [("Added", added), ("Dropped", dropped)]:
+    moved = [f"{old.titles[source]} -> {new.titles[label]}" for source, label in zip(sources, destinations)]
+    for what, labels in [("Renamed", moved), ("Added", added), ("Dropped", dropped)]:
         if labels:
             log.info("%s %s: %s", what, f"{len(labels):,}", some(labels, most=20))
     return old_label

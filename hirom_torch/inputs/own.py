@@ -107,8 +107,9 @@ class FunctionPreprocessor(Preprocessor):
     def batch(self, prepared: Any, training: bool = False) -> Any:
         if self.function is None:
             raise InputError(
-                "a function of your own prepares this model's inputs: let --backbone name a function that returns "
-                "the model, or call hr.load(folder, prepare=...)"
+                "a function of your own prepares this model's inputs, or a loader did: let --backbone name a function "
+                "that returns the model, or call hr.load(folder, prepare=...). After a fit on a DataModule, use test "
+                "or predict with its --config, or fit with --model.image_size so that the model reads image files"
             )
         return self.function(list(map(self._as_expected, self.accept(prepared))))
 

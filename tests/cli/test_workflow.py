@@ -33,10 +33,13 @@ def test_from_the_raw_file_to_a_running_server(real_data, tmp_path, monkeypatch)
     for command in commands:
         hirom(*command)
 
-    review = pd.read_excel("review.xlsx", dtype={"labels": str, "input_labels": str})
+    review = pd.read_excel("review.xlsx", engine="openpyxl", dtype={"labels": str, "input_labels": str})
     accepted = review[review["accepted"]]
     assert len(accepted) > 75 and (accepted["labels"] == accepted["input_labels"]).mean() >= 0.95
-    assert pd.read_excel("suspects.xlsx")["score"].is_monotonic_decreasing and Path("model2/model.json").exists()
+    assert (
+        pd.read_excel("suspects.xlsx", engine="openpyxl")["score"].is_monotonic_decreasing
+        and Path("model2/model.json").exists()
+    )
 
     command = [sys.executable, "-m", "hirom_torch", *serve, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:

@@ -160,6 +160,22 @@ def test_a_config_starts_from_an_earlier_model(tmp_path):
     assert new.miss_cost == 9 and new.unknown_below
     torch.testing.assert_close(new.head.weight, old.head.weight)
 
+    wider = ["--out", tmp_path / "other", "--init_from", tmp_path / "old", "--model.backbone.width", 9]
+    assert "needs your own module, built as it was then" in hirom(*given, *wider, fails=True).error
+
+
+def test_an_update_on_loaders_drops_the_scaling_of_files_and_a_class_goes_by_its_name(tmp_path):
+    x, target = points(60, 0)
+    hr.fit(x, HIERARCHY.names_of(target, most_specific=True), backbone=Network(), epochs=1, out=tmp_path / "old")
+    given = ["--data", "tests.own_code.Points", "--model.backbone", "tests.own_code.Network", "--model.epochs", 1]
+    assert (
+        "--backbone tests.own_code.Network"
+        in hirom("fit", *given, "--init_from", tmp_path / "old", "--out", tmp_path / "new").out
+    )
+
+    model = hr.load(tmp_path / "new", Network())
+    assert model.preprocessor is None and model.predict_probs(x.numpy()).equal(model(x))
+
 
 def test_a_model_of_scorers_refuses_loaders():
     with pytest.raises(hr.InputError, match="init_from names a model of scorers"):
@@ -184,6 +200,7 @@ def test_a_model_claims_no_preparation_that_training_did_not_use(image_size, is_
     model = hr.load(tmp_path / "model")
     result = hirom("evaluate", tmp_path / "model", tmp_path / "photos", fails=not reads_files)
     if reads_files:
+        hirom("predict", tmp_path / "model", tmp_path / "photos", "--out", tmp_path / "labels.csv")
         torch.testing.assert_close(model.prepare(paths), 2 * x - 1, atol=0.02, rtol=0)
     else:
         assert "prepare" in result.error and len(model.predict(x)) == len(x)

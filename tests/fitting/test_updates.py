@@ -1,5 +1,7 @@
 """An update keeps what the model knew, and a review sheet teaches only what a person vouched for."""
 
+from functools import partial
+
 import openpyxl
 import pandas as pd
 import pytest
@@ -52,7 +54,7 @@ def test_only_changed_and_checked_rows_are_learned(folder, name):
     sheet = sheet_for(shop.offers(50, 5), folder, name)
     assert "none of the review sheet's 50 rows" in refit(folder, sheet, fails=True).error
 
-    table = (pd.read_csv if name.endswith("csv") else pd.read_excel)(sheet, dtype=str)
+    table = (pd.read_csv if name.endswith("csv") else partial(pd.read_excel, engine="openpyxl"))(sheet, dtype=str)
     table.loc[0, "labels"] = next(leaf for leaf in shop.LEAVES if leaf != table.loc[0, "labels"])
     table.loc[[1, 2], "checked"] = ["x", "TRUE"]
     table.loc[3, "checked"] = "no"
@@ -83,7 +85,7 @@ def test_a_correction_replaces_the_training_row(folder):
 def test_the_sheet_starts_with_the_rows_most_worth_checking(folder):
     rows = shop.offers(60, 5)
     rows.loc[50:, "text"] = [f"{one} {other}" for one, other in zip(shop.OWN_WORDS[:10, 0], shop.OWN_WORDS[10:, 0])]
-    first = pd.read_excel(sheet_for(rows, folder))["id"][:20]
+    first = pd.read_excel(sheet_for(rows, folder), engine="openpyxl")["id"][:20]
     assert (first > 50).sum() >= 7  # by chance: 3
 
 

@@ -186,9 +186,9 @@ def test_a_corrected_sheet_goes_back_into_fit_and_text_stays_text(suffix, tmp_pa
 def test_a_reviewed_table_is_learned_from_its_own_columns_alone(fitted, tmp_path):
     model, new = fitted("table")
     hirom("predict", model, new, "--out", tmp_path / "review.xlsx", "--keep_columns", "--top_k", 2, "--explain")
-    pd.read_excel(tmp_path / "review.xlsx", dtype={"labels": str, "predicted": str}).assign(checked="x").to_excel(
-        tmp_path / "review.xlsx", index=False
-    )
+    pd.read_excel(tmp_path / "review.xlsx", engine="openpyxl", dtype={"labels": str, "predicted": str}).assign(
+        checked="x"
+    ).to_excel(tmp_path / "review.xlsx", index=False)
     assert hr.read_data(tmp_path / "review.xlsx").schema.columns == hr.load(model).schema.columns
 
 
