@@ -20,6 +20,7 @@ DATA_DEFAULTS = asdict(ReadOptions()) | {
 }
 DEFAULTS = RECIPE_DEFAULTS | DATA_DEFAULTS
 
+OF_CODE = {"augment": "augmentation", "optimizer": "optimizer", "lr_scheduler": "lr_scheduler"}  # and their settings
 ARCHITECTURE = (
     *("backbone", "encoder", "pretrained", "freeze", "hidden", "members", "width", "backbone_options"),
     *("image_size", "max_tokens", "pooling", "prefix", "tokenizer"),
@@ -110,14 +111,15 @@ def report_changes(earlier: HierarchicalClassifier, model: HierarchicalClassifie
         log.info(
             "The earlier guarantee was for other weights. To renew it: hirom diagnose MODEL FILE %s --save", options
         )
-    if "augmentation" in earlier.settings and "augmentation" not in model.settings:
-        log.info("A model folder holds no transform. To go on with the earlier one, give it as augment again.")
+    if lost := [name for name in OF_CODE if name in before and name not in now and OF_CODE[name] in earlier.settings]:
+        log.info("A model folder holds no code. To go on with the earlier %s, give that again.", " and ".join(lost))
 
 
 def _decisions(model: HierarchicalClassifier) -> dict[str, Any]:
     found = model.settings.get("told", {}) | {"miss_cost": three_digits(model.miss_cost), "rule": model.rule}
-    scorers = {"scorers": model.settings["scorers"]} if "scorers" in model.settings else {}
-    return found | {"exclusive": model.exclusive} | scorers
+    keys = {"scorers": "scorers", **OF_CODE}
+    named = {name: model.settings[key] for name, key in keys.items() if key in model.settings}
+    return found | {"exclusive": model.exclusive} | named
 
 
 def _inherited(earlier: HierarchicalClassifier) -> dict[str, Any]:

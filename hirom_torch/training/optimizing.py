@@ -96,6 +96,22 @@ def make_optimizer(make: Callable[[Iterable[Any]], Optimizer], groups: list[Grou
     return optimizer
 
 
+def make_scheduler(make: Callable[[Optimizer], LRScheduler], optimizer: Optimizer) -> LRScheduler:
+    """One that sets a rate of its own, as OneCycleLR does, sets the head's. The other groups keep their share of it."""
+    groups = optimizer.param_groups
+    rates = [group["lr"] for group in groups]
+    scheduler = make(optimizer)
+    if len({group.get("initial_lr", group["lr"]) for group in groups}) > 1 or len(set(rates)) == 1:
+        return scheduler
+
+    shares = [rate / rates[-1] for rate in rates]
+    for group, share in zip(groups, shares):
+        group.update({key: share * group[key] for key in ("lr", "initial_lr", "max_lr", "min_lr") if key in group})
+    for name in vars(scheduler).keys() & {"base_lrs", "max_lrs", "_last_lr"}:
+        setattr(scheduler, name, [share * rate for share, rate in zip(shares, getattr(scheduler, name))])
+    return scheduler
+
+
 class Beginning:
     """An optimizer and its schedule as a run's options make them, before a checkpoint puts its own settings there."""
 

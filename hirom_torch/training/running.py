@@ -81,6 +81,10 @@ class FitTask(Task):
         super().log_scores(stage, scores | {"progress": progress}, suffix)
 
     def on_fit_end(self) -> None:
+        if self.make_optimizer:  # by name, since a model folder holds no code
+            self.model.settings["optimizer"] = type(self.trainer.optimizers[0]).__name__
+        if self.make_scheduler:
+            self.model.settings["lr_scheduler"] = type(self.trainer.lr_scheduler_configs[0].scheduler).__name__
         if self.out and not self.trainer.global_step and (self.out / storage.MANIFEST).exists():
             raise InputError(f"the trainer made no step, so the model in {self.out} is left as it was")
 

@@ -26,7 +26,7 @@ from ..training_tools import BLIND_SHARE, LABEL_ORDER, current_name
 from . import checkpoints
 from .held_out import HeldOutScores, own_rows
 from .mixing import EvenTarget, mixed, mixed_losses, unless_held_out
-from .optimizing import OPTION_OF, USUAL_EPS, Beginning, encoder_in, groups_of, make_optimizer
+from .optimizing import OPTION_OF, USUAL_EPS, Beginning, encoder_in, groups_of, make_optimizer, make_scheduler
 
 LR = 3e-3
 WEIGHT_DECAY = 0.01
@@ -258,7 +258,7 @@ class Task(pl.LightningModule):
 
     def _scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
         if self.make_scheduler:
-            return self.make_scheduler(optimizer)
+            return make_scheduler(self.make_scheduler, optimizer)
         if self.make_optimizer:
             return None
 

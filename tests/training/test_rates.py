@@ -76,6 +76,17 @@ def test_an_optimizer_of_your_own_takes_both_rates(flags, head, backbone, tmp_pa
     assert hr.load(tmp_path, Network()).settings.get("lr") == (0.02 if "model.lr" in flags else None)
 
 
+def test_an_update_names_the_code_that_it_cannot_inherit(tmp_path):
+    flags = ["--optimizer", "SGD", "--lr_scheduler", "CosineAnnealingLR", "--lr_scheduler.T_max", 3]
+    given = ["--data.train", samples.write_images(tmp_path / "photos", each=4), "--model.epochs", 1]
+    transform = ["--model.augment", "torchvision.transforms.v2.RandAugment"]
+    hirom("fit", *given, "--out", tmp_path / "m", *flags, *transform, *samples.TINY_CNN)
+
+    said = hirom("fit", *given, "--out", tmp_path / "new", "--init_from", tmp_path / "m", "--model.augment", False).err
+    assert "augment from RandAugment(" in said and "lr_scheduler from CosineAnnealingLR to the default" in said
+    assert "the earlier optimizer and lr_scheduler, give that again" in said
+
+
 def test_an_optimizer_of_your_own_decays_as_it_is_told():
     groups = run(optimizer=partial(SGD, lr=0.1), weight_decay=0.2).groups
     assert [groups[f"backbone.0.{name}"]["weight_decay"] for name in ("weight", "bias")] == [0.2, 0]
@@ -104,6 +115,20 @@ def test_what_cannot_be_applied_is_refused(options, message):
 def test_a_scheduler_goes_by_steps_or_epochs(interval, halvings):
     rates = run(epochs=2, lr=1, lr_scheduler=partial(lr_scheduler.ExponentialLR, gamma=0.5), lr_interval=interval)
     assert [step[0] for step in rates.steps] == [0.5**times for times in halvings]
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        partial(lr_scheduler.OneCycleLR, max_lr=0.05, total_steps=10),
+        partial(lr_scheduler.CyclicLR, base_lr=0.01, max_lr=0.05, step_size_up=2),
+    ],
+)
+def test_a_scheduler_with_its_own_rate_keeps_the_ratios(scheduler):
+    rates = run(epochs=2, lr=0.02, backbone_lr=0.002, layer_decay=0.5, lr_scheduler=scheduler, lr_interval="step")
+    assert max(step[-1] for step in rates.steps) == pytest.approx(0.05)
+    for step in rates.steps:
+        assert [rate / step[-1] for rate in step[::2]] == pytest.approx([0.05, 0.1, 1])
 
 
 IMAGES = [(torch.randn(3, 32, 32), target) for _, target in PAIRS[:4]]
