@@ -117,7 +117,8 @@ def trained(name, head, lr, seed):
 
 
 def seeds_of(name, head):
-    lr = max(SETS[name][1], key=lambda lr: trained(name, head, lr, SEEDS[0]).settings["validation"]["micro_ap"])
+    score = "precision_at_1" if name == "coarse_texts" else "micro_ap"  # which there would see only the top level
+    lr = max(SETS[name][1], key=lambda lr: trained(name, head, lr, SEEDS[0]).settings["validation"][score])
     return lr, [trained(name, head, lr, seed) for seed in SEEDS]
 
 
