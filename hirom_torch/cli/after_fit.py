@@ -1,6 +1,7 @@
 """`validate`, `test`, `diagnose` and `predict` with the options of a fit, on its finished model or on a checkpoint."""
 
 import json
+import re
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -30,10 +31,18 @@ from .fit import checkpoint_of, read_rows
 from .fit_options import PREDICTIONS, REPORT, Parsed, parse
 from .shared import importing_from_here, print_table
 
+PAGE_AS_OUT = r"(?i)--out( .*\.html?$|=.*\.html? )"
+
 
 @importing_from_here()
 def run(arguments: list[str]) -> None:
     command = arguments[0]
+    if command == "diagnose":  # --out is the page without a config, and the model's folder in one
+        pairs = zip(arguments, [*arguments[1:], ""])
+        arguments = [
+            re.sub("^--out", "--report", own) if re.match(PAGE_AS_OUT, f"{own} {value}") else own
+            for own, value in pairs
+        ]
     parsed = parse(command, arguments[1:])
     if not is_first_process():
         return
@@ -112,6 +121,7 @@ def _validation_scores(model: HierarchicalClassifier, parsed: Parsed) -> dict[st
 
 
 def _held_out_batch(model: HierarchicalClassifier, rows: TrainingRows, picks: np.ndarray, folds: Any) -> Batch:
+    assert model.preprocessor is not None
     inputs = model.preprocessor.of_inputs(rows.train.take(picks).inputs)
     batch = labelled_batch(inputs, picks, rows.target, rows.train.weights, rows.unknown)
     return batch._replace(fold=None if folds is None else torch.from_numpy(folds[picks]))

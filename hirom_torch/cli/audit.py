@@ -47,7 +47,7 @@ def run(arguments: list[str]) -> None:
 
 def _write_page(table: pd.DataFrame, rows: TrainingRows, out: str, finding: str) -> None:
     """The table's index holds the numbers of the rows."""
-    advice = "A model that never saw them would change their labels. The most suspect come first."
+    advice = "A model that never saw them would change their labels. It errs too, so check each, from the top."
     page = Page("Labels that may be wrong", finding, advice)
     title_of = dict(zip(rows.hierarchy.names, short_titles(rows.hierarchy)))
     headings = {"labels": "labelled", "add": "add", "remove": "remove"}

@@ -135,9 +135,9 @@ def choose_acceptance(
 
     rows = len(confidences)
     is_safe = (marginals >= (safe_threshold or math.inf)).any(1)
-    shares = (float(own.sum() / max(1, rows)) for own in (~rejected, is_safe))
+    share, safe_share = (float(own.sum() / max(1, rows)) for own in (~rejected, is_safe))
     needed = None if threshold else _rows_needed(counts, wrong, rows, precision, confidence)
-    return Acceptance(precision, confidence, threshold, safe_threshold, miss_cost, rule, *shares, needed)
+    return Acceptance(precision, confidence, threshold, safe_threshold, miss_cost, rule, share, safe_share, needed)
 
 
 def loosest_passing(counts: np.ndarray, wrong: np.ndarray, precision: float, confidence: float) -> float | None:

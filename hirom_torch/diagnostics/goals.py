@@ -104,8 +104,10 @@ def _for_miss_rate(scored: PredictedRows, picks: np.ndarray, miss_rate: float) -
 
 def _for_size(scored: PredictedRows, mean_labels: float) -> float:
     if not 0 < mean_labels <= len(scored.model.hierarchy):
-        most = f"{len(scored.model.hierarchy):,}"
-        raise InputError(f"mean_labels must be above 0 and at most {most}, the number of labels; found {mean_labels:g}")
+        count = f"{len(scored.model.hierarchy):,}"
+        raise InputError(
+            f"mean_labels must be above 0 and at most {count}, the number of labels; found {mean_labels:g}"
+        )
     if _goes_by_threshold(scored.model) and scored.weights is None and scored.wholly_known().all():
         return by_threshold.miss_cost_for_size(scored.marginals, mean_labels)
 

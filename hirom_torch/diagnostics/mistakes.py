@@ -1,7 +1,7 @@
 """Where a model's answers go wrong, row by row: what can be accepted, and what to mend first."""
 
 from itertools import compress, product
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -29,7 +29,7 @@ PAIRED_LABELS = 10  # of one row's misses, and of its false alarms
 FEWEST_TOGETHER = 3  # rows in which two labels that are no siblings go wrong, to count as confused
 CHANCE = 0.1  # that any of those pairs would be as common if the mistakes were unrelated
 
-Sets = scipy.sparse.csr_array
+Sets: TypeAlias = scipy.sparse.csr_array
 Pair = tuple[tuple[int, int], list[int]]
 
 
@@ -108,7 +108,7 @@ def suggestions(judged: CheckedAnswers) -> pd.DataFrame:
     """How many of a mean row's most specific labels lie among its first ranked ones."""
     ranks = judged.ranks
     counts = np.arange(1, min(DEEPEST_RANK, len(ranks.hierarchy)) + 1)
-    found = [ranks.mean(ranks.found_among(count)) for count in counts]
+    found = [ranks.mean(ranks.found_among(count)) for count in counts.tolist()]
     return pd.DataFrame({"top_k": counts, "found": np.array(found, float)})
 
 
@@ -186,8 +186,8 @@ def _confused_pairs(scored: PredictedRows, judged: CheckedAnswers) -> list[Pair]
     """The commonest, each with its rows."""
     is_written = _are_written(scored) | (not has_several_labels(scored))
     rows_of: dict[tuple[int, int], list[int]] = {}
-    for row, (true, false) in enumerate(zip(labels_by_row(judged.missed), labels_by_row(judged.false))):
-        for pair in product(true[:PAIRED_LABELS], [label for label in false if is_written[label]][:PAIRED_LABELS]):
+    for row, (missed, given) in enumerate(zip(labels_by_row(judged.missed), labels_by_row(judged.false))):
+        for pair in product(missed[:PAIRED_LABELS], [label for label in given if is_written[label]][:PAIRED_LABELS]):
             rows_of.setdefault(pair, []).append(row)
 
     pairs = sorted(rows_of.items(), key=lambda pair: -len(pair[1]))

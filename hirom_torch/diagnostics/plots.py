@@ -89,7 +89,8 @@ def trust_in_absence(purity: pd.DataFrame, leaves: pd.DataFrame, chosen: float) 
     figure, (shares, labels) = new_figure(2, (11, 4.8))
     costs = purity["miss_cost"].tolist()
     for measure, style in MEASURE_STYLES.items():
-        shares.plot(purity[measure].to_numpy(float), lw=2, marker=".", **style | {"label": ABSENCE_MEASURES[measure]})
+        in_words: dict[str, Any] = style | {"label": ABSENCE_MEASURES[measure]}
+        shares.plot(purity[measure].to_numpy(float), lw=2, marker=".", **in_words)
     shares.set(title="How far a “no” can be trusted", ylim=(-0.03, 1.03))
     shares.yaxis.set_major_formatter(PercentFormatter(1))
 

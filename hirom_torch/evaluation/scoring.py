@@ -111,7 +111,9 @@ class LabelledBatches:
             yield batch
 
         if not sum(target.shape[0] for target in targets):
-            raise InputError("the batches hold no rows; a generator can be used only once")
+            raise InputError(
+                "the batches hold no rows that count; -100 is ignored, and a generator can be used only once"
+            )
         self.target = scipy.sparse.vstack(targets, format="csr")
         self.groups = np.concatenate(groups)
         self.unknown_per_row = np.zeros(self.target.shape[0], int)

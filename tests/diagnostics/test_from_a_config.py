@@ -37,7 +37,7 @@ def test_a_data_module_is_diagnosed_and_the_choice_is_saved(tmp_path):
     given = ["--config", tmp_path / "c.yaml"]
     hirom("fit", *given)
 
-    hirom("diagnose", *given, "--mean_labels", 2, "--save", "--report", tmp_path / "r.html")
+    hirom("diagnose", *given, "--mean_labels", 2, "--save", "--out", tmp_path / "r.html")
     assert hirom("test", *given, "--json").json()["labels_per_row"] == pytest.approx(2, abs=0.01)
     assert "on its test rows" in (tmp_path / "r.html").read_text("utf-8")
 
