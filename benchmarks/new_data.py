@@ -170,8 +170,6 @@ def measure_ours(name):
         }
 
     result["score"] = ranking_score(case, [[label for label, _ in row] for row in ranked], truths)
-    for rule in (model.rule, "complete") if name == "codiesp" else ():
-        result[f"F1 as written, by {rule}"] = hr.evaluate(model, test, rule=rule, include_seen=True)["written_f1"]
     return result
 
 
@@ -193,8 +191,6 @@ def main():
         theirs = kept(f"new_data/{name}-simple", partial(simple_in_own_process, name), [ROOT / "benchmarks/simple.py"])
 
         scores.append([name, case.score, theirs["blind"], case.tool, theirs["score"], ours["score"]])
-        for other in (key for key in ours if key.startswith("F1")):
-            scores.append([name, other, ours["baseline"]["written_f1"], None, None, ours[other]])
 
         honesty = [own[key] for own in (ours["held_out"], ours) for key in ("precision_at_1", "confidence")]
         spent = [
