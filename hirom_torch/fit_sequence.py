@@ -150,7 +150,7 @@ def plan_fit(rows: Source, settings: Settings, run: Run) -> tuple[Source, Plan, 
     if has_network(earlier) if earlier else is_one_network(asked, recipe, rows, run):
         warm_start = WarmStart(earlier, rows) if earlier else None
         rows, recipe = (warm_start.rows, warm_start.continued(recipe)) if warm_start else (rows, recipe)
-        has_length = "epochs" in settings.given or not {"max_epochs", "max_steps"}.isdisjoint(run.trainer)
+        has_length = "epochs" in settings.given or run.has_length
         return rows, plan_network(rows, recipe, run, warm_start, has_length), warm_start
 
     if not isinstance(rows, TrainingRows):
@@ -228,7 +228,7 @@ def _record(model: HierarchicalClassifier, settings: Settings, met: set[Need], r
         found = {name: value for name, value in found.items() if name not in ARCHITECTURE} | architecture_of(earlier)
 
     # Whichever other rule the model is later found with, the user has chosen.
-    model.settings = found | {"told": settings.told, "fitted_rule": None if settings.rule else model.rule}
+    model.settings = found | {"told": settings.told(run), "fitted_rule": None if settings.rule else model.rule}
     if earlier:
         report_changes(earlier, model)
     if Need.LIGHTNING not in met:

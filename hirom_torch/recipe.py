@@ -14,6 +14,7 @@ from .errors import InputError
 
 MARGINAL_RULES = ("conditioning_parent", "product")
 CHECKPOINT_SECONDS = 30.0
+OF_THE_OPTIMIZER = ("lr", "weight_decay", "backbone_lr", "embedding_eps")
 NETWORK_OPTIONS = (
     "hidden",
     "members",
@@ -194,6 +195,10 @@ class Run:
             if hasattr(logger, "log_metrics"):
                 logger.log_metrics(scores)
                 logger.finalize("success")
+
+    @property
+    def has_length(self) -> bool:
+        return not {"max_epochs", "max_steps"}.isdisjoint(self.trainer)
 
     @property
     def forks(self) -> bool:

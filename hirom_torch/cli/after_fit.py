@@ -76,15 +76,15 @@ def _model(parsed: Parsed) -> HierarchicalClassifier:
     return model.eval()
 
 
-def _own_batches(parsed: Parsed, stage: str) -> Any:
+def _own_batches(model: HierarchicalClassifier, parsed: Parsed, stage: str) -> Any:
     from ..training.data import OwnData
 
-    return OwnData(parsed.options.data).batches(stage)
+    return OwnData(parsed.options.data, model.hierarchy).batches(stage)
 
 
 def _test_rows(model: HierarchicalClassifier, parsed: Parsed) -> Any:
     if parsed.has_own_data:
-        return _own_batches(parsed, "test")
+        return _own_batches(model, parsed, "test")
 
     data = parsed.options.data
     *_, source = sources_of(data.train, data.val, data.test, data.dataset)
@@ -99,7 +99,7 @@ def _validation_scores(model: HierarchicalClassifier, parsed: Parsed) -> dict[st
     options = parsed.options.clone()
     options.include_seen = True  # the model was calibrated on these rows
     if parsed.has_own_data:
-        return scores_by_options(model, _own_batches(parsed, "val"), options)
+        return scores_by_options(model, _own_batches(model, parsed, "val"), options)
 
     rows, _ = read_rows(options, Run())
     if not model.hierarchy.has_same_labels(rows.hierarchy):
@@ -158,7 +158,7 @@ def _predict(model: HierarchicalClassifier, parsed: Parsed) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
 
     if parsed.has_own_data:
-        count = _predict_batches(model, _own_batches(parsed, "predict"), out)
+        count = _predict_batches(model, _own_batches(model, parsed, "predict"), out)
     elif source := options.data.predict or options.data.test:
         count = predict_file(model, source, out)
     else:

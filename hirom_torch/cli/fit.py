@@ -86,7 +86,8 @@ def _save_config(parsed: Parsed, trainer: Any, used: dict[str, Any]) -> None:
     from lightning.pytorch.cli import SaveConfigCallback
 
     config = parsed.config.clone()
-    for name in used.keys() & {*NETWORK_OPTIONS, "backbone_lr"}:
+    left_to_trainer = {"epochs"} if "max_epochs" in parsed.trainer else set()  # so that a later run can raise it
+    for name in used.keys() & {*NETWORK_OPTIONS, "backbone_lr"} - left_to_trainer:
         config.model[name] = used[name]
     if trainer.logger:
         trainer.callbacks.append(SaveConfigCallback(parsed.parser, config, overwrite=True))

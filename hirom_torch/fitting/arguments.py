@@ -50,7 +50,7 @@ def read_arguments(
     options = {name: value if name == "val" else plain(value) for name, value in options.items()}
     _check_names(options, DEFAULTS.keys() | OTHER_ARGUMENTS, "fit")
     earlier = _open_earlier(options.pop("init_from", None), options.get("backbone"))
-    settings = resolve(options, seed, earlier)
+    settings = resolve(options, run, seed, earlier)
 
     has_loaders = isinstance(train, DataLoader) or hasattr(train, "train_dataloader")
     refuse_unmet(settings.changes, set(Need) - _unmet_by_arguments(train, has_loaders, settings))

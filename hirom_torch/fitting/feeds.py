@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._util.progress import log
 from ..batch import Batch, as_sparse_batch
@@ -142,6 +142,9 @@ class LoaderFeed:
 def loader_inputs(rows: LoaderRows, plan: Plan, warm_start: WarmStart | None) -> FittedParts:
     """A pretrained encoder with its own preparation, if the backbone is one. Its images have the batches' size."""
     recipe = plan.recipe
+    has_texts = any(isinstance(x, list | tuple) and isinstance(x[0], str) for x in rows.sample[:1])
+    if has_texts and not isinstance(recipe.backbone, nn.Module):
+        raise InputError("a loader must give tensors, such as a tokenizer's; for raw texts call hr.fit(texts, labels)")
     if warm_start:
         rows.schema = warm_start.model.schema
         return FittedParts(warm_start.parts, warm_start.backbone.encoder)

@@ -121,6 +121,9 @@ def read_loaders(train: Any, settings: Settings, run: Run) -> LoaderRows:
     of_earlier = settings.earlier.hierarchy if settings.earlier else None
     given = settings.data["hierarchy"] if "hierarchy" in settings.data else data.hierarchy(or_else=of_earlier)
     hierarchy = hierarchy_from(given, settings.data.get("hierarchy_options", {}))
+    data.labels = hierarchy
+    data.check_labels()
+
     no_rows = scipy.sparse.csr_array((0, len(hierarchy)), dtype=bool)
     rows = LoaderRows(
         data=data,

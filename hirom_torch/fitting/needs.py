@@ -20,7 +20,7 @@ class Need(Enum):
     GIVEN_SCORES = "another classifier's scores, named with --data.score_columns"
     LEARNING = "a model that learns, and another classifier's scores are only calibrated"
     CONDITIONALS = "one network with masked sigmoids, since every other model gives its marginals itself"
-    SCORERS = "scorers that are fitted afresh on all rows, and not one network"
+    SCORERS = "a fit of scorers on all rows, which neither one network nor an update from new rows is"
     NGRAMS = "texts that are read as n-grams"
     ONE_NETWORK = "one network that is trained end to end, such as --model.backbone mlp or ngram"
     HELD_SHARE = "one network that is trained end to end, and no val"

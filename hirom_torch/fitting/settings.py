@@ -9,7 +9,7 @@ from ..data.options import ReadOptions
 from ..errors import InputError, three_digits
 from ..inputs.reading.training_rows import read_training_rows
 from ..model import HierarchicalClassifier
-from ..recipe import Recipe
+from ..recipe import OF_THE_OPTIMIZER, Recipe, Run
 from .calibration import NAMED_MISS_COSTS, WHOLE_PATH_MISS_COST
 
 RECIPE_DEFAULTS = {field.name: field.default for field in fields(Recipe)}
@@ -54,17 +54,18 @@ class Settings:
     earlier: HierarchicalClassifier | None
     rule: str | None
 
-    @property
-    def told(self) -> dict[str, Any]:
-        """What a later update inherits."""
+    def told(self, run: Run) -> dict[str, Any]:
+        """What a later update inherits. The rates for an optimizer of the user's own would not suit ours."""
         values = self.recipe.as_settings() | self.data
+        values = {name: own for name, own in values.items() if not (run.optimizer and name in OF_THE_OPTIMIZER)}
         return {name: value for name, value in values.items() if name in INHERITED and _differs(value, DEFAULTS[name])}
 
 
-def resolve(options: dict[str, Any], seed: int = 0, earlier: HierarchicalClassifier | None = None) -> Settings:
+def resolve(options: dict[str, Any], run: Run, seed: int, earlier: HierarchicalClassifier | None) -> Settings:
     """An option that is None was not given."""
     given = {name: value for name, value in options.items() if value is not None}
-    inherited = _inherited(earlier) if earlier else {}
+    overruled = [*OF_THE_OPTIMIZER * bool(run.optimizer), *["epochs"] * run.has_length]
+    inherited = {name: own for name, own in _inherited(earlier).items() if name not in overruled} if earlier else {}
     changes = [name for name, value in given.items() if _differs(value, inherited.get(name, DEFAULTS[name]))]
 
     if earlier and set(given.get("scorers", ())) == set(earlier.settings.get("scorers", ())):

@@ -24,6 +24,7 @@ from ..data.rows import Rows
 from ..data.targets import encode_targets, encode_unknown
 from ..errors import InputError
 from ..evaluation.scoring import without_seen
+from ..hierarchy import Hierarchy
 from ..inference.predictor import Predictor
 from ..inputs import CombinedPreprocessor
 from ..inputs.encoding import as_views, prepare_views
@@ -225,8 +226,10 @@ class Loaders(pl.LightningDataModule):
 class OwnData:
     """The user's DataModule, outside a Trainer. It is not set up again after training, which may split anew."""
 
-    def __init__(self, module: pl.LightningDataModule) -> None:
+    def __init__(self, module: pl.LightningDataModule, labels: Hierarchy | None = None) -> None:
+        """`labels` are those of the model, which the module's targets must be for."""
         self.module = module
+        self.labels = labels
 
     def hierarchy(self, or_else: Any = None) -> Any:
         own = getattr(self.module, "hierarchy", None)
@@ -240,6 +243,15 @@ class OwnData:
     def require(self, hook: str, purpose: str) -> None:
         if not is_overridden(hook, self.module):
             raise InputError(f"{type(self.module).__name__} needs a {hook} {purpose}")
+
+    def check_labels(self) -> None:
+        """A target has no names, so under other labels or another order it would silently mean something else."""
+        own = getattr(self.module, "hierarchy", None)
+        if isinstance(own, Hierarchy) and self.labels is not None and own.names != self.labels.names:
+            raise InputError(
+                f"the hierarchy of {type(self.module).__name__} has other labels than the model's, or the same in "
+                "another order. Encode its targets with the model's hierarchy"
+            )
 
     def can_be_read_now(self) -> bool:
         """It sets the module up. One that asks for its Trainer or its process group has to wait for them."""
@@ -272,6 +284,8 @@ class OwnData:
             self._set_up("fit")
             loaders = self._loaders(stage)
 
+        if stage != "predict":
+            self.check_labels()
         for loader in loaders:
             for batch in loader:
                 yield self.module.on_after_batch_transfer(self.module.on_before_batch_transfer(batch, 0), 0)

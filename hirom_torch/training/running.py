@@ -29,7 +29,7 @@ from ..backbones import MLP, SparseMLP
 from ..errors import InputError, Terminated
 from ..inputs import ImagePreprocessor
 from ..model import HierarchicalClassifier
-from ..recipe import Recipe, Run
+from ..recipe import OF_THE_OPTIMIZER, Recipe, Run
 from .callbacks import FEWEST_ROWS, LastCheckpoint, SeedEachEpoch, StopAtBest, changing_weights, watched_score
 from .data import DataModule, Splits
 from .task import Task
@@ -38,7 +38,6 @@ __all__ = ["Splits", "run_trainer", "train"]
 
 SMALLEST_SHARE = 16  # rows of a batch for one process; with fewer, BatchNorm suffers and a GPU idles
 LOSS_WEIGHT = 0.01  # of its logarithm, beside average precision
-OF_THE_OPTIMIZER = ("lr", "weight_decay", "backbone_lr", "embedding_eps")
 OF_THE_LOSS = ("marginal_weight", "brier_weight", "mixup", "label_smoothing")
 TASK_OPTIONS = (*OF_THE_OPTIMIZER, *OF_THE_LOSS, "layer_decay", "lr_interval")
 CHECKS = 10  # of the held-out rows in a whole run, so that `patience` is a share of it
@@ -144,7 +143,9 @@ def run_trainer(
 ) -> None:
     watched = watched_score(recipe.monitor, own_callbacks(run))
     length = duration(run, recipe.epochs or 1, asked_for.epochs is not None, steps_per_epoch, bool(watched))
-    given = length | run.trainer | placement(_is_fine_tuning(recipe), run.trainer)
+    given = (
+        length | run.trainer | {"max_epochs": length["max_epochs"]} | placement(_is_fine_tuning(recipe), run.trainer)
+    )
     is_fine_tuning = _is_fine_tuning(recipe)
 
     recipe = replace(_as_applied(recipe, asked_for, model, run), epochs=max(given["max_epochs"], 0) or None)
@@ -248,11 +249,13 @@ def placement(is_fine_tuning: bool, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def duration(run: Run, epochs: int, is_asked_for: bool, steps_per_epoch: int, has_monitor: bool) -> dict[str, Any]:
-    """How long to train and when to validate. The recipe's `epochs` give way to the Trainer's own limits."""
+    """How long to train and when to validate. The Trainer's limit also stands in for `epochs` not asked for."""
     given = run.trainer
     steps_per_epoch = math.ceil(steps_per_epoch / given.get("accumulate_grad_batches", 1))
     least = max(given.get("min_epochs", 0), math.ceil(given.get("min_steps", 0) / steps_per_epoch))
     max_epochs = given.get("max_epochs", -1 if "max_steps" in given and not is_asked_for else max(epochs, least))
+    if is_asked_for and "max_epochs" in given:
+        max_epochs = epochs if max_epochs < 0 else min(epochs, max_epochs)
 
     planned = math.ceil(given.get("max_steps", 0) / steps_per_epoch) if max_epochs < 0 else max_epochs
     checks_often = has_monitor or _is_watched(run) or "val_check_interval" in given

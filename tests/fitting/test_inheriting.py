@@ -119,3 +119,15 @@ def test_many_new_rows_calibrate_an_update_and_a_few_leave_that_alone(kind):
     assert new.settings["validation"]["rows"] == pytest.approx(180, abs=10)
     assert scores["confidence"] == pytest.approx(scores["precision_at_1"], abs=0.12)
     assert new.training_rows >= (1_100 if kind == "scorers" else 850)
+
+
+def test_rates_go_with_their_optimizer_and_epochs_with_their_limit(files, tmp_path):
+    network = ["--model.backbone", "ngram", "--model.members", 1, "--data.train", files / "few.csv"]
+    hirom("fit", *network, "--model.lr", 0.02, "--model.epochs", 1, "--trainer.max_epochs", 3, "--out", tmp_path / "0")
+
+    own = ["--optimizer", "SGD", "--optimizer.lr", 0.3, "--model.weight_decay", 0.1, "--trainer.max_epochs", 2]
+    update(files, tmp_path / "0", tmp_path / "1", "few", *own)
+    assert "To go on with the earlier optimizer" in update(files, tmp_path / "1", tmp_path / "2", "few").err
+
+    first, second = (hr.load(tmp_path / name).settings for name in "01")
+    assert (first["epochs"], second["epochs"]) == (1, 2) and second["told"] == {}

@@ -177,6 +177,22 @@ def test_an_update_on_loaders_drops_the_scaling_of_files_and_a_class_goes_by_its
     assert model.preprocessor is None and model.predict_probs(x.numpy()).equal(model(x))
 
 
+def test_a_data_module_with_the_labels_in_another_order_is_refused(tmp_path):
+    other = hr.Hierarchy.from_paths(CLASSES[::-1])
+    with pytest.raises(hr.InputError, match="another order"):
+        hr.fit(Points(), hierarchy=other)
+
+    hr.HierarchicalClassifier(hr.Linear(4), other).save(tmp_path)
+    for command in ("test", "validate"):
+        assert "another order" in hirom(command, "--data", "tests.own_code.Points", "--out", tmp_path, fails=True).error
+
+
+def test_a_loader_of_raw_texts_is_refused():
+    texts = DataLoader([("a cat", HIERARCHY.index(CLASSES[0]))] * 4, 2)
+    with pytest.raises(hr.InputError, match="must give tensors"):
+        hr.fit(texts, val=texts, hierarchy=HIERARCHY, backbone="some/encoder")
+
+
 def test_a_model_of_scorers_refuses_loaders():
     with pytest.raises(hr.InputError, match="init_from names a model of scorers"):
         hr.fit(Points(), init_from=hr.fit(points(40, 0)[0].numpy(), CLASSES * 10, scorers=["forest"]))
