@@ -1,10 +1,18 @@
 """LightningCLI, for commands that name a Trainer's options, an optimizer or a DataModule."""
 
 import inspect
+from collections.abc import Callable
 
 import lightning.pytorch as pl
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, LRSchedulerCallable, OptimizerCallable
+from lightning.pytorch.cli import (
+    LightningArgumentParser,
+    LightningCLI,
+    LRSchedulerCallable,
+    OptimizerCallable,
+    ReduceLROnPlateau,
+)
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from torch.optim import Optimizer
 
 from ..errors import InputError
 from ..inputs.reading.training_rows import read_training_rows
@@ -13,6 +21,7 @@ from ..training.running import quiet_lightning
 from .fit_options import Parsed, add_options
 from .parser import PlainParser
 
+Plateau = Callable[[Optimizer], ReduceLROnPlateau]  # first, since PyTorch's class has the same name
 UNSAID = {name: argument.default for name, argument in inspect.signature(pl.Trainer).parameters.items()}
 UNSAID["check_val_every_n_epoch"] = None  # the fit chooses it, so Lightning's 1 counts as said
 
@@ -52,7 +61,11 @@ class TrainingCLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         add_options(parser, self.command)
         parser.add_argument("--optimizer", type=OptimizerCallable | None, help="In place of AdamW and its schedule.")
-        parser.add_argument("--lr_scheduler", type=LRSchedulerCallable | None, help="It takes a step each epoch.")
+        parser.add_argument(
+            "--lr_scheduler",
+            type=Plateau | LRSchedulerCallable | None,
+            help="In place of the warm-up and decay. See model.lr_interval.",
+        )
 
     def instantiate_classes(self) -> None:
         self.config_init = self.parser.instantiate(self.config)
