@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from .._util import limits
@@ -173,6 +172,8 @@ def _preparation_of(name: str, architecture: dict[str, Any]) -> tuple[int, dict[
 
 def _normalization_by(processor: Any) -> dict[str, Any]:
     """From what it makes of plain colours, since each kind has switches of its own to scale and reorder them."""
+    from PIL import Image  # which the core must not load
+
     colours = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red")]
     pixels = processor(colours, return_tensors="pt")["pixel_values"].double()
     black, white, red = pixels[..., pixels.shape[-2] // 2, pixels.shape[-1] // 2].reshape(3, -1)[:, :3]
