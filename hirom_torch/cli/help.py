@@ -27,7 +27,7 @@ EXAMPLES = {
     "diagnose": [
         "diagnose model held_out.csv",
         "diagnose model held_out.csv --precision 0.95 --save",
-        "diagnose --config fit.yaml --report report.html",
+        "diagnose --config fit.yaml --out report.html",
     ],
     "tree": ["tree sites.csv --target presence"],
     "inspect": ["inspect products.csv", "inspect taxonomy.tsv products.csv"],

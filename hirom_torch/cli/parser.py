@@ -146,6 +146,7 @@ def _add_for_help(parser: _Parser, options: dict[str, str]) -> None:
 def _add_diagnose(parser: _Parser) -> None:
     _add_model_and_file(parser)
     parser.add_argument("--out", default="report.html", help="the HTML report (default: %(default)s)")
+    parser.add_argument("--config", metavar="FILE", help="a fit's config, in place of MODEL and FILE")
     add_goals(parser)
 
 
