@@ -64,6 +64,9 @@ class TextEncoder(nn.Module):
         self.train()
 
     def forward(self, x: Any) -> Tensor:
+        if not isinstance(x, Mapping) and isinstance(x[0], str):
+            raise InputError("a text encoder takes tokens: in your loader, pass the texts through its tokenizer")
+
         ids, mask = (x["input_ids"], x["attention_mask"]) if isinstance(x, Mapping) else x
         if window := self.config["window"]:
             pieces = zip(ids.split(window, 1), mask.split(window, 1))

@@ -82,7 +82,9 @@ def _start_from_names(model: HierarchicalClassifier, preprocessor: Preprocessor,
     embeddings = torch.from_numpy(encode_once(encoder, preprocessor, object_array(stand_ins), cpu))
     if is_image:  # it shows a photo's length, and nothing of their mean
         embeddings = torch.cat([embeddings, -embeddings])
-    start_from_names(head, torch.from_numpy(label_text.embeddings[0]), embeddings)
+
+    # Names may lie much closer together than the rows will.
+    start_from_names(head, torch.from_numpy(label_text.embeddings[0]), embeddings, least_spread=1.0)
 
 
 def find_preparation(model: HierarchicalClassifier) -> None:

@@ -90,6 +90,12 @@ def test_before_training_a_text_that_is_a_name_gets_that_label(options, bert):
     assert of_codes.head.weight.abs().max() < 0.1 < model.head.weight.abs().max()
 
 
+def test_raw_texts_in_a_loader_are_refused(bert):
+    loader = DataLoader([("oolong", 1)] * 4, 4)
+    with pytest.raises(hr.InputError, match="tokenizer"):
+        hr.fit(loader, val=loader, hierarchy=H, backbone=bert)
+
+
 SQUARE = {"height": 32, "width": 32}
 PUBLISHED = {
     "Beit": (VISION | {"use_mean_pooling": True}, {"size": SQUARE, "do_center_crop": False}),
