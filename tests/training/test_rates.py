@@ -87,6 +87,17 @@ def test_an_update_names_the_code_that_it_cannot_inherit(tmp_path):
     assert "the earlier optimizer and lr_scheduler, give that again" in said
 
 
+def test_rates_are_not_inherited_from_one_optimizer_to_another(tmp_path):
+    def rate_of(out, *flags):
+        hirom("fit", "--data", "tests.own_code.Points", *WATCHED[-2:], "--model.epochs", 1, "--out", out, *flags)
+        return max(map(max, Rates.last.steps))
+
+    assert rate_of(tmp_path / "sgd", "--optimizer", "SGD", "--model.lr", 0.3) == 0.3
+    assert rate_of(tmp_path / "ours", "--init_from", tmp_path / "sgd") < 0.02
+    rate_of(tmp_path / "ours", "--model.lr", 0.02)
+    assert rate_of(tmp_path / "last", "--init_from", tmp_path / "ours", "--optimizer=SGD", "--optimizer.lr=0.1") == 0.1
+
+
 def test_an_optimizer_of_your_own_decays_as_it_is_told():
     groups = run(optimizer=partial(SGD, lr=0.1), weight_decay=0.2).groups
     assert [groups[f"backbone.0.{name}"]["weight_decay"] for name in ("weight", "bias")] == [0.2, 0]
