@@ -15,6 +15,7 @@ from ..evaluation.scoring import PredictedRows
 from ..model import HierarchicalClassifier
 
 SHARES = 0.2 / 2.0 ** np.arange(8)
+MOST_OF_ONE_PATH = 0.05  # there the share bounds every row's confidence, even that of rows surer than any held out
 LEAST_GAIN = 3.0  # of the log-likelihood, so that one or two rows do not decide
 MOST_LOG_FACTOR = 1.0  # by which the slope may rise
 
@@ -25,7 +26,7 @@ def fit_blind_share(model: HierarchicalClassifier, batches: list[Batch]) -> None
         return
 
     scored = PredictedRows(model, batches)
-    gains = _gains_of_floors(scored)
+    gains = _gains_of_floors(scored) * ((MOST_OF_ONE_PATH if model.exclusive else 1) >= SHARES)
     if gains.max() < LEAST_GAIN:
         return
 
