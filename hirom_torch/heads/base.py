@@ -28,7 +28,7 @@ CHANNELS_FIRST = (
     "or end the backbone with .movedim(1, -1), or with pooling for one answer a row"
 )
 CHUNK_ENTRIES = 1 << 19
-CHUNK_ROWS = 256  # at least
+CHUNK_ROWS = 16  # at least
 LOG_SLOPES = (-3.0, 3.0)  # the range in which calibration looks for a slope
 
 
