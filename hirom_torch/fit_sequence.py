@@ -122,6 +122,7 @@ def learn(rows: Source, settings: Settings, run: Run) -> UncalibratedModel:
             seen = warm_start.provenance(rows) if warm_start else Provenance(rows.seed, salt=rows.salt)
             rows = rows.grouped(fitted.parts.simplified(), seen if plan.is_update else None)
 
+        judged: Source
         earlier = warm_start if plan.is_update else None
         if earlier and isinstance(rows, TrainingRows) and not rows.val and len(held := earlier.rows_to_judge_by(rows)):
             judged = rows.holding_out(held)

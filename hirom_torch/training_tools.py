@@ -22,7 +22,11 @@ from .heads.label_order import KnowsItsLabels
 BLIND_SHARE = "blind_share"
 
 
-class LazyOutput(MutableMapping, dict):  # type: ignore[misc]
+# Every way to read a MutableMapping goes through __getitem__. Type checkers cannot order these two bases.
+_READING_BY_KEY: Any = MutableMapping
+
+
+class LazyOutput(_READING_BY_KEY, dict[str, Any]):
     """A dictionary in which a `partial` is computed when it is first read. transformers wants a real `dict`."""
 
     __setitem__, __delitem__, __len__ = dict.__setitem__, dict.__delitem__, dict.__len__

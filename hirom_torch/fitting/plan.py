@@ -164,7 +164,7 @@ def with_backbone(recipe: Recipe, rows: Source, run: Run) -> Recipe:
     changes_inputs = recipe.layer_decay or recipe.mixup or callable(recipe.augment)
     is_on_gpu = device_of(run).type not in ("cpu", "mps")
     is_tuned_alone = recipe.lora_rank or (changes_inputs and not recipe.scorers)
-    is_tuned_alone = is_tuned_alone or (is_on_gpu and _beyond_scorers(recipe, rows))
+    is_tuned_alone = is_tuned_alone or (is_on_gpu and bool(_beyond_scorers(recipe, rows)))
     return recipe.filled(backbone=backbone, freeze=not rows.count or (recipe.pretrained and not is_tuned_alone))
 
 

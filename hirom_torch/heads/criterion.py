@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..functional import Reduction, check_reduction, reduce_rows
 from ..hierarchy import Hierarchy
 from ..targets import IGNORED, as_dense
-from . import head_class
+from . import Head, head_class
 from .label_order import KnowsItsLabels
 
 
@@ -44,6 +44,12 @@ class HierarchicalLoss(KnowsItsLabels):
     >>> hr.decode(criterion.probs(logits), criterion.hierarchy, rule="one_path").shape
     torch.Size([2, 8, 8, 4])
     """
+
+    dim: int
+    ignore_index: int
+    unknown_below: bool
+    reduction: Reduction
+    head: Head
 
     def __init__(
         self,

@@ -173,6 +173,7 @@ def prepare(model: HierarchicalClassifier, raw: Any, augment: bool) -> Any:
     inputs = accept(model, raw)
     if isinstance(inputs, Prepared):
         return inputs.x
+    assert model.preprocessor is not None
     return model.preprocessor.batch(model.preprocessor.prepare(inputs), augment)
 
 
