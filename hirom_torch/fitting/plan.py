@@ -147,7 +147,14 @@ def plan_network(rows: Source, recipe: Recipe, run: Run, warm_start: WarmStart |
 
     usual = _default_backbone(rows) if isinstance(rows, TrainingRows) else "mlp"
     head = "softmax" if plan.recipe.exclusive else "sigmoid"
+    if plan.recipe.exclusive and rows.unknown_below and not warm_start and _are_mostly_coarse(rows):
+        head = "flat_softmax"  # weights that add up along paths learn the leaves less well from such rows
     return replace(plan, recipe=plan.recipe.filled(backbone=usual, head=head))
+
+
+def _are_mostly_coarse(rows: Source) -> bool:
+    has_leaf = rows.target @ rows.hierarchy.leaves.numpy()
+    return 2 * has_leaf.sum() < len(has_leaf)
 
 
 def with_backbone(recipe: Recipe, rows: Source, run: Run) -> Recipe:
