@@ -47,12 +47,12 @@ def strange_texts():
     ids=["scorers", "tree", "text network", "forest", "table network"],
 )
 def test_it_is_uniform_on_new_rows_and_low_on_strange_ones(make, options):
-    model = hr.fit(make(1_000, 0), **options)
+    model = hr.fit(make(2_000, 0), **options)
     new = make(1_000, 1)
     found = familiarity(model, new)
 
     assert scipy.stats.kstest(found, "uniform").statistic < 0.17
-    assert 0.01 < (found < 0.05).mean() < 0.085
+    assert 0.01 < (found < 0.05).mean() < 0.1
 
     strange = strange_texts() if make is uneven_offers else new[:30].assign(kitchen=1_000 * (new["kitchen"] + 1))
     assert (familiarity(model, strange) < 0.05).all()

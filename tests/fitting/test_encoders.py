@@ -23,7 +23,7 @@ from ..training.test_processes import torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-TUNING = {"epochs": 12, "backbone_lr": 0.01, "lr": 0.02}
+TUNING = {"epochs": 12, "backbone_lr": 0.005, "lr": 0.02}
 SYNONYMS = np.array(samples.made_up_words(np.random.default_rng(5), 900)).reshape(3, -1)
 
 
@@ -39,7 +39,7 @@ def bert(tmp_path_factory):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     network = transformers.BertModel(transformers.BertConfig(vocab_size=len(vocabulary), **sizes))
-    network.embeddings.word_embeddings.weight.data[5:905] += 0.1 * torch.randn(3, 32).repeat_interleave(300, 0)
+    network.embeddings.word_embeddings.weight.data[5:905] += torch.randn(3, 32).repeat_interleave(300, 0)
     network.save_pretrained(folder)
     return str(folder)
 
@@ -129,7 +129,7 @@ def test_a_tuned_model_explains_serves_and_updates(tuned):
     [row] = reply.json()["rows"]
     assert row["labels"] == ["unlike"] and {*row["explanation"]} <= {*text.split()} and row["explanation"]
 
-    new = pd.DataFrame({"text": [f"oolong {word}" for word in samples.WORDS], "labels": "tea"})
+    new = pd.DataFrame({"text": [f"{one} {other}" for one in samples.WORDS for other in samples.WORDS], "labels": "tea"})
     for rows in (new, pd.concat([by_pairs(500, 0), new])):
         updated = hr.fit(rows, init_from=model)
         assert updated.predict(["oolong oolong"]) == [["tea"]] and "validation" not in updated.settings

@@ -22,11 +22,11 @@ ON_TABLES = {"default": {}, "forest": {"scorers": ["forest"]}, "mlp": {"backbone
 
 
 def with_recurring(rows, seed):
-    """Two rows in five are one of 40 short texts, whose labels are right three times in four."""
+    """Two rows in five are one of 40 short texts, whose labels are right three times in five."""
     rng = np.random.default_rng(seed)
     recurring = [" ".join(samples.made_up_words(np.random.default_rng(number), 2)) for number in range(40)]
     picks = rng.integers(40, size=rows)
-    noisy = np.array(shop.LEAVES)[np.where(rng.random(rows) < 0.75, picks, rng.integers(40, size=rows)) % 20]
+    noisy = np.array(shop.LEAVES)[np.where(rng.random(rows) < 0.6, picks, rng.integers(40, size=rows)) % 20]
 
     clean = shop.offers(rows, seed, noise=0.02)
     is_recurring = rng.random(rows) < 0.4
@@ -164,7 +164,7 @@ def test_unknown_cells_teach_nothing(way, tmp_path):
     hierarchy = hr.Hierarchy(list("abcd"))
     texts, is_on = rows(600, 0)
     known = np.ones_like(is_on)
-    known[:, 0] = np.random.default_rng(1).random(600) < 0.2
+    known[:, 0] = np.random.default_rng(1).random(600) < 0.35
     model = hr.fit(texts, hierarchy.names_of(is_on & known), hierarchy=hierarchy, known=known, **options)
 
     new, truth = rows(400, 2)

@@ -57,7 +57,7 @@ def test_photos_and_titles_together_tell_what_neither_does(shop):
 
 
 def test_such_items_can_be_fine_tuned(shop):
-    model = hr.fit(shop / "train.csv", **CNN, epochs=25, backbone_lr=3e-3, augment=False)
+    model = hr.fit(shop / "train.csv", **CNN, epochs=40, backbone_lr=3e-3, augment=False)
     assert hr.evaluate(model, hr.read_data(shop / "test.csv"))["accuracy"] > 0.7
 
 

@@ -24,8 +24,8 @@ def bert(tmp_path_factory):
     return str(samples.write_transformer(tmp_path_factory.mktemp("bert")))
 
 
-def train(model, texts, target, steps=60):
-    optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], 0.02)
+def train(model, texts, target, steps=100):
+    optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], 0.01)
     x = model.prepare(texts)
     for _ in range(steps):
         optimizer.zero_grad()
