@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import scipy.sparse
 
@@ -120,7 +121,10 @@ def comparison(
     changed = _changed(scores[: len(olds)], scores[len(olds) :], common, rows)
 
     table.attrs = {"miss_cost": price if by_name is None else None, "rows": len(groups)}
-    table.attrs["verdict"] = _verdict(table, changed)
+    losses = np.stack([own.ratios["hmc_loss"].part for own in scores])
+    table.attrs["verdict"] = _verdict(
+        table, changed, (losses[len(olds) :].mean(0) - losses[: len(olds)].mean(0)).round(9)
+    )
     return Comparison(table, changed)
 
 
@@ -204,7 +208,7 @@ def _changed(olds: list[RowScores], news: list[RowScores], hierarchy: Hierarchy,
     return table[table["old"] != table["new"]]
 
 
-def _verdict(table: pd.DataFrame, changed: pd.DataFrame) -> str:
+def _verdict(table: pd.DataFrame, changed: pd.DataFrame, by_row: np.ndarray) -> str:
     """By the HMC-loss. Where that is undecided, rows that are wholly right can decide, by a stricter test."""
     _, _, change, low, high = table.loc["hmc_loss"].tolist()
     _, _, more_right, _, most_right = table.loc["exact_match"].tolist()
@@ -213,7 +217,15 @@ def _verdict(table: pd.DataFrame, changed: pd.DataFrame) -> str:
     has_more_right = abs(more_right) > SECOND_LOOK * (most_right - more_right)
     better = "NEW" if (change < 0 if is_clear else more_right > 0) else "OLD"
     finding = f"{better} is better" if is_clear or has_more_right else "Neither is clearly better"
+    if is_clear and "written_f1" in table.index:
+        _, _, _, least_f1, most_f1 = table.loc["written_f1"].tolist()
+        if most_f1 < 0 if better == "NEW" else least_f1 > 0:
+            other = "OLD" if better == "NEW" else "NEW"
+            finding = f"{better} has the lower loss, but {other} the better F1 of the labels as written"
 
     fixed, broken = (int((changed["change"] == kind).sum()) for kind in ("fixed", "broken"))
+    rows = f"{fixed:,} row{'s' * (fixed != 1)} fixed, {broken:,} broken"
+    if (changed[["old", "new", "truth"]].map(len) > 1).any(axis=None):  # such rows mostly change by degrees
+        rows = f"NEW's loss is lower in {(by_row < 0).sum():,} rows, and higher in {(by_row > 0).sum():,}"
     loss = f"HMC-loss changes by {decimals(change, 4)} ({decimals(low, 4)} to {decimals(high, 4)})"
-    return f"{finding}: {fixed:,} row{'s' * (fixed != 1)} fixed, {broken:,} broken. {loss}."
+    return f"{finding}: {rows}. {loss}."

@@ -117,3 +117,22 @@ def test_unknown_cells_do_not_lower_the_accuracy(unchecked_share):
     if unchecked_share < 1:
         assert found["accuracy"] == pytest.approx(truth["accuracy"], abs=0.02)
         assert found["confidence"] == pytest.approx(found["accuracy"], abs=0.03)
+
+
+def test_a_verdict_says_when_the_loss_and_the_labels_as_written_disagree():
+    h = hr.Hierarchy.from_edges(EDGES)
+    truth = np.random.default_rng(0).choice(["a1", "a2"], 300, p=[0.35, 0.65])
+    scores = pd.DataFrame(0.01, range(300), h.names).assign(A=0.99, a1=0.45, a2=0.1)
+    old, new = (hr.from_scores(h, h.names, "sigmoid") for _ in range(2))
+    old.rule = "path"
+
+    rows = hr.make_rows(scores, [[label, "b1"] for label in truth])
+    fell, rose = (truth == "a2").sum(), (truth == "a1").sum()
+    assert (
+        hr.compare(old, new, rows)
+        .attrs["verdict"]
+        .startswith(
+            "NEW has the lower loss, but OLD the better F1 of the labels as written: "
+            f"NEW's loss is lower in {fell} rows, and higher in {rose}."
+        )
+    )
