@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 import torch
 from torch import Tensor
 
@@ -31,6 +32,7 @@ from ..recipe import Recipe
 from .best_f1 import adopt_miss_cost
 from .blind_share import fit_blind_share
 from .ensembles import calibrate_for_the_mean
+from .fine_rows import weights_of_fine_rows
 
 MOST_ENTRIES = 1 << 26  # past this, a random sample of the rows is used
 NAMED_MISS_COSTS = ("balanced", "best_f1")
@@ -141,6 +143,7 @@ def precomputed(model: HierarchicalClassifier, batches: Iterable[Batch]) -> list
 def calibrate_on(model: HierarchicalClassifier, batches: list[Batch], corrects: bool = True) -> PredictedRows:
     """From `precomputed` batches. Without `corrects`, only the miss costs are found."""
     model.reset_calibration()
+    batches = _fine_rows(batches, model.hierarchy) if model.unknown_below else batches
     with evaluating(model):
         held_out = [_held_out(model, batch, weights) for batch, weights in zip(batches, evidence_of(batches))]
         if corrects:
@@ -220,6 +223,18 @@ def record_scores(
 
     # Where all of the rows are coarse, none shows whether its first label is right.
     model.settings["validation"] = {name: value for name, value in recorded.items() if value is not None}
+
+
+def _fine_rows(batches: list[Batch], hierarchy: Hierarchy) -> list[Batch]:
+    factors = weights_of_fine_rows(scipy.sparse.vstack([batch.target for batch in batches], "csr"), hierarchy)
+    if factors is None:
+        return batches
+
+    found = []
+    for batch, own in zip(batches, torch.tensor(factors).float().split([own.target.shape[0] for own in batches])):
+        weights = own if batch.weights is None else own * batch.weights.cpu()
+        found += [_take(batch._replace(weights=weights), np.flatnonzero(own))] if own.any() else []
+    return found
 
 
 def _some_rows(batch: Batch, share: float, rng: np.random.Generator) -> Batch:

@@ -52,6 +52,22 @@ def test_confidence_and_the_closing_line_are_true_of_the_first_label(way):
     assert closing["blind_precision_at_1"] == pytest.approx(1 / 20, abs=0.04)
 
 
+def test_a_leaf_at_the_top_is_not_taken_for_more_common_than_it_is():
+    """Its rows are never coarse, and they are easy."""
+
+    def rows(count, seed):
+        own = shop.offers(count, seed, noise=0.6)
+        is_other = np.random.default_rng([seed, 7]).random(count) < 0.3
+        return own.assign(
+            text=own["text"] + np.where(is_other, " other", ""), labels=own["labels"].mask(is_other, "other")
+        )
+
+    model = hr.fit(pd.concat([rows(600, 1), coarse(rows(1_800, 2))]), unknown_below=True, encoder="none")
+    scores = hr.evaluate(model, hr.make_rows(rows(1_500, 3)))
+    assert shop.closing_score(model) == pytest.approx(scores["accuracy"], abs=0.07)
+    assert model.settings["validation"]["blind_precision_at_1"] == pytest.approx(0.3, abs=0.05)
+
+
 def test_a_few_fine_rows_among_many_coarse_ones_are_all_held_out(monkeypatch):
     monkeypatch.setattr("hirom_torch.scorers.trials.HELD_ROWS", 300)
     train = pd.concat([rows_of("texts", 200, 0), coarse(rows_of("texts", 1_000, 1))])

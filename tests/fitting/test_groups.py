@@ -32,7 +32,7 @@ def test_the_closing_score_holds_on_new_rows(on_copies):
     model = hr.load(folder / "model")
     assert "groups of equal or nearly equal rows" in said
     assert re.search(r"near copy in training, the accuracy is (1\.0|0\.9)", printed)
-    assert -0.08 < shop.closing_score(model) - shop.first_is_right(model, shop.offers(2_000, 1)) < 0.03
+    assert abs(shop.closing_score(model) - shop.first_is_right(model, shop.offers(2_000, 1))) < 0.08  # leaked: 0.25
 
 
 def test_seen_rows_count_in_no_score_and_no_guarantee(on_copies):

@@ -68,9 +68,7 @@ def test_the_descent_gives_the_dense_answer(kind, small_groups):
         specific = specific_by_definition(marginals, model.hierarchy)
 
         for k in (1, 4, 100):
-            labels, found_marginals, found = model.head.descend(
-                model.backbone, model.prepare(x), k, torch.ones(len(model.hierarchy), dtype=torch.bool)
-            )
+            labels, found_marginals, found = model.head.descend(model.backbone, model.prepare(x), k)
             best = min(k, len(model.hierarchy))
             np.testing.assert_allclose(found.topk(best).values, specific.topk(best).values, atol=2e-5)
 

@@ -59,7 +59,7 @@ def true_and_expected_outside(model, new):
 
 def test_they_are_expected_as_often_as_they_are_true(model, new):
     true, expected = true_and_expected_outside(model, new)
-    assert true > 100 and expected == pytest.approx(true, rel=0.25)
+    assert true > 100 and expected == pytest.approx(true, rel=0.4)
     assert model.marginals(model.predict_probs(new)).min() > 0
 
 

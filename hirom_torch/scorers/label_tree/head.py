@@ -152,11 +152,14 @@ class TreeHead(Head):
         nodes = (self.parent.numpy(), self.child_start, self.label_of_node, self.node_of_label.numpy(), level)
         return Tree(*nodes, self.traits.numpy(), by_level, can_end.numpy())
 
-    def descend(self, scores: TreeScores, bags: Any, k: int, can_end: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def descend(
+        self, scores: TreeScores, bags: Any, k: int, can_end: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's `k` likeliest most specific labels of those that `can_end`, and whatever it meets on the way.
 
         Returns the labels, their marginals, and the probability that each is a most specific one.
         """
+        can_end = torch.ones(len(self.hierarchy), dtype=torch.bool) if can_end is None else can_end
         bounds, *entries = scores.checked_arrays(*bags)
         given = (*entries, scores.as_arrays(), self.as_arrays(can_end), self.hierarchy.structure, max(k, 1))
 

@@ -45,10 +45,6 @@ class LabelTree(Scorer):
     def __init__(self, nodes: Nodes, **config: Any) -> None:
         super().__init__(nodes, **config)
         self.scores = TreeScores()
-
-        # Up to format 4, inner labels at which no row ends were listed too, and could crowd out all leaves.
-        self.config.setdefault("lists_all", "width" in config)
-        self._can_end = nodes.can_end | self.config["lists_all"]
         if "width" in config:
             self.head = TreeHead(nodes.hierarchy, config["width"], group_depth=config["group_depth"])
 
@@ -79,7 +75,7 @@ class LabelTree(Scorer):
         node_map = changes._replace(nodes=earlier, earlier_nodes=self.head.width).node_map()
         start = Svms(changes.feature_map() @ self.scores.matrix() @ node_map, self.scores.bias.numpy() @ node_map)
 
-        scorer = type(self)(training.nodes, lists_all=self.config["lists_all"])
+        scorer = type(self)(training.nodes)
         scorer._solve(training, tree, *_with_names(training, changes.nodes[: len(hierarchy)] < 0), start)
         scorer.config["listed"] = self.config["listed"]
         scorer.head.weight.data.copy_(self.head.weight)
@@ -90,17 +86,14 @@ class LabelTree(Scorer):
 
     def forward(self, features: Features) -> Tensor:
         marginals = self._marginals(features)
-        specific = self.head.graph.specific(marginals) * self._can_end
+        specific = self.head.graph.specific(marginals)
 
         stop_nodes = specific.index_select(1, self.nodes.label[marginals.shape[1] : -1])
         probabilities = torch.cat([marginals, stop_nodes], dim=1)
         return (as_score(probabilities) * (probabilities > self._least(specific)))[:, None]
 
     def entries(self, features: Features) -> Entries:
-        labels, marginals, specific = self.head.descend(
-            self.scores, features.bags, self.config["listed"] + 1, self._can_end
-        )
-        specific = specific * self._can_end[labels]
+        labels, marginals, specific = self.head.descend(self.scores, features.bags, self.config["listed"] + 1)
         terminals = self.nodes.terminal[labels]
         nodes = torch.cat([labels, terminals], dim=1)
         probabilities = torch.cat([marginals, specific * (terminals != labels)], dim=1)

@@ -243,17 +243,18 @@ class ExclusiveSharedHead(SharedHead):
         inside = rates.sum(1, keepdims=True)
 
         # The softmax of the rates' logarithms, at a scale where the empty outcome has no weight, adds them up.
-        logits = np.where(rates > 0, np.log(rates.clip(min=1e-30)) + 60, np.float32(NEVER))
+        logits = np.where(rates > 0, np.log(np.maximum(rates, 1e-30)) + 60, np.float32(NEVER))
         below = tail.tables.rates[columns] - self._predictions(logits, scores, 1.0).marginals.numpy() * inside
 
-        specific = found.specific.clamp(min=0)
-        share = tail.share(specific, torch.from_numpy(1 - inside).clamp(min=0))
-        scale = share / torch.from_numpy(1 - inside).clamp(min=1e-12)
-        marginals = (1 - share) * found.marginals + scale * torch.from_numpy(below.clip(min=0) * (columns >= 0))
+        specific, outside = found.specific.numpy(), np.maximum(1 - inside, 1e-12)
+        share = tail.share(torch.from_numpy(np.maximum(specific, 0)), torch.from_numpy(outside)).numpy()
+        marginals = (1 - share) * found.marginals.numpy() + share / outside * np.maximum(below, 0) * (columns >= 0)
 
-        specific = torch.where(found.specific > 0, (1 - share) * specific, found.specific)
-        found = Predictions(self.hierarchy, columns=found.columns, marginals=marginals, specific=specific)
-        found.outside = RowsTail(tail, found.take(slice(None)), scale[:, 0].numpy(), share[:, 0].numpy())
+        specific *= np.where(specific > 0, 1 - share, 1)
+        found.marginals.numpy()[:] = marginals
+        scale = (share / outside)[:, 0]
+        highest = np.minimum(share[:, 0], scale * tail.tables.rates[: self.hierarchy.structure.level_start[1]].max())
+        found.outside = RowsTail(tail, found.take(slice(None)), scale, highest)
         return found
 
 
