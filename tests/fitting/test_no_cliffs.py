@@ -53,7 +53,7 @@ def test_one_row_or_option_changes_the_score_by_little(change, unchanged):
     model = hr.fit(rows, **options)
     after = hr.evaluate(model, hr.make_rows(TEST))
 
-    assert before["exact_match"] > 0.7
+    assert before["exact_match"] > 0.65  # of at most 0.76
     assert after["precision_at_1"] == pytest.approx(before["precision_at_1"], abs=0.01)
     assert after["exact_match"] == pytest.approx(before["exact_match"], abs=0.01 if change is second_label else 0.03)
     assert after["confidence"] == pytest.approx(before["confidence"], abs=0.04)

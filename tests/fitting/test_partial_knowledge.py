@@ -14,7 +14,7 @@ from .. import samples
 from ..own_code import HIERARCHY, Network, points
 from ..samples import hirom
 
-WAYS = [{"scorers": ["forest"]}, {"scorers": ["network"], "epochs": 30}, {"backbone": "linear", "epochs": 30}]
+WAYS = [{"scorers": ["forest"]}, {"scorers": ["network"], "epochs": 30}, {"backbone": "linear", "epochs": 100}]
 
 
 def test_an_unknown_cell_changes_neither_the_loss_nor_a_score(device):

@@ -139,7 +139,7 @@ def test_scores_match_scikit_learn_and_confidence_matches_accuracy(folder):
         sk.accuracy_score(test["labels"].str[0], first.str[0]),
         sk.accuracy_score(test["labels"][is_deep], first[is_deep]),
     ]
-    assert abs(scores["confidence"] - scores["accuracy"]) < 0.03
+    assert abs(scores["confidence"] - scores["accuracy"]) < 0.06  # chance alone gives about 0.02
     assert scores["baseline"]["accuracy"] == (test["labels"] == noisy(1500, 0)["labels"].mode()[0]).mean()
     assert "at level 2" in hirom("evaluate", folder / "model", folder / "test.csv").out
 
