@@ -4,12 +4,14 @@ Those can only be *terminals*: the leaves, and the inner labels at which trainin
 nothing by itself, so it never pays for an unlikely leaf.
 """
 
+import warnings
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ..costs import Confusions
+from ..errors import InputWarning
 from ..functional import gains_at
 from ..hierarchy.passes import LabelGraph
 from .single_path import only
@@ -36,7 +38,7 @@ def best_complete(
 
     can_end = graph.is_terminal
     if max_labels is not None:
-        can_end = can_end & (graph.accumulate(torch.ones_like(miss), torch.add) <= max_labels)
+        can_end = can_end & (_path_sizes(graph) <= max_labels)
 
     gains = gains_at(chances, miss, false_alarm) * can_end
     charges = None if confusions is None else confusions.of_answering(marginals)
@@ -57,3 +59,14 @@ def best_complete(
         likeliest = chances.masked_fill(~can_end, -torch.inf).argmax(1, keepdim=True)
         taken = taken | (only(likeliest, graph) & can_end & ~taken.any(1, keepdim=True))
     return graph.fill(taken)
+
+
+def warn_if_nothing_fits(graph: LabelGraph, max_labels: int) -> None:
+    least = int(_path_sizes(graph)[graph.is_terminal].min())
+    if least > max_labels:
+        message = f"every answer is empty: max_labels counts ancestors too, and a complete answer has at least {least}"
+        warnings.warn(message, InputWarning, stacklevel=3)
+
+
+def _path_sizes(graph: LabelGraph) -> Tensor:
+    return graph.accumulate(torch.ones_like(graph.costs), torch.add)

@@ -2,6 +2,7 @@
 
 from typing import TypedDict, Unpack
 
+import torch
 from torch import Tensor, nn
 
 from .._util.checks import assert_probabilities, check_count, check_floats, check_range, is_capturing
@@ -13,6 +14,7 @@ from ..hierarchy.passes import graph_of
 from . import kernels
 from .batching import eager
 from .best_set import TIME_LIMIT, best_set_of
+from .complete import warn_if_nothing_fits
 from .decision import Decision, Search
 from .f1 import SAMPLES
 from .threshold import above_threshold
@@ -123,6 +125,8 @@ def decode(
     if not is_capturing():
         own_costs = None if costs is None else per_label(costs, "costs", hierarchy, hierarchy.costs)
         warn_of_idle_costs(rule, miss_cost, own_costs, bool(confusions), max_labels is not None, graph.is_exclusive)
+        if rule == "complete" and 0 < most < len(hierarchy):
+            warn_if_nothing_fits(graph_of(hierarchy, torch.device("cpu")), most)
 
     search = Search(time_limit, samples, check_count(seed, "seed"))
     return Decision(hierarchy, graph, rule, most, miss, false_alarm, confusions, search)(probs)

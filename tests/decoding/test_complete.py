@@ -10,6 +10,7 @@ import hirom_torch as hr
 
 from .. import oracles
 
+pytestmark = pytest.mark.filterwarnings("ignore:every answer is empty")
 both_kinds = pytest.mark.parametrize("dag", [False, True])
 
 
@@ -108,6 +109,9 @@ def test_a_budget_keeps_whole_paths():
     h = hr.Hierarchy.from_paths(["a > x", "b > y"])
     pred = hr.decode(torch.tensor([0.99, 0.99, 0.9, 0.9]), h, max_labels=2, rule="complete")
     assert h.names_of(pred) in (["a", "a > x"], ["b", "b > y"])
+
+    with pytest.warns(hr.InputWarning, match="at least 2"):
+        assert not hr.decode(torch.ones(4), h, max_labels=1, rule="complete").any()
 
 
 @pytest.mark.parametrize("can_be_empty", [False, True])
