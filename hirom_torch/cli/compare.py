@@ -30,9 +30,9 @@ def run(options: Namespace) -> None:
         print(json.dumps(table.attrs | {"scores": table.to_dict("index")}, indent=2))
         return
 
-    miss_cost = "per label" if table.attrs["miss_cost"] is None else f"{table.attrs['miss_cost']:.4g}"
+    miss_cost = "per label, as in OLD" if table.attrs["miss_cost"] is None else f"{table.attrs['miss_cost']:.4g}"
     seeds = f", means of {len(olds)} and {len(news)} models" * (len(olds + news) > 2)
-    print(f"{table.attrs['rows']:,} rows, miss cost {miss_cost}{seeds}\n")
+    print(f"{table.attrs['rows']:,} rows, both answered at miss cost {miss_cost}{seeds}\n")
     lines = [[TITLES[name].strip(), *values] for name, *values in table.itertuples()]
     print_table(["", "OLD", "NEW", "difference", "95% from", "to"], lines)
     print(f"\n{table.attrs['verdict']}")

@@ -211,12 +211,12 @@ def _are_related(pairs: list[Pair], scored: PredictedRows, judged: CheckedAnswer
     could_be_false = len(scored) - _per_label(scored.target)[false]
     draws = np.minimum(misses[true], could_be_false)
     chances = hypergeom.sf(together - 1, could_be_false, false_alarms[false], draws)
-    is_tested = together >= FEWEST_TOGETHER
+    is_tested = (together >= FEWEST_TOGETHER) & (together * could_be_false >= 2 * draws * false_alarms[false])
 
     hierarchy = scored.model.hierarchy
     return [
         is_rare or (len(rows) > 1 and _are_siblings(*pair, hierarchy))
-        for (pair, rows), is_rare in zip(pairs, is_tested & (chances * is_tested.sum() < CHANCE))
+        for (pair, rows), is_rare in zip(pairs, is_tested & (chances * (together >= FEWEST_TOGETHER).sum() < CHANCE))
     ]
 
 

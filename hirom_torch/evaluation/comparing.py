@@ -16,7 +16,7 @@ from ..costs import PerLabel
 from ..data.rows import Rows, excerpts
 from ..data.targets import encode_targets
 from ..errors import InputError, decimals, some
-from ..hierarchy import Hierarchy
+from ..hierarchy import PATH_SEPARATOR, Hierarchy
 from ..hierarchy.counts import labels_by_row, most_specific
 from ..inference.predictor import adopt_schema
 from ..inputs.reading import read_data
@@ -137,6 +137,10 @@ def _common_labels(models: list[HierarchicalClassifier]) -> Hierarchy:
     everywhere = set(first.names).intersection(*(other.names for other in others))
     above = {name: everywhere.intersection(first.ancestors(name)) for name in everywhere}
     changed = {label for other in others for name in everywhere for label in above[name] ^ {*other.ancestors(name)}}
+
+    # Where labels are paths, one that has moved has another name, but the same last part.
+    above_own, *above_others = (_above_unshared(own, everywhere) for own in (first, *others))
+    changed.update(*(above_own[name] ^ other[name] for other in above_others for name in above_own.keys() & other))
     common = everywhere - changed
     if not common:
         raise InputError("the models have no label in common")
@@ -160,6 +164,14 @@ def _common_labels(models: list[HierarchicalClassifier]) -> Hierarchy:
         costs=costs,
         confusion_costs={pair: cost for pair, cost in first.confusion_costs.items() if common.issuperset(pair)},
     )
+
+
+def _above_unshared(hierarchy: Hierarchy, shared: set[str]) -> dict[str, set[str]]:
+    """The ancestors of the other labels, by the last part of their paths."""
+    found: dict[str, set[str]] = {}
+    for name in set(hierarchy.names) - shared:
+        found.setdefault(name.rpartition(PATH_SEPARATOR)[2].strip(), set()).update(hierarchy.ancestors(name))
+    return found
 
 
 def _with_one_truth(models: list[HierarchicalClassifier], sources: list[Any], common: Hierarchy) -> list[Rows]:

@@ -91,7 +91,7 @@ class RankAccumulator:
         if self.leaves is not None:
             labels = torch.arange(len(self.hierarchy)).expand_as(scores) if columns is None else columns
             values, indices = scores.where(self.hierarchy.leaves[labels], -1).topk(min(DEEPEST_RANK, scores.shape[1]))
-            self.leaves[rows, : indices.shape[1]] = labels.gather(1, indices).where(values >= 0, -1)
+            self.leaves[rows, : indices.shape[1]] = labels.gather(1, indices).where(values >= 0, -1).numpy()
 
     def add_same_for_all(self, scores: Tensor) -> None:
         order = scores.argsort(descending=True, stable=True).numpy()

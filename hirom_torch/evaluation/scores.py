@@ -58,7 +58,8 @@ def evaluate(
         `model.rank`, whatever the rule: `accuracy` is how often its first label is right, and `confidence` is that
         label's mean probability. `exact_match` is how often the whole answer is right, which it never is for a row with
         a label that the model lacks. `written_f1` is the F1 of the most specific labels alone. `balanced_hmc_loss` is
-        for the rule `hirom` at the balanced miss cost, and so can be compared between models. `mistake_severity` and
+        for the rule `hirom` at the balanced miss cost, without the model's own costs, and so can be compared between
+        models. `mistake_severity` and
         `distance_at_K` are None unless each row has one path. Under `unknown_below`, the `coarse_rows` that stop at an
         inner label count in `by_level`, but not in `written_f1` or the other scores of the ranking, which are None
         if no `ranked_rows` are left. Rows with unknown cells are left out of those too, unless few others remain.
@@ -138,13 +139,21 @@ class Scorecard:
 
     def __init__(self, scored: PredictedRows, decoding: dict[str, Any], balanced: float | None) -> None:
         hierarchy = scored.model.hierarchy
-        confusions = confusions_of(hierarchy, CPU, decoding.get("confusion_costs"))
         self.scored = scored
         self.weights = scored.row_weights
 
-        self.decodings = [decoding, *([decoding | {"miss_cost": balanced, "rule": "hirom"}] if balanced else [])]
-        self.prices = [prices(hierarchy, CPU, own["miss_cost"], own.get("costs")) for own in self.decodings]
-        self.sums = [ScoreAccumulator(len(hierarchy), CPU, confusions) for _ in self.decodings]
+        self.decodings = [decoding]
+        self.prices = [prices(hierarchy, CPU, decoding["miss_cost"], decoding.get("costs"))]
+        if balanced:  # without the model's own costs, so that it can be compared between models
+            waived = dict.fromkeys(hierarchy.confusion_costs, 0.0) | dict(decoding.get("confusion_costs") or {})
+            self.decodings.append(
+                decoding | {"miss_cost": balanced, "rule": "hirom", "confusion_costs": waived or None}
+            )
+            plain = hierarchy.replace(costs=None) if hierarchy.own_costs else hierarchy
+            self.prices.append(prices(plain, CPU, balanced, decoding.get("costs")))
+
+        confusions = (confusions_of(hierarchy, CPU, own.get("confusion_costs")) for own in self.decodings)
+        self.sums = [ScoreAccumulator(len(hierarchy), CPU, own) for own in confusions]
 
         self.is_right: list[np.ndarray] = []
         self.answers: list[scipy.sparse.csr_array] = []

@@ -56,6 +56,11 @@ def find_suspects(
         ]
         scores = np.maximum(*(by_row(own, own["score"]) for own in changes)).to_numpy()
         add, remove = (lists(own[(own["score"] > FURTHER_CHANGE) & (scores[own["row"]] > SUSPECT)]) for own in changes)
+        if all(labels):  # then no row is left without one
+            likeliest = lists(rivals.sort_values("specific").drop_duplicates("row", keep="last"))
+            add = [
+                more or (best if less == own else []) for own, less, more, best in zip(labels, remove, add, likeliest)
+            ]
         changed = hierarchy.close([[*{*own} - {*less}, *more] for own, less, more in zip(labels, remove, add)])
         suggested = labels_by_row(most_specific(changed, hierarchy))
     return pd.DataFrame({"labels": labels, "suggested": suggested, "score": scores, "add": add, "remove": remove})

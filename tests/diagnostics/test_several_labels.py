@@ -147,3 +147,12 @@ def test_an_audit_of_one_path_keeps_a_row_with_a_second(options):
 
     table = hr.audit(x, labels, folds=2, **options)
     assert len(table) == 450 and table.loc[0, ["id", "remove"]].tolist() == ["1", [LEAVES[5]]]
+
+
+def test_an_audit_leaves_no_row_without_a_label_where_all_have_one():
+    x, given, _ = with_planted_mistakes()
+    given[~given.any(1), 8] = True
+    x.iloc[1], given[1] = 0, np.arange(9) == 0
+
+    row = hr.audit(x, named(given), hierarchy=H, scorers=["forest"], folds=3).set_index("id").loc["2"]
+    assert row["remove"] == [LEAVES[0]] and row["suggested"]

@@ -136,3 +136,23 @@ def test_a_verdict_says_when_the_loss_and_the_labels_as_written_disagree():
             f"NEW's loss is lower in {fell} rows, and higher in {rose}."
         )
     )
+
+
+@pytest.mark.parametrize("spelling", [0, 1])
+def test_a_moved_path_favours_neither_model_however_the_file_spells_it(spelling):
+    paths = [[f"{parent} > {leaf}" for parent, leaf in EDGES] for _ in range(2)]
+    paths[1][1] = "B > a2"
+    old, new = (hr.from_scores(hr.Hierarchy.from_paths(own), own, "softmax") for own in paths)
+    scores, labels = drawn(300)
+
+    scores = scores.set_axis(paths[0], axis=1).assign(**{"B > a2": scores["a2"]})
+    rows = hr.make_rows(scores, [paths[spelling][LEAVES.index(own)] for own in labels])
+    table = hr.compare(old, new, rows, rule="leaf")
+    assert table.loc[["hmc_loss", "micro_f1", "micro_ap"], "difference"].abs().max() < 1e-4
+
+
+def test_the_balanced_loss_leaves_out_the_models_own_costs():
+    rows = hr.make_rows(*drawn(300))
+    priced = model_of(confusion_costs={("a1", "B"): 5}, costs={"c1": 3}, miss_cost={"b1": 9})
+    ours, plain = (hr.evaluate(model, rows)["balanced_hmc_loss"] for model in (priced, model_of()))
+    assert ours == pytest.approx(plain)
