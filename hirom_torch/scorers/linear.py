@@ -74,15 +74,27 @@ class Linear(Scorer):
         """The earlier SVMs take one pass over the rows, which moves them only as far as those need."""
         no_column = len(self.weights.bias) - 1
         earlier = np.where(changes.nodes >= 0, self.column_of_node.numpy()[changes.nodes], no_column)
-        asked, column_of_node = _distinct_columns(training.target.tocsc(), np.where(earlier < no_column, earlier, -1))
+        is_stop = np.arange(len(earlier)) >= len(training.nodes.hierarchy)
+
+        # A coarse row ends nowhere, and a head that has seen no SVM for its stop would take that for the answer.
+        target = training.target.multiply(~(is_stop & (earlier == no_column) & training.unknown_below)).tocsc()
+        target.eliminate_zeros()
+        asked, column_of_node = _distinct_columns(target, np.where(earlier < no_column, earlier, -1))
 
         table = scipy.sparse.csr_array(self.table_weights.numpy())
         weights = scipy.sparse.vstack([changes.feature_map() @ self.weights.matrix(), table], format="csc")
-        is_kept = earlier[asked] < no_column
-        kept = asked[is_kept]
-        fresh = asked[~is_kept]
 
-        start = Svms(weights[:, earlier[kept]], self.weights.bias.numpy()[earlier[kept]])
+        # A coarse row can only say no to a leaf, so many of them would push all leaves down. They teach the others.
+        labels = training.target[:, : len(training.nodes.hierarchy)]
+        is_fine = training.nodes.are_fine(labels).numpy() | (not training.unknown_below)
+        is_spared = (training.nodes.is_terminal.numpy()[:-1] & ~is_stop)[asked] & ~is_fine.all()
+        group = np.where(earlier[asked] < no_column, is_spared, 2)
+        kept, spared, fresh = (asked[group == number] for number in range(3))
+
+        def moved(nodes: np.ndarray, rows: TrainingSet) -> Svms:
+            start = Svms(weights[:, earlier[nodes]], self.weights.bias.numpy()[earlier[nodes]])
+            return scorer._solve(rows, nodes, start, PASSES_OF_UPDATE) if len(rows) and len(nodes) else start
+
         usual_row = self.usual_row.matrix()
         sparse_width = changes.earlier_features
         usual_row = scipy.sparse.vstack([changes.feature_map() @ usual_row[:sparse_width], usual_row[sparse_width:]])
@@ -90,11 +102,12 @@ class Linear(Scorer):
         scorer = type(self)(training.nodes, **self.config)
         scorer.usual_row = SparseWeights(usual_row)
         blocks = [
-            scorer._solve(training, kept, start, PASSES_OF_UPDATE),
+            moved(kept, training),
+            moved(spared, training.take(is_fine)),
             scorer._solve(training, fresh, _from_names(training, fresh), PASSES, with_usual=True),
         ]
 
-        index = np.append(np.argsort(np.argsort(~is_kept, kind="stable")), len(asked))
+        index = np.append(np.argsort(np.argsort(group, kind="stable")), len(asked))
         scorer._store(training, blocks, index[column_of_node])
         return scorer
 

@@ -115,7 +115,10 @@ def make_app(model: HierarchicalClassifier, max_bytes: int = REQUEST_BYTES) -> F
     @app.get("/health")
     async def health() -> Response:
         about = {"input": model.schema and model.schema.kind, "fields": reader.kinds, "labels": len(hierarchy)}
-        decoding: dict[str, Any] = {"miss_cost": model.miss_cost, "precision": model.acceptance and model.acceptance.precision}
+        decoding: dict[str, Any] = {
+            "miss_cost": model.miss_cost,
+            "precision": model.acceptance and model.acceptance.precision,
+        }
         decoding |= {"confusion_costs": [[*pair, cost] for pair, cost in model.confusion_costs.items()]}
         return _json({"status": "ok", "version": __version__, **about, **decoding, "waiting": len(room.bodies)})
 

@@ -129,7 +129,9 @@ def test_a_tuned_model_explains_serves_and_updates(tuned):
     [row] = reply.json()["rows"]
     assert row["labels"] == ["unlike"] and {*row["explanation"]} <= {*text.split()} and row["explanation"]
 
-    new = pd.DataFrame({"text": [f"{one} {other}" for one in samples.WORDS for other in samples.WORDS], "labels": "tea"})
+    new = pd.DataFrame(
+        {"text": [f"{one} {other}" for one in samples.WORDS for other in samples.WORDS], "labels": "tea"}
+    )
     for rows in (new, pd.concat([by_pairs(500, 0), new])):
         updated = hr.fit(rows, init_from=model)
         assert updated.predict(["oolong oolong"]) == [["tea"]] and "validation" not in updated.settings

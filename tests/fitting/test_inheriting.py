@@ -131,3 +131,13 @@ def test_rates_go_with_their_optimizer_and_epochs_with_their_limit(files, tmp_pa
 
     first, second = (hr.load(tmp_path / name).settings for name in "01")
     assert (first["epochs"], second["epochs"]) == (1, 2) and second["told"] == {}
+
+
+def test_coarse_rows_alone_leave_the_leaves_as_sure_as_they_were():
+    model = hr.fit(shop.offers(400, 0), scorers=["linear"], unknown_below=True)
+    coarse = shop.offers(800, 1)
+    new = hr.fit(coarse.assign(labels=coarse["labels"].str.split(" > ").str[0]), init_from=model)
+
+    before, after = (hr.evaluate(own, hr.make_rows(shop.offers(500, 2))) for own in (model, new))
+    for name in ("accuracy", "confidence", "exact_match"):
+        assert after[name] > before[name] - 0.03
