@@ -85,7 +85,8 @@ class Predictions:
 
         # A label above the branches is no answer by itself.
         inside = pred & self.branches.inside
-        if self.hierarchy.is_exclusive or decoding["rule"] in ("non_empty", "complete"):
+        is_filled = decoding["rule"].startswith("complete") and "" not in self.hierarchy.row_terminals
+        if is_filled or self.hierarchy.is_exclusive or decoding["rule"] == "non_empty":
             inside |= torch.zeros_like(pred).scatter_(1, self.first(), ~inside.any(1, keepdim=True))
         return graph_of(self.hierarchy, pred.device).fill(inside)
 

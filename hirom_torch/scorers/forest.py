@@ -1,7 +1,8 @@
 """Extremely randomised trees on a table (Geurts et al., 2006), grown by scikit-learn and kept as tensors.
 
 The boxes of all leaves that hold one row would close in on it. So splits lie on a coarse grid, and no leaf stands
-for fewer than three distinct rows. Where most columns are no finer than the grid, nor do a label's votes.
+for fewer than three distinct rows. In a narrow table, all cells of the grid could be tried against the leaves' sizes,
+so there the forest sees only means of three or more rows. In a wide one of few values, rarer labels get no votes.
 """
 
 from typing import Any, NamedTuple, Self
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from .._util.centres import FEWEST_ROWS
 from .._util.jit import kernel
+from ..data.provenance import GUESSABLE_BITS
 from .base import LOG_ODDS_RANGE, Changes, Features, Prior, Scorer, TrainingSet, as_score
 from .nodes import Nodes
 from .sparse_weights import SparseWeights, check_numbers
@@ -23,6 +25,7 @@ FEWEST_TREES = 30
 MOST_ENTRIES = 6_000_000  # of all leaves together
 MOST_ROWS = 200_000
 SAMPLED_ROWS = 5_000
+LABEL_WEIGHT = 10.0
 DEPTH = 40
 QUANTILES = 16  # of each column, between which splits lie
 DIRECTIONS = 24  # of the targets, along which splits are judged; each takes time
@@ -53,17 +56,20 @@ class Forest(Scorer):
         from sklearn.ensemble import ExtraTreesRegressor
 
         assert training.dense.table is not None
-        table = training.dense.table.numpy()
+        self.config |= _precautions(training.dense.table.numpy())
+        table = self._table(training)
+
         affordable = MOST_ENTRIES * self.config["setting"] / FEWEST_ROWS / max(training.target.nnz, 1)
         trees = int(np.clip(affordable, FEWEST_TREES, TREES))
         leaf_rows = max(self.config["setting"], trees * training.target.nnz // MOST_ENTRIES)
         leaf_rows = leaf_rows if training.marked_unknown is None else max(leaf_rows, LEAF_ROWS_IF_UNKNOWN)
+        leaf_rows = max(1, leaf_rows // FEWEST_ROWS) if self.config["sees_means"] else leaf_rows
 
         # Twice the usual columns are tried on a wide table, since a split that leaves too few rows is lost.
         tried = max(int(table.shape[1] ** 0.5), min(table.shape[1] // 8, int(2 * table.shape[1] ** 0.5)))
         options = {"max_features": tried, "max_depth": DEPTH, "random_state": training.seed % 2**32}
         forest = ExtraTreesRegressor(trees, min_samples_leaf=leaf_rows, n_jobs=torch.get_num_threads(), **options)
-        firsts, members = _distinct_rows(training)
+        firsts, members = _distinct_rows(table, training)
         weights = members.sum(1)
         directions = (members @ _directions(training.target, training.seed) / weights[:, None]).round(
             4
@@ -74,12 +80,9 @@ class Forest(Scorer):
         forest.fit(coarse, directions[:, 0] if directions.shape[1] == 1 else directions, weights)
         self._keep_splits([tree.tree_ for tree in forest.estimators_], grid)
 
-        few_values = [len(np.unique(column)) <= 2 * QUANTILES for column in table[:SAMPLED_ROWS].T]
-        self.config["fewest_voters"] = FEWEST_ROWS if np.mean(few_values) >= 0.5 else 1
-
-        counts, sizes = self._counts(training)
+        counts, sizes = self._counts(table, training)
         rates = training.weights @ training.target / training.weights.sum()
-        self._keep_votes(counts.multiply(self._has_voters(members, training)), sizes, rates)
+        self._keep_votes(counts.multiply(self._has_voters(table, training)), sizes, rates)
 
     def forward(self, features: Features) -> Tensor:
         assert features.table is not None
@@ -97,12 +100,13 @@ class Forest(Scorer):
         sizes = self.leaf_rows.numpy()
         node_map = changes.node_map()
         earlier = self.votes.matrix().multiply(sizes[:, None] * len(self.roots) / (1 - PRIOR_SHARE)) @ node_map
-        counts, new_sizes = scorer._counts(training)
+        table = scorer._table(training)
+        counts, new_sizes = scorer._counts(table, training)
 
         rates = np.maximum(
             self.votes.bias.numpy() @ node_map / PRIOR_SHARE, training.row_counts / sizes.sum() * len(self.roots)
         )
-        has_votes = (earlier.sum(0) > 0) | self._has_voters(_distinct_rows(training)[1], training)
+        has_votes = (earlier.sum(0) > 0) | self._has_voters(table, training)
         scorer._keep_votes(earlier + counts.multiply(has_votes), sizes + new_sizes, rates)
         return scorer
 
@@ -145,10 +149,14 @@ class Forest(Scorer):
             threshold=threshold.astype(np.float32),
         )
 
-    def _counts(self, training: TrainingSet) -> tuple[scipy.sparse.csr_array, np.ndarray]:
-        """For each leaf, the weight of its rows that have each node, and of all. Known rows stand in for others."""
+    def _table(self, training: TrainingSet) -> np.ndarray:
         assert training.dense.table is not None
-        leaves = self._leaves(training.dense.table).numpy()
+        table = training.dense.table.numpy()
+        return _as_means(table, training) if self.config.get("sees_means") else table
+
+    def _counts(self, table: np.ndarray, training: TrainingSet) -> tuple[scipy.sparse.csr_array, np.ndarray]:
+        """For each leaf, the weight of its rows that have each node, and of all. Known rows stand in for others."""
+        leaves = self._leaves(torch.from_numpy(table)).numpy()
         starts = np.arange(len(leaves) + 1) * leaves.shape[1]
 
         reached = scipy.sparse.csr_array(
@@ -165,8 +173,8 @@ class Forest(Scorer):
             counts.data *= sizes[entries.row] / (sizes[entries.row] - unknown).clip(min=counts.data)
         return counts, sizes
 
-    def _has_voters(self, members: scipy.sparse.csr_array, training: TrainingSet) -> np.ndarray:
-        return (members @ training.target > 0).sum(0) >= self.config.get("fewest_voters", 1)
+    def _has_voters(self, table: np.ndarray, training: TrainingSet) -> np.ndarray:
+        return (_distinct_rows(table, training)[1] @ training.target > 0).sum(0) >= self.config.get("fewest_voters", 1)
 
     def _keep_votes(self, counts: Any, sizes: np.ndarray, rates: np.ndarray) -> None:
         shares = (1 - PRIOR_SHARE) / len(self.roots) / sizes.clip(min=1e-12)
@@ -200,11 +208,39 @@ class _Steps(NamedTuple):
         return np.append(self.cuts, np.float32(0))[self.means.searchsorted(thresholds, side="right") - 1]
 
 
-def _distinct_rows(training: TrainingSet) -> tuple[np.ndarray, scipy.sparse.csr_array]:
+def _precautions(table: np.ndarray) -> dict[str, Any]:
+    from scipy.stats import entropy
+
+    counts = [np.unique(column, return_counts=True)[1] for column in table[:: len(table) // SAMPLED_ROWS + 1].T]
+    is_narrow = sum(min(entropy(own, base=2), np.log2(QUANTILES)) for own in counts) <= GUESSABLE_BITS
+    has_few_values = np.median([len(own) for own in counts]) <= 2 * QUANTILES
+    return {"sees_means": bool(is_narrow), "fewest_voters": FEWEST_ROWS if has_few_values and not is_narrow else 1}
+
+
+def _as_means(table: np.ndarray, training: TrainingSet) -> np.ndarray:
+    """In place of each row, the mean of three or more distinct ones: first of like labels, and then of like values.
+
+    Fewer than three become the usual row, which is all zeros.
+    """
+    from sklearn.tree import DecisionTreeRegressor
+
+    firsts, members = _distinct_rows(table, training)
+    if len(firsts) < FEWEST_ROWS:
+        return np.zeros_like(table)
+
+    labels = members @ _directions(training.target, training.seed) / members.sum(1)[:, None]
+    values = table[firsts] if table.shape[1] <= DIRECTIONS else _directions(table[firsts], training.seed)
+    points = np.hstack([labels * LABEL_WEIGHT, values / max(values.std(), 1e-9)])
+    tree = DecisionTreeRegressor(min_samples_leaf=FEWEST_ROWS, max_depth=DEPTH, random_state=0).fit(points, points)
+
+    means = pd.DataFrame(table[firsts]).groupby(tree.apply(points)).transform("mean").to_numpy(np.float32)
+    return (members > 0).T @ means
+
+
+def _distinct_rows(table: np.ndarray, training: TrainingSet) -> tuple[np.ndarray, scipy.sparse.csr_array]:
     """The first row of each set of equal ones that has any weight, and the weights of its members."""
-    assert training.dense.table is not None
     rows = np.flatnonzero(training.weights > 0)
-    numbers, _ = pd.factorize(np.array([row.tobytes() for row in training.dense.table.numpy()[rows]], object))
+    numbers, _ = pd.factorize(np.array([row.tobytes() for row in table[rows]], object))
     firsts = rows[np.unique(numbers, return_index=True)[1]]
     return firsts, scipy.sparse.csr_array((training.weights[rows], (numbers, rows)), (len(firsts), len(training)))
 
@@ -228,7 +264,7 @@ def _descend(
     return leaves
 
 
-def _directions(target: scipy.sparse.csr_array, seed: int) -> np.ndarray:
+def _directions(target: scipy.sparse.csr_array | np.ndarray, seed: int) -> np.ndarray:
     """The targets along their main directions, which keeps the distances between the rows' label sets."""
     from sklearn.utils.extmath import randomized_svd
 

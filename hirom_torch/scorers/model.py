@@ -150,7 +150,7 @@ class ScorerModel(HierarchicalClassifier):
             """The expected number is nearly proportional to its values."""
             self.use_tail(config)
             expected = torch.stack(list(map(self._expected_outside, held_out, plain, weights))).sum(0) @ costs
-            factor = true / (PRIOR_LABELS + float(expected))
+            factor = true / (PRIOR_LABELS + max(0, float(expected)))
             return {name: min(MOST_STRENGTH, factor * value) for name, value in config.items()}
 
         if self.exclusive:
@@ -169,6 +169,9 @@ class ScorerModel(HierarchicalClassifier):
         fold = None if batch.fold is None else batch.fold[rows]
         marginals = self.predictions(Precomputed(batch.inputs.features.take(rows)), fold=fold).dense().marginals
 
-        is_counted = plain.take(rows).dense().marginals == 0
+        # A candidate that the tail raises counts too, less the times that it is true.
+        before = plain.take(rows).dense().marginals
+        is_counted = (before == 0) if self.exclusive else (marginals > 1.001 * before)
+        marginals = marginals - torch.from_numpy(batch.target[rows].toarray()) * (before > 0).float()
         is_counted &= True if batch.known is None else batch.known[rows].cpu()
         return (marginals * is_counted).mean(0) * weights.sum()

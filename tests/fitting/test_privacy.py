@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import safetensors.numpy
 import scipy.sparse
+import torch
 
 import hirom_torch as hr
 from hirom_torch.data.provenance import is_among
@@ -106,24 +107,42 @@ def test_no_row_comes_back_from_the_export(rows, folder, tmp_path):
     assert not any("provenance" in name or "centres" in name for name in tensors)
 
 
-def test_a_label_of_its_own_does_not_show_a_row_of_few_values():
-    """The grid is no coarser than such columns."""
-    ranges = dict.fromkeys("abcde", (0, 6))
+@pytest.mark.parametrize("width", [5, 30])
+def test_a_label_of_its_own_does_not_show_a_row_of_few_values(width):
+    """The grid is no coarser than such columns. A mean of rows may be one of them by chance."""
+    ranges = dict.fromkeys(["a", *(f"b{column}" for column in range(1, width))], (0, 6))
     rows = patients(200, ranges=ranges)
     rows["labels"] = [f"case{row}" if row < 40 else f"usual{value}" for row, value in enumerate(rows["a"] // 2)]
 
     model = hr.fit(rows[10:], scorers=["forest"])
     for own in (model, hr.fit(rows[:10], init_from=model)):
         forest = forest_in({name: tensor.numpy() for name, tensor in own.state_dict().items()})
-        assert not read_back(own, forest, ranges) & as_set(rows[:40])
+        assert len(read_back(own, forest, ranges) & as_set(rows[:40])) <= 3
 
 
-def test_every_leaf_holds_three_distinct_rows_and_splits_lie_on_a_grid(rows, folder):
-    forest = forest_in(saved_tensors(folder))
-    low, high, _ = leaves_of(forest, len(RANGES))
-    table, _ = as_the_forest_sees(hr.load(folder), rows)
+def test_the_sizes_of_the_leaves_do_not_show_which_rows_there_were():
+    """Each size is an equation about all possible rows, and proportional fitting solves them together."""
+    ranges = dict.fromkeys("abcdef", (0, 5))
+    rows = patients(200, ranges=ranges)
+    model = hr.fit(rows, scorers=["forest"])
+    forest = model.backbone.scorers["forest"]
 
-    assert sum(((row > low) & (row <= high)).all(1) for row in np.unique(table, axis=0)).min() >= 3
+    possible = pd.DataFrame(itertools.product(range(5), repeat=6), columns=list(ranges))
+    leaves = forest._leaves(torch.from_numpy(as_the_forest_sees(model, possible)[0])).numpy().T.copy()
+    sizes, counts = forest.leaf_rows.numpy(), np.ones(len(possible))
+    for leaf in [*leaves] * 10:
+        counts *= sizes[leaf] / np.bincount(leaf, counts)[leaf].clip(min=1e-30)
+
+    likeliest = possible.iloc[np.argsort(-counts)[: len(rows)]].assign(labels="")
+    assert len(as_set(likeliest) & as_set(rows)) < 0.1 * len(rows)
+
+
+def test_in_a_wide_table_every_leaf_holds_three_distinct_rows_and_splits_lie_on_a_grid():
+    rows = patients(150, ranges=dict.fromkeys("abcdefghijklmnopqrst", (0, 1_000)))
+    model = hr.fit(pd.concat([rows, rows[::3]]), scorers=["forest"])
+    low, high, _ = leaves_of(forest_in({name: own.numpy() for name, own in model.state_dict().items()}), 20)
+
+    assert sum(((row > low) & (row <= high)).all(1) for row in as_the_forest_sees(model, rows)[0]).min() >= 3
     assert max(len(np.unique(cuts[np.isfinite(cuts)])) for cuts in high.T) < 16
 
 
