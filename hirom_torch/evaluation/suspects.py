@@ -54,7 +54,8 @@ def find_suspects(
         changes = [
             own.assign(score=_as_score(MISTAKE_ODDS * odds)) for own, odds in [(rivals, in_favour), (given, against)]
         ]
-        scores = np.maximum(*(by_row(own, own["score"]) for own in changes)).to_numpy()
+        to_add, to_remove = (by_row(own, own["score"]).to_numpy() for own in changes)
+        scores = 1 - (1 - to_add) * (1 - to_remove)  # a swapped label shows on both sides
         add, remove = (lists(own[(own["score"] > FURTHER_CHANGE) & (scores[own["row"]] > SUSPECT)]) for own in changes)
         if all(labels):  # then no row is left without one
             likeliest = lists(rivals.sort_values("specific").drop_duplicates("row", keep="last"))
