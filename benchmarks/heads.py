@@ -111,8 +111,9 @@ def trained(name, head, lr, seed):
             train_on_long_tail(head, lr, seed, out)
         else:
             options = ["--model.head", head.removesuffix("_without"), "--model.lr", lr, "--seed_everything", seed]
-            options += ["--config", ROOT / f"configs/heads_{name}.yaml", "--out", out, *files_of(name, head)[0]]
-            assert not train.main(list(map(str, ["fit", *options])))
+            options += ["--out", out, *files_of(name, head)[0]]
+            config = ROOT / f"configs/heads_{name}.yaml"  # first, since later options win
+            assert not train.main(list(map(str, ["fit", "--config", config, *options])))
     return hr.load(out)
 
 
