@@ -93,3 +93,11 @@ def test_every_way_gives_the_same_complete_answers(model, tmp_path):
         ["labels"], {"x": model.prepare(new).numpy()}
     )
     assert (exported == pred.numpy()).all()
+
+
+def test_excluding_a_leaf_leaves_empty_answers_empty():
+    h = hr.Hierarchy.from_paths(["a > x", "a > y", "b"])
+    model = hr.from_scores(h, ["a > x", "a > y", "b"], kind="sigmoid")
+    scores = [[0.1, 0.1, 0.2], [0.9, 0.1, 0.2]]
+    for limits in ({}, {"exclude": ["a > y"]}, {"only": ["a"]}):
+        assert model.predict(scores, rule="complete", **limits) == [[], ["a > x"]]
