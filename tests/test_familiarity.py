@@ -98,7 +98,9 @@ def test_a_column_in_other_units_is_named_and_it_is_in_every_format(fitted, tmp_
 @pytest.mark.parametrize("kind", ["frozen_cnn", "cnn"])
 def test_a_white_or_noisy_image_is_unfamiliar(kind, tmp_path):
     options = {"backbone": "timm/test_resnet", "pretrained": False, "image_size": 32, "freeze": kind != "cnn"}
-    model = hr.fit(samples.write_images(tmp_path, each=30), epochs=10, val_fraction=0.4, **options)
+    model = hr.fit(
+        samples.write_images(tmp_path, each=30), epochs=10, val_fraction=0.4 if kind == "cnn" else None, **options
+    )
 
     noise = np.random.default_rng(0).integers(0, 256, (24, 24, 3), np.uint8)
     assert (familiarity(model, [np.full_like(noise, 255), noise]) < 0.05).all()

@@ -152,6 +152,9 @@ def join_bursts(groups: np.ndarray, embeddings: np.ndarray, terminals: scipy.spa
 
     No burst takes more than half of the rows with its labels, or those whose photos are all alike could not be learned.
     """
+    if not len(groups):
+        return groups
+
     sets = terminals.sorted_indices()
     label_set, _ = pd.factorize(np.array([own.tobytes() for own in np.split(sets.indices, sets.indptr[1:-1])], object))
     least = _burst_cosine(embeddings, label_set)

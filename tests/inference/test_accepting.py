@@ -137,8 +137,10 @@ def test_an_explanation_leads_with_the_word_that_decided(folder):
 
 
 def test_columns_explain_a_table_and_an_image_model_says_that_it_cannot(fitted):
+    table = samples.table().drop(columns="labels")
+    model = hr.fit(table, np.where(table["oolong"] > 0.5, "Tea", "Other"), epochs=10, members=2)
     row = dict.fromkeys(samples.WORDS, 0.0) | {"oolong": 1.0, "shop": "north"}
-    assert hr.answer(hr.load(fitted("table")[0]), row, explain=True)[0]["explanation"][0] == "oolong"
+    assert hr.answer(model, row, explain=True)[0]["explanation"][0] == "oolong"
 
     with pytest.raises(hr.InputError, match="image data has neither"):
         hr.answer(hr.load(fitted("frozen_cnn")[0]), np.zeros((8, 8, 3), np.uint8), explain=True)

@@ -100,7 +100,7 @@ def test_reports_show_the_images(shop):
 
     options = [*samples.TINY_CNN, "--model.freeze", True, "--model.scorers", "[linear, regression]", "--folds", 2]
     hirom("audit", "--data.train", shop / "wrong.csv", *options, "--out", shop / "audit.html")
-    for name, caption in [("report", "taken for"), ("audit", "Suggested")]:
+    for name, caption in [("report", "taken for"), ("audit", "Remove: kitchen &gt; red")]:
         gallery = (shop / f"{name}.html").read_text().partition('<div class="gallery">')[2]
         assert caption in gallery and "data:image/jpeg" in gallery
 

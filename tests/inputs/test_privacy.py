@@ -87,7 +87,7 @@ def test_the_words_of_one_text_cannot_be_chained_from_the_familiarity():
         assert not np.isin(hash_ngrams([" ".join(pair)], (10, 10))[0], known).any()
 
 
-def test_neighbours_come_only_on_request_and_fit_says_what_they_would_gain(caplog):
+def test_neighbours_come_only_on_request_and_fit_says_what_they_hold(caplog):
     """Each label is a pair of words, which no linear model can learn."""
     rng = np.random.default_rng(0)
     words = np.array(samples.made_up_words(rng, 12))
@@ -97,7 +97,7 @@ def test_neighbours_come_only_on_request_and_fit_says_what_they_would_gain(caplo
 
     with caplog.at_level(logging.INFO, "hirom_torch"):
         assert "neighbours" not in hr.fit(texts, labels).backbone.scorers
-        assert "--model.scorers '[linear, neighbours]'" in caplog.text and "holds its training rows" not in caplog.text
+        assert "holds its training rows" not in caplog.text
         assert "neighbours" in hr.fit(texts, labels, scorers=["linear", "neighbours"]).backbone.scorers
         assert "holds its training rows" in caplog.text
 

@@ -8,6 +8,7 @@ from torch import nn
 
 import hirom_torch as hr
 from hirom_torch import storage
+from hirom_torch.storage import FORMAT_VERSION
 
 from .. import oracles, samples
 
@@ -83,7 +84,10 @@ def edit(folder, old, new):
         (lambda folder: os.truncate(next(folder.glob("weights*")), 100), "safetensors is damaged"),
         (lambda folder: os.truncate(folder / "model.json", 100), "model.json is damaged"),
         (lambda folder: edit(folder, "beagle", "poodle"), "was altered"),
-        (lambda folder: edit(folder, '"format_version": 4', '"format_version": 99'), "version 99.*upgrade"),
+        (
+            lambda folder: edit(folder, f'"format_version": {FORMAT_VERSION}', '"format_version": 99'),
+            "version 99.*upgrade",
+        ),
     ],
 )
 def test_damage_is_named(tmp_path, damage, message):
