@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from torch.utils.data import BatchSampler, DataLoader
 
 from hirom_torch.decoding import kernels
 from hirom_torch.hierarchy import paths
@@ -25,6 +26,19 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if "device" in getattr(item, "fixturenames", ())]
     if config.getoption("--device") == pretend_device.NAME:
         pretend_device.install()
+
+
+@pytest.fixture(autouse=True)
+def loaders_stay_as_they_are():
+    """Lightning patches these while it asks for a loader, and leaves them so if the asking raises."""
+    before = {kind: dict(vars(kind)) for kind in (DataLoader, BatchSampler)}
+    yield
+    for kind, own in before.items():
+        for name in [name for name in vars(kind) if name.endswith(("init__", "setattr__", "delattr__"))]:
+            if name in own:
+                setattr(kind, name, own[name])
+            else:
+                delattr(kind, name)
 
 
 @pytest.fixture

@@ -114,7 +114,7 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in re.sub(
-            "[.,']", "", target.read_text("utf-8").lower().replace("-", " ")
+            "[.,'?]", "", target.read_text("utf-8").lower().replace("-", " ")
         )
 
 

@@ -36,7 +36,7 @@ def ontology(shape):
 
 
 def random_probs(h, rows=16):
-    return torch.rand(rows, len(h), generator=torch.Generator().manual_seed(0)) ** (2 / max(h.depth, 6))
+    return torch.rand(rows, len(h), generator=torch.Generator().manual_seed(0)) ** (1 / max(h.depth, 3))
 
 
 def counted(decode, probs, device):

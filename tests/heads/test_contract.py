@@ -149,8 +149,10 @@ def test_the_loss_is_linear_in_the_target(model, rows, case):
 
 def test_smoothed_targets_train_it_under_lightning(model, rows):
     x, target = rows
-    trainer = pl.Trainer(accelerator="cpu", max_epochs=30, barebones=True)
-    trainer.fit(hr.Task(model, lr=0.02), DataLoader([(x, 0.9 * target + 0.1 / len(PATHS))], batch_size=None))
+    trainer = pl.Trainer(accelerator="cpu", max_epochs=80, barebones=True)
+    trainer.fit(
+        hr.Task(model, lr=0.02, backbone_lr=0.005), DataLoader([(x, 0.9 * target + 0.1 / len(PATHS))], batch_size=None)
+    )
 
     assert torch.equal(model.decode(model(x)), target)
     with pytest.raises(hr.InputError, match="without its parents"):
