@@ -114,15 +114,20 @@ def test_an_earlier_model_says_how_to_get_it():
 
 
 def test_the_accepted_precision_holds_on_grouped_rows():
-    """Each held-out row comes five times, and so is worth one row and not five."""
+    """Each held-out row comes five times in a named group, and so is worth one row and not five."""
     model = hr.fit(shop.offers(600, 0))
     population = shop.offers(2_000, 1)
+
+    def five_times(rows):
+        return hr.make_rows(
+            pd.concat([rows.assign(group=rows.index)] * 5), options=hr.ReadOptions(group_column="group")
+        )
 
     failures = 0
     for seed in range(20):
         held = shop.offers(150, 100 + seed)
         model.acceptance = None
-        model.acceptance = hr.diagnose(model, hr.make_rows(pd.concat([held] * 5)), precision=0.79).acceptance
+        model.acceptance = hr.diagnose(model, five_times(held), precision=0.79).acceptance
 
         records = hr.answer(model, population)
         right = [
@@ -132,7 +137,7 @@ def test_the_accepted_precision_holds_on_grouped_rows():
 
     assert failures <= 4
 
-    model.acceptance = hr.diagnose(model, hr.make_rows(pd.concat([shop.offers(500, 99)] * 5)), precision=0.6).acceptance
+    model.acceptance = hr.diagnose(model, five_times(shop.offers(500, 99)), precision=0.6).acceptance
     assert np.mean([record["accepted"] for record in hr.answer(model, population)]) > 0.8, (
         "accepting nothing would pass too"
     )

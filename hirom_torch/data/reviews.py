@@ -48,8 +48,10 @@ def input_keys(rows: Rows) -> np.ndarray:
 def kept_after_review(keys: np.ndarray, review: np.ndarray) -> np.ndarray:
     """The last confirmed row replaces all others of its input. An accepted guess stands only where no label does."""
     is_confirmed = review == Review.CONFIRMED
-    is_given = (review == Review.NO_SHEET) & ~np.isin(keys, keys[is_confirmed])
-    is_accepted = (review == Review.ACCEPTED) & ~np.isin(keys, keys[is_confirmed | is_given])
+    is_given = (review == Review.NO_SHEET) & ~np.isin(
+        keys, keys[is_confirmed], kind="sort"
+    )  # NumPy 2.0's table overflows
+    is_accepted = (review == Review.ACCEPTED) & ~np.isin(keys, keys[is_confirmed | is_given], kind="sort")
     is_last = ~pd.DataFrame({"key": keys, "review": review}).duplicated(keep="last").to_numpy()
 
     of_sheet = (is_confirmed | is_accepted) & is_last

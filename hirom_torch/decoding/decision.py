@@ -73,7 +73,7 @@ class Decision:
         graph = self.graph
         needs_search = self._has_budget or not graph.is_tree
         if self.rule == "complete":
-            return not graph.is_exclusive and needs_search and (self._has_budget or bool(self.confusions))
+            return not graph.is_exclusive and needs_search and (self._has_budget or self.confusions is not None)
         if self.rule in ("cssa", "cssa_baseline") and not has_tensor_form(graph):
             return True
         return self.rule == "f1" or (self.rule in ("hirom", "non_empty", "cssa_baseline") and needs_search)

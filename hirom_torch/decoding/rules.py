@@ -103,7 +103,7 @@ def decode(
     miss_cost = check_miss_cost(miss_cost, hierarchy)
 
     graph = graph_of(hierarchy, probs.device)
-    has_own_prices = costs is not None or confusion_costs is not None or bool(graph.confusions)
+    has_own_prices = costs is not None or confusion_costs is not None or len(graph.confusions) > 0
     is_plain = isinstance(miss_cost, float) and max_labels is None and not has_own_prices
 
     # At one miss cost the labels of positive gain are closed, so CSSA would only find them again, on a DAG on the host.
@@ -124,7 +124,9 @@ def decode(
 
     if not is_capturing():
         own_costs = None if costs is None else per_label(costs, "costs", hierarchy, hierarchy.costs)
-        warn_of_idle_costs(rule, miss_cost, own_costs, bool(confusions), max_labels is not None, graph.is_exclusive)
+        warn_of_idle_costs(
+            rule, miss_cost, own_costs, confusions is not None, max_labels is not None, graph.is_exclusive
+        )
         if rule == "complete" and 0 < most < len(hierarchy):
             warn_if_nothing_fits(graph_of(hierarchy, torch.device("cpu")), most)
 

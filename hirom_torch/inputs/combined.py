@@ -250,7 +250,7 @@ class CombinedKind(InputKind):
         mains = self._mains(schema)
         parts = [kind.row_contents(inputs[name].to_numpy(), own) for name, (kind, own) in mains.items()]
         features = inputs.drop(columns=list(mains))
-        return map(b"".join, zip(*parts, *[contents_of(features)] * bool(features.shape[1])))
+        return map(b"".join, zip(*parts, *([contents_of(features)] if features.shape[1] else [])))
 
     def _mains(self, schema: Schema) -> dict[str, tuple[InputKind, Schema]]:
         """By the column of the rows' frame that holds them."""

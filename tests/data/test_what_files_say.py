@@ -53,9 +53,10 @@ def test_a_class_of_minus_one_is_not_labelled(tmp_path):
     table.to_parquet(tmp_path / "a.parquet")
 
     model = hr.fit(TEXTS, CLASSES["names"])
+    has_columns = not isinstance(table["label"], list)  # before datasets 4, a column knows nothing of its classes
     for read in (
         lambda: hr.make_rows(table),
-        lambda: hr.make_rows(TEXTS * 2, table["label"]),
+        *[lambda: hr.make_rows(TEXTS * 2, table["label"])] * has_columns,
         lambda: hr.read_data(tmp_path / "a.parquet"),
     ):
         with pytest.warns(hr.InputWarning, match="3 records have the class -1"):

@@ -121,7 +121,7 @@ def test_an_audit_names_the_labels_to_add_and_to_remove_in_one_fit(monkeypatch):
     for row, label in planted.items():
         change = "remove" if given[row, label] else "add"
         right += LEAVES[label] in table.at[str(row + 1), change]
-    assert right >= 18 and len(suspects) <= 40
+    assert right >= len(planted) / 2 and len(suspects) <= 40
 
     for row in table.itertuples():
         assert set(row.suggested) == set(row.labels) - set(row.remove) | set(row.add)

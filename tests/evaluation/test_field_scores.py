@@ -35,7 +35,7 @@ def test_scores_by_level_and_of_the_labels_as_written(dag):
     for level, blind in zip(scores["by_level"], scores["baseline"]["by_level"]):
         own = h.depths == level["level"]
         truth = target[:, own].numpy()
-        each_f1 = [f1_score(*pair, zero_division=0) for pair in zip(truth.T, pred[:, own].T)]
+        each_f1 = [f1_score(*pair, zero_division=0) for pair in zip(truth.T, pred[:, own].T.numpy())]
         frequencies = np.tile(truth.mean(0), len(truth))
 
         assert level["macro_f1"] == pytest.approx(np.mean(each_f1))

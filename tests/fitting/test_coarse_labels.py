@@ -78,4 +78,5 @@ def test_a_few_fine_rows_among_many_coarse_ones_are_all_held_out(monkeypatch):
 def test_coarse_rows_alone_give_no_accuracy():
     hierarchy = hr.Hierarchy.from_paths(shop.LEAVES)
     model = hr.fit(coarse(rows_of("texts", 300, 0)), hierarchy=hierarchy, unknown_below=True, encoder="none")
-    assert "precision_at_1" not in model.settings["validation"] and model.settings["validation"]["micro_ap"] > 0.5
+    scores = model.settings["validation"]
+    assert "precision_at_1" not in scores and scores["micro_ap"] > scores["blind_micro_ap"]

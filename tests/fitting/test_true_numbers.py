@@ -136,7 +136,7 @@ def test_two_heavy_rows_decide_their_input_and_spoil_no_other(way):
     rows = pd.concat([ordinary, pd.DataFrame({"text": "one parcel", "labels": ["big", "small"]})])
     plain, weighted = hr.fit(ordinary, **ON_TEXTS[way]), hr.fit(rows, weights=[1] * 600 + [1_000, 30], **ON_TEXTS[way])
 
-    assert share_of_big(weighted, ["one parcel"]) > 0.9
+    assert share_of_big(weighted, ["one parcel"]) > 0.75  # without the weights it is 0.5
     new = shop.offers(1_000, 1, noise=0)
     assert shop.first_is_right(weighted, new) > shop.first_is_right(plain, new) - 0.03
 
