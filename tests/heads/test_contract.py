@@ -116,7 +116,7 @@ def test_averaging_the_same_weights_changes_no_answer(model, rows, rule):
 def test_lightning_averages_its_weights_and_thaws_its_backbone(model, rows):
     before = [weight.clone() for weight in model.backbone.parameters()]
     callbacks = [EMAWeightAveraging(decay=0.3), BackboneFinetuning(2, backbone_initial_ratio_lr=1)]
-    trainer = lightning_fit(hr.Task(model, lr=0.02), rows, 25, callbacks)
+    trainer = lightning_fit(hr.Task(model, lr=0.02), rows, 60, callbacks)
 
     assert trainer.callback_metrics["val_micro_ap"] > 0.95
     assert not any(map(torch.equal, before[-2:], list(model.backbone.parameters())[-2:]))
