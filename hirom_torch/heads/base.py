@@ -136,7 +136,7 @@ class Head(Fixed, ABC):
         A CPU takes a map in pieces that fit its cache, since fresh memory for each step costs more than the step.
         """
         rows = truth.rows
-        to_outputs = to_outputs or (lambda outputs: outputs)
+        to_outputs = (lambda outputs: outputs) if to_outputs is None else to_outputs
         if is_capturing() or not values.is_cpu or values.numel() <= CHUNK_ENTRIES or rows.numel() <= CHUNK_ROWS:
             return self.losses(to_outputs(values.movedim(dim, -1)), truth)
 
