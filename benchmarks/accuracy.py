@@ -40,7 +40,7 @@ def measure(name, seed):
     test = hr.read_data(files.test, schema=model.schema)
     rule = "leaf" if FINE_TUNED.get(name, name) in ONE_PATH else "hirom"
     result = hr.evaluate(model, test, "balanced", rule=rule, include_seen=True)
-    result |= {"seconds": run.seconds, "gigabytes": run.gigabytes, "settings": model.settings}
+    result |= {"seconds": run.cpu_seconds, "gigabytes": run.gigabytes, "settings": model.settings}
 
     probs = model.predict_probs(test.inputs)
     target = encode_targets(test, model.hierarchy, strict=False).closed

@@ -20,6 +20,7 @@ class Run(NamedTuple):
     seconds: float
     gigabytes: float
     output: str
+    cpu_seconds: float  # other work on the machine hardly changes these
 
 
 def data_folder():
@@ -33,13 +34,14 @@ def python(*arguments):
     # A child inherits its parent's peak, so a small process stands between them and reports.
     watcher = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        "used = resource.getrusage(resource.RUSAGE_CHILDREN); print(used.ru_maxrss, used.ru_utime + used.ru_stime)"
     )
     start = time.perf_counter()
     command = [sys.executable, "-c", watcher, sys.executable, *map(str, arguments)]
-    *lines, peak = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    *lines, used = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    peak, cpu_seconds = map(float, used.split())
     unit = 1 if sys.platform == "darwin" else 1024
-    return Run(time.perf_counter() - start, int(peak) * unit / 1e9, "\n".join(lines))
+    return Run(time.perf_counter() - start, peak * unit / 1e9, "\n".join(lines), cpu_seconds)
 
 
 def hirom(*arguments):

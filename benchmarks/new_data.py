@@ -1,6 +1,6 @@
 """`hirom fit` with no options but its files, beside the simple tool that a user would try first.
 
-Each fit runs in its own process, and its time is that of the whole process. Finished rows are kept under runs/.
+Each fit runs in its own process, and its time is that process's CPU time. Finished rows are kept under runs/.
 """
 
 import argparse
@@ -144,7 +144,7 @@ def measure_simple(case):
 
 def simple_in_own_process(name):
     run = python("-m", "benchmarks.new_data", name, "--simple")
-    return json.loads(run.output.splitlines()[-1]) | {"seconds": run.seconds, "gigabytes": run.gigabytes}
+    return json.loads(run.output.splitlines()[-1]) | {"seconds": run.cpu_seconds, "gigabytes": run.gigabytes}
 
 
 def measure_ours(name):
@@ -162,7 +162,7 @@ def measure_ours(name):
     truths = as_written(test, hierarchy)
     ranked = [[(hierarchy.index(label), value) for label, value in row] for row in model.rank(test.inputs, RANKED)]
 
-    result = hr.evaluate(model, test, include_seen=True) | {"seconds": run.seconds, "gigabytes": run.gigabytes}
+    result = hr.evaluate(model, test, include_seen=True) | {"seconds": run.cpu_seconds, "gigabytes": run.gigabytes}
     result |= {"scorers": model.settings["scorers"], "held_out": model.settings["validation"]}
     if case.score in ("Fmax", "Average precision"):
         return result | {
