@@ -13,7 +13,7 @@ import torch
 
 import hirom_torch as hr
 from hirom_torch.decoding.acceptance import Answers, choose_acceptance
-from hirom_torch.diagnostics.mistakes import judge
+from hirom_torch.diagnostics.mistakes import Mistakes
 from hirom_torch.evaluation.scoring import PredictedRows
 
 from . import simple
@@ -63,7 +63,7 @@ def over_splits(answers, is_right, is_true):
 
 def accept_ours():
     model = hr.load(model_folder())
-    judged = judge(PredictedRows(model, rows_of("test"), with_familiarity=True), model.miss_cost, model.rule)
+    judged = Mistakes(PredictedRows(model, rows_of("test"), with_familiarity=True), model.miss_cost, model.rule)
     return over_splits(judged.answers, judged.is_right, judged.is_true)
 
 

@@ -13,15 +13,7 @@ from ._util.devices import map_tensors
 from .errors import InputError, some
 from .hierarchy import Hierarchy
 from .hierarchy.counts import check_sparse_closed
-from .targets import (
-    IGNORED,
-    as_dense,
-    check_known,
-    check_weights,
-    one_per_row,
-    read_truth,
-    sparse_rows,
-)
+from .targets import IGNORED, as_dense, check_known, check_weights, one_per_row, read_truth, sparse_rows
 
 ENTRIES_OF_POSITIONS = 1 << 21  # in one batch of a map's positions
 INPUT_KEYS = ("inputs", "input", "x", "image", "images", "pixel_values", "features")
@@ -145,22 +137,18 @@ def _by_position(batch: Batch, hierarchy: Hierarchy, rows: Sequence[int] | None)
             target = sparse_rows(truth.target)
 
     check_sparse_closed(target, hierarchy)
-    extras = _with_checked_extras(batch, torch.empty(()).expand(*shape, len(hierarchy)))[2:]
+    like_target = torch.empty(()).expand(*shape, len(hierarchy))
+    extras = (
+        None if batch.weights is None else check_weights(batch.weights, like_target),
+        None if batch.fold is None else one_per_row(batch.fold, "fold", like_target),
+        None if batch.known is None else check_known(batch.known, like_target),
+    )
     extras = map_tensors(lambda values: values.flatten(0, len(shape) - 1)[positions], extras)
     return Batch(batch.inputs, target, *extras), positions
 
 
 def _at(positions: Any, tensors: Any) -> Any:
     return map_tensors(lambda values: values[positions], tensors)
-
-
-def _with_checked_extras(batch: Batch, like_target: Tensor) -> Batch:
-    _, _, weights, fold, known = batch
-    return batch._replace(
-        weights=None if weights is None else check_weights(weights, like_target),
-        fold=None if fold is None else one_per_row(fold, "fold", like_target),
-        known=None if known is None else check_known(known, like_target),
-    )
 
 
 def inputs_of(batch: Any, labels: int) -> Any:
@@ -231,8 +219,16 @@ def as_evidence(weights: Tensor) -> Tensor:
 
 def evidence_of(batches: Sequence[Batch]) -> Sequence[Tensor]:
     """`as_evidence` over all the batches, for each of them."""
-    weights = [torch.ones(own.target.shape[0]) if own.weights is None else own.weights.cpu() for own in batches]
+    weights = list(map(weights_of, batches))
     return as_evidence(torch.cat(weights)).split(list(map(len, weights)))
+
+
+def weights_of(batch: Batch) -> Tensor:
+    return torch.ones(batch.target.shape[0]) if batch.weights is None else batch.weights.cpu()
+
+
+def unknown_cells(batch: Batch) -> scipy.sparse.csr_array:
+    return scipy.sparse.csr_array(batch.target.shape, dtype=bool) if batch.known is None else sparse_rows(~batch.known)
 
 
 def labelled_batch(inputs: Any, rows: Any, target: Any, weights: np.ndarray | None, unknown: Any) -> Batch:

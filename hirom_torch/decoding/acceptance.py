@@ -36,21 +36,20 @@ class Answers(NamedTuple):
 
     @classmethod
     def of(cls, predictions: Predictions, pred: Tensor) -> "Answers":
+        hierarchy = predictions.hierarchy
         specific = predictions.specific.double().clamp(0, 1)
         last_labels = _padded([[label for label, _ in row] for row in predictions.chosen(pred)])
         confidence = torch.where(last_labels >= 0, predictions.at(specific, last_labels), 1).prod(1)
 
         no_rival = (1 - specific * (~pred & (specific > LEAST_RIVAL))).prod(1)
-        has_rivals = ~pred.any(1) | (
-            not predictions.hierarchy.is_exclusive
-        )  # one terminal already rules out the others
+        has_rivals = ~pred.any(1) | (not hierarchy.is_exclusive)  # one terminal already rules out the others
         confidence = torch.where(has_rivals, confidence * no_rival, confidence)
-        if len(predictions.hierarchy) > MANY_LABELS and not predictions.hierarchy.is_exclusive:
+        if len(hierarchy) > MANY_LABELS and not hierarchy.is_exclusive:
             confidence *= pred.any(1)
 
-        parents = np.append(predictions.hierarchy.structure.main_parent, -1)
+        parents = np.append(hierarchy.structure.main_parent, -1)
         levels = [predictions.first()[:, 0].numpy()]
-        while len(levels) < predictions.hierarchy.depth and (levels[-1] >= 0).any():
+        while len(levels) < hierarchy.depth and (levels[-1] >= 0).any():
             levels.append(parents[levels[-1]])
 
         lineage = torch.from_numpy(np.stack(levels, axis=1))
@@ -117,7 +116,7 @@ def choose_acceptance(
     With `weights`, a threshold must pass whether rows count once or by their weights.
     """
     confidences = answers.confidence.numpy()
-    weightings = [np.ones(len(confidences)), *([] if weights is None else [weights])]
+    weightings = [np.ones(len(confidences)), *([weights] if weights is not None and len(set(weights)) > 1 else [])]
     is_wrong = ~is_right.numpy()
     counts, wrong = _evidence(confidences, weightings, lambda own: _reaching(confidences, own * is_wrong))
     threshold = loosest_passing(counts, wrong, precision, confidence)

@@ -72,6 +72,11 @@ class Predictions:
     def specific(self) -> Tensor:
         return graph_of(self.hierarchy, self.probs.device).specific(self.marginals.to(self.probs.device)).cpu()
 
+    @cached_property
+    def labels(self) -> Tensor:
+        """`columns`, also where all labels have a slot."""
+        return torch.arange(len(self.hierarchy)).expand(len(self), -1) if self.columns is None else self.columns
+
     def decode(self, **decoding: Any) -> Tensor:
         """Which slots `model.decode` would choose."""
         if "probs" not in self.tensors and goes_by_threshold(self.hierarchy, **decoding):

@@ -3,30 +3,28 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from .._util.files import PathLike
 from ..costs import check_miss_cost
 from ..data.rows import Rows
-from ..decoding.acceptance import CONFIDENCE, Acceptance, Answers, choose_acceptance, least_rows
+from ..decoding.acceptance import CONFIDENCE, Answers, choose_acceptance, least_rows
 from ..errors import InputError, InputWarning
 from ..evaluation.scoring import Labelled, PredictedRows, without_seen
-from ..hierarchy import Hierarchy
 from ..metrics.miss_costs import OutOfReach
 from ..model import HierarchicalClassifier, require_model
-from ..pages.page import Picture
-from . import curves, goals, mistakes, plots, report
+from . import goals, plots, report
+from .curves import Sample
 from .examples import label_tables, pictures_of, telling_rows
+from .mistakes import Mistakes
 
 MISS_COSTS = (0.1, 0.2, 0.5, 1, 2, 3, 5, 10, 20, 50, 100)
 HIGHEST_LISTED = 1e5
 USUAL_PRECISION = 0.95
 
 
-@dataclass(repr=False)
 class Diagnosis:
     """What `diagnose` returns. Tables that do not vary the miss cost are at the recommended one.
 
@@ -56,72 +54,66 @@ class Diagnosis:
         pictures: For images, thumbnails with their captions, by the name of their table.
     """
 
-    hierarchy: Hierarchy
-    miss_cost: float
-    goal: tuple[str, float | None]
-    rules: pd.DataFrame
-    purity: pd.DataFrame
-    leaves: pd.DataFrame
-    reliability: pd.DataFrame
-    levels: pd.DataFrame
-    labels: pd.DataFrame
-    examples: dict[str, pd.DataFrame]
-    rows: int
-    all_rows: int
-    guarantee_rows: int
-    unknown_labels: int
-    rule: str
-    label_miss_costs: dict[str, float]
-    acceptance: Acceptance
-    coverage: pd.DataFrame
-    has_several_labels: bool
-    written: dict[str, float]
-    suggestions: pd.DataFrame
-    branches: pd.DataFrame
-    worst_labels: pd.DataFrame
-    confusions: pd.DataFrame
-    needing_rows: pd.DataFrame
-    familiarity: pd.DataFrame
-    least_familiar: pd.DataFrame
-    seen_rows: int
-    pictures: dict[str, list[Picture]]
+    def __init__(
+        self,
+        scored: PredictedRows,
+        choice: goals.Choice,
+        picks: np.ndarray,
+        confidence: float,
+        miss_costs: Sequence[float],
+        drawn: list[int],
+        seen_rows: int,
+    ) -> None:
+        self.goal, self.miss_cost, self.rule = goal, chosen, rule = choice
+        self.hierarchy, self.label_miss_costs = scored.model.hierarchy, dict(scored.model.label_miss_costs)
+        self.all_rows, self.guarantee_rows = int((scored.weights > 0).sum()), len(picks)
+        self.unknown_labels, self.seen_rows = len(scored.labelled.unknown), seen_rows
+
+        decoding = goals.decoding_at(scored.model, chosen, rule)
+        found = Mistakes(scored, **decoding)
+        verdicts = Answers(*(part[picks] for part in found.answers)), found.is_right[picks], found.is_true[picks]
+        precision = goal[1] if goal[0] == "precision" and goal[1] else USUAL_PRECISION
+        self.acceptance = choose_acceptance(*verdicts, precision, confidence, chosen, rule, scored.weights[picks])
+
+        grid = sorted({chosen, *(float(cost) for cost in miss_costs if abs(cost / chosen - 1) > 0.05)})
+        sample = Sample(scored, grid, rule)
+        measures, leaves = zip(*map(sample.label_leaves, grid))
+        self.purity, self.leaves = pd.DataFrame(measures), pd.concat(leaves, ignore_index=True)
+        self.rows = len(sample.rows)
+        self.rules = sample.by_rule()
+        self.reliability = sample.reliability()
+        self.levels = sample.by_level(chosen)
+        self.labels = sample.by_label(chosen)
+
+        drawn = drawn or sample.rows[telling_rows(sample.batches, decoding, chosen)].tolist()
+        self.examples = label_tables(scored, drawn, decoding)
+        pictures = {"examples": [own for row in drawn for own in pictures_of(scored, f"Row {scored.ids[row]}", [row])]}
+
+        self.has_several_labels = found.has_several_labels
+        self.coverage = found.coverage()
+        self.written = found.as_written()
+        self.suggestions = found.suggestions()
+        self.branches = found.weakest_branches()
+        self.needing_rows = found.needing_rows()
+        self.familiarity = found.by_familiarity()
+        self.worst_labels, pictures["worst_labels"] = found.worst_labels()
+        self.confusions, pictures["confusions"] = found.confusions()
+        self.least_familiar, pictures["least_familiar"] = found.least_familiar()
+        self.pictures = {name: own for name, own in pictures.items() if own}
 
     def write_report(self, path: PathLike, title: str = "Diagnosis of a model") -> None:
         """Write the self-contained HTML page of `hirom diagnose`."""
         report.write_report(self, path, title)
 
-    def plot_coverage(self) -> Figure:
-        return plots.precision_by_share(self.coverage, self.acceptance.precision, self.acceptance.share)
-
-    def plot_suggestions(self) -> Figure:
-        return plots.ranked_suggestions(self.suggestions, self.written["true"])
-
-    def plot_costs(self) -> Figure:
-        titles = {"false_negative_cost": "Cost of misses", "false_positive_cost": "Cost of false alarms"}
-        return plots.against_miss_cost(self.rules, {**titles, "hmc_loss": "HMC-loss"}, self.miss_cost, self.rule)
-
-    def plot_sets(self) -> Figure:
-        titles = {"recall": "True labels found (recall)", "precision": "Predicted labels right (precision)"}
-        return plots.against_miss_cost(
-            self.rules, {**titles, "labels_per_row": "Labels per row"}, self.miss_cost, self.rule
-        )
-
-    def plot_purity(self) -> Figure:
-        commonest = self.labels["label"][(self.labels["hits"] + self.labels["misses"]).nlargest(plots.DOTS).index]
-        leaves = self.leaves[self.leaves["node"].isin(map(self.hierarchy.index, commonest))]
-        return plots.trust_in_absence(self.purity, leaves.dropna(), self.miss_cost)
-
-    def plot_reliability(self) -> Figure:
-        return plots.reliability_diagram(self.reliability)
-
-    def plot_levels(self) -> Figure:
-        return plots.results_by_level(self.levels)
-
-    def plot_labels(self, count: int = 15) -> Figure:
-        return plots.costliest_labels(self.labels.head(count))
-
-    def plot_row(self, row_id: str) -> Figure:
-        return plots.row_on_hierarchy(self.examples[row_id], self.hierarchy, self.examples[row_id].attrs["caption"])
+    plot_coverage = plots.precision_by_share
+    plot_suggestions = plots.ranked_suggestions
+    plot_costs = plots.costs_by_rule
+    plot_sets = plots.sets_by_rule
+    plot_purity = plots.trust_in_absence
+    plot_reliability = plots.reliability_diagram
+    plot_levels = plots.results_by_level
+    plot_labels = plots.costliest_labels
+    plot_row = plots.row_on_hierarchy
 
     def __repr__(self) -> str:
         return f"Diagnosis({self.all_rows:,} rows, goal={self.goal[0]}, miss_cost={self.miss_cost:.4g})"
@@ -166,11 +158,10 @@ def diagnose(
     ['accepted', 'safe_label']
     """
     require_model(model)
-    hierarchy = model.hierarchy
     if sum(goal is not None for goal in (mean_labels, miss_rate, precision)) > 1:
         raise InputError("give one goal: mean_labels, miss_rate or precision")
     for cost in miss_costs:
-        check_miss_cost(cost, hierarchy)
+        check_miss_cost(cost, model.hierarchy)
     needed = least_rows(USUAL_PRECISION if precision is None else precision, confidence)
     rows, seen_rows = without_seen(model, rows)
 
@@ -188,7 +179,8 @@ def diagnose(
             f"that are all right, and in practice ten times as many; found {len(picks):,}{which}"
         )
 
-    asked_for = [_row_with_id(str(row_id), scored) for row_id in examples or []]
+    if absent := [str(row_id) for row_id in examples or [] if str(row_id) not in scored.ids]:
+        raise InputError(f"no row has the id {absent[0]!r}")
     if model.provenance.fitted_on and model.provenance.has_seen(scored.labelled.fingerprint()):
         raise InputError("the model saw these rows, so they would flatter it; give rows that fit never saw")
     if not scored.target.nnz:
@@ -202,62 +194,10 @@ def diagnose(
         highest *= 10
         scored = predicted_up_to(highest)
 
-    goal, chosen, rule = goals.choose(scored, picks, mean_labels, miss_rate, precision)
-    if rule != model.rule:
-        message = f"this goal also needs the rule {rule}, in place of {model.rule}; --save keeps both"
+    choice = goals.choose(scored, picks, mean_labels, miss_rate, precision)
+    if choice.rule != model.rule:
+        message = f"this goal also needs the rule {choice.rule}, in place of {model.rule}; --save keeps both"
         warnings.warn(message, InputWarning, stacklevel=2)
 
-    decoding = goals.decoding_at(model, chosen, rule)
-    judged = mistakes.judge(scored, **decoding)
-    verdicts = Answers(*(part[picks] for part in judged.answers)), judged.is_right[picks], judged.is_true[picks]
-    weights = None if scored.weights is None else scored.weights[picks]
-    acceptance = choose_acceptance(*verdicts, precision or USUAL_PRECISION, confidence, chosen, rule, weights)
-
-    grid = sorted({chosen, *(float(cost) for cost in miss_costs if abs(cost / chosen - 1) > 0.05)})
-    sample = curves.Sample(scored)
-    outcomes = curves.count_by_rule(sample, grid, rule)
-    measures, leaves = zip(*(curves.label_leaves(outcomes[rule, cost].counts, cost, sample) for cost in grid))
-    drawn = asked_for or sample.rows[telling_rows(sample.batches, decoding, chosen)].tolist()
-
-    pictures = {"examples": [own for row in drawn for own in pictures_of(scored, f"Row {scored.ids[row]}", [row])]}
-    worst_labels, pictures["worst_labels"] = mistakes.worst_labels(scored, judged)
-    confusions, pictures["confusions"] = mistakes.confusions(scored, judged)
-    least_familiar, pictures["least_familiar"] = mistakes.least_familiar(scored, judged)
-
-    return Diagnosis(
-        hierarchy=hierarchy,
-        miss_cost=chosen,
-        goal=goal,
-        rules=curves.by_rule(outcomes, sample),
-        purity=pd.DataFrame([{"miss_cost": cost, **row} for cost, row in zip(grid, measures)]),
-        leaves=pd.concat(leaves, ignore_index=True),
-        reliability=curves.reliability(sample),
-        levels=curves.by_level(outcomes[rule, chosen].counts, chosen, sample),
-        labels=curves.by_label(outcomes[rule, chosen].counts, chosen, sample),
-        examples=label_tables(scored, drawn, decoding),
-        rows=len(sample.rows),
-        all_rows=int((scored.row_weights > 0).sum()),
-        guarantee_rows=len(picks),
-        unknown_labels=len(scored.labelled.unknown),
-        rule=rule,
-        label_miss_costs=dict(model.label_miss_costs),
-        acceptance=acceptance,
-        coverage=mistakes.coverage(judged, scored.row_weights),
-        has_several_labels=mistakes.has_several_labels(scored),
-        written=mistakes.as_written(scored, judged),
-        suggestions=mistakes.suggestions(judged),
-        branches=mistakes.weakest_branches(scored, judged),
-        worst_labels=worst_labels,
-        confusions=confusions,
-        needing_rows=mistakes.needing_rows(scored, judged),
-        familiarity=mistakes.by_familiarity(scored, judged),
-        least_familiar=least_familiar,
-        seen_rows=seen_rows,
-        pictures={name: own for name, own in pictures.items() if own},
-    )
-
-
-def _row_with_id(row_id: str, scored: PredictedRows) -> int:
-    if row_id not in scored.ids:
-        raise InputError(f"no row has the id {row_id!r}")
-    return scored.ids.index(row_id)
+    drawn = [scored.ids.index(str(row_id)) for row_id in examples or []]
+    return Diagnosis(scored, choice, picks, confidence, miss_costs, drawn, seen_rows)

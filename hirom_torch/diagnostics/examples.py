@@ -1,6 +1,6 @@
 """Single rows as a report shows them: their captions, their thumbnails, and their labels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ import torch
 from ..data.images import thumbnails
 from ..data.rows import Rows, excerpts, take
 from ..evaluation.scoring import PredictedBatch, PredictedRows
-from ..hierarchy import Hierarchy
 from ..inputs import kind_of
 from ..pages.page import Picture
 
@@ -51,21 +50,15 @@ def telling_rows(sample: list[PredictedBatch], decoding: dict[str, Any], miss_co
 
 def label_tables(scored: PredictedRows, rows: list[int], decoding: dict[str, Any]) -> dict[str, pd.DataFrame]:
     """By each row's id, its true and predicted labels."""
-    in_order = np.unique(rows)
-    hierarchy = scored.model.hierarchy
-    tables = dict(
-        zip(in_order, (own for batch in scored.take(in_order) for own in _tables(hierarchy, batch, decoding)))
-    )
-    for row, table in tables.items():
-        table.attrs["caption"] = row_captions(scored, [row])
+    tables = {}
+    for batch in scored:
+        for row in {*rows}.intersection(range(batch.rows.start, batch.rows.stop)):
+            cells = (batch.predictions.labels, batch.marginals, batch.decode(**decoding), batch.target)
+            labels, marginals, pred, truth = (own[row - batch.rows.start].numpy() for own in cells)
+            shown = sorted(np.flatnonzero(pred | truth), key=labels.__getitem__)
+            names = [scored.model.hierarchy.names[label] for label in labels[shown]]
+            outcomes = ["hit" if pred[i] and truth[i] else "miss" if truth[i] else "false alarm" for i in shown]
+
+            tables[row] = table = pd.DataFrame({"label": names, "marginal": marginals[shown], "outcome": outcomes})
+            table.attrs["caption"] = row_captions(scored, [row])
     return {scored.ids[row]: tables[row] for row in rows}
-
-
-def _tables(hierarchy: Hierarchy, batch: PredictedBatch, decoding: dict[str, Any]) -> Iterator[pd.DataFrame]:
-    preds = batch.decode(**decoding)
-    labels = batch.predictions.at_candidates(torch.arange(len(hierarchy))).expand_as(preds)
-    for own_labels, marginals, pred, truth in zip(labels, batch.marginals, preds, batch.target):
-        shown = sorted((pred | truth).nonzero()[:, 0].tolist(), key=own_labels.tolist().__getitem__)
-        outcomes = ["hit" if pred[i] and truth[i] else "miss" if truth[i] else "false alarm" for i in shown]
-        names = [hierarchy.names[label] for label in own_labels[shown].tolist()]
-        yield pd.DataFrame({"label": names, "marginal": marginals[shown].numpy(), "outcome": outcomes})

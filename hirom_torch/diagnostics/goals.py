@@ -10,11 +10,10 @@ import torch
 from .._util.progress import log
 from ..costs import per_label
 from ..errors import InputError, some
-from ..evaluation.scoring import PredictedBatch, PredictedRows
+from ..evaluation.scoring import PredictedRows
 from ..fitting.best_f1 import best_written_miss_cost
 from ..metrics import functions as metrics
 from ..metrics import miss_costs as by_threshold
-from ..metrics.curves import precision_curve
 from ..model import HierarchicalClassifier
 
 SEARCHED = (1e-4, 1e9)  # miss costs, where no single threshold gives the answers
@@ -40,14 +39,12 @@ def rows_for_guarantee(scored: PredictedRows) -> np.ndarray:
     Elsewhere a wrong answer can look right, and rows of one group are right or wrong together.
     """
     order = np.random.default_rng(0).permutation(len(scored))
-    order = order[(scored.wholly_known() & (scored.row_weights > 0))[order]]
+    order = order[(scored.truth.is_whole & (scored.weights > 0))[order]]
     groups = scored.labelled.groups
     picks = np.sort(order[np.unique(groups[order], return_index=True)[1]])
 
     if len(picks) < len(order):
-        log.info(
-            "These %s rows lie in %s groups, and a guarantee counts each once.", f"{len(order):,}", f"{len(picks):,}"
-        )
+        log.info(f"These {len(order):,} rows lie in {len(picks):,} groups, and a guarantee counts each once.")
     return picks
 
 
@@ -77,18 +74,15 @@ def _goes_by_threshold(model: HierarchicalClassifier) -> bool:
 def _for_miss_rate(scored: PredictedRows, picks: np.ndarray, miss_rate: float) -> float:
     """The guarantee holds whether rows count once or by their weights."""
     by_threshold.check_miss_rate(miss_rate, len(picks), which_rows(scored))
-    weightings = [np.ones(len(picks)), *([] if scored.weights is None else [scored.weights[picks]])]
+    is_picked = np.bincount(picks, minlength=len(scored))
+    weightings = [is_picked, *([is_picked * scored.weights] if np.ptp(scored.weights) else [])]
     allowances = [by_threshold.allowed_loss(miss_rate, weights) for weights in weightings]
     if _goes_by_threshold(scored.model):
-        batches = scored.marginals_of(picks)
-        return max(by_threshold.miss_cost_for_miss_rate(batches, miss_rate, weights) for weights in weightings)
+        return max(by_threshold.miss_cost_for_miss_rate(scored.marginals, miss_rate, weights) for weights in weightings)
 
     def lost(miss_cost: float) -> np.ndarray:
-        shares = [
-            (batch.target & ~pred).sum(1) / batch.target.sum(1).clamp(min=1)
-            for batch, pred in _answers(scored, miss_cost, "hirom")
-        ]
-        return torch.cat(shares).double().numpy()[picks]
+        shares = [(true & ~pred).sum(1) / true.sum(1).clamp(min=1) for pred, true in _answers(scored, miss_cost)]
+        return torch.cat(shares).double().numpy()
 
     def is_met(miss_cost: float) -> bool:
         shares = lost(miss_cost)
@@ -97,23 +91,20 @@ def _for_miss_rate(scored: PredictedRows, picks: np.ndarray, miss_rate: float) -
     if not is_met(SEARCHED[1]):
         raise InputError(
             f"no miss cost guarantees a miss rate of {miss_rate:g}: at any, these rows lose "
-            f"{lost(SEARCHED[1]).mean():.1%} of their labels or more, because {_fixed_costs(scored.model)}"
+            f"{lost(SEARCHED[1])[picks].mean():.1%} of their labels or more, because {_fixed_costs(scored.model)}"
         )
     return _least(is_met)
 
 
 def _for_size(scored: PredictedRows, mean_labels: float) -> float:
-    if not 0 < mean_labels <= len(scored.model.hierarchy):
-        count = f"{len(scored.model.hierarchy):,}"
-        raise InputError(
-            f"mean_labels must be above 0 and at most {count}, the number of labels; found {mean_labels:g}"
-        )
-    if _goes_by_threshold(scored.model) and scored.weights is None and scored.wholly_known().all():
-        return by_threshold.miss_cost_for_size(scored.marginals, mean_labels)
+    if not 0 < mean_labels <= (count := len(scored.model.hierarchy)):
+        raise InputError(f"mean_labels must be above 0 and at most the {count:,} labels; found {mean_labels:g}")
+    if _goes_by_threshold(scored.model) and not np.ptp(scored.weights) and scored.truth.is_whole.all():
+        return by_threshold.miss_cost_for_size(scored.marginals, mean_labels, len(scored))
 
     def size(miss_cost: float) -> float:
-        sizes = torch.cat([pred.sum(1) for _, pred in _answers(scored, miss_cost, "hirom")])
-        return float(np.average(sizes, weights=scored.row_weights))
+        sizes = torch.cat([pred.sum(1) for pred, _ in _answers(scored, miss_cost)])
+        return float(np.average(sizes, weights=scored.weights))
 
     least, most = map(size, SEARCHED)
     if not least <= mean_labels <= most:
@@ -128,15 +119,12 @@ def _for_f1(scored: PredictedRows) -> float:
     if model.rule == "complete":
         return best_written_miss_cost(scored)
     if _goes_by_threshold(model):
-        return by_threshold.best_f1_miss_cost(precision_curve(scored.marginals, scored.weights))
+        return by_threshold.best_f1_miss_cost(scored.precision_curve())
 
     def f1(miss_cost: float) -> float:
         decoding = decoding_at(model, miss_cost, model.rule)
-        counts = [
-            metrics.count_outcomes(batch.decode(**decoding), batch.target, weights=weights).sum(1)
-            for _, weights, batch in scored.with_weights()
-        ]
-        return float(metrics.f1_of(torch.stack(counts).sum(0)))
+        counts = (metrics.count_outcomes(own.decode(**decoding), own.target, weights=own.weights) for own in scored)
+        return float(metrics.f1_of(torch.stack([own.sum(1) for own in counts]).sum(0)))
 
     return max(TRIED_FOR_F1, key=f1)
 
@@ -144,15 +132,14 @@ def _for_f1(scored: PredictedRows) -> float:
 def which_rows(scored: PredictedRows) -> str:
     """For a message about too few rows."""
     is_grouped = len(np.unique(scored.labelled.groups)) < len(scored)
-    return (
-        " whose labels are all known" * (not scored.wholly_known().all()) + " (one of each group or map)" * is_grouped
-    )
+    has_gaps = not scored.truth.is_whole.all()
+    return " whose labels are all known" * has_gaps + " (one of each group or map)" * is_grouped
 
 
-def _answers(scored: PredictedRows, miss_cost: float, rule: str) -> Iterator[tuple[PredictedBatch, torch.Tensor]]:
-    """Also where the truth is not known."""
-    decoding = decoding_at(scored.model, miss_cost, rule)
-    return ((batch, batch.predictions.decode(**decoding)) for batch in scored)
+def _answers(scored: PredictedRows, miss_cost: float) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Each batch's by the rule `hirom`, also where the truth is not known; and its target."""
+    decoding = decoding_at(scored.model, miss_cost, "hirom")
+    return ((batch.predictions.decode(**decoding), batch.target) for batch in scored)
 
 
 def _least(is_met: Callable[[float], bool]) -> float:

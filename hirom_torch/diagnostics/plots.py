@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -11,8 +11,11 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from ..errors import three_digits
-from ..hierarchy import PATH_SEPARATOR, Hierarchy
+from ..hierarchy import PATH_SEPARATOR
 from ..pages.figures import BLUE, GREEN, GREY, MEASURE_STYLES, ORANGE, RED, new_figure, shortened
+
+if TYPE_CHECKING:
+    from .diagnosis import Diagnosis
 
 RULE_STYLES: dict[str, dict[str, Any]] = {  # a plot shows the model's own, and the first of the others
     "blind": {"label": "ignoring the features", "color": "0.6", "lw": 2},
@@ -58,7 +61,19 @@ def against_miss_cost(
     return figure
 
 
-def precision_by_share(table: pd.DataFrame, precision: float, accepted: float) -> Figure:
+def costs_by_rule(diagnosis: "Diagnosis") -> Figure:
+    titles = {"false_negative_cost": "Cost of misses", "false_positive_cost": "Cost of false alarms"}
+    return against_miss_cost(diagnosis.rules, titles | {"hmc_loss": "HMC-loss"}, diagnosis.miss_cost, diagnosis.rule)
+
+
+def sets_by_rule(diagnosis: "Diagnosis") -> Figure:
+    titles = {"recall": "True labels found (recall)", "precision": "Predicted labels right (precision)"}
+    titles["labels_per_row"] = "Labels per row"
+    return against_miss_cost(diagnosis.rules, titles, diagnosis.miss_cost, diagnosis.rule)
+
+
+def precision_by_share(diagnosis: "Diagnosis") -> Figure:
+    table, precision, accepted = diagnosis.coverage, diagnosis.acceptance.precision, diagnosis.acceptance.share
     figure, (axes,) = new_figure(1, (9, 3.4))
     axes.plot(table["share"], table["precision"], color=BLUE, lw=2.5, label="on these rows")
     axes.axhline(precision, color=GREY, ls="--", lw=1, label="asked for")
@@ -73,7 +88,8 @@ def precision_by_share(table: pd.DataFrame, precision: float, accepted: float) -
     return figure
 
 
-def ranked_suggestions(table: pd.DataFrame, true_labels: float) -> Figure:
+def ranked_suggestions(diagnosis: "Diagnosis") -> Figure:
+    table, true_labels = diagnosis.suggestions, diagnosis.written["true"]
     figure, (axes,) = new_figure(1, (9, 3.2))
     axes.plot(table["top_k"], table["found"] / true_labels, "o-", color=BLUE, label="true labels found")
     axes.plot(table["top_k"], table["found"] / table["top_k"], "s--", color=GREEN, label="suggestions right")
@@ -84,8 +100,12 @@ def ranked_suggestions(table: pd.DataFrame, true_labels: float) -> Figure:
     return figure
 
 
-def trust_in_absence(purity: pd.DataFrame, leaves: pd.DataFrame, chosen: float) -> Figure:
+def trust_in_absence(diagnosis: "Diagnosis") -> Figure:
     """The purity measures in words, and each label's cost, at evenly spaced miss costs."""
+    purity, table, chosen = diagnosis.purity, diagnosis.labels, diagnosis.miss_cost
+    commonest = table["label"][(table["hits"] + table["misses"]).nlargest(DOTS).index]
+    leaves = diagnosis.leaves[diagnosis.leaves["node"].isin(map(diagnosis.hierarchy.index, commonest))].dropna()
+
     figure, (shares, labels) = new_figure(2, (11, 4.8))
     costs = purity["miss_cost"].tolist()
     for measure, style in MEASURE_STYLES.items():
@@ -111,7 +131,8 @@ def trust_in_absence(purity: pd.DataFrame, leaves: pd.DataFrame, chosen: float) 
     return figure
 
 
-def reliability_diagram(table: pd.DataFrame) -> Figure:
+def reliability_diagram(diagnosis: "Diagnosis") -> Figure:
+    table = diagnosis.reliability
     figure, (whole, small) = new_figure(2, (9, 4))
     for axes, rows in [(whole, table), (small, table[(table["observed"] > 0) & (table["predicted"] > 0)])]:
         low = 0 if axes is whole else rows[["predicted", "observed"]].to_numpy().min(initial=0.01) / 2
@@ -130,7 +151,8 @@ def reliability_diagram(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def results_by_level(table: pd.DataFrame) -> Figure:
+def results_by_level(diagnosis: "Diagnosis") -> Figure:
+    table = diagnosis.levels
     figure, (scores, costs) = new_figure(2, (10, 3.4))
     precision = table["precision"].where(table["labels_per_row"] > 0)
     scores.plot(table["level"], table["recall"], "o-", color=BLUE, label="true labels found")
@@ -145,7 +167,8 @@ def results_by_level(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def costliest_labels(table: pd.DataFrame) -> Figure:
+def costliest_labels(diagnosis: "Diagnosis", count: int = 15) -> Figure:
+    table = diagnosis.labels.head(count)
     names = [textwrap.fill(shortened(name, 180), 62) for name in table["name"]]
     lines = max((name.count("\n") for name in names), default=0)
     figure, (axes,) = new_figure(1, (10, 1.2 + (0.27 + 0.12 * lines) * len(table)))
@@ -162,8 +185,10 @@ def _cost_bars(draw: Any, start: str, positions: Any, table: pd.DataFrame) -> No
     draw(positions, table["false_positive_cost"], color=ORANGE, label="false alarms", **options)
 
 
-def row_on_hierarchy(table: pd.DataFrame, hierarchy: Hierarchy, title: str) -> Figure:
+def row_on_hierarchy(diagnosis: "Diagnosis", row_id: str) -> Figure:
     """An outline with a line per label, each under its deepest parent; arcs lead to its other parents."""
+    table, hierarchy = diagnosis.examples[row_id], diagnosis.hierarchy
+    title = table.attrs["caption"]
     rows = table.head(DRAWN_LABELS).set_index("label")  # labels come level by level, so this is closed
     below: dict[str | None, list[str]] = {}
     for name in rows.index:

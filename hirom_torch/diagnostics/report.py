@@ -244,15 +244,9 @@ def _add_miss_costs(page: Page, diagnosis: "Diagnosis") -> None:
     page.heading("When can a “no” be trusted?")
     page.text(
         "Each label that the model leaves out of an answer is a “no”. A higher miss cost makes these rarer and safer. "
-        "The left picture shows how safe, by Vasco and Low-Choy's four purity measures, which the list below explains. "
+        "The left picture shows how safe, by Vasco and Low-Choy's four purity measures, which are listed here. "
         "A label that no row has is never missed, so many such labels lift the first three lines."
     )
-    page.text(
-        f"In the right picture each dot is one of the commonest labels, up to {DOTS}. It shows what the model's "
-        "mistakes on that label cost, as a share of the cost of always saying yes or always saying no, whichever is "
-        "cheaper. Below the dashed line, the model helps with that label."
-    )
-    page.figure(diagnosis.plot_purity(), "How safe a label's absence is, and each label's cost, against the miss cost")
     page.glossary(
         {
             "Labels never missed (LCP)": "The share of labels whose every “no” was right. Higher is better.",
@@ -263,6 +257,12 @@ def _add_miss_costs(page: Page, diagnosis: "Diagnosis") -> None:
             "Wrong “no”s (iPrCMT)": "Of all “no”s, the share in which the row does have the label. Lower is better.",
         }
     )
+    page.text(
+        f"In the right picture each dot is one of the commonest labels, up to {DOTS}. It shows what the model's "
+        "mistakes on that label cost, as a share of the cost of always saying yes or always saying no, whichever is "
+        "cheaper. Below the dashed line, the model helps with that label."
+    )
+    page.figure(diagnosis.plot_purity(), "How safe a label's absence is, and each label's cost, against the miss cost")
 
 
 def _add_details(page: Page, diagnosis: "Diagnosis") -> None:

@@ -1,9 +1,7 @@
 """The feature-blind baseline: every row gets the label frequencies of the training rows."""
 
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,9 +9,7 @@ from ..decoding import decode_marginals
 from ..decoding.single_path import never_empty
 from ..functional import marginals as marginals_of
 from ..hierarchy.passes import graph_of
-from ..inference.predictor import BATCH_ENTRIES
 from ..model import HierarchicalClassifier
-from .scoring import PredictedRows
 
 
 def blind_prediction(model: HierarchicalClassifier, rule: str = "hirom", **options: Any) -> tuple[Tensor, Tensor]:
@@ -40,32 +36,3 @@ def blind_ranking_of(model: HierarchicalClassifier) -> Tensor:
     positives = model.label_counts[0].cpu().double()
     graph = graph_of(model.hierarchy, torch.device("cpu"))
     return positives.index_add(0, graph.edge_parent, -positives[graph.edge_child]).clamp(min=0)
-
-
-def known_weights(scored: PredictedRows, weights: np.ndarray) -> Tensor:
-    """The weight of the rows in which each label is known."""
-    if not scored.unknown_below and scored.labelled.unknown_entries is None:
-        return torch.full((scored.target.shape[1],), weights.sum(), dtype=torch.float64)
-    return torch.from_numpy(np.sum([weights[rows] @ known for rows, _, known in _with_known(scored)], axis=0))
-
-
-def right_for_all(pred: Tensor, scored: PredictedRows) -> np.ndarray:
-    """The rows for which this one label set is wholly right."""
-    answer = pred.numpy()
-    if not scored.unknown_below and scored.labelled.unknown_entries is None:
-        is_right = scored.target @ np.where(answer, 1, -1) == answer.sum()
-    else:
-        is_right = np.concatenate([((answer & known) == target).all(1) for _, target, known in _with_known(scored)])
-    return is_right & (scored.labelled.unknown_per_row == 0)
-
-
-def _with_known(scored: PredictedRows) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-    """Some rows at a time, with their dense target and where it is known."""
-    graph = graph_of(scored.model.hierarchy, torch.device("cpu"))
-    unknown = scored.labelled.unknown_entries
-    size = max(1, BATCH_ENTRIES // scored.target.shape[1])
-    for start in range(0, len(scored), size):
-        rows = slice(start, start + size)
-        target = scored.target[rows].toarray()
-        known = graph.known(torch.from_numpy(target)).numpy() if scored.unknown_below else np.ones_like(target)
-        yield rows, target, known if unknown is None else known & ~unknown[rows].toarray()

@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,13 +28,6 @@ from .scoring import PredictedRows, unseen_by
 
 Models = HierarchicalClassifier | str | os.PathLike | Sequence[HierarchicalClassifier | str | os.PathLike]
 SECOND_LOOK = 1.3  # times the interval's width, which makes it one of 99%
-
-
-class Comparison(NamedTuple):
-    """`changed` has the rows whose answer changed."""
-
-    table: pd.DataFrame
-    changed: pd.DataFrame
 
 
 def compare(
@@ -63,11 +56,9 @@ def compare(
     """
     olds, news = (models_in(side) for side in (old, new))
     is_paths = isinstance(rows, str | os.PathLike) or (isinstance(rows, list) and isinstance(next(iter(rows), 0), str))
-    if is_paths:
-        return comparison(olds, news, [_read_for(model, rows) for model in olds + news], miss_cost, rule).table
-
-    same = rows if isinstance(rows, Rows) else list(rows)  # a loader may shuffle, and a generator runs once
-    return comparison(olds, news, [same] * len(olds + news), miss_cost, rule).table
+    same = rows if is_paths or isinstance(rows, Rows) else list(rows)  # a loader may shuffle, and a generator runs once
+    sources = [_read_for(model, rows) if is_paths else same for model in olds + news]
+    return comparison(olds, news, sources, miss_cost, rule)[0]
 
 
 def models_in(given: Any, open_folder: Any = load) -> list[HierarchicalClassifier]:
@@ -94,16 +85,19 @@ def comparison(
     sources: list[Any],
     miss_cost: PerLabel | str | None,
     rule: str | None,
-) -> Comparison:
-    """`sources` has the same rows as each model reads them."""
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The scores, and the rows whose answer changed. `sources` has the same rows as each model reads them."""
     models = olds + news
     common = _common_labels(models)
-    have_same_labels = all(len(model.hierarchy) == len(common) for model in models)
-    sources = _unseen(models, sources)
-    if not isinstance(sources[0], Rows) and any(model.hierarchy.names != models[0].hierarchy.names for model in models):
+    if isinstance(sources[0], Rows):
+        if any(rows.ids != sources[0].ids for rows in sources):
+            raise InputError("the models read different rows from this file; give each row an id of its own")
+        picks = unseen_by(models, sources)
+        sources = [rows.take(picks) for rows in sources]
+        if any(len(model.hierarchy) != len(common) for model in models):
+            sources = _with_one_truth(models, sources, common)
+    elif any(model.hierarchy.names != models[0].hierarchy.names for model in models):
         raise InputError("the models' labels differ, so one target cannot serve both; give files, or hr.make_rows")
-    if not have_same_labels and isinstance(sources[0], Rows):
-        sources = _with_one_truth(models, sources, common)
     unknown_below = any(model.unknown_below for model in models)
 
     price = olds[0].resolve_miss_cost(miss_cost, rule)
@@ -113,19 +107,16 @@ def comparison(
         own_price = price if by_name is None else {name: by_name[name] for name in common.names}
         decoding: dict[str, Any] = {"miss_cost": model.resolve_miss_cost(own_price), "rule": rule or model.rule}
         scored = PredictedRows(model, rows, unknown_below=unknown_below, **decoding)
-        scores.append(RowScores(scored, decoding, common, own_price, have_same_labels))
+        scores.append(RowScores(scored, decoding, common, own_price))
 
-    rows = sources[0]
-    groups = scored.labelled.groups
-    table = paired_intervals(scores[: len(olds)], scores[len(olds) :], scores[0].weights, groups)
-    changed = _changed(scores[: len(olds)], scores[len(olds) :], common, rows)
+    old, new = scores[: len(olds)], scores[len(olds) :]
+    table = paired_intervals(old, new, old[0].truth.weights, scored.labelled.groups)
+    changed = _changed(old, new, scored.ids, sources[0])
 
-    table.attrs = {"miss_cost": price if by_name is None else None, "rows": len(groups)}
-    losses = np.stack([own.ratios["hmc_loss"].part for own in scores])
-    table.attrs["verdict"] = _verdict(
-        table, changed, (losses[len(olds) :].mean(0) - losses[: len(olds)].mean(0)).round(9)
-    )
-    return Comparison(table, changed)
+    old_loss, new_loss = (np.mean([own.ratios["hmc_loss"].part for own in side], axis=0) for side in (old, new))
+    verdict = _verdict(table, changed, (new_loss - old_loss).round(9))
+    table.attrs = {"miss_cost": price if by_name is None else None, "rows": len(scored), "verdict": verdict}
+    return table, changed
 
 
 def _common_labels(models: list[HierarchicalClassifier]) -> Hierarchy:
@@ -146,13 +137,9 @@ def _common_labels(models: list[HierarchicalClassifier]) -> Hierarchy:
         raise InputError("the models have no label in common")
 
     if len(common) < max(len(model.hierarchy) for model in models):
+        sizes = f"{len(first):,} and {len(others[-1]):,} labels, and are compared on the {len(common):,} in common"
         moves = f" Labels were moved into or out of {some(sorted(changed & everywhere))}, so those do not count."
-        log.warning(
-            "The models have %s labels, and are compared on the %s in common.%s",
-            f"{len(first):,} and {len(others[-1]):,}",
-            f"{len(common):,}",
-            moves if common < everywhere else "",
-        )
+        log.warning("The models have %s.%s", sizes, moves if common < everywhere else "")
 
     costs = {name: cost for name, cost in zip(first.names, first.cost_array.tolist()) if name in common}
     lineages = {name: above[name] & common for name in costs}
@@ -188,26 +175,17 @@ def _named(sets: scipy.sparse.csr_array, hierarchy: Hierarchy) -> list[tuple[str
     return [tuple(hierarchy.names[label] for label in own) for own in labels_by_row(most_specific(sets, hierarchy))]
 
 
-def _unseen(models: list[HierarchicalClassifier], sources: list[Any]) -> list[Any]:
-    if not isinstance(sources[0], Rows):
-        return sources
-    if any(rows.ids != sources[0].ids for rows in sources):
-        raise InputError("the models read different rows from this file; give each row an id of its own")
-
-    picks = unseen_by(models, sources)
-    return [rows.take(picks) for rows in sources]
-
-
-def _changed(olds: list[RowScores], news: list[RowScores], hierarchy: Hierarchy, rows: Any) -> pd.DataFrame:
+def _changed(olds: list[RowScores], news: list[RowScores], ids: list[str], rows: Any) -> pd.DataFrame:
     """With several seeds, a side's answer is the commonest among them."""
+    truth = news[0].truth
+    hierarchy = truth.hierarchy
     old, new = (
         [Counter(answers).most_common(1)[0][0] for answers in zip(*(_named(own.answers, hierarchy) for own in side))]
         for side in (olds, news)
     )
-    table = pd.DataFrame(
-        {"id": news[0].ids, "change": "changed", "old": old, "new": new, "truth": _named(news[0].target, hierarchy)}
-    )
-    can_be_right = ~news[0].lacks_labels
+    table = pd.DataFrame({"id": ids, "change": "changed", "old": old, "new": new})
+    table["truth"] = _named(truth.target, hierarchy)
+    can_be_right = truth.lacking == 0
     table.loc[(table["new"] == table["truth"]) & can_be_right, "change"] = "fixed"
     table.loc[(table["old"] == table["truth"]) & can_be_right, "change"] = "broken"
 
@@ -228,16 +206,18 @@ def _verdict(table: pd.DataFrame, changed: pd.DataFrame, by_row: np.ndarray) -> 
     is_clear = low > 0 or high < 0
     has_more_right = abs(more_right) > SECOND_LOOK * (most_right - more_right)
     better = "NEW" if (change < 0 if is_clear else more_right > 0) else "OLD"
-    finding = f"{better} is better" if is_clear or has_more_right else "Neither is clearly better"
+    score = "HMC-loss" if is_clear else "exact match" if has_more_right else None
+    finding = f"{better} is better by {score}" if score else "Neither is clearly better"
     if is_clear and "written_f1" in table.index:
         _, _, _, least_f1, most_f1 = table.loc["written_f1"].tolist()
         if most_f1 < 0 if better == "NEW" else least_f1 > 0:
             other = "OLD" if better == "NEW" else "NEW"
-            finding = f"{better} has the lower loss, but {other} the better F1 of the labels as written"
+            finding = f"{better} has the lower HMC-loss, but {other} the better F1 of the labels as written"
 
     fixed, broken = (int((changed["change"] == kind).sum()) for kind in ("fixed", "broken"))
     rows = f"{fixed:,} row{'s' * (fixed != 1)} fixed, {broken:,} broken"
-    if (changed[["old", "new", "truth"]].map(len) > 1).any(axis=None):  # such rows mostly change by degrees
+    has_several = (changed[["old", "new", "truth"]].map(len) > 1).any(axis=None)
+    if has_several and score != "exact match":  # such rows mostly change by degrees
         rows = f"NEW's loss is lower in {(by_row < 0).sum():,} rows, and higher in {(by_row > 0).sum():,}"
     loss = f"HMC-loss changes by {decimals(change, 4)} ({decimals(low, 4)} to {decimals(high, 4)})"
     return f"{finding}: {rows}. {loss}."

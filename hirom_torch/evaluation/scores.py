@@ -9,18 +9,17 @@ import torch
 from torch import Tensor
 
 from ..costs import ConfusionCosts, PerLabel, confusions_of, prices
-from ..decoding.predictions import Predictions
 from ..functional import balance
 from ..metrics import functions as metrics
 from ..metrics.accumulator import ScoreAccumulator
 from ..metrics.cafa import CafaAccumulator, go_roots
-from ..metrics.curves import LevelCurves
+from ..metrics.curves import LevelCurves, true_cells
 from ..model import HierarchicalClassifier, require_model
-from .baseline import blind_prediction, blind_ranking_of, known_weights, right_for_all
-from .ranking import written_f1
-from .scoring import Labelled, PredictedBatch, PredictedRows, wholly_right, without_seen
-
-CPU = torch.device("cpu")
+from ..targets import sparse_rows
+from .baseline import blind_prediction, blind_ranking_of
+from .ranking import RankAccumulator
+from .scoring import Labelled, PredictedRows, without_seen
+from .truth import CPU, Sets
 
 
 def evaluate(
@@ -83,51 +82,36 @@ def evaluate(
         widest["miss_cost"] = max(decoding["miss_cost"], model.miss_costs.get("balanced", 0.0))
     scored = PredictedRows(model, rows, batch_size=batch_size, **widest)
 
-    scores = scores_of(scored, decoding, ignored, also_at=_balanced(scored))
-    return scores | {"seen_rows": seen}
+    # A model that was never told its training rows takes that of these rows.
+    balanced = model.miss_costs.get("balanced", balance(scored.target.nnz, len(scored) * len(model.hierarchy)))
+    return scores_of(scored, decoding, ignored, balanced) | {"seen_rows": seen}
 
 
 def scores_of(
     scored: PredictedRows, decoding: dict[str, Any], ignored: list[str], also_at: float | None = None
 ) -> dict[str, Any]:
     """`also_at` is the miss cost for `balanced_hmc_loss`."""
-    model = scored.model
-    hierarchy = model.hierarchy
-    levels = hierarchy.depths * metrics.kept_labels(hierarchy, ignored)
-    card, blind = (Scorecard(scored, decoding, also_at) for _ in range(2))
+    model, truth = scored.model, scored.truth
+    levels = model.hierarchy.depths * metrics.kept_labels(model.hierarchy, ignored)
+    card = Scorecard(scored, decoding, also_at)
+    scores = card.of_model(levels)
 
-    true_entries = []
-    for rows, weights, batch in scored.with_weights():
-        card.add(batch, rows, weights)
-        true_entries.append(_true_entries(batch, levels, card.weights[rows]))
-
-    curves = LevelCurves(levels, *map(np.concatenate, zip(*true_entries)))
-    blind_ranking = blind_ranking_of(model)
-    for rows, weights, (predictions, marginals, *_) in scored.with_weights():
-        curves.count(marginals, predictions.at_candidates(levels), weights)
-        card.ranks.add(scored.rankable(predictions.specific, predictions, rows), predictions.columns)
-        if scored.labelled.unknown_entries is not None:
-            everywhere = Predictions(hierarchy, specific=blind_ranking.expand(len(marginals), -1))
-            blind.ranks.add(scored.rankable(everywhere.specific, everywhere, rows), None)
-
-    curves.count_unlisted(len(scored))
-    if not blind.ranks.rows:
-        blind.ranks.add_same_for_all(blind_ranking)
-
-    card.bins[1, 0] += scored.unlisted.sum() * len(scored)
-    scores = card.scores(curves)
+    # What the marginals leave out: the product's shortfall on a DAG, and the labels that were not listed.
+    miss, false_alarm = card.prices[0]
+    predicted = card.sums[0].outcomes[:2].sum(0) / card.sums[0].rows
+    excess = model.excess.cpu().double() @ ((1 - predicted) * miss - predicted * false_alarm)
     return {
         "rows": len(scored),
         "miss_cost": decoding["miss_cost"] if isinstance(decoding["miss_cost"], float) else None,
         "rule": decoding["rule"],
         **scores,
-        "risk": max(0.0, scores["risk"] + card.risk_of_excess()),
+        "risk": max(0.0, scores["risk"] + float(excess + (scored.unlisted * miss).sum())),
         "risk_of_marginals": scores["risk"],
-        "confidence": card.ranks.confidence(),
-        "ranked_rows": int(card.ranks.is_fine.sum()),
-        "coarse_rows": int(card.ranks.is_coarse.sum()),
+        "confidence": truth.mean(truth.of_fine_rows(card.ranks.first_score)),
+        "ranked_rows": int(truth.is_fine.sum()),
+        "coarse_rows": int(truth.is_coarse.sum()),
         "balanced_miss_cost": also_at,
-        "baseline": blind.scores(blind.add_label_frequencies(levels)) if model.training_rows else None,
+        "baseline": Scorecard(scored, decoding, also_at).of_baseline(levels) if model.training_rows else None,
         "ignored_in_micro_ap": ignored,
         "unknown_labels": len(scored.labelled.unknown),
         "unknown_label_uses": scored.labelled.unknown.total(),
@@ -140,98 +124,81 @@ class Scorecard:
     def __init__(self, scored: PredictedRows, decoding: dict[str, Any], balanced: float | None) -> None:
         hierarchy = scored.model.hierarchy
         self.scored = scored
-        self.weights = scored.row_weights
+        self.truth = scored.truth
 
         self.decodings = [decoding]
         self.prices = [prices(hierarchy, CPU, decoding["miss_cost"], decoding.get("costs"))]
         if balanced:  # without the model's own costs, so that it can be compared between models
             waived = dict.fromkeys(hierarchy.confusion_costs, 0.0) | dict(decoding.get("confusion_costs") or {})
-            self.decodings.append(
-                decoding | {"miss_cost": balanced, "rule": "hirom", "confusion_costs": waived or None}
-            )
+            self.decodings += [decoding | {"miss_cost": balanced, "rule": "hirom", "confusion_costs": waived or None}]
             plain = hierarchy.replace(costs=None) if hierarchy.own_costs else hierarchy
             self.prices.append(prices(plain, CPU, balanced, decoding.get("costs")))
 
         confusions = (confusions_of(hierarchy, CPU, own.get("confusion_costs")) for own in self.decodings)
         self.sums = [ScoreAccumulator(len(hierarchy), CPU, own) for own in confusions]
-
-        self.is_right: list[np.ndarray] = []
-        self.answers: list[scipy.sparse.csr_array] = []
-        self.bins = torch.zeros(3, metrics.CALIBRATION_BINS, dtype=torch.float64)
         self.cafa = CafaAccumulator(hierarchy)
-        self.ranks = scored.rank_accumulator()
+        self.ranks = RankAccumulator(self.truth)
 
-    def add(self, batch: PredictedBatch, rows: slice, weights: Tensor | None) -> None:
-        predictions, marginals, target, _ = batch
-        preds = [batch.decode(**decoding) for decoding in self.decodings]
-        for sums, pred in zip(self.sums, preds):
-            sums.add(marginals, pred, target, predictions.columns, weights)
-
-        self.answers.append(predictions.as_sets(preds[0]))
-        unknown = self.scored.labelled.unknown_per_row[rows]
-        self.is_right.append(wholly_right(self.answers[-1], self.scored.target[rows], unknown))
-        self.cafa.add(marginals, target, predictions.columns, weights)
-        self.bins += metrics.reliability_bins(marginals, target, weights)
-
-    def add_label_frequencies(self, levels: Tensor) -> LevelCurves:
-        """The feature-blind baseline. Every row gets the same answer, so the label counts are enough."""
+    def of_model(self, levels: Tensor) -> dict[str, Any]:
+        """In two passes, as exact average precision needs. `levels` is 0 for the labels that it leaves out."""
         scored = self.scored
-        positives = torch.from_numpy(self.weights @ scored.target)
-        known = known_weights(scored, self.weights)
-        preds = []
-        for sums, decoding in zip(self.sums, self.decodings):
-            frequencies, pred = blind_prediction(scored.model, **decoding)
-            sums.add_same_for_all(frequencies, pred, positives, known, len(scored), 0)
-            preds.append(pred)
+        bins = torch.zeros(2, metrics.CALIBRATION_BINS, dtype=torch.float64)
+        answers, true = [], []
+        for batch in scored:
+            predictions, marginals, target, _, rows, weights = batch
+            preds = [batch.decode(**decoding) for decoding in self.decodings]
+            for sums, pred in zip(self.sums, preds):
+                sums.add(marginals, pred, target, predictions.columns, weights)
 
-        self.is_right.append(right_for_all(preds[0], scored))
-        self.answers.append(scipy.sparse.csr_array(preds[0][None].numpy()))
-        self.cafa.add_same_for_all(frequencies, scored.target, self.weights)
-        self.bins.index_add_(1, metrics.bin_of(frequencies), torch.stack([known, known * frequencies, positives]))
+            self.ranks.add(predictions, rows)
+            self.cafa.add(marginals, target, predictions.columns, weights)
+            bins += metrics.reliability_bins(marginals, target, weights)
+            answers.append(predictions.as_sets(preds[0]))
+            true.append((levels[predictions.labels[target]], *true_cells(marginals, target, scored.weights[rows])))
 
-        is_true = positives > 0
-        curves = LevelCurves(levels, *(own[is_true].numpy() for own in (levels, frequencies, positives)))
+        curves = LevelCurves(levels, *map(np.concatenate, zip(*true)))
+        for batch in scored:
+            curves.count(batch.marginals, batch.predictions.at_candidates(levels), batch.weights)
+        curves.count_unlisted(len(scored))
+        bins[0, 0] += scored.unlisted.sum() * len(scored)
+
+        given = scipy.sparse.vstack(answers, "csr")
+        return self._scores(given, self.truth.wholly_right(given), curves, bins)
+
+    def of_baseline(self, levels: Tensor) -> dict[str, Any]:
+        """Every row gets the same answer, so the label counts are enough."""
+        model, truth = self.scored.model, self.truth
+        positives, known = truth.label_weights
+        answers = [blind_prediction(model, **decoding) for decoding in self.decodings]
+        for sums, (frequencies, pred) in zip(self.sums, answers):
+            sums.add_same_for_all(frequencies, pred, positives, known, len(self.scored))
+
+        frequencies, pred = answers[0]
+        self.ranks.add_same_for_all(blind_ranking_of(model))
+        self.cafa.add_same_for_all(frequencies, truth.target, truth.weights)
+        bins = metrics.reliability_bins(frequencies[:, None], (positives / known.clamp(min=1e-12))[:, None], known)
+
+        curves = LevelCurves(levels, *(own[positives > 0].numpy() for own in (levels, frequencies, positives)))
         curves.count_same_for_all(frequencies, known)
-        return curves
+        return self._scores(sparse_rows(pred), truth.right_for_all(pred.numpy()), curves, bins)
 
-    def scores(self, curves: LevelCurves) -> dict[str, Any]:
+    def _scores(self, answers: Sets, is_right: np.ndarray, curves: LevelCurves, bins: Tensor) -> dict[str, Any]:
         own, *balanced = (sums.scores(*price) for sums, price in zip(self.sums, self.prices))
         ranking = self.ranks.scores()
+        precisions = {level: curve.average_precision() for level, curve in curves.items()}
 
         f1 = metrics.f1_of(self.sums[0].outcomes)
-        depths = self.scored.model.hierarchy.depths
         for level in ranking["by_level"]:
-            level["macro_f1"] = float(f1[depths == level["level"]].mean())
-            level["micro_ap"] = curves.average_precision(level["level"])
+            level["macro_f1"] = float(f1[self.truth.hierarchy.depths == level["level"]].mean())
+            level["micro_ap"] = precisions.get(level["level"])
 
-        return (
-            own
-            | ranking
-            | {
-                "balanced_hmc_loss": balanced[0]["hmc_loss"] if balanced else None,
-                "exact_match": float(np.average(np.concatenate(self.is_right), weights=self.weights)),
-                "written_f1": self.ranks.mean(written_f1(scipy.sparse.vstack(self.answers, "csr"), self.ranks)),
-                "micro_ap": curves.average_precision(),
-                "calibration_error": float(metrics.calibration_error_of(self.bins)),
-                "fmax": self.cafa.fmax(),
-            }
-        )
-
-    def risk_of_excess(self) -> float:
-        miss, false_alarm = self.prices[0]
-        predicted = self.sums[0].outcomes[:2].sum(0) / self.sums[0].rows
-        excess = self.scored.model.excess.cpu().double() @ ((1 - predicted) * miss - predicted * false_alarm)
-        return float(excess + (self.scored.unlisted * miss).sum())
-
-
-def _balanced(scored: PredictedRows) -> float:
-    """A model that was never told its training rows takes that of these rows."""
-    of_these = balance(scored.target.nnz, len(scored) * len(scored.model.hierarchy))
-    return scored.model.miss_costs.get("balanced", of_these)
-
-
-def _true_entries(batch: PredictedBatch, levels: Tensor, row_weights: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The level, the marginal and the weight of each."""
-    levels = batch.predictions.at_candidates(levels).expand_as(batch.target)
-    weights = row_weights.repeat(batch.target.sum(1).numpy())
-    return levels[batch.target].numpy(), batch.marginals[batch.target].numpy(), weights
+        return {
+            **own,
+            **ranking,
+            "balanced_hmc_loss": balanced[0]["hmc_loss"] if balanced else None,
+            "exact_match": float(np.average(is_right, weights=self.truth.weights)),
+            "written_f1": self.truth.mean(self.truth.written_f1(answers)),
+            "micro_ap": precisions[0],
+            "calibration_error": float(metrics.calibration_error_of(bins)),
+            "fmax": self.cafa.fmax(),
+        }

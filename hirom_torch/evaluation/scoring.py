@@ -3,7 +3,7 @@
 import tempfile
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,21 +13,21 @@ from torch import Tensor
 
 from .._util.devices import evaluating
 from .._util.progress import log, progress
-from ..batch import Batch, Precomputed, labelled_batch, named_batch, sparse_batches
+from ..batch import Batch, Precomputed, labelled_batch, named_batch, sparse_batches, unknown_cells, weights_of
 from ..data.copies import named_groups
 from ..data.provenance import Digest, fingerprint, handed_back, joined
 from ..data.rows import Rows, row_numbers
 from ..data.targets import encode_targets, encode_unknown
-from ..decoding.predictions import UNRANKED, Predictions
+from ..decoding.predictions import Predictions
 from ..errors import InputError
-from ..hierarchy.passes import graph_of
 from ..inference.predictor import Predictor
 from ..inputs import kind_of
 from ..inputs.fit_rows import FEWEST_UNSEEN, digests_of
 from ..metrics.accumulator import where_known
+from ..metrics.curves import PrecisionCurve, true_cells
 from ..model import HierarchicalClassifier
-from ..targets import both_known
-from .ranking import DEEPEST_RANK, RankAccumulator, coarse_rows
+from .ranking import DEEPEST_RANK
+from .truth import TrueLabels
 
 KEPT_ENTRIES = 1 << 26
 
@@ -38,14 +38,15 @@ Labelled = Rows | Iterable[Any]
 class LabelledBatches:
     """Labelled rows as checked batches with CSR targets. After one pass, it knows all targets and the fingerprint.
 
+    Args:
+        unknown_below: Read a row that stops at an inner label as coarse, even if the model does not.
+
     Attributes:
         unknown: How often each label was met that the model does not know.
-        unknown_entries: Those that are marked as not known, if any are. The target is False there.
-        weights: Of the rows, if they have any.
         groups: A number that rows share which the user named as a group, or which are positions of one input.
     """
 
-    def __init__(self, predictor: Predictor, source: Labelled) -> None:
+    def __init__(self, predictor: Predictor, source: Labelled, unknown_below: bool = False) -> None:
         if isinstance(source, str | Tensor) or not isinstance(source, Rows | Iterable):
             found = type(source).__name__
             raise InputError(f"expected batches of (inputs, target), or rows from hr.read_data; found {found}")
@@ -53,25 +54,21 @@ class LabelledBatches:
         self.predictor = predictor
         self.hierarchy = predictor.model.hierarchy
         self.source = source
+        self.unknown_below = unknown_below or predictor.model.unknown_below
         self.unknown = Counter[str]()
         self.last_inputs: Any = None  # of the latest batch, as a reader returned them
         self._digest = Digest()
         self._batches_read = 0
-        self.unknown_entries: scipy.sparse.csr_array | None = None
-        self.weights: np.ndarray | None = None
         if isinstance(source, Rows):
             self.target, self.unknown = encode_targets(source, self.hierarchy, strict=False)
-            self.unknown_entries = encode_unknown(source, self.hierarchy, self.target)
-            self.weights = source.weights
             self.groups = named_groups(source.groups, len(source))
-            self.unknown_per_row = np.array([len(self.unknown.keys() & (labels or ())) for labels in source.labels])
+            unknown = encode_unknown(source, self.hierarchy, self.target)
+            lacking = np.array([len(self.unknown.keys() & (labels or ())) for labels in source.labels])
+            weights = np.ones(len(source)) if source.weights is None else source.weights
+            self.truth = TrueLabels(self.hierarchy, self.target, unknown, lacking, weights, self.unknown_below)
 
     def __iter__(self) -> Iterator[Batch]:
         return self._from_rows(self.source) if isinstance(self.source, Rows) else self._from_batches(self.source)
-
-    @property
-    def ids(self) -> list[str]:
-        return self.source.ids if isinstance(self.source, Rows) else row_numbers(self.target.shape[0])
 
     def fingerprint(self) -> str:
         if isinstance(self.source, Rows):
@@ -81,7 +78,7 @@ class LabelledBatches:
     def _from_rows(self, rows: Rows) -> Iterator[Batch]:
         for own, (raw, inputs) in zip(self.predictor.slices(rows.inputs), self.predictor.input_batches(rows.inputs)):
             self.last_inputs = raw
-            yield labelled_batch(inputs, own, self.target, self.weights, self.unknown_entries)
+            yield labelled_batch(inputs, own, self.target, rows.weights, self.truth.unknown)
 
     def _digested(self, batches: Iterable[Any]) -> Iterator[Batch]:
         for batch in map(named_batch, batches):
@@ -95,48 +92,45 @@ class LabelledBatches:
             return self.predictor.model.prediction_features(x)
 
     def _from_batches(self, batches: Iterable[Any]) -> Iterator[Batch]:
-        targets = []
-        weights = []
-        unknown = []
-        groups = []
+        targets, unknown, weights, groups = [], [], [], []
         for batch in sparse_batches(self._digested(batches), self.hierarchy, self._features):
             row = batch.inputs.row if isinstance(batch.inputs, Precomputed) else None
             within = np.arange(batch.target.shape[0]) if row is None else row.cpu().numpy()
             groups.append((self._batches_read << 32) + within)
-            unknown.append(
-                scipy.sparse.csr_array(batch.target.shape if batch.known is None else ~batch.known.numpy(), dtype=bool)
-            )
-            weights.append(np.ones(batch.target.shape[0]) if batch.weights is None else batch.weights.numpy())
-            targets.append(batch.target > unknown[-1] if unknown[-1].nnz else batch.target)
+            targets.append(batch.target)
+            unknown.append(unknown_cells(batch))
+            weights.append(weights_of(batch))
             yield batch
 
-        if not sum(target.shape[0] for target in targets):
+        if not sum(map(len, groups)):
             raise InputError(
                 "the batches hold no rows that count; -100 is ignored, and a generator can be used only once"
             )
-        self.target = scipy.sparse.vstack(targets, format="csr")
-        self.groups = np.concatenate(groups)
-        self.unknown_per_row = np.zeros(self.target.shape[0], int)
-        if any(part.nnz for part in unknown):
-            self.unknown_entries = scipy.sparse.vstack(unknown, format="csr")
-        if any((part != 1).any() for part in weights):
-            self.weights = np.concatenate(weights).astype(float)
+        target, cells = (scipy.sparse.vstack(parts, format="csr") for parts in (targets, unknown))
+        self.target, self.groups = target > cells, np.concatenate(groups)
+        of_rows = np.zeros(len(self.groups), int), torch.cat(weights).double().numpy()
+        self.truth = TrueLabels(self.hierarchy, self.target, cells if cells.nnz else None, *of_rows, self.unknown_below)
 
 
 class PredictedBatch(NamedTuple):
-    """In the slots of the `predictions`. Where `known` is False, the marginals are zero."""
+    """In the slots of the `predictions`. Where `known` is False, the marginals are zero.
+
+    `rows` is its place among all the rows, and `weights` is None if those all weigh the same.
+    """
 
     predictions: Predictions
     marginals: Tensor
     target: Tensor
     known: Tensor | None
+    rows: slice
+    weights: Tensor | None
 
     def decode(self, **decoding: Any) -> Tensor:
         return where_known(self.predictions.decode(**decoding), self.known)
 
-    def take(self, rows: Tensor) -> "PredictedBatch":
-        known = None if self.known is None else self.known[rows]
-        return PredictedBatch(self.predictions.take(rows), self.marginals[rows], self.target[rows], known)
+
+def _own_cells(batch: PredictedBatch) -> tuple[Tensor, Tensor]:
+    return batch.marginals, batch.target
 
 
 class PredictedRows:
@@ -146,11 +140,7 @@ class PredictedRows:
     each time, or only once, so theirs wait in a temporary file.
 
     Args:
-        unknown_below: Read a row that stops at an inner label as coarse, even if the model does not.
         options: Those of `Predictor`. Decoding at a lower miss cost is served too.
-
-    Attributes:
-        row_weights: With a mean of 1. So are `weights`, which are None if the rows have none.
     """
 
     def __init__(
@@ -162,95 +152,47 @@ class PredictedRows:
         **options: Any,
     ) -> None:
         self.model = model
-        self.unknown_below = unknown_below or model.unknown_below
         self.with_familiarity = with_familiarity
         self.familiarity: np.ndarray | None = None  # of all rows, after one pass
         self.unlisted = torch.zeros(())  # and each label's mean probability where it had no slot
         self.predictor = Predictor(model, k=DEEPEST_RANK, **options)
-        self.labelled = LabelledBatches(self.predictor, source)
+        self.labelled = LabelledBatches(self.predictor, source, unknown_below)
 
         is_large = isinstance(source, Rows) and len(source) * len(model.hierarchy) > KEPT_ENTRIES
         self._kept = None if is_large and not self.predictor.has_candidates else _Spool(self._compute())
-        self.target = self.labelled.target
-        self.ids = self.labelled.ids
-
-        weights = self.labelled.weights
-        if weights is not None and not weights.any():
-            raise InputError("all rows have the weight 0")
-        self.weights = None if weights is None else weights / weights.mean()
-        self.row_weights = np.ones(len(self)) if self.weights is None else self.weights
+        self.truth = self.labelled.truth
+        self.target = self.truth.target
+        self.weights = self.truth.weights
+        self.ids = source.ids if isinstance(source, Rows) else row_numbers(len(self))
 
     def __len__(self) -> int:
-        return self.target.shape[0]
+        return len(self.weights)
 
     def __iter__(self) -> Iterator[PredictedBatch]:
         hierarchy = self.model.hierarchy
-        start = 0
-        for tensors in self._kept or self._compute():
-            predictions = Predictions(hierarchy, **tensors)
-            rows = self.target[start : start + len(predictions)]
-            target = predictions.sets_at_candidates(rows)
-            known = self._known_above_stop_nodes(predictions, rows)
-            if (unknown := self.labelled.unknown_entries) is not None:
-                known = both_known(known, ~predictions.sets_at_candidates(unknown[start : start + len(target)]))
-            yield PredictedBatch(predictions, where_known(predictions.marginals, known), target, known)
-            start += len(target)
+        return _batches((Predictions(hierarchy, **tensors) for tensors in self._kept or self._compute()), self.truth)
 
     @property
-    def marginals(self) -> Iterable[tuple[Tensor, Tensor]]:
-        """Pairs of marginals and target, which can also be gone through many times."""
-        return _Pairs(self)
-
-    def marginals_of(self, rows: np.ndarray) -> Iterable[tuple[Tensor, Tensor]]:
-        """The same for some rows."""
-        return _Pairs(self, np.isin(np.arange(len(self)), rows))
+    def marginals(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each batch's, with its target."""
+        return ((batch.marginals, batch.target) for batch in self)
 
     def take(self, rows: np.ndarray) -> list[PredictedBatch]:
-        """The rows with these numbers, in rising order."""
-        taken = []
-        start = 0
+        """Batches in memory of the rows with these rising numbers, which go with `truth.take(rows)`."""
+        is_wanted = torch.from_numpy(np.isin(np.arange(len(self)), rows))
+        parts = (batch.predictions.take(is_wanted[batch.rows]) for batch in self)
+        return list(_batches(filter(len, parts), self.truth.take(rows)))
+
+    def with_weights(self) -> Iterator[tuple[slice, Tensor | None, tuple[Any, ...]]]:
+        return ((batch.rows, batch.weights, batch[:4]) for batch in self)
+
+    def precision_curve(self, cells_of: Callable[[PredictedBatch], tuple[Tensor, ...]] = _own_cells) -> PrecisionCurve:
+        """`cells_of` gives a batch's scores and their target."""
+        true = [true_cells(*cells_of(batch), self.weights[batch.rows]) for batch in self]
+        curve = PrecisionCurve(*map(np.concatenate, zip(*true)))
         for batch in self:
-            end = start + len(batch.target)
-            picks = torch.from_numpy(np.sort(rows[(rows >= start) & (rows < end)]) - start)
-            if len(picks):
-                taken.append(batch.take(picks))
-            start = end
-
-        return taken
-
-    def rank_accumulator(self, rows: np.ndarray | slice = slice(None)) -> RankAccumulator:
-        entries = self.labelled.unknown_entries
-        truth = self.target[rows], self.labelled.unknown_per_row[rows], self.row_weights[rows], self.unknown_below
-        return RankAccumulator(self.model.hierarchy, *truth, None if entries is None else entries[rows])
-
-    def rankable(self, scores: Tensor, predictions: Predictions, rows: slice) -> Tensor:
-        """Scores in the slots of these rows' predictions. A label that is marked as not known is passed over."""
-        unknown = self.labelled.unknown_entries
-        return (
-            scores if unknown is None else scores.masked_fill(predictions.sets_at_candidates(unknown[rows]), UNRANKED)
-        )
-
-    def with_weights(self) -> Iterator[tuple[slice, Tensor | None, PredictedBatch]]:
-        """Each batch after its rows and their weights."""
-        start = 0
-        for batch in self:
-            rows = slice(start, start + len(batch.target))
-            yield rows, None if self.weights is None else torch.from_numpy(self.weights[rows]), batch
-            start = rows.stop
-
-    def wholly_known(self) -> np.ndarray:
-        """False for a row that is coarse or has an unknown cell, where a wrong answer can look right."""
-        is_coarse = coarse_rows(self.target, self.model.hierarchy, self.labelled.unknown_per_row) & self.unknown_below
-        unknown = self.labelled.unknown_entries
-        return ~is_coarse if unknown is None else ~is_coarse & (unknown.sum(1) == 0)
-
-    def _known_above_stop_nodes(self, predictions: Predictions, target: scipy.sparse.csr_array) -> Tensor | None:
-        """What `unknown_below` leaves known, in the slots of the predictions."""
-        if not self.unknown_below:
-            return None
-
-        known = graph_of(self.model.hierarchy, torch.device("cpu")).known(torch.from_numpy(target.toarray()))
-        return known if predictions.columns is None else known.gather(1, predictions.columns.clamp(min=0))
+            curve.count(cells_of(batch)[0].numpy(), batch.weights)
+        return curve
 
     def _compute(self) -> Iterator[dict[str, Tensor]]:
         total = len(self.labelled.source) if isinstance(self.labelled.source, Rows) else None
@@ -270,27 +212,19 @@ class PredictedRows:
         self.unlisted = unlisted / max(1, rows)
 
 
-def wholly_right(answers: scipy.sparse.csr_array, target: scipy.sparse.csr_array, unknown: np.ndarray) -> np.ndarray:
-    """A row with a label that the model lacks never is. `unknown` counts those labels."""
-    return ((answers != target).sum(1) == 0) & (unknown == 0)
+def _batches(parts: Iterable[Predictions], truth: TrueLabels) -> Iterator[PredictedBatch]:
+    are_equal = (truth.weights == 1).all()
+    rows = slice(0)
+    for predictions in parts:
+        rows = slice(rows.stop, rows.stop + len(predictions))
+        target, known = predictions.sets_at_candidates(truth.target[rows]), truth.known(rows, predictions.columns)
+        weights = None if are_equal else torch.from_numpy(truth.weights[rows])
+        yield PredictedBatch(predictions, where_known(predictions.marginals, known), target, known, rows, weights)
 
 
 def check_row_counts(input_rows: int, batch: Batch) -> None:
     if input_rows != batch.target.shape[0]:
         raise InputError(f"a batch has {input_rows} rows of input and {batch.target.shape[0]} of target")
-
-
-class _Pairs:
-    def __init__(self, scored: PredictedRows, is_wanted: np.ndarray | None = None) -> None:
-        self.scored = scored
-        self.is_wanted = is_wanted
-
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        start = 0
-        for _, marginals, target, _ in self.scored:
-            rows: Any = slice(None) if self.is_wanted is None else self.is_wanted[start : start + len(target)]
-            start += len(target)
-            yield marginals[rows], target[rows]
 
 
 class _Spool:

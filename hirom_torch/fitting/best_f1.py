@@ -1,14 +1,11 @@
 """The miss cost `best_f1` under the rule `complete`, whose answers are judged by their most specific labels alone."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
-from ..evaluation.scoring import PredictedRows
-from ..hierarchy.counts import most_specific
+from ..evaluation.scoring import PredictedBatch, PredictedRows
+from ..evaluation.truth import CPU
 from ..hierarchy.passes import graph_of
-from ..metrics.curves import precision_curve
 from ..metrics.miss_costs import best_f1_miss_cost
 from ..model import HierarchicalClassifier
 
@@ -22,35 +19,22 @@ def adopt_miss_cost(model: HierarchicalClassifier, miss_cost: float | str, score
 
 def best_written_miss_cost(scored: PredictedRows) -> float:
     """The miss cost at which `complete` has the best F1 of the labels as written."""
-    return best_f1_miss_cost(precision_curve(_Terminals(scored), row_weights=scored.weights))
+    hierarchy = scored.model.hierarchy
+    graph = graph_of(hierarchy, CPU)
 
+    def terminals(batch: PredictedBatch) -> tuple[Tensor, Tensor]:
+        """Each one's chance to be written, and whether it was."""
+        predictions, chances = batch.predictions, batch.marginals
+        if graph.has_inner_terminals:
+            chances = chances.where(predictions.at_candidates(hierarchy.leaves), chances.minimum(predictions.specific))
 
-class _Terminals:
-    """Pairs of each terminal's chance to be written, and whether it was. They can be gone through many times."""
+        is_terminal = predictions.at_candidates(graph.is_terminal)
+        chances = chances.clamp(min=0) * is_terminal
+        is_best = torch.zeros_like(batch.target).scatter_(1, chances.argmax(1, keepdim=True), True)
+        if graph.is_exclusive:
+            chances = chances * is_best
+        if not graph.can_be_empty:  # the likeliest is then answered at any miss cost
+            chances = chances.masked_fill(is_best & (chances > 0), 1)
+        return chances, predictions.sets_at_candidates(scored.truth.terminals[batch.rows]) & is_terminal
 
-    def __init__(self, scored: PredictedRows) -> None:
-        self.scored = scored
-        self.written = most_specific(scored.target, scored.model.hierarchy)
-
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        hierarchy = self.scored.model.hierarchy
-        graph = graph_of(hierarchy, torch.device("cpu"))
-
-        start = 0
-        for batch in self.scored:
-            predictions, chances = batch.predictions, batch.marginals
-            if graph.has_inner_terminals:
-                chances = chances.where(
-                    predictions.at_candidates(hierarchy.leaves), chances.minimum(predictions.specific)
-                )
-
-            is_terminal = predictions.at_candidates(graph.is_terminal)
-            chances = chances.clamp(min=0) * is_terminal
-            is_best = torch.zeros_like(chances, dtype=torch.bool).scatter_(1, chances.argmax(1, keepdim=True), True)
-            if graph.is_exclusive:
-                chances = chances * is_best
-            if not graph.can_be_empty:  # the likeliest is then answered at any miss cost
-                chances = chances.masked_fill(is_best & (chances > 0), 1)
-
-            yield chances, predictions.sets_at_candidates(self.written[start : start + len(chances)]) & is_terminal
-            start += len(chances)
+    return best_f1_miss_cost(scored.precision_curve(terminals))

@@ -12,6 +12,7 @@ import torch
 
 from ..batch import Batch
 from ..evaluation.scoring import PredictedRows
+from ..metrics.accumulator import where_known
 from ..model import HierarchicalClassifier
 
 SHARES = 0.2 / 2.0 ** np.arange(8)
@@ -40,20 +41,16 @@ def fit_blind_share(model: HierarchicalClassifier, batches: list[Batch]) -> None
 def _gains_of_floors(scored: PredictedRows) -> np.ndarray:
     """The Poisson log-likelihood that is gained if no marginal is less than each of `SHARES` of the blind one."""
     blind = scored.model.blind_marginals().cpu()
-    weights = torch.from_numpy(np.ones(len(scored)) if scored.weights is None else scored.weights).float()
-
     gains = np.zeros(len(SHARES))
-    start = 0
-    for _, marginals, target, known in scored:
-        own = weights[start : start + len(target)]
-        start += len(target)
+    for _, marginals, target, known, of_all, _ in scored:
+        own = torch.from_numpy(scored.weights[of_all]).float()
         rows, labels = target.nonzero().T
         given = marginals[rows, labels].clamp(min=1e-9)
 
         for index, share in enumerate(SHARES):
             added = (share * blind - marginals).clamp(min=0)
             found = (share * blind[labels] / given).clamp(min=1).log() @ own[rows]
-            gains[index] += float(found - (added if known is None else added * known).sum(1) @ own)
+            gains[index] += float(found - where_known(added, known).sum(1) @ own)
 
     return gains
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._util.devices import evaluating, map_tensors, to_device
 from .._util.progress import progress
-from ..batch import Batch, Precomputed, evidence_of
+from ..batch import Batch, Precomputed, evidence_of, weights_of
 from ..costs import check_miss_cost
 from ..data.provenance import NO_ROWS
 from ..data.rows import Rows, take
@@ -25,7 +25,6 @@ from ..hierarchy.counts import LabelCounts, count_labels, terminals_of
 from ..inference.predictor import Predictor, adopt_schema
 from ..inputs.fit_rows import TrainingRows, are_guessable, digests_of
 from ..metrics.cafa import go_roots
-from ..metrics.curves import precision_curve
 from ..metrics.miss_costs import best_f1_miss_cost
 from ..model import HierarchicalClassifier, require_model
 from ..recipe import Recipe
@@ -101,7 +100,7 @@ def count_from(model: HierarchicalClassifier, rows: LabelledBatches) -> None:
     """These rows stand in for the training rows of a model that was not told of them."""
     take_counts(model, count_labels(rows.target, model.hierarchy, model.unknown_below))
     model.change_hierarchy(
-        row_terminals=terminals_of(rows.target, model.hierarchy, model.unknown_below, rows.unknown_entries)
+        row_terminals=terminals_of(rows.target, model.hierarchy, model.unknown_below, rows.truth.unknown)
     )
 
 
@@ -160,11 +159,13 @@ def calibrate_on(model: HierarchicalClassifier, batches: list[Batch], corrects: 
 
     scored = PredictedRows(model, batches)
     if corrects and not model.hierarchy.has_exact_chain_rule:
-        model.excess.copy_(_excess(scored))
+        # No calibration can lift a label above the product of its parents, so the shortfall is kept for `risk`.
+        for marginals, target in scored.marginals:
+            model.excess += (target.sum(0) - marginals.sum(0)).to(model.device) / len(scored)
 
     all_entries = model.training_rows * len(model.hierarchy)
     model.miss_costs.setdefault("balanced", balance(int(model.label_counts[0].sum()), all_entries))
-    model.miss_costs["best_f1"] = best_f1_miss_cost(precision_curve(scored.marginals, row_weights=scored.weights))
+    model.miss_costs["best_f1"] = best_f1_miss_cost(scored.precision_curve())
     return scored
 
 
@@ -232,8 +233,7 @@ def _fine_rows(batches: list[Batch], hierarchy: Hierarchy) -> list[Batch]:
 
     found = []
     for batch, own in zip(batches, torch.tensor(factors).float().split([own.target.shape[0] for own in batches])):
-        weights = own if batch.weights is None else own * batch.weights.cpu()
-        found += [_take(batch._replace(weights=weights), np.flatnonzero(own))] if own.any() else []
+        found += [_take(batch._replace(weights=own * weights_of(batch)), np.flatnonzero(own))] if own.any() else []
     return found
 
 
@@ -253,17 +253,10 @@ def _held_out(model: HierarchicalClassifier, batch: Batch, weights: Tensor) -> A
     return held_out
 
 
-def _excess(scored: PredictedRows) -> Tensor:
-    """No calibration can lift a label above the product of its parents, so the shortfall is kept for `risk`."""
-    return torch.stack([target.sum(0) - marginals.sum(0) for marginals, target in scored.marginals]).sum(0) / len(
-        scored
-    )
-
-
 def _empty_answers_are_mostly_wrong(scored: PredictedRows, miss_cost: float) -> bool:
     """Whether their likeliest label is true more often than the row is empty."""
     lead = 0
-    for _, marginals, target, _ in scored:
+    for marginals, target in scored.marginals:
         best, indices = marginals.max(1, keepdim=True)
         is_left_empty = best[:, 0] <= 1 / (1 + miss_cost)
         lead += int((is_left_empty & target.gather(1, indices)[:, 0]).sum() - (is_left_empty & ~target.any(1)).sum())

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from .._util.devices import map_tensors
 from .._util.progress import log, progress
-from ..batch import Batch, as_sparse_batch, named_batch
+from ..batch import Batch, as_sparse_batch, named_batch, unknown_cells
 from ..data.label_tables import read_label_map
 from ..data.rows import Schema
 from ..errors import InputError
@@ -160,8 +160,7 @@ def _targets(rows: LoaderRows, stage: str, most: int, is_training: bool) -> scip
     for given in progress("Reading labels", rows.batches(stage)):
         batch = as_sparse_batch(given, rows.hierarchy)
         counted = slice(None) if batch.weights is None else (batch.weights > 0).numpy()
-        cells = batch.target.shape if batch.known is None else ~batch.known.numpy()
-        unknown.append(scipy.sparse.csr_array(cells, dtype=bool)[counted])
+        unknown.append(unknown_cells(batch)[counted])
         targets.append(batch.target[counted] > unknown[-1])
 
         if is_training and count < SAMPLE_ROWS and entries < SAMPLE_ENTRIES:

@@ -46,12 +46,9 @@ class ScoreAccumulator:
             truths = torch.stack([metrics.weighted(target, weights).to(marginals), marginals])
             self.confused += self.confusions.charged(pred, truths).sum(1)
 
-    def add_same_for_all(
-        self, marginals: Tensor, pred: Tensor, positives: Tensor, known: Tensor, rows: int, exact_rows: float
-    ) -> None:
+    def add_same_for_all(self, marginals: Tensor, pred: Tensor, positives: Tensor, known: Tensor, rows: int) -> None:
         """For rows that all get one answer, from the weight of those that have each label and that know it."""
         self.rows += rows
-        self.exact_rows += exact_rows
         self.outcomes += metrics.constant_outcomes(pred, positives, known)
         self.expected += known * torch.stack([marginals * ~pred, marginals * pred])
         if self.confusions:

@@ -1,10 +1,8 @@
 """Exact precision and recall at every threshold, from scores that come in batches."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 
@@ -38,8 +36,13 @@ class PrecisionCurve:
         return 2 * self.hits / (self.reached + self.positives.sum())
 
 
-class LevelCurves:
-    """A `PrecisionCurve` for all labels, under None, and one for each level that has true ones.
+def true_cells(scores: Tensor, target: Tensor, row_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The arguments of a `PrecisionCurve`, for one batch."""
+    return scores[target].numpy(), row_weights.repeat(target.sum(1).numpy())
+
+
+class LevelCurves(dict[int, PrecisionCurve]):
+    """A curve for each level that has true cells, and under 0 one for all levels.
 
     Args:
         levels: Of each label, or 0 for one that is left out.
@@ -50,44 +53,26 @@ class LevelCurves:
         self, levels: Tensor, true_levels: np.ndarray, true_scores: np.ndarray, true_weights: np.ndarray
     ) -> None:
         self.levels = levels
-        self.curves: dict[int | None, PrecisionCurve] = {}
-        for level in [None, *np.unique(true_levels[true_levels > 0]).tolist()]:
+        for level in np.union1d(true_levels, [0]).tolist():
             is_own = _is_at(true_levels, level)
-            self.curves[level] = PrecisionCurve(true_scores[is_own], true_weights[is_own])
+            self[level] = PrecisionCurve(true_scores[is_own], true_weights[is_own])
 
     def count(self, marginals: Tensor, levels: Tensor, row_weights: Tensor | None) -> None:
         """`levels` are those of the columns of `marginals`, or of each of its cells."""
-        for level, curve in self.curves.items():
+        for level, curve in self.items():
             is_own = _is_at(levels, level)
             curve.count((marginals[:, is_own] if is_own.ndim == 1 else marginals * is_own).numpy(), row_weights)
 
     def count_unlisted(self, rows: int) -> None:
         """Every cell reaches a score of 0, also those that a model did not list."""
-        for level, curve in self.curves.items():
+        for level, curve in self.items():
             curve.reached[curve.thresholds == 0] = rows * int(_is_at(self.levels, level).sum())
 
     def count_same_for_all(self, marginals: Tensor, known_rows: Tensor) -> None:
-        for level, curve in self.curves.items():
+        for level, curve in self.items():
             is_own = _is_at(self.levels, level)
             curve.count_repeated(marginals[is_own].numpy(), known_rows[is_own].numpy())
 
-    def average_precision(self, level: int | None = None) -> float | None:
-        return self.curves[level].average_precision() if level in self.curves else None
 
-
-def _is_at(levels: Any, level: int | None) -> Any:
-    return levels > 0 if level is None else levels == level
-
-
-def precision_curve(batches: Iterable[tuple[Tensor, Tensor]], row_weights: np.ndarray | None = None) -> PrecisionCurve:
-    """From pairs of marginals and target, which are read twice."""
-    true_entries = [(marginals[target].detach().cpu(), target.sum(-1).cpu()) for marginals, target in batches]
-    true_scores, sizes = (torch.cat(parts).numpy() for parts in zip(*true_entries))
-    curve = PrecisionCurve(true_scores, None if row_weights is None else row_weights.repeat(sizes))
-
-    start = 0
-    for marginals, _ in batches:
-        weights = None if row_weights is None else torch.from_numpy(row_weights[start : start + len(marginals)])
-        curve.count(marginals.detach().cpu().numpy(), weights)
-        start += len(marginals)
-    return curve
+def _is_at(levels: Any, level: int) -> Any:
+    return levels == level if level else levels > 0

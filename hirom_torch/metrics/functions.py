@@ -158,7 +158,7 @@ def label_sums(values: Tensor, columns: Tensor | None, labels: int) -> Tensor:
     return used.new_zeros(labels).index_add_(0, columns[is_used], used)
 
 
-def constant_outcomes(pred: Tensor, positives: Tensor, rows: Tensor | int) -> Tensor:
+def constant_outcomes(pred: Tensor, positives: Tensor, rows: Tensor) -> Tensor:
     """`count_outcomes` if every row gets the same set, from the number of rows that have each label."""
     return torch.stack([positives * pred, (rows - positives) * pred, positives * ~pred])
 
@@ -176,22 +176,14 @@ def f1_of(counts: Tensor) -> Tensor:
 
 
 def reliability_bins(marginals: Tensor, target: Tensor, weights: Tensor | None = None) -> Tensor:
-    """Cells, expected true labels and actual true labels per bin, as (3, bins)."""
-    values = marginals.detach().cpu().flatten().double()
-    bins = bin_of(values)
-    sums = [(bins, None), (bins, values), (bins[target.cpu().flatten()], None)]
-    if weights is not None:
-        times = weights.double().repeat_interleave(marginals.shape[1])
-        sums = [(bins, times), (bins, times * values), (bins, times * target.flatten())]
-    return torch.stack([torch.bincount(at, weights, CALIBRATION_BINS).double() for at, weights in sums])
-
-
-def bin_of(marginals: Tensor) -> Tensor:
-    return (marginals * CALIBRATION_BINS).long().clamp_(max=CALIBRATION_BINS - 1)
+    """The expected and the actual true labels per bin, as (2, bins)."""
+    cells = [own.detach().cpu().double() for own in (marginals, target)]
+    bins = (cells[0] * CALIBRATION_BINS).long().clamp_(max=CALIBRATION_BINS - 1).flatten()
+    return torch.stack([torch.bincount(bins, weighted(own, weights).flatten(), CALIBRATION_BINS) for own in cells])
 
 
 def calibration_error_of(bins: Tensor) -> Tensor:
-    return (bins[1] - bins[2]).abs().sum() / bins[2].sum().clamp(min=1)
+    return (bins[0] - bins[1]).abs().sum() / bins[1].sum().clamp(min=1).double()
 
 
 def kept_labels(hierarchy: Hierarchy | None, ignore: Iterable[str]) -> Tensor:

@@ -1,4 +1,4 @@
-"""A miss cost from a goal. Each function takes a list of held-out (marginals, target) batches."""
+"""A miss cost from a goal. Each function takes held-out (marginals, target) batches."""
 
 import math
 from collections.abc import Iterable
@@ -6,7 +6,6 @@ from collections.abc import Iterable
 import numpy as np
 from torch import Tensor
 
-from .._util.checks import check_probabilities, check_same_shape, check_sets
 from ..errors import InputError
 from .curves import PrecisionCurve
 
@@ -17,13 +16,12 @@ class OutOfReach(InputError):
     """A goal needs labels that have probability 0."""
 
 
-def miss_cost_for_size(batches: Batches, mean_labels: float) -> float:
-    """The least miss cost that predicts this many labels a row, ancestors included. Reads `batches` twice."""
-    rows = sum(len(marginals) for marginals, _ in batches)
+def miss_cost_for_size(batches: Batches, mean_labels: float, rows: int) -> float:
+    """The least miss cost that predicts this many labels a row, ancestors included."""
     wanted = max(1, round(mean_labels * rows))
     top = np.zeros(0, np.float32)
     for marginals, _ in batches:
-        top = np.concatenate([top, marginals.detach().cpu().numpy().ravel()])
+        top = np.concatenate([top, marginals.numpy().ravel()])
         top = np.partition(top, -wanted)[-wanted:] if len(top) > wanted else top
     if len(top) < wanted or top.min() == 0:
         raise OutOfReach(f"no miss cost gives {mean_labels:g} labels a row: the model rules out too many labels")
@@ -36,8 +34,7 @@ def miss_cost_for_miss_rate(batches: Batches, miss_rate: float, row_weights: np.
     This is conformal risk control (Angelopoulos et al., 2022). It holds for rows from the same source as
     `batches`, provided that no step of fitting saw those.
     """
-    scores, sizes = _true_entries(batches)
-    check_miss_rate(miss_rate, len(sizes))
+    scores, sizes = map(np.concatenate, zip(*((marginals[target], target.sum(1)) for marginals, target in batches)))
     row_weights = np.ones(len(sizes)) if row_weights is None else row_weights
 
     order = np.argsort(scores)
@@ -66,7 +63,7 @@ def miss_cost_below(threshold: float) -> float:
     return 1 / max(threshold * (1 - 1e-5), 1e-300) - 1
 
 
-def check_miss_rate(miss_rate: float, rows: int, which: str = "") -> None:
+def check_miss_rate(miss_rate: float, rows: int, which: str) -> None:
     if not 0 < miss_rate < 1:
         raise InputError(f"miss_rate must lie between 0 and 1, such as 0.1 for 10%; found {miss_rate:g}")
     if rows < (needed := math.ceil(1 / miss_rate - 1 - 1e-9)):
@@ -84,18 +81,3 @@ def allowed_loss(miss_rate: float, row_weights: np.ndarray) -> float:
             f"{row_weights.max() / row_weights.sum():.1%} of all the weight. Give more rows, or more even weights"
         )
     return float(allowed)
-
-
-def _true_entries(batches: Batches) -> tuple[np.ndarray, np.ndarray]:
-    """The marginals of the true labels, and how many each row has."""
-    scores = []
-    sizes = []
-    for marginals, target in batches:
-        marginals = check_probabilities(marginals, "marginals", marginals.shape[-1]).detach().cpu()
-        target = check_sets(target, "target", marginals.shape[-1]).cpu()
-        check_same_shape(marginals=marginals, target=target)
-        scores.append(marginals[target].numpy())
-        sizes.append(target.sum(1).numpy())
-    if not sum(map(len, scores)):
-        raise InputError("no row has a label that the model knows, so no miss cost can be chosen")
-    return np.concatenate(scores), np.concatenate(sizes)

@@ -11,7 +11,7 @@ from sklearn import metrics as sk
 
 import hirom_torch as hr
 from hirom_torch.metrics import miss_costs
-from hirom_torch.metrics.curves import precision_curve
+from hirom_torch.metrics.curves import PrecisionCurve
 
 from .. import oracles, samples, shop
 from ..samples import hirom
@@ -30,10 +30,10 @@ def test_goals_match_a_search_over_thresholds():
         return marginals > 1 / (1 + miss_cost)
 
     best = max(sk.f1_score(target.numpy().ravel(), (marginals >= t).numpy().ravel()) for t in thresholds)
-    assert sk.f1_score(
-        target, predicted(miss_costs.best_f1_miss_cost(precision_curve(batches))), average="micro"
-    ) == pytest.approx(best)
-    assert predicted(miss_costs.miss_cost_for_size(batches, 2.5)).sum() == 200
+    curve = PrecisionCurve(marginals[target].numpy())
+    curve.count(marginals.numpy())
+    assert sk.f1_score(target, predicted(miss_costs.best_f1_miss_cost(curve)), average="micro") == pytest.approx(best)
+    assert predicted(miss_costs.miss_cost_for_size(batches, 2.5, 80)).sum() == 200
     safe = [
         t
         for t in thresholds

@@ -49,7 +49,7 @@ def test_the_command_says_which_is_better_and_lists_what_changed(folder, tmp_pat
     files = [folder / "test.csv", "--out", tmp_path / "changed.csv"]
     result = hirom("compare", folder / "old_0", folder / "new_0", *files)
     fixed, broken = (is_right & ~was_right).sum(), (was_right & ~is_right).sum()
-    assert result.out.splitlines()[-1].startswith(f"NEW is better: {fixed} rows fixed, {broken} broken.")
+    assert result.out.splitlines()[-1].startswith(f"NEW is better by HMC-loss: {fixed} rows fixed, {broken} broken.")
 
     changed = pd.read_csv(tmp_path / "changed.csv")
     assert changed["id"].tolist() == [row + 1 for row, pair in enumerate(zip(*answers)) if pair[0] != pair[1]]
