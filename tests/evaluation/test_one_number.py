@@ -132,7 +132,7 @@ def test_a_verdict_says_when_the_loss_and_the_labels_as_written_disagree():
         hr.compare(old, new, rows)
         .attrs["verdict"]
         .startswith(
-            "NEW has the lower loss, but OLD the better F1 of the labels as written: "
+            "NEW has the lower HMC-loss, but OLD the better F1 of the labels as written: "
             f"NEW's loss is lower in {fell} rows, and higher in {rose}."
         )
     )
