@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError, require
 from . import hub
+from .batching import by_tokens, can_regroup
 from .options import Options
 
 POOLING_NAMES = {"lasttoken": "last", "mean_sqrt_len_tokens": "mean_sqrt_len"}
@@ -67,12 +68,16 @@ class TextEncoder(nn.Module):
         if not isinstance(x, Mapping) and isinstance(x[0], str):
             raise InputError("a text encoder takes tokens: in your loader, pass the texts through its tokenizer")
 
-        ids, mask = (x["input_ids"], x["attention_mask"]) if isinstance(x, Mapping) else x
+        if isinstance(x, Mapping):
+            x = [x[name] for name in ("input_ids", "attention_mask", "token_type_ids") if x.get(name) is not None]
+        return by_tokens(self._vectors, x) if can_regroup(self, x[1]) else self._vectors(*x)
+
+    def _vectors(self, ids: Tensor, mask: Tensor, types: Tensor | None = None) -> Tensor:
         if window := self.config["window"]:
             pieces = zip(ids.split(window, 1), mask.split(window, 1))
             tokens = torch.cat([self._window_tokens(*piece) for piece in pieces], dim=1)
         else:
-            tokens = self._tokens(ids, mask, x.get("token_type_ids") if isinstance(x, Mapping) else None)
+            tokens = self._tokens(ids, mask, types)
 
         pooled = [hub.pooled(tokens, mask, pooling) for pooling in self.config["pooling"].split("+")]
         return self.layers(torch.cat(pooled, dim=1))

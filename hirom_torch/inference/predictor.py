@@ -11,6 +11,8 @@ from torch import Tensor
 from .._util import limits
 from .._util.checks import check_count
 from .._util.devices import evaluating, to_device
+from ..backbones import TextEncoder
+from ..backbones.batching import SORTED_ROWS
 from ..costs import PerLabel
 from ..data.hugging_face import as_frame_if_table
 from ..data.rows import MAIN, Rows, take
@@ -38,7 +40,7 @@ class Predictor:
 
     Attributes:
         decoding: For `Predictions.decode`, with the model's own choices filled in.
-        batch_size: Rows to predict at a time.
+        batch_size: Rows that the model can take in one pass.
     """
 
     def __init__(
@@ -63,7 +65,10 @@ class Predictor:
 
         is_plain = not (self.branches or needs_all) and goes_by_threshold(model.hierarchy, **self.decoding)
         self.has_candidates = is_plain and model.has_candidates
-        self.batch_size = batch_size or self._usual_batch_size()
+        self.batch_size = batch_size or self._fitting(self._usual_batch_size())
+
+        sorts_rows = isinstance(getattr(model.backbone, "encoder", model.backbone), TextEncoder)
+        self._most_rows = self._fitting(SORTED_ROWS) if sorts_rows and not batch_size else self.batch_size
 
     def __call__(self, x: Any, fold: Tensor | None = None, inputs: Any = None) -> Predictions:
         """For what the backbone takes.
@@ -104,7 +109,7 @@ class Predictor:
         return zip(parts, batches, strict=True)
 
     def slices(self, inputs: Any) -> Iterator[slice]:
-        """Of at most `batch_size` rows, and of fewer where their texts are long."""
+        """Of `batch_size` rows, or of more for an encoder that makes its own passes; fewer where texts are long."""
         count = inputs.shape[0]
         cells = inputs.get(MAIN, ()) if isinstance(inputs, pd.DataFrame) else inputs
         has_texts = count > 1 and isinstance(cells, np.ndarray | pd.Series) and cells.dtype == object
@@ -113,7 +118,7 @@ class Predictor:
         start = 0
         while start < count:
             fitting = count if ends is None else int(ends.searchsorted(ends[start] + BATCH_CHARACTERS, "right")) - 1
-            stop = min(start + self.batch_size, max(start + 1, fitting))
+            stop = min(start + self._most_rows, max(start + 1, fitting))
             yield slice(start, stop)
             start = stop
 
@@ -138,8 +143,10 @@ class Predictor:
 
     def _usual_batch_size(self) -> int:
         most = self.model.preprocessor.batch_size if self.model.preprocessor else 256
-        if self.model.device.type != "cpu" and getattr(self.model.preprocessor, "reads_files", False):
-            most *= GPU_BATCHES
+        reads_files = getattr(self.model.preprocessor, "reads_files", False)
+        return most * GPU_BATCHES if reads_files and self.model.device.type != "cpu" else most
+
+    def _fitting(self, most: int) -> int:
         listed = self.k + int(min(len(self.model.hierarchy), self.decoding["miss_cost"])) if self.has_candidates else 0
         return max(1, min(most, BATCH_ENTRIES // self.model.entries_a_row(listed, not self.has_candidates)))
 

@@ -18,7 +18,8 @@ import torch
 from .._util.devices import evaluating, to_device
 from .._util.processes import Launch, launch
 from .._util.progress import log, progress
-from ..backbones import Views
+from ..backbones import TextEncoder, Views
+from ..backbones.batching import SORTED_ROWS
 from ..data.datasets import cache_folder
 from .base import Preprocessor
 from .combined import CombinedPreprocessor, Parts
@@ -43,7 +44,7 @@ def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: t
     features = np.empty((len(inputs), encoder.out_features), np.float32)
     if not len(inputs):
         return features
-    home = next(encoder.parameters()).device
+    home, is_text = next(encoder.parameters()).device, isinstance(encoder, TextEncoder)
 
     with (
         closing(FeatureCache(encoder, preprocessor, device.type)) as cache,
@@ -68,7 +69,8 @@ def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: t
             halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
             return np.concatenate([encoded(half, batch_of(preprocessor, half)) for half in halves])
 
-        order = _batches(preprocessor.lengths(inputs), len(inputs), preprocessor.batch_size, device)
+        size = preprocessor.batch_size * (1 if device.type == "cpu" else GPU_BATCHES)
+        order = _batches(preprocessor.lengths(inputs), len(inputs), SORTED_ROWS if is_text else size)
         lookups, ahead = tee(map(look_up, order))
         batches = loaded(preprocessor, batch_of, (list(own.new.values()) for own in ahead), len(inputs), device)
         for batch, (rows, keys, vectors, new) in zip(batches, lookups):
@@ -84,10 +86,9 @@ def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: t
     return features
 
 
-def _batches(lengths: np.ndarray | None, rows: int, batch_size: int, device: torch.device) -> list[np.ndarray]:
+def _batches(lengths: np.ndarray | None, rows: int, size: int) -> list[np.ndarray]:
     """Each process starts with its own share, and then finds in the cache those of its machine's other processes."""
     order = np.arange(rows) if lengths is None else np.argsort(lengths, kind="stable")  # less padding
-    size = batch_size * (1 if device.type == "cpu" else GPU_BATCHES)
     batches = [order[start : start + size] for start in range(0, len(order), size)]
 
     started = launch() or Launch(0, 1, 1)

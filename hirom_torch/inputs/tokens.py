@@ -47,13 +47,13 @@ class TokenPreprocessor(Preprocessor):
 
     def batch(self, prepared: np.ndarray, training: bool = False) -> tuple[Tensor, Tensor]:
         texts = map(self._shared_out, prepared) if self.by_column else prepared
-        encodings = self.tokenizer.encode_batch([self.prefix + self._readable(text) for text in texts])
+        encodings = self.tokenizer.encode_batch_fast([self.prefix + self._readable(text) for text in texts])
 
         # A text with no token still needs one to attend to.
-        ids = torch.tensor([encoding.ids or [self.pad_id] for encoding in encodings], dtype=torch.int64)
-        mask = torch.tensor([encoding.attention_mask or [1] for encoding in encodings], dtype=torch.int64)
+        ids = np.array([encoding.ids or [self.pad_id] for encoding in encodings], np.int64)
+        mask = np.array([encoding.attention_mask or [1] for encoding in encodings], np.int64)
         mask[..., :1] = 1
-        return ids, mask
+        return torch.from_numpy(ids), torch.from_numpy(mask)
 
     def count_cut(self, inputs: np.ndarray) -> int:
         long_texts = (self.prefix + self._readable(text) for text in inputs if len(text) > self.max_tokens // 4)

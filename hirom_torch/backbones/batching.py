@@ -1,0 +1,44 @@
+"""Running a text encoder on rows of like length, so that it computes little or no padding."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .._util.checks import can_look_at
+
+SORTED_ROWS = 2_048  # that a caller should hand over at a time
+TOKENS_A_THREAD = 384  # in one pass on a CPU, whose cache then holds a layer's values
+DEVICE_TOKENS = 16_384
+
+
+def can_regroup(network: nn.Module, mask: Tensor) -> bool:
+    """Not in training, nor in a recorded graph, nor under FSDP, where all processes must make the same passes."""
+    if network.training or torch.is_grad_enabled() or not can_look_at(mask):
+        return False
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return not (is_distributed and any(type(weight) is not nn.Parameter for weight in network.parameters()))
+
+
+def by_tokens(encode: Callable[..., Tensor], tensors: Sequence[Tensor], may_pad: bool = True) -> Tensor:
+    """`encode(*tensors)` in several passes. They have the shape (rows, tokens), and the second is the mask."""
+    mask = tensors[1]
+    most = TOKENS_A_THREAD * torch.get_num_threads() if mask.is_cpu else DEVICE_TOKENS
+    if not len(mask) or (may_pad and mask.numel() <= most):  # and a device is not waited for
+        return encode(*tensors)
+
+    lengths, order = (mask.shape[1] - (mask.flip(1) != 0).byte().argmax(1)).sort(descending=True, stable=True)
+    passes = _passes(lengths.tolist(), most, may_pad)
+    found = [encode(*(tensor[order[rows], :length] for tensor in tensors)) for rows, length in passes]
+    return torch.cat(found)[order.argsort()]
+
+
+def _passes(lengths: list[int], most_tokens: int, may_pad: bool) -> Iterator[tuple[slice, int]]:
+    """The rows of each and their longest, for lengths that fall."""
+    start = 0
+    while start < len(lengths):
+        longest = lengths[start]
+        fitting = lengths[start : start + max(1, most_tokens // longest)]
+        stop = start + (len(fitting) if may_pad else fitting.count(longest))
+        yield slice(start, stop), longest
+        start = stop
