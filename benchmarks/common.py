@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -27,6 +28,19 @@ def data_folder():
     if "HIROM_DATA" not in os.environ:
         sys.exit("Set HIROM_DATA to the folder of data sets; docs/accuracy.md describes it.")
     return Path(os.environ["HIROM_DATA"])
+
+
+def unpacked(name):
+    """A set's folder. One whose images are zipped is copied under runs/, with them unzipped beside its tables."""
+    folder = data_folder() / name
+    if not (folder / "images.zip").exists():
+        return folder
+
+    if not (RUNS / name / "test.csv.gz").exists():
+        shutil.unpack_archive(folder / "images.zip", RUNS / name)
+        for table in ("train.csv.gz", "test.csv.gz"):
+            shutil.copyfile(folder / table, RUNS / name / table)
+    return RUNS / name
 
 
 def python(*arguments):

@@ -14,15 +14,18 @@ import pandas as pd
 import torch
 from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import MultiLabelBinarizer
+from sklearn.svm import LinearSVC
 
 import hirom_torch as hr
 from hirom_torch.data.targets import encode_targets, hierarchy_of
+from hirom_torch.inputs import ImageKind
 
-from . import simple
-from .common import ROOT, RUNS, data_folder, hirom, kept, print_table, python
+from . import images, simple
+from .common import ROOT, RUNS, data_folder, hirom, kept, print_table, python, unpacked
 
 RANKED = 100
 NEIGHBOURS = 10
@@ -46,11 +49,14 @@ CASES = {
     "clinc150": Case("clinc150", "Accuracy", "The pipeline"),
     "anuran": Case("anuran", "Accuracy", "Extra trees", reading={"group_column": "RecordID"}),
     "mwpd_names": Case("mwpd", "Accuracy", "The pipeline", "hierarchy.tsv", {"text_columns": ["name"]}),
+    "eurlex": Case("eurlex", "MAP", "Ridge regression", "hierarchy.tsv.gz"),
+    "csl": Case("csl", "Accuracy", "A character SVM", reading={"text_columns": ["title", "abstract"]}),
+    "aerial": Case("aerial", "Average precision", "Logistic regression"),
 }
 
 
 def file_of(case, part):
-    return data_folder() / case.folder / f"{part}.{case.ending}"
+    return unpacked(case.folder) / f"{part}.{case.ending}"
 
 
 def read(case):
@@ -119,6 +125,14 @@ def simple_scores(case, train, test, target):
             .fit(train.inputs, target.argmax(1))
             .predict_proba(test.inputs)
         )
+    if case.tool == "A character SVM":
+        characters = TfidfVectorizer(analyzer="char", ngram_range=(1, 2), sublinear_tf=True)
+        known, new = ([" ".join(cells) for cells in simple.as_columns(rows.inputs)] for rows in (train, test))
+        svm = LinearSVC().fit(characters.fit_transform(known), target.argmax(1))
+        return svm.decision_function(characters.transform(new))
+    if case.tool == "Logistic regression":  # on the features of our default encoder
+        known, new = (images.features_of(ImageKind.default_backbone, rows) for rows in (train, test))
+        return OneVsRestClassifier(LogisticRegression(max_iter=1_000)).fit(known, target).predict_proba(new)
     if case.tool == "The pipeline":
         return simple.one_category(train.inputs, target.argmax(1)).decision_function(simple.as_columns(test.inputs))
     return simple.label_scores(train, target, test)

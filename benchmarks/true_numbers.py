@@ -4,7 +4,6 @@ Finished rows are kept under runs/, so this can be stopped and started again.
 """
 
 import argparse
-import shutil
 import warnings
 from functools import partial
 
@@ -13,7 +12,7 @@ import torch
 import hirom_torch as hr
 from hirom_torch.data.targets import encode_targets
 
-from .common import RUNS, data_folder, kept, print_table
+from .common import data_folder, kept, print_table, unpacked
 
 HIERARCHIES = {"eurlex": "hierarchy.tsv.gz", "cafa": "mfo_2013.obo.gz", "grocery": "hierarchy.tsv"}
 MISS_COSTS = (1, 3, 10, 30, 100, 300, 1_000)
@@ -22,14 +21,7 @@ TEST_ROWS = {"cafa": 400}
 
 def fitted(name, parts=("train",), **options):
     """The model, and the test rows."""
-    folder = data_folder() / name
-    if (folder / "images.zip").exists():
-        if not (RUNS / name / "test.csv.gz").exists():
-            shutil.unpack_archive(folder / "images.zip", RUNS / name)
-            for table in ("train.csv.gz", "test.csv.gz"):
-                shutil.copyfile(folder / table, RUNS / name / table)
-        folder = RUNS / name
-
+    folder = unpacked(name)
     options |= {"hierarchy": data_folder() / name / HIERARCHIES[name]} if name in HIERARCHIES else {}
     model = hr.fit([folder / f"{part}.csv.gz" for part in parts], **options)
     test = hr.read_data(folder / "test.csv.gz", schema=model.schema)
