@@ -1,4 +1,5 @@
 """Do what a new user does: the README's install with no lock, in a new environment, and then its first commands.
+It then installs the same code as a wheel and from a git URL.
 
 It takes minutes and gigabytes, so `make unlocked` runs it and `make test` does not. It needs only Python's own library.
 """
@@ -110,6 +111,19 @@ def check_without_extras(user):
         assert f'pip install ".[{extra}]"' in said and "Traceback" not in said, said
 
 
+def check_wheel_and_git_url(user):
+    """Each replaces the package alone, and runs outside the clone."""
+    git = "git -c user.name=user -c user.email=user@localhost"
+    for command in ("pip wheel --no-deps --wheel-dir dist .", "git init", "git add .", f"{git} commit -m all"):
+        user.run(command, user.clone)
+
+    (user.work / "loop.py").write_text(re.search(r"(?s)```python\n(.*?)```", README)[1])
+    for source in (*user.clone.glob("dist/*.whl"), f"git+{user.clone.as_uri()}"):
+        user.run(f"pip install --no-deps --force-reinstall {shlex.quote(str(source))}")
+        user.run("python loop.py")
+        fit_and_predict(user)
+
+
 def main():
     with tempfile.TemporaryDirectory() as home:
         user = User(Path(home))
@@ -121,6 +135,7 @@ def main():
         check_text_fits(user)
         check_lightning_config(user)
         check_without_extras(user)
+        check_wheel_and_git_url(user)
         print("A new install works.")
 
 
