@@ -40,27 +40,28 @@ validation:
 
 nav:
   - Start: index.md
-  - Jobs:
+  - Training a network:
       - own-network.md
+      - image-project.md
       - lightning.md
-      - scores.md
-      - one-category.md
-      - workflow.md
-      - many-tags.md
-      - images.md
-      - gene-function.md
+  - From probabilities to answers:
+      - decoding.md
       - penalties.md
       - comparing.md
+      - scores.md
+  - Letting fit choose:
+      - training.md
+      - texts.md
+      - gene-function.md
+      - files.md
+  - Putting a model to work:
+      - workflow.md
       - production.md
       - recipes.md
-      - switching.md
   - Reference:
-      - files.md
-      - training.md
+      - reference.md
       - method.md
-      - decoding.md
       - accuracy.md
       - speed.md
       - paper.md
-      - reference.md
       - development.md

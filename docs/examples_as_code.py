@@ -1,4 +1,6 @@
-"""For MkDocs: the example with which a docstring ends is shown as code."""
+"""For the reference: a docstring's closing example is shown as code, and a faulty docstring stops the build."""
+
+import logging
 
 import griffe
 
@@ -8,3 +10,13 @@ class ExamplesAsCode(griffe.Extension):
         if obj.docstring and ">>>" in obj.docstring.value:
             text, prompt, example = obj.docstring.value.partition(">>>")
             obj.docstring.value = f"{text}```pycon\n{prompt}{example}\n```"
+
+
+class RaiseWarnings(logging.Handler):
+    """Zensical's `--strict` covers links, and only prints what griffe finds in a docstring."""
+
+    def emit(self, record):
+        raise ValueError(record.getMessage())
+
+
+logging.getLogger("mkdocs.plugins.griffe").addHandler(RaiseWarnings(logging.WARNING))

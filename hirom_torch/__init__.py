@@ -1,4 +1,4 @@
-"""Hierarchical multilabel classification with decisions of least expected cost.
+"""Hierarchical classification with decisions of least expected cost.
 
 Tensors have shape (..., labels), in the order of `hierarchy.names`. `probs` are conditional
 probabilities, `marginals` their ancestor products, and label sets are bool.
@@ -7,7 +7,7 @@ probabilities, `marginals` their ancestor products, and label sets are bool.
 import importlib
 from typing import Any
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # Names are imported on first use, so that `hirom --help` loads no torch and prediction no Lightning.
 _MODULES = {

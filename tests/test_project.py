@@ -18,7 +18,8 @@ import hirom_torch as hr
 from . import samples
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+WITH_OWN_TESTS = ("recipes.md", "image-project.md")
 LAYOUT = (ROOT / "docs/development.md").read_text("utf-8").partition("```text\nhirom_torch/\n")[2].partition("```")[0]
 ORDER = ["__init__", *re.findall(r"(?m)^  (\w+)(?:/|\.py)", LAYOUT), "__main__"]
 
@@ -108,7 +109,7 @@ def test_every_public_name_exists_for_programs_and_for_type_checkers():
 def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text("utf-8"), {}
-    for block in re.findall(r"```python\n(.*?)```", "" if page.name == "recipes.md" else text, re.DOTALL):
+    for block in re.findall(r"```python\n(.*?)```", "" if page.name in WITH_OWN_TESTS else text, re.DOTALL):
         exec(block, names)
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / file if file else page
@@ -116,6 +117,11 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in re.sub(
             "[.,'?]", "", target.read_text("utf-8").lower().replace("-", " ")
         )
+
+
+def test_the_manuals_navigation_has_every_page():
+    listed = re.findall(r"[\w-]+\.md", (ROOT / "mkdocs.yml").read_text("utf-8"))
+    assert sorted(listed) == sorted(page.name for page in ROOT.glob("docs/*.md"))
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
