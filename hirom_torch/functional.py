@@ -170,10 +170,10 @@ def hmc_loss(
     >>> float(hr.hmc_loss(hr.decode(probs, h), target, h, miss_cost=3))
     0.5
     """
-    parts = hmc_loss_parts(pred, target, hierarchy, miss_cost, alpha=alpha, beta=beta, costs=costs, reduction=reduction)
     pred, target, counts = check_pair(pred, target, hierarchy)
-    of_confusions = _of_confusions(pred, target, hierarchy, confusion_costs)
-    return parts.false_negative + parts.false_positive + reduce_rows(of_confusions, reduction, counts)
+    miss, false_alarm = prices(hierarchy, pred.device, miss_cost, costs, alpha, beta)
+    of_mistakes = _charge(target & ~pred, miss) + _charge(pred & ~target, false_alarm)
+    return reduce_rows(of_mistakes + _of_confusions(pred, target, hierarchy, confusion_costs), reduction, counts)
 
 
 def h_loss(
@@ -349,7 +349,7 @@ def require_tree(hierarchy: Hierarchy) -> None:
 def reduce_rows(values: Tensor, reduction: Reduction, weights: Tensor | None = None) -> Tensor:
     """The mean of no rows is 0."""
     if weights is not None:
-        values = values.where(weights > 0, 0) * weights
+        values = values.masked_fill(weights == 0, 0) * weights
     if check_reduction(reduction) != "mean":
         return values if reduction == "none" else values.sum()
     if weights is None:

@@ -138,7 +138,7 @@ def _checked_indices(indices: Tensor, labels: int, ignore_index: int) -> tuple[T
 def spread(indices: Tensor, labels: int, along: Callable[[Tensor], Tensor]) -> Tensor:
     """For each index the set of its label alone, after a pass `along` the hierarchy."""
     if indices.numel() > labels + 1:  # each label is then passed only once
-        table = spread(torch.arange(labels + 1, device=indices.device), labels, along).contiguous()
+        table = along(torch.eye(labels + 1, labels, dtype=torch.bool, device=indices.device)).contiguous()
         return table.index_select(0, indices.flatten()).reshape(*indices.shape, labels)
 
     alone = torch.zeros(*indices.shape, labels + 1, dtype=torch.bool, device=indices.device)

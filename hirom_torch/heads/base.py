@@ -275,7 +275,8 @@ class LinearHead(Head):
         features, weight, bias = self._widened(features)
         by_member = features.reshape(-1, *weight.shape[:2]).transpose(0, 1)
         if torch.is_grad_enabled() and not is_capturing() and by_member.shape[1] > weight.shape[1]:
-            outputs = torch.baddbmm(self.from_linear(bias), by_member, self.from_linear(weight))  # fewer sums
+            weight, bias = self.from_linear(torch.cat([weight, bias], 1)).split([weight.shape[1], 1], 1)  # fewer sums
+            outputs = torch.baddbmm(bias, by_member, weight)
         else:
             outputs = self.from_linear(torch.baddbmm(bias, by_member, weight))
         return outputs.reshape(self.members, *features.shape[:-1], self.out_features)

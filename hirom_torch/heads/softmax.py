@@ -76,10 +76,10 @@ class SoftmaxHead(MarginalHead, LinearHead):
         if not (self.training and torch.is_grad_enabled()):
             return
 
-        counts = None if truth.weights is None else truth.weights > 0
+        is_idle = None if truth.weights is None else truth.weights == 0
         if truth.has_indices and truth.known is None:
-            endings = truth.target if not truth.unknown_below else truth.target.clamp(min=len(self.hierarchy) - 1)
-            endings = endings if counts is None else endings.where(counts, len(self.hierarchy) - 1)  # a leaf
+            endings = self._sure_endings(truth.target, truth.unknown_below)
+            endings = endings if is_idle is None else endings.masked_fill(is_idle, len(self.hierarchy) - 1)  # a leaf
             self.can_end.index_fill_(0, endings.flatten(), 1)
             return
 
@@ -88,8 +88,12 @@ class SoftmaxHead(MarginalHead, LinearHead):
             ends = self._terminal_shares(target) > 0.5 - SOFT_ROUNDING
         else:
             ends = self._true_terminals(target, known)
-        ends = ends if counts is None else ends & counts[..., None]
+        ends = ends if is_idle is None else ends & ~is_idle[..., None]
         self.can_end.masked_fill_(ends.reshape(-1, len(self.can_end)).any(0), 1)
+
+    def _sure_endings(self, endings: Tensor, unknown_below: bool) -> Tensor:
+        """A coarse row shows no new ending, so the last label, which is a leaf, stands for all but the empty rows."""
+        return endings.clamp(min=len(self.hierarchy) - 1) if unknown_below else endings
 
     def _loss_at(self, outputs: Tensor, endings: Tensor, unknown_below: bool) -> Tensor:
         """Cross-entropy over the terminals, for rows that each end at one label or, if it is coarse, below it."""
@@ -104,33 +108,29 @@ class SoftmaxHead(MarginalHead, LinearHead):
         def cross_entropy(logits: Tensor, at: Tensor) -> Tensor:
             return F.cross_entropy(logits, laid_out(at[:, None])[:, 0], reduction="none").flatten()
 
-        # A coarse label's probability is that of any leaf below it, over the leaf's probability given the label.
-        coarse = self._coarse_rows(endings) if unknown_below else None
-        if coarse is not None:
-            below = spread(endings[coarse], labels, lambda sets: self.graph.accumulate(sets, torch.logical_or))
-            leaves = _last_labels(below)
-            below = laid_out(torch.cat([below, leaves[:, None] == labels], 1)).contiguous()
-            endings = endings.index_copy(0, coarse, leaves)
+        def at_or_below(stops: Tensor) -> Tensor:
+            below = spread(stops, labels, lambda sets: self.graph.accumulate(sets, torch.logical_or))
+            return torch.cat([below, stops[:, None] == labels], 1)
 
-        at = laid_out(endings[:, None])
+        at = laid_out(self._sure_endings(endings, unknown_below)[:, None])
         logits = torch.cat([laid_out(outputs), outputs.new_zeros(at.shape)], 1)
         with torch.no_grad():  # the softmax gives no gradient to what cannot be, and a row can always end where it does
             own = logits.gather(1, at)
-            logits.add_(laid_out(self.can_end.bool().to(logits.dtype).log())).scatter_(1, at, own)
+            logits.add_(laid_out(self.can_end.sign().log())).scatter_(1, at, own)
 
-        losses = cross_entropy(logits, endings)
-        if coarse is not None:
-            within = logits.index_select(0 if logits.ndim == 2 else 2, coarse).where(below, -torch.inf)
-            losses = losses.index_add(0, coarse, cross_entropy(within, leaves), alpha=-1)
-        return losses.reshape(outputs.shape[:-1])
+        if unknown_below and (is_capturing() or not endings.is_cpu):  # picking the coarse rows would mean waiting
+            within = logits.log_softmax(1).masked_fill(~laid_out(at_or_below(endings)), -torch.inf)
+            return -within.logsumexp(1).reshape(outputs.shape[:-1])
+        if not (unknown_below and len(coarse := F.pad(~self.hierarchy.leaves, (0, 1))[endings].nonzero()[:, 0])):
+            return cross_entropy(logits, endings).reshape(outputs.shape[:-1])
 
-    def _coarse_rows(self, endings: Tensor) -> Tensor | None:
-        """Those that end at an inner label, if any do. Where looking would mean waiting, all rows."""
-        if is_capturing() or not endings.is_cpu:
-            return torch.arange(len(endings), device=endings.device)
-
-        rows = F.pad(~self.hierarchy.leaves, (0, 1))[endings].nonzero()[:, 0]
-        return rows if len(rows) else None
+        # A coarse label's probability is that of any leaf below it, over the leaf's probability given the label.
+        below = at_or_below(endings[coarse])
+        leaves = _last_labels(below)
+        within = logits.index_select(0 if logits.ndim == 2 else 2, coarse)
+        given_label = cross_entropy(within.where(laid_out(below).contiguous(), -torch.inf), leaves)
+        losses = cross_entropy(logits, endings.index_copy(0, coarse, leaves))
+        return losses.index_add(0, coarse, given_label, alpha=-1).reshape(outputs.shape[:-1])
 
     def start(self, positives: Tensor, eligible: Tensor) -> None:
         """Each terminal starts at its share of the rows."""

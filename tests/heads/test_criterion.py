@@ -265,14 +265,16 @@ def test_after_its_first_batch_the_host_never_waits(head, device):
         criterion(logits, torch.full_like(target, len(H)))
 
 
-def test_on_a_deep_dag_the_exclusive_loss_takes_few_operations(device):
+@pytest.mark.parametrize("rows", [5, 100])
+@pytest.mark.parametrize("unknown_below", [False, True])
+def test_on_a_deep_dag_the_exclusive_loss_takes_few_operations(device, unknown_below, rows):
     if device.type != pretend_device.NAME:
         pytest.skip("only the pretend device counts them")
 
     edges = [(f"{level}.{up}", f"{level + 1}.{own}") for level in range(14) for own in range(3) for up in (own, 2)]
     h = hr.Hierarchy.from_edges(edges)
-    model = hr.HierarchicalClassifier(torch.nn.Identity(), h, 8, exclusive=True).to(device)
-    x, indices = torch.randn(5, 8).to(device), torch.arange(len(h) - 5, len(h))
+    model = hr.HierarchicalClassifier(torch.nn.Identity(), h, 8, exclusive=True, unknown_below=unknown_below).to(device)
+    x, indices = torch.randn(rows, 8).to(device), torch.arange(-5, rows - 5) % len(h)
 
     for target in (indices.to(device), torch.from_numpy(oracles.lineages(h))[indices].to(device)):
         model(x, target)["loss"].backward()
