@@ -20,6 +20,7 @@ from .heads.label_order import LABEL_ORDER as LABEL_ORDER
 from .heads.label_order import KnowsItsLabels
 
 BLIND_SHARE = "blind_share"
+LABEL_WEIGHTS = "label_weights"
 
 
 # Every way to read a MutableMapping goes through __getitem__. Type checkers cannot order these two bases.

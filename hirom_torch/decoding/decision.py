@@ -1,7 +1,6 @@
 """One rule at given prices, applied to a batch: the way from `decode` to each rule's own file."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,14 +22,6 @@ from .h_loss import least_h_loss
 from .single_path import best_one_path, best_path, compiled_one_path, most_probable_leaf, never_empty
 
 
-class Search(NamedTuple):
-    """The arguments of `decode` that bound a search."""
-
-    time_limit: float
-    samples: int
-    seed: int
-
-
 @dataclass
 class Decision:
     """Its arguments are checked, and its tensors are on the device of the probabilities.
@@ -46,17 +37,20 @@ class Decision:
     miss: Tensor
     false_alarm: Tensor
     confusions: Confusions | None
-    search: Search
+    time_limit: float
+    samples: int
+    seed: int
 
     def __call__(self, probs: Tensor) -> Tensor:
         if is_capturing() and self._needs_the_host:
             refuse_export()
             prices = [self.miss, self.false_alarm, *(self.confusions or ())]
-            return _on_host(probs.detach(), id(self.hierarchy), self.rule, self.most, prices, *self.search)
+            search = self.time_limit, self.samples, self.seed
+            return _on_host(probs.detach(), id(self.hierarchy), self.rule, self.most, prices, *search)
         if self.rule not in ("hirom", "non_empty"):
             return in_chunks(lambda chunk, _: self._answers(chunk), probs)
 
-        pred = best_set_of(self._gains, probs, self.hierarchy, self.most, self.search.time_limit)
+        pred = best_set_of(self._gains, probs, self.hierarchy, self.most, self.time_limit)
         if self.rule == "hirom" or self.most == 0:
             return pred
 
@@ -82,7 +76,7 @@ class Decision:
         return gains_at(self.graph.marginals(probs.to(self.miss.dtype)), self.miss, self.false_alarm, self.confusions)
 
     def _best_set(self, gains: Tensor) -> Tensor:
-        return best_set_of(lambda chunk: chunk, gains, self.hierarchy, self.most, self.search.time_limit)
+        return best_set_of(lambda chunk: chunk, gains, self.hierarchy, self.most, self.time_limit)
 
     def _answers(self, probs: Tensor) -> Tensor:
         """For (rows, labels), by the rules that choose within a budget; the others then have their answer cut."""
@@ -95,7 +89,7 @@ class Decision:
             budget = most if self._has_budget else None
             return best_complete(probs, graph, self.miss, self.false_alarm, self.confusions, self._best_set, budget)
         if self.rule == "f1":
-            return best_expected_f1(probs, hierarchy, most, self.search.samples, self.search.seed)
+            return best_expected_f1(probs, hierarchy, most, self.samples, self.seed)
 
         pred = self._without_budget(probs)
         if not self._has_budget:
@@ -139,8 +133,8 @@ def _on_host(
     miss, false_alarm, *pairs = prices
     confusions = Confusions(*pairs) if pairs else None
 
-    search = Search(time_limit, samples, seed)
-    decision = Decision(hierarchy, graph_of(hierarchy, probs.device), rule, most, miss, false_alarm, confusions, search)
+    graph = graph_of(hierarchy, probs.device)
+    decision = Decision(hierarchy, graph, rule, most, miss, false_alarm, confusions, time_limit, samples, seed)
     return decision(probs).contiguous()
 
 

@@ -172,7 +172,7 @@ class Predictions:
     def as_sets(self, pred: Tensor) -> scipy.sparse.csr_array:
         """The inverse of `sets_at_candidates`."""
         rows, indices = np.nonzero(pred.numpy())
-        labels = indices if self.columns is None else self.columns.numpy()[rows, indices]
+        labels = self.labels.numpy()[rows, indices]
         return scipy.sparse.csr_array((np.ones(len(rows), bool), (rows, labels)), (len(pred), len(self.hierarchy)))
 
     def at(self, values: Tensor, labels: Tensor) -> Tensor:
@@ -185,8 +185,7 @@ class Predictions:
 
     def first(self) -> Tensor:
         """Each row's likeliest most specific label, of shape (rows, 1)."""
-        indices = self.specific.argmax(1, keepdim=True)
-        return indices if self.columns is None else self.columns.gather(1, indices)
+        return self.labels.gather(1, self.specific.argmax(1, keepdim=True))
 
     def chosen(self, pred: Tensor, most_specific: bool = True) -> list[list[tuple[int, float]]]:
         """Each row's labels in the hierarchy's order, with their marginals."""
@@ -204,7 +203,7 @@ class Predictions:
     def ranked(self, k: int) -> list[list[tuple[int, float]]]:
         """Each row's `k` likeliest most specific labels, with that probability."""
         values, indices = self.specific.topk(min(k, self.specific.shape[1]))
-        labels = indices if self.columns is None else self.columns.gather(1, indices)
+        labels = self.labels.gather(1, indices)
         return [[pair for pair in zip(*row) if pair[1] >= 0] for row in zip(labels.tolist(), values.tolist())]
 
     def _above(self, threshold: float, rule: str) -> Tensor:

@@ -15,7 +15,7 @@ from . import kernels
 from .batching import eager
 from .best_set import TIME_LIMIT, best_set_of
 from .complete import warn_if_nothing_fits
-from .decision import Decision, Search
+from .decision import Decision
 from .f1 import SAMPLES
 from .threshold import above_threshold
 
@@ -130,8 +130,8 @@ def decode(
         if rule == "complete" and 0 < most < len(hierarchy):
             warn_if_nothing_fits(graph_of(hierarchy, torch.device("cpu")), most)
 
-    search = Search(time_limit, samples, check_count(seed, "seed"))
-    return Decision(hierarchy, graph, rule, most, miss, false_alarm, confusions, search)(probs)
+    search = time_limit, samples, check_count(seed, "seed")
+    return Decision(hierarchy, graph, rule, most, miss, false_alarm, confusions, *search)(probs)
 
 
 @eager

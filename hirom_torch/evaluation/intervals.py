@@ -3,25 +3,20 @@
 import operator
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from typing import Protocol
 
 import numpy as np
 import pandas as pd
 
 from ..errors import InputError
+from .row_scores import RowScores
 
 DRAWS = 500
 DRAWN_ENTRIES = 1 << 22  # at a time
 CONFIDENCE = 0.95
 
 
-class Resampled(Protocol):
-    def at(self, row_weights: np.ndarray) -> dict[str, np.ndarray]:
-        """Every score, for weights of shape (draws, rows)."""
-
-
 def paired_intervals(
-    olds: Sequence[Resampled], news: Sequence[Resampled], weights: np.ndarray, groups: np.ndarray
+    olds: Sequence[RowScores], news: Sequence[RowScores], weights: np.ndarray, groups: np.ndarray
 ) -> pd.DataFrame:
     """The bootstrap of whole groups gives the variance that the rows bring, and each side's seeds add their own.
 
@@ -58,5 +53,5 @@ def _draws(weights: np.ndarray, group_of: np.ndarray, groups: int) -> Iterator[n
         yield times[:, group_of] * weights
 
 
-def _mean_at(side: Sequence[Resampled], row_weights: np.ndarray) -> pd.DataFrame:
+def _mean_at(side: Sequence[RowScores], row_weights: np.ndarray) -> pd.DataFrame:
     return reduce(operator.add, (pd.DataFrame(own.at(row_weights)) for own in side)) / len(side)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 import torch
 from torch import Tensor
@@ -47,9 +48,9 @@ class LabelledBatches:
     """
 
     def __init__(self, predictor: Predictor, source: Labelled, unknown_below: bool = False) -> None:
-        if isinstance(source, str | Tensor) or not isinstance(source, Rows | Iterable):
-            found = type(source).__name__
-            raise InputError(f"expected batches of (inputs, target), or rows from hr.read_data; found {found}")
+        if isinstance(source, str | Tensor | pd.DataFrame) or not isinstance(source, Rows | Iterable):
+            expected = "batches of (inputs, target), or rows from hr.read_data or hr.make_rows"
+            raise InputError(f"expected {expected}; found {type(source).__name__}")
 
         self.predictor = predictor
         self.hierarchy = predictor.model.hierarchy
@@ -182,9 +183,6 @@ class PredictedRows:
         is_wanted = torch.from_numpy(np.isin(np.arange(len(self)), rows))
         parts = (batch.predictions.take(is_wanted[batch.rows]) for batch in self)
         return list(_batches(filter(len, parts), self.truth.take(rows)))
-
-    def with_weights(self) -> Iterator[tuple[slice, Tensor | None, tuple[Any, ...]]]:
-        return ((batch.rows, batch.weights, batch[:4]) for batch in self)
 
     def precision_curve(self, cells_of: Callable[[PredictedBatch], tuple[Tensor, ...]] = _own_cells) -> PrecisionCurve:
         """`cells_of` gives a batch's scores and their target."""

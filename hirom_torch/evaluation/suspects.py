@@ -69,26 +69,18 @@ def find_suspects(
 
 def _beliefs(numbers: np.ndarray, scored: PredictedRows) -> Iterator[tuple[pd.DataFrame, ...]]:
     """For each batch: its rows, their most specific given labels, and their rivals."""
-    terminals = most_specific(scored.target, scored.model.hierarchy)
-    every_label = torch.arange(len(scored.model.hierarchy))
-
-    for rows, _, (predictions, marginals, target, known) in scored.with_weights():
+    for predictions, marginals, target, known, rows, _ in scored:
         # Without `unknown_below`, a label that stops too early is a mistake too.
         is_other = ~target if known is None else ~target & known
         specific = predictions.specific.clamp(0, 1) * is_other
         likeliest = specific.topk(min(RIVALS, specific.shape[1])).indices
         is_rival = torch.zeros_like(target).scatter_(1, likeliest, True) & (specific > 0)
 
-        labels = predictions.at_candidates(every_label).expand_as(target)
-        columns = {"label": labels, "marginal": marginals.double(), "specific": specific.double()}
+        columns = {"label": predictions.labels, "marginal": marginals.double(), "specific": specific.double()}
+        columns["row"] = torch.as_tensor(numbers[rows])[:, None].expand_as(target)
         given, rivals = (
-            pd.DataFrame(
-                {
-                    "row": numbers[rows][mask.nonzero()[:, 0].numpy()],
-                    **{name: own[mask] for name, own in columns.items()},
-                }
-            )
-            for mask in (predictions.sets_at_candidates(terminals[rows]), is_rival)
+            pd.DataFrame({name: own[mask] for name, own in columns.items()})
+            for mask in (predictions.sets_at_candidates(scored.truth.terminals[rows]), is_rival)
         )
         yield pd.DataFrame({"row": numbers[rows], "first": predictions.first()[:, 0]}), given, rivals
 

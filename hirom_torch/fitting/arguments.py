@@ -24,7 +24,7 @@ from ..inputs.reading.memory import require_same_order, with_values_per_row
 from ..inputs.reading.training_rows import read_training_rows, reading_options
 from ..model import HierarchicalClassifier
 from ..recipe import Run
-from ..storage import load
+from ..storage import load, read
 from .labels import Source
 from .loaders import read_loaders
 from .needs import Need, refuse_unmet
@@ -101,8 +101,9 @@ def _open_earlier(source: Any, backbone: Any) -> HierarchicalClassifier | None:
     is_own = isinstance(backbone, nn.Module)
     try:
         return load(source, backbone if is_own else None)
-    except InputError as error:
-        if "its backbone is your own" not in str(error) and not (is_own and "do not fit together" in str(error)):
+    except InputError:
+        saved = read(source)[0]["backbone"]
+        if not is_own and all(part["type"] != "custom" for part in (saved, *saved.get("parts", {}).values())):
             raise
         raise InputError(
             f"the model in {source} needs your own module, built as it was then: give it again as backbone, which "

@@ -34,7 +34,7 @@ def calibrate_for_the_mean(model: HierarchicalClassifier, batches: list[Batch], 
 
 def _share_of_correction(model: HierarchicalClassifier, held_out: Sequence[HeldOut]) -> float:
     """Where the features say little, a member's overconfidence is largely its own noise, which averaging
-    removes. On such validation rows the whole correction cost average precision, and half cost almost none."""
+    removes. So only half of the correction is applied there."""
     labels, logits, on, weights = examples_of(held_out, model.head.learned)
     calibrated = model.slope.cpu().numpy()[labels] * logits + model.shift.cpu().numpy()[labels]
     blind = base_logits(*model.label_counts.cpu()).numpy()[labels]

@@ -6,6 +6,7 @@ from typing import Any
 
 from .._util.progress import log
 from ..data.options import ReadOptions
+from ..decoding import default_rule
 from ..errors import InputError, three_digits
 from ..inputs.reading.training_rows import read_training_rows
 from ..model import HierarchicalClassifier
@@ -77,7 +78,7 @@ def resolve(options: dict[str, Any], run: Run, seed: int, earlier: HierarchicalC
             raise InputError(f"an update keeps the earlier model's {name}{was}; leave it out, or fit without init_from")
 
     values = inherited | given
-    has_own_rule = earlier is not None and earlier.rule != earlier.settings.get("fitted_rule", _usual_rule(earlier))
+    has_own_rule = earlier and earlier.rule != earlier.settings.get("fitted_rule", default_rule(earlier.hierarchy))
     return Settings(
         recipe=Recipe(**{name: value for name, value in values.items() if name in RECIPE_DEFAULTS}),
         data={name: value for name, value in values.items() if name in DATA_DEFAULTS},
@@ -148,11 +149,6 @@ def _is_as_before(name: str, value: Any, earlier: Any) -> bool:
     if name == "backbone":
         return type(value) is type(earlier.backbone)
     return (name, value) in NOTHING and name not in earlier.settings
-
-
-def _usual_rule(model: HierarchicalClassifier) -> str:
-    """Of a model that was built in Python."""
-    return "one_path" if model.exclusive else "hirom"
 
 
 def _differs(value: Any, usual: Any) -> bool:

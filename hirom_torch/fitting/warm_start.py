@@ -10,7 +10,6 @@ from typing import Any, Self, cast
 import numpy as np
 import scipy.sparse
 import torch
-from torch import Tensor
 
 from .._util.progress import log
 from ..backbones import MLP, Composite, ImageEncoder, Linear, MultiView, SparseMLP, TextEncoder
@@ -22,6 +21,7 @@ from ..errors import InputError, at, some
 from ..heads import HEADS, LinearHead
 from ..hierarchy import Hierarchy
 from ..hierarchy.counts import LabelCounts, count_labels
+from ..hierarchy.passes import graph_of
 from ..inputs import BackboneChoice, CombinedPreprocessor, Fitted
 from ..inputs.fit_rows import TrainingRows, digests_of
 from ..model import HierarchicalClassifier
@@ -189,11 +189,7 @@ class WarmStart:
         model.blind_share = self.model.blind_share
         if type(self.model.head) is type(model.head) and isinstance(model.head, LinearHead):
             for old, new in [(self.model.slope, model.slope), (self.model.shift, model.shift)]:
-                self.copy_columns(old, new.fill_(old.median()))
-
-    def copy_columns(self, old: Tensor, new: Tensor) -> None:
-        kept = np.flatnonzero(self.old_label >= 0)
-        new[..., kept] = old[..., self.old_label[kept]]
+                new.copy_(old[self.old_label].where(torch.from_numpy(self.old_label >= 0), old.median()))
 
     def label_counts(self, hierarchy: Hierarchy) -> LabelCounts:
         """Of the earlier rows and the new ones together."""
@@ -202,9 +198,8 @@ class WarmStart:
             return count_labels(rows.target, hierarchy, rows.unknown_below)
 
         new = count_labels(rows.target[~self.is_seen], hierarchy, rows.unknown_below)
-        positives = torch.zeros_like(new.positives)
-        self.copy_columns(self.model.label_counts[0], positives)
-        positives = with_ancestors_counted(positives, hierarchy)
+        # A label that is new, or has other children, has at least the rows of each child.
+        positives = graph_of(hierarchy, torch.device("cpu")).max_below(torch.from_numpy(self._earlier_counts))
 
         parents = torch.tensor(hierarchy.structure.chain_parent).long()
         eligible = torch.where(parents >= 0, positives[parents], self.model.training_rows)
@@ -242,16 +237,6 @@ def match_labels(old: Hierarchy, new: Hierarchy, label_map: Sequence[tuple[str, 
         if labels:
             log.info("%s %s: %s", what, f"{len(labels):,}", some(labels, most=20))
     return old_label
-
-
-def with_ancestors_counted(counts: Tensor, hierarchy: Hierarchy) -> Tensor:
-    """A label that is new, or has other children, has at least the rows of each child."""
-    structure = hierarchy.structure
-    children = np.repeat(np.arange(len(hierarchy)), np.diff(structure.parent_start))
-    found = counts.numpy().copy()
-    for _ in range(hierarchy.depth - 1):
-        np.maximum.at(found, structure.parents, found[children])
-    return torch.from_numpy(found)
 
 
 def _check_same_input(model: HierarchicalClassifier, rows: TrainingRows) -> None:

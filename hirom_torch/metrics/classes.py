@@ -13,11 +13,10 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from .. import functional
-from .._util.checks import check_probabilities, check_same_shape, check_scores, check_sets
+from .._util.checks import check_scores
 from .._util.devices import widest_float
-from ..costs import PerLabel, confusions_of, prices
+from ..costs import PerLabel, prices
 from ..hierarchy import Hierarchy
-from ..hierarchy.passes import graph_of
 from ..targets import one_per_row
 from . import functions as metrics
 from .curves import PrecisionCurve
@@ -41,29 +40,19 @@ class _MeanCost(_Separate):
     full_state_update = False
     total: Tensor
     rows: Tensor
-    miss: Tensor
-    false_alarm: Tensor
-    counts_confusions = True
 
     def __init__(self, hierarchy: Hierarchy, miss_cost: PerLabel = 1.0, **options: Any) -> None:
-        pricing: dict[str, Any] = {name: options.pop(name) for name in ("alpha", "beta", "costs") if name in options}
+        pricing = {name: options.pop(name) for name in ("alpha", "beta", "costs") if name in options}
         super().__init__(**options)
         self.hierarchy = hierarchy
+        self.by_row: dict[str, Any] = {"hierarchy": hierarchy, "miss_cost": miss_cost, "reduction": "none", **pricing}
+        prices(hierarchy, torch.device("cpu"), miss_cost, **pricing)  # which checks them
         self.add_state("total", torch.tensor(0.0), dist_reduce_fx="sum")
         self.add_state("rows", torch.tensor(0.0), dist_reduce_fx="sum")
 
-        # Buffers, so that an update copies nothing to the device.
-        miss, false_alarm = prices(hierarchy, torch.device("cpu"), miss_cost, **pricing)
-        self.register_buffer("miss", miss.float(), persistent=False)
-        self.register_buffer("false_alarm", false_alarm.float(), persistent=False)
-
-    def _add_confusions(self, pred: Tensor, truth: Tensor, weights: Tensor | None) -> None:
-        if self.counts_confusions and (confusions := confusions_of(self.hierarchy, pred.device)):
-            self.total += metrics.weighted(confusions.charged(pred, truth)[..., None], weights).sum()
-
-    def _add(self, missed: Tensor, wrong: Tensor, weights: Tensor | None) -> None:
-        self.total += metrics.weighted(missed * self.miss + wrong * self.false_alarm, weights).sum()
-        self.rows += missed.shape[:-1].numel() if weights is None else weights.sum()
+    def _add(self, losses: Tensor, weights: Tensor | None) -> None:
+        self.total += functional.reduce_rows(losses.detach(), "sum", weights)
+        self.rows += losses.numel() if weights is None else weights.sum()
 
     def compute(self) -> Tensor:
         return self.total / self.rows.clamp(min=1e-12)
@@ -76,35 +65,29 @@ class HMCLoss(_MeanCost):
         self, hierarchy: Hierarchy, miss_cost: PerLabel = 1.0, part: str | None = None, **options: Any
     ) -> None:
         super().__init__(hierarchy, miss_cost, **options)
-        if part is not None:
-            {"false_negative": self.false_alarm, "false_positive": self.miss}[part].zero_()
-            self.counts_confusions = False
+        self.part = None if part is None else functional.LossParts._fields.index(part)
 
     def update(self, pred: Tensor, target: Tensor, weights: Tensor | None = None) -> None:
         pred, target, weights = _checked(pred, target, weights, self.hierarchy)
-        self._add(target & ~pred, pred & ~target, weights)
-        self._add_confusions(pred, target, weights)
+        if self.part is None:
+            self._add(functional.hmc_loss(pred, target, **self.by_row), weights)
+        else:
+            self._add(functional.hmc_loss_parts(pred, target, **self.by_row)[self.part], weights)
 
 
 class HLoss(_MeanCost):
     """`hr.h_loss`."""
 
     def update(self, pred: Tensor, target: Tensor, weights: Tensor | None = None) -> None:
-        functional.require_tree(self.hierarchy)
         pred, target, weights = _checked(pred, target, weights, self.hierarchy)
-        charged = graph_of(self.hierarchy, pred.device).eligible(pred & target)
-        self._add(charged & target & ~pred, charged & pred & ~target, weights)
+        self._add(functional.h_loss(pred, target, **self.by_row), weights)
 
 
 class Risk(_MeanCost):
     """`hr.risk`."""
 
     def update(self, pred: Tensor, marginals: Tensor, weights: Tensor | None = None) -> None:
-        pred = check_sets(pred, "pred", len(self.hierarchy))
-        marginals = check_probabilities(marginals, "marginals", len(self.hierarchy)).detach()
-        check_same_shape(pred=pred, marginals=marginals)
-        self._add(marginals * ~pred, (1 - marginals) * pred, weights)
-        self._add_confusions(pred, marginals, weights)
+        self._add(functional.risk(pred, marginals, **self.by_row), weights)
 
 
 class _Outcomes(Metric):

@@ -23,7 +23,7 @@ MEASURE_STYLES: dict[str, dict[str, Any]] = {
     "iLCPT": {"color": "black", "ls": "-", "label": "the class in pure leaves (iLCPT)"},
     "iPrCMT": {"color": ORANGE, "ls": "-.", "label": "calls that are wrong (iPrCMT)"},
 }
-MEASURES = ("LCP", "iLCP", "iLCPT", "iPrCMT")
+MEASURES = tuple(MEASURE_STYLES)
 
 
 def new_figure(panels: int, size: tuple[float, float], **options: Any) -> tuple[Figure, list[Axes]]:
