@@ -5,6 +5,7 @@ LOCK := constraints.txt
 EXTRAS := text,onnx,skos,serve,docs,dev
 # Where torch comes from, for another build than pip's usual one. The README has the address of the CPU build.
 TORCH_INDEX ?=
+DEVICE ?= cuda
 
 # The second argument holds the versions. torch's own indexes lack those of what it needs, hence --no-deps.
 define new_environment
@@ -33,10 +34,9 @@ docs: $(VENV)/installed
 notebooks: $(VENV)/installed
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python notebooks/refresh.py
 
-gpu: $(VENV)/installed
-	$(BIN)/pytest -q --device cuda tests
-	$(BIN)/python -m benchmarks.fine_tuning
-	$(BIN)/python -m benchmarks.decoding
+# It installs nothing, since a machine with a GPU often has its own libraries and no network.
+gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu --device $(DEVICE)
 
 lowest:
 	rm -rf .venv-lowest && mkdir .venv-lowest

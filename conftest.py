@@ -30,7 +30,7 @@ def pytest_runtest_setup():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="where the tensor tests run, such as cuda or pretend")
+    parser.addoption("--device", help="run only the tests that take a device, on this one: cuda, cpu or pretend")
 
 
 @pytest.fixture(autouse=True, scope="session")

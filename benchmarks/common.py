@@ -62,6 +62,11 @@ def hirom(*arguments):
     return python("-m", "hirom_torch", *arguments)
 
 
+def wait_for(device):
+    if device.type != "cpu":
+        sys.modules["torch"].accelerator.synchronize()  # some benchmarks weigh a process without torch
+
+
 def median_seconds(work, seconds=0.7):
     """After one call to warm up, the median of as many calls as fit, and at least three."""
     work()

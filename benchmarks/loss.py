@@ -13,7 +13,7 @@ from torch import nn
 
 import hirom_torch as hr
 
-from .common import print_table
+from .common import print_table, wait_for
 
 # The shape of the rows, the width of the features, and the number of children at each level.
 SIZES = {
@@ -24,26 +24,27 @@ SIZES = {
 SECONDS = 3
 
 
-def contests(rows, width, children, head):
+def contests(rows, width, children, head, device):
     """For each way to call ours: its name, the two steps to compare, and the modules that they train."""
     h = hr.Hierarchy.from_paths([list(map(str, path)) for path in np.ndindex(*children)])
     leaves = h.leaves.nonzero()[:, 0]
     classes = torch.randint(len(leaves), rows)
     indices = leaves[classes]
     sets = torch.from_numpy(h.close(indices.reshape(-1, 1).tolist()).toarray()).reshape(*rows, -1)
+    classes, indices, sets = (own.to(device) for own in (classes, indices, sets))
 
-    x = torch.randn(*rows, width, requires_grad=True)
+    x = torch.randn(*rows, width, requires_grad=True, device=device)
     flat, layer = nn.Linear(width, len(leaves) if head == "softmax" else len(h)), nn.Linear(width, len(h))
     floats = sets.float()
     model = hr.HierarchicalClassifier(nn.Identity(), h, width, head=head)
-    criterion = hr.HierarchicalLoss(h, head)
+    criterion = hr.HierarchicalLoss(h, head).to(device)
 
     def plain():
         if head == "softmax":
             return F.cross_entropy(flat(x).flatten(0, -2), classes.flatten())
         return F.binary_cross_entropy_with_logits(flat(x), floats)
 
-    leaves_of_graph = [x, *nn.ModuleList([flat, layer, model]).parameters()]
+    leaves_of_graph = [x, *nn.ModuleList([flat, layer, model]).to(device).parameters()]
     yield "`HierarchicalLoss`, indices", plain, lambda: criterion(layer(x), indices), leaves_of_graph
     yield "`HierarchicalLoss`, label sets", plain, lambda: criterion(layer(x), sets), leaves_of_graph
     yield "`model(x, indices)`", plain, lambda: model(x, indices)["loss"], leaves_of_graph
@@ -54,12 +55,12 @@ def contests(rows, width, children, head):
 
 def map_contests(h, width, classes, indices):
     """Channels first, with a tenth of the pixels void; and with a further quarter labelled only at the top."""
-    x = torch.randn(len(classes), width, *classes.shape[1:], requires_grad=True)
+    x = torch.randn(len(classes), width, *classes.shape[1:], requires_grad=True, device=classes.device)
     flat, layer = nn.Conv2d(width, int(h.leaves.sum()), 1), nn.Conv2d(width, len(h), 1)
-    criterion = hr.HierarchicalLoss(h, "softmax", dim=1, ignore_index=255, unknown_below=True)
-    leaves_of_graph = [x, *nn.ModuleList([flat, layer]).parameters()]
+    criterion = hr.HierarchicalLoss(h, "softmax", dim=1, ignore_index=255, unknown_below=True).to(x.device)
+    leaves_of_graph = [x, *nn.ModuleList([flat, layer]).to(x.device).parameters()]
 
-    draws = torch.rand(classes.shape)
+    draws = torch.rand(classes.shape, device=x.device)
     classes, indices = (own.masked_fill(draws < 0.1, 255) for own in (classes, indices))
     coarse = indices.masked_fill(draws > 0.75, 0)
 
@@ -70,16 +71,19 @@ def map_contests(h, width, classes, indices):
     yield "The same, a quarter coarse", plain, lambda: criterion(layer(x), coarse), leaves_of_graph
 
 
-def seconds(steps, tensors):
-    """The median of each step's processor time. They take turns, so that a busy machine slows both."""
+def seconds(steps, tensors, budget=SECONDS):
+    """The median of each step's time. They take turns, so that a busy machine slows both."""
+    device = tensors[0].device
+    clock = time.process_time if device.type == "cpu" else time.perf_counter
     times = []
-    deadline = time.process_time() + SECONDS
-    while len(times) < 5 or time.process_time() < deadline:
+    deadline = clock() + budget
+    while len(times) < 5 or clock() < deadline:
         times.append([])
         for step in steps:
-            start = time.process_time()
+            start = clock()
             torch.autograd.grad(step(), tensors, allow_unused=True)
-            times[-1].append(time.process_time() - start)
+            wait_for(device)
+            times[-1].append(clock() - start)
     return np.median(times[1:], axis=0)
 
 
@@ -93,7 +97,7 @@ def peak_bytes(step, tensors):
 
 
 def table_rows(size, head):
-    for name, *steps, tensors in contests(*SIZES[size], head):
+    for name, *steps, tensors in contests(*SIZES[size], head, torch.device("cpu")):
         plain, ours = seconds(steps, tensors)
         plain_peak, our_peak = (peak_bytes(step, tensors) for step in steps)
         cells = [f"{1e3 * plain:.1f}", f"{ours / plain:.2f}", f"{plain_peak / 1e6:.0f}", f"{our_peak / plain_peak:.2f}"]

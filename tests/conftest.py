@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 from contextlib import nullcontext
 from functools import cache
@@ -20,9 +21,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """With a device, only the files whose tests take one. The others may import what that machine lacks."""
+    if config.getoption("--device") and collection_path.match("test_*.py"):
+        return not re.search(r"def test\w*\([^)]*\b(device|backend)\b", collection_path.read_text("utf-8")) or None
+    return None
+
+
 def pytest_collection_modifyitems(config, items):
-    """With a device, only the tests that take one."""
-    if config.getoption("--device") != "cpu":
+    if config.getoption("--device"):
         items[:] = [item for item in items if "device" in getattr(item, "fixturenames", ())]
     if config.getoption("--device") == pretend_device.NAME:
         pretend_device.install()
@@ -43,7 +50,7 @@ def loaders_stay_as_they_are():
 
 @pytest.fixture
 def device(request):
-    name = request.config.getoption("--device")
+    name = request.config.getoption("--device") or "cpu"
     with pretend_device.in_use() if name == pretend_device.NAME else nullcontext(torch.device(name)) as chosen:
         yield chosen
 

@@ -86,10 +86,19 @@ def write_images(folder, each=10, seed=0):
     return folder
 
 
-def write_transformer(folder):
-    import torch
-    import transformers
+def client(model):
+    from fastapi.testclient import TestClient
 
+    from hirom_torch.serving import make_app
+
+    return TestClient(make_app(model))
+
+
+def write_transformer(folder):
+    import pytest
+    import torch
+
+    transformers = pytest.importorskip("transformers")
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, "new", "big", "red"]
     transformers.BertTokenizer({word: i for i, word in enumerate(vocabulary)}).save_pretrained(folder)
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}

@@ -3,14 +3,11 @@
 import warnings
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from fastapi.testclient import TestClient
 
 import hirom_torch as hr
-from hirom_torch.serving import make_app
 from hirom_torch.training import HMCLoss
 
 from .. import oracles, samples
@@ -93,11 +90,11 @@ def test_a_files_confusion_costs_reach_the_model_the_server_the_export_and_an_up
     assert wary.predict([BROWN, "white"]) == [["toxic"], ["safe"]]
     assert plain.predict([BROWN], confusion_costs={("toxic", "safe"): 10}) == [["toxic"]]
 
-    reply = TestClient(make_app(wary)).post("/predict", json={"rows": [{"text": BROWN}]})
+    reply = samples.client(wary).post("/predict", json={"rows": [{"text": BROWN}]})
     assert reply.json()["rows"][0]["labels"] == ["toxic"]
 
     hr.export(wary, tmp_path / "model.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    session = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "model.onnx")
     inputs = dict(zip(wary.preprocessor.example(), wary.prepare([BROWN, "white"])))
     [labels] = session.run(["labels"], {own.name: inputs[own.name].numpy() for own in session.get_inputs()})
     assert wary.hierarchy.names_of(labels) == [["toxic"], ["safe"]]

@@ -2,7 +2,6 @@
 
 import lightning
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -81,7 +80,7 @@ def test_a_model_keeps_its_label_costs_for_the_commands_and_the_export(tmp_path)
     assert hr.fit(samples.table(), init_from=model).label_miss_costs == {"Tea": 1e9}
 
     hr.export(model, tmp_path / "model.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    session = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "model.onnx")
     outputs = session.run(None, {"x": model.prepare(new).numpy()})
     [pred] = [output for output in outputs if output.dtype == bool]
     assert (pred == model.decode(model.predict_probs(new)).numpy()).all()

@@ -6,14 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fastapi.testclient import TestClient
 from scipy.special import expit, softmax
 
 import hirom_torch as hr
-from hirom_torch.serving import make_app
 
 from ..own_code import CLASSES, HIERARCHY
-from ..samples import hirom
+from ..samples import client, hirom
 
 
 def overconfident(rows, seed):
@@ -72,7 +70,7 @@ def test_score_columns_are_calibrated_diagnosed_and_served(tmp_path):
 
     model = hr.load(tmp_path / "model")
     rows = overconfident(3, 2).to_dict("records")
-    served = TestClient(make_app(model)).post("/predict", json={"rows": rows}).json()["rows"]
+    served = client(model).post("/predict", json={"rows": rows}).json()["rows"]
     assert [row["labels"] for row in served] == model.predict(rows) and "accepted" in served[0]
 
 

@@ -1,21 +1,18 @@
 """From a user's own loop, or the Trainer of transformers, to every command."""
 
 import pandas as pd
-import peft
 import pytest
 import torch
-import transformers
-from fastapi.testclient import TestClient
 from PIL import Image
 
 import hirom_torch as hr
-from hirom_torch.serving import make_app
 
 from .. import own_code, samples
 from ..samples import hirom
 
 FRAME = samples.texts(120)
 LABELS = [cell.split("|") for cell in FRAME["labels"]]
+peft, transformers = map(pytest.importorskip, ["peft", "transformers"])
 HIERARCHY = hr.Hierarchy.from_paths(samples.PATHS)
 
 
@@ -96,7 +93,7 @@ def test_a_module_of_ones_own_is_named_on_the_command_line(tmp_path):
 
 def test_a_model_of_plain_tensors_is_served():
     model = hr.HierarchicalClassifier(own_code.Network(), own_code.HIERARCHY).eval()
-    client = TestClient(make_app(model))
+    client = samples.client(model)
     reply = client.post("/predict", json={"rows": [{"features": [1, 2, 3, 4]}]})
 
     assert sorted(reply.json()["rows"][0]["labels"]) == model.predict([[1, 2, 3, 4]])[0]

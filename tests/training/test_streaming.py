@@ -1,6 +1,5 @@
 """Training on rows that wait on disk."""
 
-import datasets
 import numpy as np
 import pytest
 from torch.utils.data import IterableDataset
@@ -67,6 +66,7 @@ def test_sorted_shards_train_a_model_that_knows_every_label(tmp_path, monkeypatc
 def test_fit_and_predict_take_datasets(form):
     frame = samples.texts(300)
     frame = frame[~frame["labels"].str.contains("|", regex=False)].reset_index(drop=True)
+    datasets = pytest.importorskip("datasets")
     dataset = datasets.Dataset.from_pandas(frame).class_encode_column("labels")
     splits = datasets.DatasetDict(train=dataset.select(range(100)), validation=dataset.select(range(100, len(frame))))
     train = {"torch": Records(frame), "iterable": dataset.to_iterable_dataset(), "dataset": dataset, "splits": splits}
