@@ -29,7 +29,7 @@ slow: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 docs: $(VENV)/installed
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --clean --strict
 
 notebooks: $(VENV)/installed
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python notebooks/refresh.py

@@ -4,7 +4,9 @@ The encoders are untrained and the rows generated, so nothing is downloaded. The
 """
 
 import argparse
+import contextlib
 import importlib.util
+import io
 import json
 import os
 import tempfile
@@ -23,15 +25,16 @@ from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
+from hirom_torch import cli
 from hirom_torch._util.devices import choose_device
 
-from .common import hirom, print_table, wait_for
+from .common import print_table, wait_for
 
 BATCH = 32
 EPOCHS = 3
 LEAVES = [(f"top{top}", f"leaf{leaf}") for top in range(10) for leaf in range(10)]
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-HEADER = ["Fine-tuning", "`hirom fit`, rows a second", "A bare loop", "Ratio", "Accuracy (blind)", "Whole command, s"]
+HEADER = ["Fine-tuning", "`hirom fit`, rows a second", "A bare loop", "Ratio", "Accuracy (blind)"]
 
 
 class Clock(pl.Callback):
@@ -139,9 +142,17 @@ class Logits(nn.Module):
         return self.classifier(tokens).logits
 
 
+def hirom(*arguments):
+    """In this process, which has the libraries loaded."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        if cli.main([*map(str, arguments)]):
+            raise SystemExit(1)
+    return output.getvalue()
+
+
 def measure(make, device, steps=None):
     """A row under `HEADER`."""
-    steps = steps or (4 if device.type == "cpu" else 200)
+    steps = steps or (4 if device.type == "cpu" else 100)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         title, options, bare = make(folder, steps * BATCH, device)
@@ -149,16 +160,16 @@ def measure(make, device, steps=None):
         clock = {"class_path": "benchmarks.fine_tuning.Clock", "init_args": {"path": str(folder / "rates.json")}}
         trainer = {"accelerator": device.type, "devices": 1, "callbacks": [clock]}
         options += ["--data.batch_size", BATCH, "--model.epochs", EPOCHS, "--trainer", json.dumps(trainer)]
-        seconds = hirom("fit", *options, "--out", folder / "model").seconds
+        hirom("fit", *options, "--out", folder / "model")
 
         ours = np.mean(json.loads((folder / "rates.json").read_text())[1:])
         scoring = hirom("evaluate", folder / "model", next(folder.glob("test*")), "--device", device.type, "--json")
-        scores = json.loads(scoring.output)
+        scores = json.loads(scoring)
         theirs = np.mean([*bare_rates(*bare, device)][1:]) if bare else None
 
     compared = [f"{theirs:,.0f}", f"{ours / theirs:.2f}"] if bare else [None, None]
     accuracy = f"{scores['precision_at_1']:.2f} ({1 / len(LEAVES):.2f})"
-    return [title, f"{ours:,.0f}", *compared, accuracy, f"{seconds:.0f}"]
+    return [title, f"{ours:,.0f}", *compared, accuracy]
 
 
 def main():

@@ -23,17 +23,18 @@ def tests(device):
         return [["The device tests", f"not run, for want of {' and '.join(missing)}", None, None]]
 
     can_share = importlib.util.find_spec("xdist") and device.type != "cpu"
-    workers = ["-n", str(min(8, os.cpu_count())), "--dist", "worksteal"] if can_share else []
+    workers = ["-n", str(min(12, os.cpu_count())), "--dist", "worksteal"] if can_share else []
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--device", device.type, *workers, "tests"]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
-    print(done.stdout, file=sys.stderr)
-    return [["The device tests", "FAILED: " * bool(done.returncode) + done.stdout.splitlines()[-1], None, None]]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}) as run:
+        for line in run.stdout:
+            print(line, end="", file=sys.stderr, flush=True)
+    return [["The device tests", "FAILED: " * bool(run.returncode) + line.strip(), None, None]]
 
 
 def fine_tune(make, device):
     from . import fine_tuning
 
-    title, ours, bare, ratio, accuracy, _ = fine_tuning.measure(getattr(fine_tuning, make), device)
+    title, ours, bare, ratio, accuracy = fine_tuning.measure(getattr(fine_tuning, make), device)
     rate = f"{ours} rows a second; accuracy {accuracy}"
     return [[f"`hirom fit`: {title}", rate, bare and f"A bare PyTorch loop: {bare}", ratio]]
 

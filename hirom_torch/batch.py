@@ -1,5 +1,6 @@
 """One named batch of labelled rows, and how other forms of a batch become one."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -245,4 +246,5 @@ def sparse_target(target: scipy.sparse.csr_array) -> Tensor:
     """The form in which targets travel: it costs memory for the true labels only."""
     indices = torch.from_numpy(np.stack(target.nonzero())).long()
     ones = torch.ones(indices.shape[1], dtype=torch.bool)
-    return torch.sparse_coo_tensor(indices, ones, target.shape, check_invariants=False)
+    with warnings.catch_warnings(action="ignore"):  # torch 2.11 asks for the very choice that is made here
+        return torch.sparse_coo_tensor(indices, ones, target.shape, check_invariants=False)

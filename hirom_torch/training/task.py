@@ -245,16 +245,17 @@ class Task(pl.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": interval, **watching}}
 
     def _optimizer(self) -> Optimizer:
-        # Under mixed precision Lightning cannot clip the gradients of a fused optimizer.
-        can_fuse = not (self.trainer.gradient_clip_val and "mixed" in str(self.trainer.precision))
-        fused = self.device.type in ("cpu", "cuda") and can_fuse
-        make = self.make_optimizer or partial(AdamW, fused=fused or None)  # False would also switch off `foreach`
+        fused = self.device.type in ("cpu", "cuda") or None  # False would also switch off `foreach`
+        make = self.make_optimizer or partial(AdamW, fused=fused)
 
         is_unsaid = self.make_optimizer and self.embedding_eps == USUAL_EPS
         eps = USUAL_EPS if is_unsaid else self.embedding_eps / self.model.head.members  # the loss is their mean
         rates = (self.lr, self.backbone_lr, self.layer_decay)
         groups = groups_of(self, encoder_in(self.model.backbone), *rates, self.weight_decay, eps)
-        return make_optimizer(make, groups, self.lr)
+        optimizer = make_optimizer(make, groups, self.lr)
+        if self.trainer.gradient_clip_val:  # Lightning clips only gradients that it has unscaled itself
+            vars(optimizer).pop("_step_supports_amp_scaling", None)
+        return optimizer
 
     def _scheduler(self, optimizer: Optimizer) -> LRScheduler | None:
         if self.make_scheduler:

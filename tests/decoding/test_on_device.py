@@ -1,5 +1,7 @@
 """Each rule stays within its count of operations on a device, never waits, and compiles and exports whole."""
 
+import subprocess
+import sys
 from functools import cache
 
 import numpy as np
@@ -190,3 +192,32 @@ def test_a_search_is_refused_by_export_with_the_way_out():
     h = hr.Hierarchy.from_edges(oracles.PETS)
     with pytest.raises(hr.InputError, match="no max_labels"):
         torch.export.export(hr.Decoder(h, max_labels=2), (torch.rand(3, len(h)),))
+
+
+@pytest.mark.parametrize("shape", ["tree", "dag", "product"])
+def test_the_default_rule_replays_in_a_cuda_graph(shape, device):
+    if device.type != "cuda":
+        pytest.skip("needs --device cuda")
+
+    h = ontology(shape)
+    probs = random_probs(h, rows=600)
+    held = torch.zeros_like(probs, device=device)
+    hr.decode(held, h, 5)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        pred = hr.decode(held, h, 5)
+
+    held.copy_(probs)
+    graph.replay()
+    assert torch.equal(pred.cpu(), hr.decode(probs, h, 5))
+
+
+@pytest.mark.parametrize("rule", ["hirom", "leaf"])
+def test_a_gpu_asserts_that_probabilities_are_in_range(rule, device):
+    """In another process, since a failed assertion ends all work on the device."""
+    if device.type != "cuda":
+        pytest.skip("needs --device cuda")
+
+    probs = "torch.tensor([0.5, torch.nan], device='cuda')"
+    script = f"import torch, hirom_torch as hr; hr.decode({probs}, hr.Hierarchy(['a', 'b']), rule={rule!r}).cpu()"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode and "probs must lie in [0, 1]" in done.stderr

@@ -1,7 +1,5 @@
 """`threshold_rows` once more, in Triton. Tensor operations pass over a batch some thirty times, and this does once."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -29,14 +27,14 @@ def threshold_on_gpu(probs: Tensor, graph: LabelGraph, threshold: float) -> Tens
 
 @triton.jit
 def _rows(
-    probs: Any,
-    on: Any,
-    products: Any,
-    is_valid: Any,
-    level_start: Any,
-    chain_parent: Any,
-    needed_start: Any,
-    needed: Any,
+    probs: tl.tensor,
+    on: tl.tensor,
+    products: tl.tensor,
+    is_valid: tl.tensor,
+    level_start: tl.tensor,
+    chain_parent: tl.tensor,
+    needed_start: tl.tensor,
+    needed: tl.tensor,
     threshold: tl.float64,
     levels: tl.int32,
     labels: tl.int32,
