@@ -13,7 +13,7 @@ from torch import Tensor
 from .._util import limits
 from ..errors import InputError, at, some, suggest
 from .lookup import PATH_SEPARATOR, Lookup, declared_by_edges, declared_by_paths, in_order
-from .structure import Structure, build_structure, find_depths, share_costs
+from .structure import Structure, build_structure, find_depths, share_costs, sparse_rows
 
 if TYPE_CHECKING:
     import networkx
@@ -88,8 +88,7 @@ class Hierarchy:
         depths = find_depths(given, pairs)
         order = np.argsort(depths, kind="stable")
         self._names = tuple(given[i] for i in order.tolist())
-        self._depths = depths[order]
-        self._structure = build_structure(np.argsort(order)[pairs], self._depths)
+        self._structure = build_structure(np.argsort(order)[pairs], depths[order])
 
         self._titles = {name: t for name, t in (titles or {}).items() if name in number and t and t != name}
         self._aliases = {alias: name for alias, name in (aliases or {}).items() if name in number}
@@ -98,7 +97,9 @@ class Hierarchy:
         self.obsolete = {name: list(successors) for name, successors in (obsolete or {}).items()}
         self.elsewhere = frozenset(elsewhere)
         self.own_costs = {name: float(cost) for name, cost in (costs or {}).items() if name in number}
-        self.confusion_costs = _confusions_among(confusion_costs, number)
+        if not isinstance(confusion_costs, Mapping):  # the triples that JSON can hold
+            confusion_costs = {(true, answered): cost for true, answered, cost in confusion_costs}
+        self.confusion_costs = {pair: float(cost) for pair, cost in confusion_costs.items() if number.keys() >= {*pair}}
         self.row_terminals = tuple(name for name in dict.fromkeys(row_terminals) if not name or name in number)
 
         # Exclusive parents are far from independent, so their product would be wrong. Any one of them will do.
@@ -109,9 +110,9 @@ class Hierarchy:
 
     def _chosen_parents(self, conditioning: Mapping[str, str]) -> np.ndarray:
         chosen = self._structure.main_parent.copy()
-        for label in self._joins():
+        for label in self._structure.joins:
             name = self.names[label]
-            parents = {self.names[parent]: parent for parent in self._parents_of(label)}
+            parents = {self.names[parent]: parent for parent in self._structure.parents_of(label)}
             if conditioning.get(name) not in parents:
                 raise InputError(f"conditioning must give {name!r} one of its parents, {some(parents)}")
             chosen[label] = parents[conditioning[name]]
@@ -162,10 +163,7 @@ class Hierarchy:
     def to_networkx(self) -> "networkx.DiGraph":
         import networkx
 
-        graph = networkx.DiGraph()
-        graph.add_nodes_from(self.names)
-        graph.add_edges_from(self.edges)
-        return graph
+        return networkx.DiGraph({name: self.children(name) for name in self.names})
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data from which `Hierarchy(**data)` rebuilds this hierarchy."""
@@ -208,21 +206,18 @@ class Hierarchy:
         if target is None:
             return self.replace(conditioning=None)
 
-        rows_with = target.sum(0).tolist()
-        conditioning = {}
-        for label in self._joins():
-            # Among equals the deepest wins, since it may imply the others.
-            rarest = min(reversed(self._parents_of(label)), key=rows_with.__getitem__)
-            conditioning[self.names[label]] = self.names[rarest]
-
-        return self.replace(conditioning=conditioning)
+        # Among equals the deepest wins, since it may imply the others.
+        structure, rows_with = self._structure, target.sum(0).tolist()
+        rarest = {label: min(structure.parents_of(label)[::-1], key=rows_with.__getitem__) for label in structure.joins}
+        return self.replace(conditioning={self.names[label]: self.names[parent] for label, parent in rarest.items()})
 
     @property
     def conditioning(self) -> dict[str, str] | None:
         """The conditioning parent of each label that has several; None under the product over all ancestors."""
         if not self._structure.is_conditioned:
             return None
-        return {self.names[label]: self.names[self._structure.conditioning_parent[label]] for label in self._joins()}
+        parents = self._structure.conditioning_parent
+        return {self.names[label]: self.names[parents[label]] for label in self._structure.joins}
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -265,7 +260,7 @@ class Hierarchy:
     @property
     def depths(self) -> Tensor:
         """Each label's level by its longest path, from 1 at the top."""
-        return torch.tensor(self._depths, dtype=torch.int64)
+        return torch.from_numpy(np.repeat(np.arange(self.depth) + 1, np.diff(self._structure.level_start)))
 
     @property
     def depth(self) -> int:
@@ -293,11 +288,8 @@ class Hierarchy:
 
     def has_same_labels(self, other: "Hierarchy") -> bool:
         """Whether the names and edges agree, whatever the rule for marginals."""
-        return (
-            self.names == other.names
-            and np.array_equal(self._structure.parent_start, other._structure.parent_start)
-            and np.array_equal(self._structure.parents, other._structure.parents)
-        )
+        ours, theirs = ((own.parent_start, own.parents) for own in (self._structure, other._structure))
+        return self.names == other.names and all(map(np.array_equal, ours, theirs))
 
     def find(self, label: object) -> int | None:
         """The column of a label given by name, other id, display name or path; None if there is none."""
@@ -305,31 +297,27 @@ class Hierarchy:
 
     def index(self, label: object) -> int:
         """Like `find`, but an unknown label is an error."""
-        column = self.find(label)
-        if column is None and str(label) in self.obsolete:
-            successors = self.obsolete[str(label)]
-            remedy = f"use {some(successors)} in its place" if successors else "nothing replaces it"
-            raise InputError(f"the label {str(label)!r} is obsolete; {remedy}")
-        if column is None:
-            known = [*self.names, *self._titles.values()]
-            raise InputError(f"the label {str(label)!r} is not in the hierarchy{suggest(str(label), known)}")
-        return column
+        if (column := self.find(label)) is not None:
+            return column
+        if (name := str(label)) in self.obsolete:
+            remedy = f"use {some(self.obsolete[name])} in its place" if self.obsolete[name] else "nothing replaces it"
+            raise InputError(f"the label {name!r} is obsolete; {remedy}")
+        known = [*self.names, *self._titles.values()]
+        raise InputError(f"the label {name!r} is not in the hierarchy{suggest(name, known)}")
 
     def parents(self, label: str) -> list[str]:
-        return [self.names[i] for i in self._parents_of(self.index(label))]
+        return [self.names[i] for i in self._structure.parents_of(self.index(label))]
 
     def children(self, label: str) -> list[str]:
-        column = self.index(label)
-        start = self._structure.child_start
-        return [self.names[i] for i in self._structure.children[start[column] : start[column + 1]]]
+        return [self.names[i] for i in self._structure.children_of(self.index(label))]
 
     def ancestors(self, label: str) -> list[str]:
-        return [self.names[i] for i in self._lineage([self.index(label)])[:-1]]
+        return [self.names[i] for i in self._structure.lineage([self.index(label)])[:-1]]
 
     def subset(self, names: Iterable[str]) -> "Hierarchy":
         """Those labels and their ancestors, with costs shared afresh."""
-        kept = self._lineage(self.index(name) for name in _as_labels(names))
-        edges = [(self.names[parent], self.names[i]) for i in kept for parent in self._parents_of(i)]
+        kept = self._structure.lineage(self.index(name) for name in _as_labels(names))
+        edges = [(self.names[parent], self.names[i]) for i in kept for parent in self._structure.parents_of(i)]
         return self.replace(names=[self.names[i] for i in kept], edges=edges)
 
     def encode(self, rows: Iterable[Iterable[str]]) -> Tensor:
@@ -344,44 +332,26 @@ class Hierarchy:
 
     def close(self, rows: Sequence[Sequence[int]]) -> scipy.sparse.csr_array:
         """Turn each row's columns into a sparse bool row, with their ancestors filled in."""
-        picks = _sparse_rows(rows, len(self))
+        picks = sparse_rows(rows, len(self))
         used = np.unique(picks.indices)
-        lineages = _sparse_rows([self._lineage([label]) for label in used.tolist()], len(self))
+        lineages = sparse_rows([self._structure.lineage([label]) for label in used.tolist()], len(self))
         return (picks[:, used] @ lineages).sorted_indices()
 
     def names_of(self, pred: Tensor | np.ndarray, most_specific: bool = False) -> list[Any]:
         """The names in each row's set, nested like `pred`; with `most_specific`, without their ancestors."""
         sets = torch.as_tensor(pred).detach().cpu()
         if sets.ndim == 0 or sets.shape[-1] != len(self) or not ((sets == 0) | (sets == 1)).all():
-            raise InputError(
-                f"pred must be label sets of shape (..., {len(self)}); "
-                f"found {sets.dtype} values of shape {tuple(sets.shape)}"
-            )
-        return self._names_of(sets.bool().numpy(), most_specific)
+            found = f"{sets.dtype} values of shape {tuple(sets.shape)}"
+            raise InputError(f"pred must be label sets of shape (..., {len(self)}); found {found}")
 
-    def _names_of(self, sets: np.ndarray, most_specific: bool) -> list[Any]:
-        if sets.ndim > 1:
-            return [self._names_of(row, most_specific) for row in sets]
-        columns = np.flatnonzero(sets).tolist()
-        implied = {parent for i in columns for parent in self._parents_of(i)} if most_specific else ()
-        return [self.names[i] for i in columns if i not in implied]
+        def named(row: np.ndarray) -> list[Any]:
+            if row.ndim > 1:
+                return list(map(named, row))
+            columns = np.flatnonzero(row).tolist()
+            implied = {parent for i in columns for parent in self._structure.parents_of(i)} if most_specific else ()
+            return [self.names[i] for i in columns if i not in implied]
 
-    def _parents_of(self, column: int) -> list[int]:
-        start = self._structure.parent_start
-        return self._structure.parents[start[column] : start[column + 1]].tolist()
-
-    def _joins(self) -> list[int]:
-        """The labels that have several parents."""
-        return np.flatnonzero(np.diff(self._structure.parent_start) > 1).tolist()
-
-    def _lineage(self, columns: Iterable[int]) -> list[int]:
-        found = set(columns)
-        stack = list(found)
-        while stack:
-            fresh = set(self._parents_of(stack.pop())) - found
-            found |= fresh
-            stack += fresh
-        return sorted(found)
+        return named(sets.bool().numpy())
 
     @cached_property
     def cost_array(self) -> np.ndarray:
@@ -392,12 +362,7 @@ class Hierarchy:
 
     @cached_property
     def _lookup(self) -> Lookup:
-        return Lookup(self.names, self._titles, self._aliases, self._parents_of)
-
-    @cached_property
-    def _hash(self) -> int:
-        structure = self._structure
-        return hash((len(self), int(structure.parents.sum()), structure.is_conditioned, self._exclusive))
+        return Lookup(self.names, self._titles, self._aliases, self._structure.parents_of)
 
     def __len__(self) -> int:
         return len(self._names)
@@ -415,7 +380,7 @@ class Hierarchy:
         )
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash((len(self), len(self._structure.parents), self._structure.is_conditioned, self._exclusive))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -430,17 +395,5 @@ class Hierarchy:
         return f"Hierarchy({shape}{rule}{', own costs' * bool(self.own_costs or self.confusion_costs)})"
 
 
-def _confusions_among(costs: Any, names: Mapping[str, int]) -> dict[tuple[str, str], float]:
-    """From a mapping, or from the triples that JSON can hold."""
-    triples = ((*pair, cost) for pair, cost in costs.items()) if isinstance(costs, Mapping) else costs
-    return {(true, answered): float(cost) for true, answered, cost in triples if true in names and answered in names}
-
-
 def _as_labels(row: Iterable[str]) -> Iterable[str]:
     return [row] if isinstance(row, str) or not isinstance(row, Iterable) else row
-
-
-def _sparse_rows(rows: Sequence[Sequence[int]], width: int) -> scipy.sparse.csr_array:
-    start = np.cumsum([0, *map(len, rows)], dtype=np.int32)
-    columns = np.fromiter((column for row in rows for column in row), np.int32, start[-1])
-    return scipy.sparse.csr_array((np.ones(len(columns), bool), columns, start), shape=(len(rows), width))

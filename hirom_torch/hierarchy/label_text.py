@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,11 +15,12 @@ _WORD = re.compile(r"(?<![^\W_])[^\W\d_]{3,}(?![^\W_])|[\u2e80-\ud7af]{2}")
 
 def label_names(hierarchy: Hierarchy) -> list[list[str]]:
     """Each label's own name, without the path above it, and its synonyms."""
-    found = []
-    for name, title, synonyms in zip(hierarchy.names, hierarchy.titles, hierarchy.synonyms):
-        parts = split_path(name) if title == name else []
-        found.append([parts[-1] if parts else title, *synonyms])
-    return found
+    return [[_own_name(hierarchy, label), *synonyms] for label, synonyms in enumerate(hierarchy.synonyms)]
+
+
+def _own_name(hierarchy: Hierarchy, label: int) -> str:
+    title = hierarchy.titles[label]
+    return (split_path(title) or [title])[-1] if title == hierarchy.names[label] else title
 
 
 def has_meaningful_names(hierarchy: Hierarchy) -> bool:
@@ -32,8 +34,7 @@ def whole_path(hierarchy: Hierarchy, label: int) -> str:
     """For people: the display names from the top down to the label."""
     parts: list[str] = []
     while label >= 0:
-        title = hierarchy.titles[label]
-        parts.append(split_path(title)[-1] if title == hierarchy.names[label] and split_path(title) else title)
+        parts.append(_own_name(hierarchy, label))
         label = int(hierarchy.structure.main_parent[label])
 
     return join_path(parts[::-1] if len(parts) < 12 else [*parts[:-6:-1], "...", *parts[4::-1]])
@@ -41,17 +42,17 @@ def whole_path(hierarchy: Hierarchy, label: int) -> str:
 
 def distinct_titles(hierarchy: Hierarchy) -> list[str]:
     """Each label's display name, or its whole path where another label has the same one."""
-    counts = Counter(hierarchy.titles)
-    return [
-        whole_path(hierarchy, label) if counts[title] > 1 else title for label, title in enumerate(hierarchy.titles)
-    ]
+    return _told_apart(hierarchy.titles, hierarchy)
 
 
 def short_titles(hierarchy: Hierarchy) -> list[str]:
     """Each label's own name without the path above it, unless another label has the same one."""
-    own = [names[0] for names in label_names(hierarchy)]
-    counts = Counter(own)
-    return [whole_path(hierarchy, label) if counts[name] > 1 else name for label, name in enumerate(own)]
+    return _told_apart([names[0] for names in label_names(hierarchy)], hierarchy)
+
+
+def _told_apart(names: Sequence[str], hierarchy: Hierarchy) -> list[str]:
+    counts = Counter(names)
+    return [whole_path(hierarchy, label) if counts[name] > 1 else name for label, name in enumerate(names)]
 
 
 def labels_by_level(hierarchy: Hierarchy) -> list[int]:

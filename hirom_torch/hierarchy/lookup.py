@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -41,21 +42,17 @@ def fold(text: str) -> str:
     return join_path(" ".join(part.split()) for part in parts)
 
 
+@dataclass
 class Lookup:
     """Tries the exact name, other ids, display names, the end of a path, their keys, and then a path of names."""
 
-    def __init__(
-        self,
-        names: Sequence[str],
-        titles: Mapping[str, str],
-        aliases: Mapping[str, str],
-        parents_of: Callable[[int], Sequence[int]],
-    ) -> None:
-        self.columns = {name: column for column, name in enumerate(names)}
-        self.names = names
-        self.titles = titles
-        self.aliases = aliases
-        self.parents_of = parents_of
+    names: Sequence[str]
+    titles: Mapping[str, str]
+    aliases: Mapping[str, str]
+    parents_of: Callable[[int], Sequence[int]]
+
+    def __post_init__(self) -> None:
+        self.columns = {name: column for column, name in enumerate(self.names)}
 
     def find(self, text: str) -> int | None:
         if text in self.columns:

@@ -1,9 +1,11 @@
 """A hierarchy as integer arrays. Labels are numbered level by level, so parents come first."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse
 
 from .._util import limits
 from ..errors import InputError
@@ -38,6 +40,27 @@ class Structure(NamedTuple):
         """One parent for each label (-1 at the top): the conditioning parent, if the labels have those."""
         return self.conditioning_parent if self.is_conditioned else self.main_parent
 
+    @property
+    def joins(self) -> list[int]:
+        """The labels that have several parents."""
+        return np.flatnonzero(np.diff(self.parent_start) > 1).tolist()
+
+    def parents_of(self, label: int) -> list[int]:
+        return self.parents[self.parent_start[label] : self.parent_start[label + 1]].tolist()
+
+    def children_of(self, label: int) -> list[int]:
+        return self.children[self.child_start[label] : self.child_start[label + 1]].tolist()
+
+    def lineage(self, labels: Iterable[int]) -> list[int]:
+        """Those labels and their ancestors, in rising order."""
+        found = set(labels)
+        stack = list(found)
+        while stack:
+            fresh = set(self.parents_of(stack.pop())) - found
+            found |= fresh
+            stack += fresh
+        return sorted(found)
+
     def given(self) -> tuple[np.ndarray, np.ndarray]:
         """The parents that each label's probability is conditional on, packed."""
         if not self.is_conditioned:
@@ -51,6 +74,13 @@ def pack(owners: np.ndarray, values: np.ndarray, count: int) -> tuple[np.ndarray
     """Group `values` by owner, as (start of each owner's run, values)."""
     start = np.concatenate([[0], np.cumsum(np.bincount(owners, minlength=count))])
     return start.astype(np.int32), values[np.lexsort((values, owners))].astype(np.int32)
+
+
+def sparse_rows(rows: Sequence[Collection[int]], width: int) -> scipy.sparse.csr_array:
+    """Bool rows from the columns that are on in each."""
+    start = np.cumsum([0, *map(len, rows)], dtype=np.int32)
+    columns = np.fromiter((column for row in rows for column in row), np.int32, start[-1])
+    return scipy.sparse.csr_array((np.ones(len(columns), bool), columns, start), shape=(len(rows), width))
 
 
 def find_depths(names: Sequence[str], edges: np.ndarray) -> np.ndarray:
@@ -69,21 +99,13 @@ def find_depths(names: Sequence[str], edges: np.ndarray) -> np.ndarray:
         reached, times = np.unique(below, return_counts=True)
         waiting[reached] -= times
         level = reached[waiting[reached] == 0]
-    if not depths.all():
-        cycle = _find_cycle(edges[(depths[edges] == 0).all(axis=1)])
-        raise InputError("the hierarchy has a cycle: " + " -> ".join(names[label] for label in cycle))
+
+    try:  # the labels that were never reached lie on a cycle, or below one
+        left = sorted(edges[(depths[edges] == 0).all(axis=1), ::-1].tolist())
+        TopologicalSorter({names[child]: [names[parent]] for child, parent in left}).prepare()
+    except CycleError as error:
+        raise InputError("the hierarchy has a cycle: " + " -> ".join(error.args[1])) from None
     return depths
-
-
-def _find_cycle(edges: np.ndarray) -> list[int]:
-    # Every label that is left has a parent that is left, so walking up must come round.
-    parent_of = dict(edges[:, ::-1].tolist())
-    label = min(parent_of)
-    visited = dict[int, int]()
-    while label not in visited:
-        visited[label] = len(visited)
-        label = parent_of[label]
-    return [label, *reversed(list(visited)[visited[label] :])]
 
 
 def build_structure(edges: np.ndarray, depths: np.ndarray) -> Structure:
