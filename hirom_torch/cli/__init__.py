@@ -57,7 +57,7 @@ def _run(arguments: list[str], owns_process: bool) -> None:
         if re.fullmatch(r"--[\w.]*separator", arguments[index]):
             arguments[index : index + 2] = ["=".join(arguments[index : index + 2])]
 
-    has_config = any(argument.partition("=")[0] in ("-c", "--config", "--ckpt_path") for argument in arguments)
+    has_config = any(re.match(r"(-c|--config|--ckpt_path|--data)($|[=.])", argument) for argument in arguments)
     if (command in TRAINING_COMMANDS or (command in ("predict", "diagnose") and has_config)) and not wants_short_help:
         _imported(f".{command}" if command in ("fit", "audit") else ".after_fit", owns_process).run(arguments)
     else:

@@ -155,7 +155,6 @@ def _predict(model: HierarchicalClassifier, parsed: Parsed) -> None:
     options = parsed.options
     out = Path(options.predictions or Path(options.out) / PREDICTIONS)
     check_output(out)
-    out.parent.mkdir(parents=True, exist_ok=True)
 
     if parsed.has_own_data:
         count = _predict_batches(model, _own_batches(model, parsed, "predict"), out)

@@ -7,7 +7,7 @@ from .._util.files import refuse_overwriting
 from ..auditing import FOLDS, audit_rows
 from ..data.images import thumbnails
 from ..data.options import as_list
-from ..data.writers import SUFFIXES, check_output, write_records
+from ..data.writers import TABLES, check_output, write_records
 from ..evaluation.suspects import SUSPECT
 from ..fitting.arguments import trainer_run
 from ..hierarchy.label_text import short_titles
@@ -24,7 +24,7 @@ SHOWN_ROWS = 100
 
 def run(arguments: list[str]) -> None:
     options = _parse(arguments[1:])
-    check_output(options.out, tuple(suffix for suffix in SUFFIXES if suffix != ".npz") + (".html",))
+    check_output(options.out, (*TABLES, ".html"))
     refuse_overwriting(options.out, [*as_list(options.data.train), options.data.hierarchy, options.data.labels])
 
     audit_run = trainer_run({}, None)
@@ -51,9 +51,8 @@ def _write_page(table: pd.DataFrame, rows: TrainingRows, out: str, finding: str)
     page = Page("Labels that may be wrong", finding, advice)
     title_of = dict(zip(rows.hierarchy.names, short_titles(rows.hierarchy)))
     headings = {"labels": "labelled", "add": "add", "remove": "remove"}
-    shown = (
-        table[list(headings)].map(lambda labels: "; ".join(map(title_of.__getitem__, labels))).rename(columns=headings)
-    )
+    shown = table[list(headings)].map(lambda labels: "; ".join(title_of[label] for label in labels))
+    shown = shown.rename(columns=headings)
 
     schema = rows.train.schema
     if kind_of(schema).reads_images(schema):

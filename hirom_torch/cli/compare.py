@@ -5,7 +5,7 @@ from argparse import Namespace
 from functools import partial
 
 from .._util.files import refuse_overwriting
-from ..data.writers import SUFFIXES, check_output, write_records
+from ..data.writers import TABLES, check_output, write_records
 from ..evaluation.comparing import comparison, models_in
 from .evaluate import TITLES
 from .shared import files, labelled_rows, open_model, print_table
@@ -13,7 +13,7 @@ from .shared import files, labelled_rows, open_model, print_table
 
 def run(options: Namespace) -> None:
     if options.out:
-        check_output(options.out, tuple(suffix for suffix in SUFFIXES if suffix != ".npz"))
+        check_output(options.out, TABLES)
         refuse_overwriting(options.out, files(options))
 
     open_folder = partial(open_model, backbone=options.backbone, device=options.device)

@@ -51,15 +51,13 @@ def run(options: Namespace) -> None:
         return
     miss_cost = "per label" if scores["miss_cost"] is None else f"{scores['miss_cost']:.4g}"
     print(f"{scores['rows']:,} rows, rule {scores['rule']}, miss cost {miss_cost}")
-    baseline = scores["baseline"] or {}
+    blind = scores["baseline"] or {}
     for heading, titles in [("", SHOWN), ("The ranked labels", RANKING)]:
-        lines = [
-            [title, scores[key], baseline.get(key)] for key, title in titles.items() if scores.get(key) is not None
-        ]
+        lines = [[title, scores[key], blind.get(key)] for key, title in titles.items() if scores.get(key) is not None]
         if lines:
             print()
             print_table([heading, "model", "feature-blind baseline"], lines)
-    _print_levels(scores["by_level"], baseline.get("by_level") or [{}] * len(scores["by_level"]))
+    _print_levels(scores["by_level"], blind.get("by_level") or [{}] * len(scores["by_level"]))
 
     if scores["ranked_rows"] < scores["rows"]:
         print(

@@ -26,7 +26,6 @@ from ..inputs.reading.files import read_data
 from ..inputs.reading.training_rows import columns_by_use, hierarchy_from
 from .shared import read_options
 
-HIERARCHY_OPTIONS = ("subtree", "namespace", "path_names", "language")
 DATA_OPTIONS = (*WAYS_TO_LABEL, "labels", "text_columns", "image_column", "id_column", "format")
 DATA_EXTENSIONS = (".jsonl", ".ndjson", ".parquet", ".svm", ".libsvm", ".fasta")
 
@@ -48,10 +47,8 @@ def run(options: Namespace) -> None:
     if rows:
         target, unknown = encode_targets(rows, hierarchy, strict=False)
         facts |= {"input": rows.schema.kind, "rows": len(rows), "columns": columns_by_use(rows.schema)}
-        facts |= {
-            "labels_per_row": target.nnz / len(rows),
-            "rows_without_labels": int((np.diff(target.indptr) == 0).sum()),
-        }
+        facts["labels_per_row"] = target.nnz / len(rows)
+        facts["rows_without_labels"] = int((np.diff(target.indptr) == 0).sum())
         facts |= _coverage(hierarchy, np.bincount(target.indices, minlength=len(hierarchy)), options.rare)
         facts["unknown_labels"] = list(unknown)
 
@@ -88,13 +85,10 @@ def _of_model(folder: Path, rare: int | None) -> tuple[Hierarchy, Schema | None,
 
 def _read(source: Path, options: Namespace) -> Rows | Hierarchy:
     """Data, if it reads as that and has no column of parents. If neither reads, the error of what it seems to be."""
-    if (
-        options.hierarchy_format
-        or options.hierarchy_options
-        or any(getattr(options, name) for name in HIERARCHY_OPTIONS)
-    ):
+    if options.hierarchy_options:
         return _as_hierarchy(source, options)
-    if source.is_dir() or extension(source) in DATA_EXTENSIONS or any(getattr(options, name) for name in DATA_OPTIONS):
+    names_columns = not options.data and any(getattr(options, name) for name in DATA_OPTIONS)
+    if source.is_dir() or extension(source) in DATA_EXTENSIONS or names_columns:
         return read_data(splits_of(source).get("train", source), read_options(options))
 
     try:
@@ -110,11 +104,8 @@ def _read(source: Path, options: Namespace) -> Rows | Hierarchy:
         except InputError as error:
             raise InputError(f"as data, {data_error}.\nAs a hierarchy, {error}") from None
 
-    if (
-        parent_field((*rows.schema.columns, *rows.schema.left_out))
-        and not rows.hierarchy
-        and not {"text", "image"} & set(rows.schema.columns)
-    ):
+    has_inputs = rows.hierarchy or {"text", "image"} & set(rows.schema.columns)
+    if parent_field((*rows.schema.columns, *rows.schema.left_out)) and not has_inputs:
         return _as_hierarchy(source, options)
     for warning in caught:
         warnings.warn(warning.message, stacklevel=1)
@@ -132,10 +123,12 @@ def _with_likely_labels(source: Path, options: Namespace, error: InputError) -> 
 
 
 def _as_hierarchy(source: Path, options: Namespace) -> Hierarchy:
-    flags = {name: getattr(options, name) for name in (*HIERARCHY_OPTIONS, "encoding", "sheet")}
-    flags |= {"separator": options.path_separator, "format": options.hierarchy_format}
-    given = {name: value for name, value in flags.items() if value} | (options.hierarchy_options or {})
-    return hierarchy_from(source, given)
+    """Beside a data file, `sheet` is for that file, and `encoding` for any text."""
+    flags = {"encoding": options.encoding, "sheet": options.sheet, "separator": options.path_separator}
+    if options.data:
+        flags |= {"sheet": None, "encoding": extension(source) != ".xlsx" and options.encoding}
+    given = {name: value for name, value in flags.items() if value}
+    return hierarchy_from(source, given | (options.hierarchy_options or {}))
 
 
 def _shape(hierarchy: Hierarchy) -> dict[str, Any]:
@@ -144,7 +137,7 @@ def _shape(hierarchy: Hierarchy) -> dict[str, Any]:
         "kind": "tree" if hierarchy.is_tree else "DAG",
         "depth": hierarchy.depth,
         "leaves": int(hierarchy.leaves.sum()),
-        "with_several_parents": int((np.diff(hierarchy.structure.parent_start) > 1).sum()),
+        "with_several_parents": len(hierarchy.structure.joins),
         "labels_per_level": labels_by_level(hierarchy),
         "top_labels": list(hierarchy.titles[: hierarchy.structure.level_start[1]]),
         **dict(zip(("example", "another_example"), example_paths(hierarchy))),

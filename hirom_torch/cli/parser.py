@@ -66,16 +66,12 @@ def build_parser(has_short_help: bool = False) -> argparse.ArgumentParser:
     for name, (summary, usual_options) in TRAINING_COMMANDS.items():
         _add_for_help(command(name, summary), usual_options)
 
-    evaluate = command(
-        "evaluate", "score a model on labelled rows, beside a baseline that ignores the features", "MODEL FILE"
-    )
+    evaluate = command("evaluate", "score a model on labelled rows, beside a feature-blind baseline", "MODEL FILE")
     _add_model_and_file(evaluate)
     add_scoring(evaluate)
 
     compare = command("compare", "score two models on the same rows, and say which is better", "OLD NEW FILE")
-    compare.add_argument(
-        "old", metavar="OLD", help="a model folder, or a pattern such as 'runs/flat_*' for several seeds"
-    )
+    compare.add_argument("old", metavar="OLD", help="a model folder, or a pattern such as 'runs/a_*' for several seeds")
     compare.add_argument("new", metavar="NEW", help="the same")
     _add_backbone(compare)
     _add_file(compare)
@@ -97,23 +93,20 @@ def build_parser(has_short_help: bool = False) -> argparse.ArgumentParser:
     _add_decoding(predict)
     predict.add_argument("--time_limit", type=float, default=10.0, help="seconds a row, for a budget on a DAG")
 
-    _add_diagnose(
-        command(
-            "diagnose", "show how much can be automated, where a model errs, and which miss cost to use", "MODEL FILE"
-        )
-    )
+    summary = "show how much can be automated, where a model errs, and which miss cost to use"
+    diagnose = command("diagnose", summary, "MODEL FILE")
+    _add_model_and_file(diagnose)
+    diagnose.add_argument("--out", default="report.html", help="the HTML report (default: %(default)s)")
+    diagnose.add_argument("--config", metavar="FILE", help="a fit's config, in place of MODEL and FILE")
+    add_goals(diagnose)
+
     _add_tree(command("tree", "fit a readable tree at each penalty, and recommend one", "FILE --target COLUMN"))
 
     inspect = command("inspect", "summarise a hierarchy, a data file or a model", "SOURCE [FILE]")
     inspect.add_argument("source", metavar="SOURCE", help="a hierarchy, a data file or a model folder")
     inspect.add_argument("data", nargs="?", metavar="FILE", help="labelled rows, to count rare and unseen labels")
     inspect.add_argument("--rare", type=count, default=5, help="a label with fewer rows than this is rare")
-    inspect.add_argument("--hierarchy_format", help="such as table, paths, codes, flat, edges, child_first or outline")
-    inspect.add_argument("--hierarchy_options", type=mapping, help="as in fit, such as '{parent_column: Group}'")
-    inspect.add_argument("--language", help="for SKOS, the language of the names")
-    inspect.add_argument("--subtree", help="keep only this label and those below it")
-    inspect.add_argument("--namespace", help="for OBO, keep only this namespace")
-    _add_flag(inspect, "--path_names", "for outlines and nested files, name labels by their paths")
+    inspect.add_argument("--hierarchy_options", type=mapping, help="as in fit, such as '{format: edges}'")
     _add_reading(inspect)
     _add_json(inspect)
 
@@ -141,13 +134,6 @@ def _add_for_help(parser: _Parser, options: dict[str, str]) -> None:
         name, _, value = option.partition(" ")
         form: dict[str, Any] = {"metavar": value} if value else {"action": "store_true"}
         parser.add_argument(name, help=summary, **form)
-
-
-def _add_diagnose(parser: _Parser) -> None:
-    _add_model_and_file(parser)
-    parser.add_argument("--out", default="report.html", help="the HTML report (default: %(default)s)")
-    parser.add_argument("--config", metavar="FILE", help="a fit's config, in place of MODEL and FILE")
-    add_goals(parser)
 
 
 def add_goals(parser: argparse.ArgumentParser) -> None:
@@ -180,8 +166,10 @@ def _add_tree(parser: _Parser) -> None:
     parser.add_argument("--maxsurrogate", type=int, default=5)
     parser.add_argument("--cp", type=float, default=0.01, help="the share of the root's cost that a split must save")
     parser.add_argument("--folds", type=int, default=10, help="for cross-validation; 0 for none")
-    parser.add_argument("--max_error", type=float, default=0.01, help="the largest iPrCMT of an eligible penalty")
-    parser.add_argument("--coverage", type=float, default=0.95, help="the share of the best iLCPT that is enough")
+    wrong = "the largest share of wrong calls (iPrCMT) that a recommended tree may have"
+    parser.add_argument("--max_error", type=float, default=0.01, help=wrong)
+    enough = "how near the best share of the class in pure leaves (iLCPT) is enough"
+    parser.add_argument("--coverage", type=float, default=0.95, help=enough)
     parser.add_argument("--compare", type=numbers, help="two penalties whose trees are drawn side by side")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", help="the HTML report (default: report.html, or none with --json)")
@@ -257,14 +245,7 @@ def names(text: str) -> list[str]:
     """`[a, b]`, or one name. Every item stays text, so that the id 01 is not the number 1."""
     if isinstance(text, list):  # a config's parser checks a value again
         return text
-    if not text.lstrip().startswith("["):
-        return [text]
-    import yaml
-
-    try:
-        items = yaml.load(text, yaml.BaseLoader)
-    except yaml.YAMLError:
-        raise ValueError(text) from None
+    items = _yaml(text, as_text=True) if text.lstrip().startswith("[") else [text]
     if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
         raise ValueError(text)
     return items
@@ -275,11 +256,15 @@ def name_or_names(text: str) -> list[str] | str:
 
 
 def mapping(text: str) -> dict[str, Any]:
+    return dict(_yaml(text))
+
+
+def _yaml(text: str, as_text: bool = False) -> Any:
     import yaml
 
     try:
-        return dict(yaml.safe_load(text))
-    except (yaml.YAMLError, TypeError):
+        return yaml.load(text, yaml.BaseLoader if as_text else yaml.SafeLoader)
+    except yaml.YAMLError:
         raise ValueError(text) from None
 
 

@@ -8,7 +8,7 @@ import textwrap
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch import nn
 
 from ..costs import per_label
 from ..data.label_tables import read_label_costs
-from ..data.options import WAYS_TO_LABEL, ReadOptions
+from ..data.options import ReadOptions
 from ..data.rows import Rows, Schema
 from ..errors import InputError, decimals
 from ..inference.predictor import adopt_schema
@@ -39,9 +39,7 @@ def files(options: Namespace) -> list[str]:
 def read_options(options: Namespace, schema: Schema | None = None) -> ReadOptions:
     given = {field.name: getattr(options, field.name, None) for field in fields(ReadOptions)}
     base = schema.options.for_other_files() if schema else ReadOptions()
-    if any(given[name] for name in WAYS_TO_LABEL):
-        base = replace(base, **dict.fromkeys(WAYS_TO_LABEL))  # type: ignore[arg-type]
-    return replace(base, **{name: value for name, value in given.items() if value is not None})
+    return base.changed(**{name: value for name, value in given.items() if value is not None})
 
 
 def labelled_rows(options: Namespace, model: HierarchicalClassifier) -> Rows:

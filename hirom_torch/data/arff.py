@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +10,12 @@ import pandas as pd
 import scipy.sparse
 
 from .._util.batches import batched
-from .._util.files import PathLike, text_lines
+from .._util.files import PathLike
 from ..errors import InputError, at, some
 from ..hierarchy import Hierarchy
 from .cells import require_column
 from .features import conform
+from .line_formats import located_lines
 from .options import ReadOptions, as_list
 from .rows import CHUNK_ROWS, Rows, Schema, chunk_rows, require_kind
 from .sanity import check_depth
@@ -25,7 +26,8 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.+)", re.IGNORECASE)
 _FIELD = re.compile(rf"""\s*+((?:\d+\s+)?(?:{_QUOTED})\s*|(?!['"])[^,%]*)(,|%.*|$)""")
 
-Lines = Iterator[tuple[str, str]]
+Records = Iterator[tuple[str, bool, dict[int, str]]]
+"""Where each row stands, whether it is sparse, and its values by attribute."""
 
 
 class Attribute(NamedTuple):
@@ -34,28 +36,15 @@ class Attribute(NamedTuple):
     levels: tuple[str, ...] = ()
 
 
-class Opened(NamedTuple):
-    """`first_index` is the number of the first attribute in sparse rows: 0 from Weka, and 1 from Clus."""
-
-    attributes: list[Attribute]
-    hierarchy: Hierarchy | None
-    first_index: int
-    lines: Lines
-
-
 def read_arff_hierarchy(path: PathLike, encoding: str) -> Hierarchy:
-    hierarchy = _opened(path, encoding).hierarchy
-    if hierarchy is None:
-        raise InputError(f"{path} declares no attribute of type hierarchical")
+    _, hierarchy, _ = _opened(path, encoding, needs_labels=True)
+    assert hierarchy is not None
     return hierarchy
 
 
 def read_arff(path: PathLike, options: ReadOptions, schema: Schema | None, labelled: bool) -> Iterator[Rows]:
     require_kind(schema, path, "table", "sparse")
-    attributes, hierarchy, first_index, lines = _opened(path, options.encoding)
-    if labelled and hierarchy is None:
-        raise InputError(f"{path} declares no attribute of type hierarchical")
-
+    attributes, hierarchy, records = _opened(path, options.encoding, labelled)
     names = [attribute.name for attribute in attributes]
     role = {attribute.kind: i for i, attribute in enumerate(attributes)}
     if options.id_column in names:
@@ -67,13 +56,12 @@ def read_arff(path: PathLike, options: ReadOptions, schema: Schema | None, label
     if not features:
         raise InputError(f"{path} has no attribute to learn from")
 
-    for batch in batched(lines, chunk_rows(len(names)) if len(names) <= DENSE_ATTRIBUTES else CHUNK_ROWS // 10):
-        locations = [location for location, _ in batch]
-        rows = [_read_row(text, len(names), location, first_index) for location, text in batch]
+    for batch in batched(records, chunk_rows(len(names)) if len(names) <= DENSE_ATTRIBUTES else CHUNK_ROWS // 10):
+        locations, are_sparse, rows = map(list, zip(*batch))
         if schema is None:
             categorical = {require_column(name, names, path) for name in as_list(options.categorical)}
             types = {names[i]: "category" if names[i] in categorical else attributes[i].kind for i in features}
-            sparse = batch[0][1][0] == "{" and len(types) > DENSE_ATTRIBUTES and "category" not in types.values()
+            sparse = are_sparse[0] and len(types) > DENSE_ATTRIBUTES and "category" not in types.values()
             schema = Schema("sparse", {}, options) if sparse else Schema("table", types, options)
         if schema.kind == "sparse":
             inputs = _sparse(rows, features, locations)
@@ -85,34 +73,31 @@ def read_arff(path: PathLike, options: ReadOptions, schema: Schema | None, label
         yield Rows(schema, inputs, labels, ids, locations, hierarchy, is_numbered="id" not in role)
 
 
-def _lines(path: PathLike, encoding: str) -> Lines:
-    for number, line in enumerate(text_lines(path, encoding), start=1):
-        if (text := line.strip()) and not text.startswith("%"):
-            yield f"{path}, line {number}", text
-
-
-def _opened(path: PathLike, encoding: str) -> Opened:
+def _opened(path: PathLike, encoding: str, needs_labels: bool) -> tuple[list[Attribute], Hierarchy | None, Records]:
     """The first rows settle what the header leaves open."""
-    lines = _lines(path, encoding)
+    stripped = ((location, line.strip()) for location, line in located_lines(path, encoding))
+    lines = (line for line in stripped if not line[1].startswith("%"))
     attributes, declared_at, declared = _read_header(lines, path)
-    head = list(itertools.islice(lines, FIRST_LOOK))
-    label_index = next((i for i, attribute in enumerate(attributes) if attribute.kind == "labels"), -1)
+    if needs_labels and not declared:
+        raise InputError(f"{path} declares no attribute of type hierarchical")
 
-    rows = [(text[0] == "{", _read_row(text, len(attributes), location, None)) for location, text in head]
+    width = len(attributes)
+    label_index = next((i for i, attribute in enumerate(attributes) if attribute.kind == "labels"), -1)
+    head = list(itertools.islice(lines, FIRST_LOOK))
     with at(declared_at):
         entries = _fields(declared[len("hierarchical") :].strip(" \t{}"))
-    first_index = _first_index([row for is_sparse, row in rows if is_sparse], len(attributes), label_index, entries)
+    sparse_rows = [row for _, is_sparse, row in _records(head, width, None) if is_sparse]
+    first_index = _first_index(sparse_rows, width, label_index, entries)
 
-    used = {
-        label for is_sparse, row in rows for label in _labels(row.get(label_index + is_sparse * first_index, "")) or []
-    }
+    cells = (row.get(label_index, "") for *_, row in _records(head, width, first_index))
+    used = {label for cell in cells for label in _labels(cell) or []}
     with at(declared_at):
         hierarchy = _read_hierarchy(entries, used) if declared else None
-    return Opened(attributes, hierarchy, first_index, itertools.chain(head, lines))
+    return attributes, hierarchy, _records(itertools.chain(head, lines), width, first_index)
 
 
 def _first_index(rows: list[dict[int, str]], width: int, label_index: int, entries: list[str]) -> int:
-    """By an index that only one way of counting has, or else by where the labels stand."""
+    """Sparse rows count from 0 in Weka, and from 1 in Clus. An index at either end shows which, or else the labels."""
     if any(0 in row for row in rows):
         return 0
     if any(width in row for row in rows):
@@ -123,7 +108,7 @@ def _first_index(rows: list[dict[int, str]], width: int, label_index: int, entri
     return int(fits[1] > fits[0])
 
 
-def _read_header(lines: Lines, path: PathLike) -> tuple[list[Attribute], str, str]:
+def _read_header(lines: Iterator[tuple[str, str]], path: PathLike) -> tuple[list[Attribute], str, str]:
     """The attributes, and the place and the type of the hierarchical one."""
     attributes: dict[str, Attribute] = {}
     declared_at = declared = ""
@@ -136,15 +121,13 @@ def _read_header(lines: Lines, path: PathLike) -> tuple[list[Attribute], str, st
             match = _ATTRIBUTE.fullmatch(text)
             if match is None:
                 raise InputError(f"expected @RELATION, @ATTRIBUTE or @DATA; found {text[:60]!r}")
-            name = _unquote(match[1])
-            kind = match[2]
+            name, kind = _unquote(match[1]), match[2]
+            if kind == declared:
+                continue
             if kind.lower().startswith("hierarchical"):
-                if declared and kind != declared:
-                    raise InputError("a second hierarchical attribute; only one is supported")
                 if declared:
-                    continue
-                declared_at = location
-                declared = kind
+                    raise InputError("a second hierarchical attribute; only one is supported")
+                declared_at, declared = location, kind
             spellings = (f"{name}.{copies}" if copies else name for copies in itertools.count())
             unique = next(spelling for spelling in spellings if spelling not in attributes)
             attributes[unique] = _attribute(unique, kind)
@@ -202,26 +185,33 @@ def _unquote(field: str) -> str:
     return re.sub(r"\\(.)", r"\1", field[1:-1]) if field[:1] in ("'", '"') else field
 
 
-def _read_row(text: str, width: int, location: str, first_index: int | None) -> dict[int, str]:
+def _records(lines: Iterable[tuple[str, str]], width: int, first_index: int | None) -> Records:
     """Without `first_index`, a sparse row keeps its own numbers."""
-    allowed = range(first_index or 0, width + (first_index != 0))
-    with at(location):
-        if not text.startswith("{"):
-            cells = list(map(_unquote, _fields(text))) if re.search(r"""['"%\s]""", text) else text.split(",")
-            if len(cells) != width:
-                raise InputError(f"expected {width} values, one per attribute; found {len(cells)}")
-            return dict(enumerate(cells))
-        if "}" not in text:
-            raise InputError("a sparse row must end with }")
-        row = {}
-        for field in filter(None, _fields(text[1 : text.rindex("}")])):
-            match = re.fullmatch(r"(\d{1,9})\s+(.+)", field)
-            if match is None or int(match[1]) not in allowed:
-                raise InputError(
-                    f"expected an attribute number from {allowed[0]} to {allowed[-1]} and a value; found {field[:40]!r}"
-                )
-            row[int(match[1]) - (first_index or 0)] = _unquote(match[2])
-        return row
+    for location, text in lines:
+        with at(location):
+            row = _sparse_row(text, width, first_index) if text[0] == "{" else _dense_row(text, width)
+        yield location, text[0] == "{", row
+
+
+def _dense_row(text: str, width: int) -> dict[int, str]:
+    cells = list(map(_unquote, _fields(text))) if re.search(r"""['"%\s]""", text) else text.split(",")
+    if len(cells) != width:
+        raise InputError(f"expected {width} values, one per attribute; found {len(cells)}")
+    return dict(enumerate(cells))
+
+
+def _sparse_row(text: str, width: int, first_index: int | None) -> dict[int, str]:
+    if "}" not in text:
+        raise InputError("a sparse row must end with }")
+
+    first, last = first_index or 0, width - (first_index == 0)
+    row = {}
+    for field in filter(None, _fields(text[1 : text.rindex("}")])):
+        match = re.fullmatch(r"(\d{1,9})\s+(.+)", field)
+        if match is None or not first <= int(match[1]) <= last:
+            raise InputError(f"expected an attribute number from {first} to {last} and a value; found {field[:40]!r}")
+        row[int(match[1]) - first] = _unquote(match[2])
+    return row
 
 
 def _column(rows: list[dict[int, str]], index: int, attribute: Attribute, locations: list[str]) -> list[Any]:

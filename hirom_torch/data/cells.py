@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -72,6 +73,11 @@ def require_columns(names: Iterable[str], columns: Sequence[Any], source: object
     for column in columns:
         by_key.setdefault(column_key(column), []).append(column)
     return [require_column(name, by_key.get(column_key(name), columns), source) for name in names]
+
+
+def refuse_twins(names: Iterable[Any], source: object, remedy: str = "") -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"{source} has two columns called {twice[0]!r}{remedy}")
 
 
 def bare_uri(text: str) -> str:

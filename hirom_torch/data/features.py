@@ -21,6 +21,7 @@ from .cells import (
     column_key,
     decimal_shown,
     is_number,
+    refuse_twins,
     require_column,
     require_columns,
     share_of_numbers,
@@ -55,8 +56,7 @@ def conform(
     likely_decimal: str | None = None,
 ) -> pd.DataFrame:
     """The columns in `types`, in that order: numbers as floats, categories as text or None."""
-    if not frame.columns.is_unique:
-        raise InputError(f"{source} has two columns called {frame.columns[frame.columns.duplicated()][0]!r}")
+    refuse_twins(frame.columns, source)
     if decimal not in (None, *MARKS):
         raise InputError(f"decimal must be '.' or ','; found {decimal!r}")
 

@@ -1,10 +1,10 @@
 """Any table file as a stream of DataFrames, with each cell as the file has it."""
 
+import codecs
 import itertools
 import json
 import re
 import warnings
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from .._util.batches import batched
 from .._util.files import PathLike, extension, opening_text, text_lines, whole_text
 from ..errors import InputError, InputWarning, at
 from . import grids, line_formats
-from .cells import AFTER_SEMICOLONS, NotLabelled, cell_text, is_total
+from .cells import AFTER_SEMICOLONS, NotLabelled, cell_text, is_total, refuse_twins
 from .grids import Expected, Record
 from .hugging_face import class_names_in, features_in, with_label_names
 from .options import ReadOptions
@@ -33,6 +33,7 @@ FORMATS = {
     **dict.fromkeys([".fasta", ".fa", ".faa", ".fas", ".fna"], "fasta"),
     **{f".{name}": name for name in line_formats.READERS},
 }
+WIDE_OR_PACKED = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"\x1f\x8b")
 NO_FIELD = NotLabelled.because("lack the field of labels ([] means no labels)")
 
 
@@ -63,17 +64,22 @@ def format_of(path: PathLike, options: ReadOptions) -> str | None:
         )
         return "parquet" if _parquet_files(path) else "annif" if is_annif or found == "annif" else None
 
-    is_binary = extension(path) in (".xls", ".ods", ".doc", ".pkl", ".zip")
-    if not options.format and found in (None, "csv") and not is_binary:
-        opening = opening_text(path, options.encoding)
-        if re.match(line_formats.LIBSVM_LINE, opening):
+    if not options.format and (found == "csv" or (found is None and is_text(path, options.encoding))):
+        found = (line_formats.format_shown(opening_text(path, options.encoding)) or "").lower() or found
+        if found == "libsvm":
             raise InputError(f"{path} seems to hold LIBSVM rows; set format libsvm, or give it the extension .svm")
-        found = next((name for name, evidence in line_formats.EVIDENCE.items() if evidence.search(opening)), found)
 
     if found is None:
         known = ", ".join(dict.fromkeys(FORMATS.values()))
         raise InputError(f"cannot tell how to read {path}: save it as one of {known}, or set format to one")
     return found
+
+
+def is_text(path: PathLike, encoding: str) -> bool:
+    """No text holds a zero byte, unless it is in UTF-16 or gzipped. Nearly every other file does."""
+    with open(path, "rb") as stream:
+        start = stream.read(1_000)
+    return b"\0" not in start or start.startswith(WIDE_OR_PACKED) or encoding != ReadOptions.encoding
 
 
 def read_frames(
@@ -122,23 +128,17 @@ def _grid(records: Iterator[Record], path: PathLike, expected: Expected, unit: s
     header = [cell_text(cell) for cell in header_cells]
     named = [index for index, name in enumerate(header) if name]
     names = [header[index] for index in named]
-    if len(set(names)) < len(names):
-        raise InputError(
-            f"{path} has two columns called {Counter(names).most_common(1)[0][0]!r}; is its header missing?"
-        )
+    refuse_twins(names, path, "; is its header missing?")
     unnamed = [index for index, name in enumerate(header) if index and not name]  # the first may number the rows
 
     def named_cells(line: int, cells: Sequence[Any]) -> Sequence[Any]:
         if len(cells) == len(header) == len(named):
             return cells
+        where = f"{path}, {unit} {line}"
         if any(map(cell_text, cells[len(header) :])) or (unit == "line" and len(cells) <= named[-1]):
-            raise InputError(
-                f"{path}, {unit} {line}: expected {len(header)} cells as in the header; found {len(cells)}"
-            )
+            raise InputError(f"{where}: expected {len(header)} cells as in the header; found {len(cells)}")
         if stray := next((index for index in unnamed if index < len(cells) and cell_text(cells[index])), None):
-            raise InputError(
-                f"{path}, {unit} {line}: column {stray + 1} has a value and no header; name it, or delete it"
-            )
+            raise InputError(f"{where}: column {stray + 1} has a value and no header; name it, or delete it")
         return [cells[index] if index < len(cells) else None for index in named]
 
     # Files that were joined end to end repeat their header.
@@ -196,14 +196,13 @@ def _parquet(path: PathLike, numbers: Collection[str]) -> Iterator[Chunk]:
     done = 0
     try:
         with pyarrow.parquet.ParquetFile(Path(path), pre_buffer=False) as file, at(path):
-            features = {
-                name: own for name, own in features_in(file.schema_arrow.metadata).items() if name not in numbers
-            }
+            features = features_in(file.schema_arrow.metadata)
+            classes = {name: own for name, own in class_names_in(features).items() if name not in numbers}
             names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
             for batch in file.iter_batches(chunk_rows(len(names)), columns=names):
-                frame = with_label_names(batch.to_pandas(ignore_metadata=True, integer_object_nulls=True), features)
+                frame = with_label_names(batch.to_pandas(ignore_metadata=True, integer_object_nulls=True), classes)
                 locations = [f"{path}, row {done + row + 1}" for row in range(len(frame))]
-                yield Chunk(frame, locations, class_names=class_names_in(features))
+                yield Chunk(frame, locations, class_names=classes)
                 done += len(frame)
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from None
@@ -230,10 +229,8 @@ def _json_values(path: PathLike, encoding: str, lines: bool) -> Iterator[tuple[s
     if not isinstance(content, list):
         raise InputError(f"{path} must hold a list of objects, one per row")
     for number, value in enumerate(content, start=1):
-        yield (
-            f"{path}, record {number}",
-            line_formats.as_record(value) if line_formats.is_label_studio_task(value) else value,
-        )
+        is_task = line_formats.is_label_studio_task(value)
+        yield f"{path}, record {number}", line_formats.as_record(value) if is_task else value
 
 
 def _objects(values: Iterable[tuple[str, Any]]) -> Iterator[Chunk]:

@@ -49,19 +49,14 @@ def delimited_records(path: PathLike, delimiter: str, options: ReadOptions, stri
     try:
         for cells in reader:
             if reader.line_num > line and delimiter == "\t" and _are_whole_rows(cells):
-                raise InputError(
-                    f"{path}, line {line}: a quotation mark joins several whole rows into one; {NO_QUOTES}"
-                )
+                raise InputError(f"{path}, line {line}: a quotation mark joins whole rows into one; {NO_QUOTES}")
             yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
+        problem = f"a quotation mark is not closed or not doubled ({error}); {NO_QUOTES}"
         if "field limit" in str(error):
-            raise InputError(
-                f"{path}, line {line}: a cell is longer than the limit of {limits.CELL:,} characters"
-            ) from None
-        raise InputError(
-            f"{path}, line {line}: a quotation mark is not closed or not doubled ({error}); {NO_QUOTES}"
-        ) from None
+            problem = f"a cell is longer than the limit of {limits.CELL:,} characters"
+        raise InputError(f"{path}, line {line}: {problem}") from None
 
 
 def choose_delimiter(path: PathLike, options: ReadOptions, expected: Expected) -> str:
@@ -178,7 +173,8 @@ def _records(worksheet: Any, merged: Merged, empty: set[str]) -> Iterator[Record
     carried: dict[int, tuple[int, Any]] = {}
     for number, row in enumerate(_rows(worksheet)):
         cells = [_as_shown(cell) for cell in row]
-        empty.update(cell.coordinate for cell in row if _may_be_formula(cell))
+        stored = (cell for cell in row if hasattr(cell, "coordinate"))
+        empty.update(cell.coordinate for cell in stored if cell.value is None and cell.data_type == "n")
         while merged and merged[-1][0][0] <= number:
             (_, column), (last_row, _) = merged.pop()
             carried[column] = (last_row, cells[column] if column < len(cells) else None)
@@ -193,10 +189,6 @@ def _records(worksheet: Any, merged: Merged, empty: set[str]) -> Iterator[Record
 def _rows(worksheet: Any) -> Iterator[Any]:
     worksheet.reset_dimensions()  # some programs store a wrong size
     return worksheet.iter_rows()
-
-
-def _may_be_formula(cell: Any) -> bool:
-    return cell.value is None and cell.data_type == "n" and hasattr(cell, "coordinate")
 
 
 def _as_shown(cell: Any) -> Any:

@@ -14,10 +14,6 @@ from .cells import NotLabelled
 NO_CLASS = NotLabelled.because("have the class -1, or none")
 
 
-def is_dataset(thing: Any) -> bool:
-    return hasattr(thing, "features") and hasattr(thing, "column_names") and hasattr(thing, "__len__")
-
-
 def is_iterable_dataset(thing: Any) -> bool:
     """Torch's too."""
     return isinstance(thing, IterableDataset) or (hasattr(thing, "n_shards") and hasattr(thing, "features"))
@@ -25,8 +21,8 @@ def is_iterable_dataset(thing: Any) -> bool:
 
 def as_frame_if_table(thing: Any, columns: Collection[str] = ()) -> Any:
     """Images stay their files' bytes or paths. `columns` are those of a model, which tell a record from a batch."""
-    if is_dataset(thing):
-        return with_label_names(thing.to_pandas(), thing.features)
+    if all(hasattr(thing, name) for name in ("features", "column_names", "__len__")):  # a `datasets.Dataset`
+        return with_label_names(thing.to_pandas(), class_names_in(thing.features))
     if hasattr(thing, "to_pandas") and not is_iterable_dataset(thing):
         return thing.to_pandas()
     if not (isinstance(thing, Mapping) and thing and all(_is_column(*item, columns) for item in thing.items())):
@@ -46,11 +42,11 @@ def _is_column(name: Any, values: Any, columns: Collection[str]) -> bool:
     return not (getattr(values, "dtype", None) == np.uint8 and values.ndim in (2, 3))
 
 
-def with_label_names(frame: pd.DataFrame, features: Any) -> pd.DataFrame:
+def with_label_names(frame: pd.DataFrame, classes: Mapping[str, list[str]]) -> pd.DataFrame:
     """A `ClassLabel` holds numbers, of which -1 stands for "not labelled"."""
     named = {
         column: pd.Series([_named(cell, names, column) for cell in frame[column].tolist()], frame.index, object)
-        for column, names in class_names_in(features).items()
+        for column, names in classes.items()
         if column in frame
     }
     return frame.assign(**named)

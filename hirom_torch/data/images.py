@@ -48,9 +48,8 @@ def read_image_folder(path: PathLike, options: ReadOptions, schema: Schema | Non
         _refuse_splits(Path(path))
 
     top = Path(path) if Path(path).is_dir() else Path(path).parent
-    for files in batched(
-        _walk(top, set(), labelled and not options.skip_unreadable) if Path(path).is_dir() else [Path(path)], CHUNK_ROWS
-    ):
+    found = _walk(top, set(), labelled and not options.skip_unreadable) if Path(path).is_dir() else [Path(path)]
+    for files in batched(found, CHUNK_ROWS):
         within = [file.relative_to(top) for file in files]
         labels: list[Any] = [[join_path(file.parent.parts)] if file.parent.parts else None for file in within]
         locations = list(map(str, files))
@@ -76,9 +75,8 @@ def splits_of(folder: Any) -> dict[str, Path]:
 def _unpacked(split: Path) -> Path:
     """An archive often unpacks to train/train."""
     inside = _folders_in(split)
-    return (
-        inside[0] if len(inside) == 1 and _role_of(inside[0]) == _role_of(split) and _folders_in(inside[0]) else split
-    )
+    is_doubled = len(inside) == 1 and _role_of(inside[0]) == _role_of(split) and _folders_in(inside[0])
+    return inside[0] if is_doubled else split
 
 
 def _named_like_splits(folders: Sequence[Path]) -> list[Path]:
@@ -261,12 +259,10 @@ def _on_background(image: Image.Image) -> Image.Image:
 @contextmanager
 def _opened(path: PathLike | bytes) -> Iterator[Image.Image]:
     Image.init()
+    formats = [name for name in FORMATS if name in Image.OPEN]
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(
-                io.BytesIO(path) if isinstance(path, bytes) else path,
-                formats=[name for name in FORMATS if name in Image.OPEN],
-            )
+            image = Image.open(io.BytesIO(path) if isinstance(path, bytes) else path, formats=formats)
         with image, at("its size"):
             limits.check("the number of pixels", image.width * image.height, limits.IMAGE_PIXELS)
             yield image

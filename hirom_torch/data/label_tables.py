@@ -10,7 +10,7 @@ from ..costs import checked_confusion_costs
 from ..errors import InputError, at
 from ..hierarchy import Hierarchy, join_path, split_path
 from ..hierarchy.spellings import whole_number
-from .cells import cell_text, find_column, require_column
+from .cells import cell_text, find_column, require_column, require_columns
 from .features import conform
 from .frames import read_frames
 from .options import ReadOptions
@@ -35,10 +35,8 @@ def read_label_map(source: PathLike | Mapping[str, str | None] | None) -> list[t
 
     pairs = []
     for frame, *_ in read_frames(source, ReadOptions(), ["old", "new"]) if source else ():
-        old, new = (
-            map(cell_text, frame[require_column(name, list(frame), source)].tolist()) for name in ("old", "new")
-        )
-        pairs += [pair for pair in zip(old, new) if pair[0]]
+        cells = frame[require_columns(["old", "new"], list(frame), source)].to_numpy(object)
+        pairs += [(cell_text(old), cell_text(new)) for old, new in cells if cell_text(old)]
 
     if source and not pairs:
         raise InputError(f"{source} has no rows below old and new")

@@ -56,13 +56,16 @@ class NoLabelColumn(InputError):
 
 def label_column_names(frame: pd.DataFrame, options: ReadOptions) -> list[str]:
     """The columns that the labels are expected in."""
-    if options.label_columns:
-        return [
-            name for pattern in as_list(options.label_columns) for name in matching_columns(pattern, frame) or [pattern]
-        ]
+    if patterns := as_list(options.label_columns):
+        return [name for pattern in patterns for name in matching_columns(pattern, frame) or [pattern]]
 
     singular = find_column("labels", frame) is None and find_column("label", frame)
     return options.level_columns or as_list(options.label_column or singular or "labels")
+
+
+def label_columns_in(frame: pd.DataFrame, options: ReadOptions) -> list[str]:
+    """Those of the expected columns that it has."""
+    return list(filter(None, (find_column(name, frame) for name in label_column_names(frame, options))))
 
 
 def matching_columns(pattern: str, frame: pd.DataFrame) -> list[str]:
@@ -111,10 +114,10 @@ def refuse_verdicts(frame: pd.DataFrame, options: ReadOptions, source: object, f
         return
 
     uses = (options.feature_columns, options.categorical, options.ignore_columns, options.weight_column)
-    named = [*features, *label_column_names(frame, options), *(name for names in uses for name in as_list(names))]
-    labels = [find_column(name, frame) for name in label_column_names(frame, options)]
+    labels = label_columns_in(frame, options)
+    named = [*features, *labels, *(name for names in uses for name in as_list(names))]
     for before, name in zip([None, *frame], frame):
-        is_next = before is not None and before in labels and VERDICT_IF_NEXT.fullmatch(column_key(name))
+        is_next = before in labels and VERDICT_IF_NEXT.fullmatch(column_key(name))
         if (is_next or VERDICT.fullmatch(column_key(name))) and not find_column(str(name), set(named)):
             marks = {_mark(cell_text(cell)) for cell in frame[name].tolist()} - {""}
             if marks <= {*YES, *NO, "-1"} and marks - YES:
@@ -287,6 +290,5 @@ def _label(item: Any, path_separator: str) -> str:
     text = bare_uri(visible(cell_text(item)))
     if path_separator == PATH_SEPARATOR:
         return text
-    return join_path(
-        itertools.takewhile(lambda part: not _EMPTY_RANK.fullmatch(part), split_path(text, path_separator))
-    )
+    parts = split_path(text, path_separator)
+    return join_path(itertools.takewhile(lambda part: not _EMPTY_RANK.fullmatch(part), parts))

@@ -9,9 +9,10 @@ import scipy.sparse
 
 from .._util import limits
 from .._util.batches import batched
-from .._util.files import PathLike, text_lines
+from .._util.files import PathLike
 from .._util.progress import log
 from ..errors import InputError, at
+from .line_formats import located_lines
 from .options import ReadOptions
 from .rows import CHUNK_ROWS, Rows, Schema, require_kind, row_numbers
 
@@ -26,33 +27,27 @@ def read_libsvm(path: PathLike, options: ReadOptions, schema: Schema | None, lab
 
     schema = schema or Schema("sparse", {}, replace(options, label_names=names, first_feature=first))
     for batch in batched(_lines(path, options), CHUNK_ROWS):
-        labels: list[list[str] | None] = []
-        columns = []
-        values = []
+        rows = []
         for location, tokens in batch:
             with at(location):
                 split = next((i for i, token in enumerate(tokens) if ":" in token), len(tokens))
-                labels.append(_labels(",".join(tokens[:split]), names) if labelled else None)
-                numbers, found = _features(tokens[split:], first)
-            columns.append(numbers)
-            values.append(found)
+                rows.append((_labels(tokens[:split], names) if labelled else None, *_features(tokens[split:], first)))
+
+        labels, columns, values = zip(*rows)
         indices = np.concatenate(columns)
         start = np.cumsum([0, *map(len, columns)], dtype=np.int32)
         shape = (len(batch), int(indices.max(initial=0)) + 1)
         inputs = scipy.sparse.csr_array((np.concatenate(values), indices, start), shape)
-        yield Rows(
-            schema, inputs, labels, row_numbers(len(batch)), [location for location, _ in batch], is_numbered=True
-        )
+        locations = [location for location, _ in batch]
+        yield Rows(schema, inputs, list(labels), row_numbers(len(batch)), locations, is_numbered=True)
 
 
 def _lines(path: PathLike, options: ReadOptions) -> Iterator[tuple[str, list[str]]]:
-    is_first = True
-    for number, line in enumerate(text_lines(path, options.encoding), start=1):
-        if tokens := line.partition("#")[0].split():
-            # The Extreme Classification Repository starts with the numbers of rows, features and labels.
-            if not (is_first and len(tokens) == 3 and all(map(str.isdecimal, tokens))):
-                yield f"{path}, line {number}", tokens
-            is_first = False
+    """The Extreme Classification Repository starts with the numbers of rows, features and labels, which are no row."""
+    lines = ((location, line.partition("#")[0].split()) for location, line in located_lines(path, options.encoding))
+    for number, (location, tokens) in enumerate(line for line in lines if line[1]):
+        if number or len(tokens) != 3 or not all(map(str.isdecimal, tokens)):
+            yield location, tokens
 
 
 def _label_names(path: PathLike, options: ReadOptions, look_beside: bool) -> list[str] | None:
@@ -61,13 +56,11 @@ def _label_names(path: PathLike, options: ReadOptions, look_beside: bool) -> lis
     if source is None and look_beside and beside.is_file():
         log.info("Taking label names from %s.", beside)
         source = str(beside)
-    if not isinstance(source, str):
-        return source
-    return [line.strip() for line in text_lines(source, options.encoding) if line.strip()]
+    return [line.strip() for _, line in located_lines(source, options.encoding)] if isinstance(source, str) else source
 
 
-def _labels(text: str, names: list[str] | None) -> list[str]:
-    labels = list(filter(None, text.split(",")))
+def _labels(tokens: list[str], names: list[str] | None) -> list[str]:
+    labels = list(filter(None, ",".join(tokens).split(",")))
     if names is None:
         return labels
     for label in labels:

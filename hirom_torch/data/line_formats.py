@@ -1,8 +1,10 @@
 """Formats that say themselves what their records are: fastText, Annif, FASTA, GAF and Label Studio."""
 
+import io
+import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,26 +21,30 @@ TIED = NotLabelled.because("have annotations that tie, and none marked as ground
 FASTTEXT_PREFIX = "__label__"
 _FASTTEXT_LABEL = re.compile(rf"(?<!\S){FASTTEXT_PREFIX}(\S*?),?(?!\S)")
 _URI = re.compile(r"<(\w+:[^\s<>]+)>")
-LIBSVM_LINE = (
-    r"\A\s*(\d+ \d+ \d+\n)?[-+\d,.]*(,? \d+)*( qid:\d+)?([ \t]\d+:[-+.\deE]+){2,}[ \t]*(#|\n|:?\Z|[ \t]\d+:?\Z)"
-)
+_LIBSVM_LABELS = r"(\d+ \d+ \d+\n)?[-+\d,.]*(,? \d+)*( qid:\d+)?"
 
 # What the start of a file must show, if its extension does not say what it is.
-EVIDENCE = {
-    "fasttext": re.compile(rf"\A\s*(.* )?{FASTTEXT_PREFIX}\S"),
-    "annif": re.compile(rf"\A\s*[^\t\n]*\t({_URI.pattern} ?)+$", re.MULTILINE),
-    "fasta": re.compile(r"\A\s*>.*\n[A-Za-z*-]+\s*$", re.MULTILINE),
-    "gaf": re.compile(r"\A!gaf-version|\A([^\t\n]*\t){4}GO:\d{7}\t"),
+_EVIDENCE = {
+    "LIBSVM": rf"\s*{_LIBSVM_LABELS}([ \t]\d+:[-+.\deE]+){{2,}}[ \t]*(#|\n|:?\Z|[ \t]\d+:?\Z)",
+    "fastText": rf"\s*(.* )?{FASTTEXT_PREFIX}\S",
+    "Annif": rf"(?m)(?!\s*{_URI.pattern}\t)\s*[^\t\n]*\t({_URI.pattern} ?)+$",
+    "FASTA": r"(?m)\s*>.*\n[A-Za-z*-]+\s*$",
+    "GAF": r"!gaf-version|(!.*\n)*([^\t\n]*\t){4}GO:\d{7}(\t[^\t\n]*){4}",
 }
 
 
-def _numbered(path: PathLike, encoding: str) -> Iterator[tuple[str, str]]:
+def format_shown(opening: str) -> str | None:
+    return next((name for name, evidence in _EVIDENCE.items() if re.match(evidence, opening)), None)
+
+
+def located_lines(path: PathLike, encoding: str) -> Iterator[tuple[str, str]]:
+    """Those that are not blank, each with the place where it stands."""
     lines = enumerate(text_lines(path, encoding), start=1)
     return ((f"{path}, line {number}", line.rstrip("\n")) for number, line in lines if not line.isspace())
 
 
 def _fasttext(path: PathLike, encoding: str) -> Records:
-    for location, line in _numbered(path, encoding):
+    for location, line in located_lines(path, encoding):
         labels = _FASTTEXT_LABEL.findall(line)
         yield location, {"text": " ".join(_FASTTEXT_LABEL.sub("", line).split()).removeprefix(", "), "labels": labels}
 
@@ -49,11 +55,11 @@ def _annif(path: PathLike, encoding: str) -> Records:
         for file in sorted(Path(path).glob("*.txt")):
             record: dict[str, Any] = {"id": file.stem, "text": whole_text(file, encoding)}
             for beside in filter(Path.exists, (file.with_suffix(".key"), file.with_suffix(".tsv"))):
-                record["labels"] = [line.partition("\t")[0] for _, line in _numbered(beside, encoding)]
+                record["labels"] = [line.partition("\t")[0] for _, line in located_lines(beside, encoding)]
             yield str(file), record
         return
 
-    for location, line in _numbered(path, encoding):
+    for location, line in located_lines(path, encoding):
         text, _, subjects = line.partition("\t")
         if _URI.sub("", subjects).strip():
             raise InputError(
@@ -63,31 +69,23 @@ def _annif(path: PathLike, encoding: str) -> Records:
 
 
 def _fasta(path: PathLike, encoding: str) -> Records:
-    start = name = None
-    parts: list[str] = []
-    length = 0
-    for location, line in _numbered(path, encoding):
+    lines = (own for own in located_lines(path, encoding) if not own[1].startswith(";"))
+    start, name, sequence = "", "", io.StringIO()
+    for location, line in itertools.chain(lines, [("", ">")]):  # the last sequence ends as the others do
         if line.startswith(">"):
             if start:
-                yield start, {"id": name, "sequence": "".join(parts)}
-
-            start = location
+                yield start, {"id": name, "sequence": sequence.getvalue()}
+            start, sequence = location, io.StringIO()
             name = re.sub(r"^(?:sp|tr)\|([^|]+)\|.*", r"\1", next(iter(line[1:].split()), ""))  # UniProt's accession
-            parts = []
-            length = 0
-        elif not line.startswith(";"):
-            parts.append("".join(line.split()))
-            if start is None or not re.fullmatch(r"[A-Za-z*.-]+", parts[-1]):
-                raise InputError(f"{location}: expected >name, or letters below one; found {line[:40]!r}")
-            length += len(line)
-            limits.check(f"{location}: the length of a sequence", length, limits.CELL)
-
-    if start:
-        yield start, {"id": name, "sequence": "".join(parts)}
+        elif start and re.fullmatch(r"[A-Za-z*.-]+", letters := "".join(line.split())):
+            sequence.write(letters)
+            limits.check(f"{location}: the length of a sequence", sequence.tell(), limits.CELL)
+        else:
+            raise InputError(f"{location}: expected >name, or letters below one; found {line[:40]!r}")
 
 
 def _gaf(path: PathLike, encoding: str) -> Records:
-    for location, line in _numbered(path, encoding):
+    for location, line in located_lines(path, encoding):
         if line.startswith("!"):
             continue
 
@@ -98,12 +96,7 @@ def _gaf(path: PathLike, encoding: str) -> Records:
         yield location, {"id": cells[1], "labels": [] if is_denied else [cells[4]]}
 
 
-READERS: dict[str, Callable[[PathLike, str], Records]] = {
-    "fasttext": _fasttext,
-    "annif": _annif,
-    "fasta": _fasta,
-    "gaf": _gaf,
-}
+READERS = {"fasttext": _fasttext, "annif": _annif, "fasta": _fasta, "gaf": _gaf}
 
 
 def is_label_studio_task(record: Any) -> bool:

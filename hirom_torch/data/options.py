@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from typing import Any
 
 WAYS_TO_LABEL = ("label_column", "level_columns", "label_columns")
 SAVED_AS = ("format", "delimiter", "decimal", "quotes", "encoding", "sheet", "skip_unreadable", "labels")
@@ -83,12 +84,15 @@ class ReadOptions:
         """Without the choices that describe how one file was saved."""
         return replace(self, **{name: getattr(ReadOptions, name) for name in SAVED_AS})
 
-    def changed_by(self, other: "ReadOptions") -> "ReadOptions":
-        """With those of the other's choices that are not the defaults."""
-        changes = {name: value for name, value in vars(other).items() if value != getattr(ReadOptions, name)}
-        if changes.keys() & set(WAYS_TO_LABEL):
-            changes = dict.fromkeys(WAYS_TO_LABEL) | changes
-        return replace(self, **changes)
+    def changed(self, **changes: Any) -> "ReadOptions":
+        """A way to find the labels takes the place of the other ways."""
+        unset: dict[str, Any] = dict.fromkeys(WAYS_TO_LABEL) if changes.keys() & set(WAYS_TO_LABEL) else {}
+        return replace(self, **unset | changes)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """The choices that are not the defaults."""
+        return {name: value for name, value in vars(self).items() if value != getattr(ReadOptions, name)}
 
 
 def as_list(names: list[str] | str | None) -> list[str]:

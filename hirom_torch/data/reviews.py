@@ -13,26 +13,9 @@ from .options import ReadOptions
 from .provenance import contents_of
 from .rows import Review, Rows
 
-YES = {
-    "x",
-    "✓",
-    "✔",
-    "ok",
-    "true",
-    "wahr",
-    "vrai",
-    "vero",
-    "verdadero",
-    "yes",
-    "ja",
-    "oui",
-    "si",
-    "sí",
-    "y",
-    "1",
-    "1.0",
-}
-NO = {"false", "falsch", "faux", "falso", "no", "nein", "non", "n", "0", "0.0", "?"}
+YES = {"x", "✓", "✔", "ok", "y", "yes", "ja", "oui", "si", "sí", "1", "1.0"}
+YES |= {"true", "wahr", "vrai", "vero", "verdadero"}  # as spreadsheets show a tick, in their languages
+NO = {"?", "n", "no", "nein", "non", "0", "0.0", "false", "falsch", "faux", "falso"}
 BLANK = {"", "-"}
 
 
@@ -47,11 +30,10 @@ def input_keys(rows: Rows) -> np.ndarray:
 
 def kept_after_review(keys: np.ndarray, review: np.ndarray) -> np.ndarray:
     """The last confirmed row replaces all others of its input. An accepted guess stands only where no label does."""
+    inputs = pd.Index(keys)
     is_confirmed = review == Review.CONFIRMED
-    is_given = (review == Review.NO_SHEET) & ~np.isin(
-        keys, keys[is_confirmed], kind="sort"
-    )  # NumPy 2.0's table overflows
-    is_accepted = (review == Review.ACCEPTED) & ~np.isin(keys, keys[is_confirmed | is_given], kind="sort")
+    is_given = (review == Review.NO_SHEET) & ~inputs.isin(keys[is_confirmed])
+    is_accepted = (review == Review.ACCEPTED) & ~inputs.isin(keys[is_confirmed | is_given])
     is_last = ~pd.DataFrame({"key": keys, "review": review}).duplicated(keep="last").to_numpy()
 
     of_sheet = (is_confirmed | is_accepted) & is_last

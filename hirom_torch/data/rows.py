@@ -39,11 +39,7 @@ class Schema:
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any] | None) -> "Schema | None":
-        if not saved:
-            return None
-
-        values: dict[str, Any] = saved | {"options": ReadOptions(**saved["options"])}
-        return cls(**values)
+        return replace(cls(**saved), options=ReadOptions(**saved["options"])) if saved else None
 
 
 class JoinedTexts(str):
@@ -107,16 +103,11 @@ class Rows:
         return len(self.ids)
 
     def take(self, picks: Sequence[int] | np.ndarray | slice) -> "Rows":
-        lists: dict[str, Any]
-        if isinstance(picks, slice):
-            lists = {name: getattr(self, name)[picks] for name in _LISTS}
-        else:
-            lists = {name: [getattr(self, name)[i] for i in picks] for name in _LISTS}
-            picks = np.asarray(picks, dtype=int)
-
-        cells = None if self.cells is None else take(self.cells, picks)
-        lists |= {name: getattr(self, name)[picks] for name in _OPTIONAL if getattr(self, name) is not None}
-        return replace(self, inputs=take(self.inputs, picks), cells=cells, **lists)
+        numbers = range(len(self))[picks] if isinstance(picks, slice) else picks
+        picks = picks if isinstance(picks, slice) else np.asarray(picks, dtype=int)
+        taken: dict[str, Any] = {name: list(map(getattr(self, name).__getitem__, numbers)) for name in _LISTS}
+        arrays = {name: getattr(self, name) for name in ("inputs", "cells", *_OPTIONAL)}
+        return replace(self, **taken | {name: take(own, picks) for name, own in arrays.items() if own is not None})
 
 
 _LISTS = ("labels", "ids", "locations")
@@ -186,15 +177,8 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
             filled = [np.full(len(part), filler, kind) if own is None else own for part, own in zip(parts, arrays)]
             lists[name] = np.concatenate(filled)
 
-    return Rows(
-        parts[0].schema,
-        joined,
-        hierarchy=next(iter(declared), None),
-        is_numbered=all(part.is_numbered for part in parts),
-        class_names=parts[0].class_names,
-        stated=parts[0].stated,
-        **lists,
-    )
+    lists |= {"hierarchy": next(iter(declared), None), "is_numbered": all(part.is_numbered for part in parts)}
+    return replace(parts[0], inputs=joined, cells=None, **lists)
 
 
 def require_kind(schema: Schema | None, source: object, *kinds: str) -> None:

@@ -14,6 +14,7 @@ from ..errors import InputError, InputWarning, at, some
 from ..hierarchy import PATH_SEPARATOR, Hierarchy, join_path, split_path
 from ..hierarchy.lookup import fold
 from ..hierarchy.spellings import value_key, whole_number
+from ..hierarchy.structure import sparse_rows
 from .cells import is_gap
 from .options import as_list
 from .rows import Rows
@@ -138,19 +139,16 @@ def encode_targets(rows: Rows, hierarchy: Hierarchy, strict: bool) -> Targets:
         for label in labels:
             if label not in columns_of:
                 with at(location):
-                    columns_of[label], reason = _columns_of(
-                        numbers.get(label, label), rows.hierarchy, hierarchy, strict
-                    )
+                    name = numbers.get(label, label)
+                    columns_of[label], reason = _columns_of(name, rows.hierarchy, hierarchy, strict)
                 reason_of |= {label: reason} if reason else {}
             if label in reason_of:
                 odd[reason_of[label]][label] += 1
         columns.append(list({column for label in labels for column in columns_of[label]}))
 
-    for reason in (MISSING_VALUES, ELSEWHERE):
-        if odd[reason]:
-            message = (
-                f"{odd[reason].total():,} labels or levels are passed over as {reason}: {some(odd[reason], most=3)}"
-            )
+    for reason, counts in odd.items():
+        if counts and reason != UNKNOWN:
+            message = f"{counts.total():,} labels or levels are passed over as {reason}: {some(counts, most=3)}"
             warnings.warn(message, InputWarning, stacklevel=2)
     return Targets(hierarchy.close(columns), odd[UNKNOWN])
 
@@ -170,10 +168,8 @@ def encode_unknown(rows: Rows, hierarchy: Hierarchy, target: scipy.sparse.csr_ar
         return None
 
     def marked(rows: Iterable[Sequence[str] | None]) -> scipy.sparse.csr_array:
-        columns = [{column_of(label) for label in labels or ()} - {None} for labels in rows]
-        cells = [(row, column) for row, own in enumerate(columns) for column in own]
-        where = tuple(np.array(cells, int).reshape(-1, 2).T)
-        return scipy.sparse.csr_array((np.ones(len(cells), bool), where), (len(columns), len(hierarchy)))
+        columns = [{column for column in map(column_of, own or ()) if column is not None} for own in rows]
+        return sparse_rows(columns, len(hierarchy))
 
     column_of = cache(hierarchy.find)
     lineages = hierarchy.close([[label] for label in range(len(hierarchy))])

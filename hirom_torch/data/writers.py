@@ -1,6 +1,7 @@
 """Predictions to CSV, Excel, JSON Lines, Parquet, NumPy and CAFA files, a chunk at a time."""
 
 import csv
+import itertools
 import json
 import re
 import shutil
@@ -23,7 +24,7 @@ from .labels import as_cell, label_column_names
 from .options import ReadOptions
 from .rows import CHUNK_ROWS, Rows
 
-SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet", ".npz")
+TABLES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet")
 SHEET_ROWS = 1_048_575
 SHEET_COLUMNS = 16_384
 SHEET_CELL = 32_767  # characters
@@ -40,27 +41,18 @@ class DenseRows(NamedTuple):
 
 def write_records(path: PathLike, records: Iterable[dict[str, Any]], fields: dict[str, Any], separator: str) -> None:
     """The extension chooses the format. `fields` gives their types. If anything fails, `path` stays as it was."""
-    suffix = check_output(path)
+    suffix = check_output(path, TABLES)
     with replacing(path) as scratch:
         if suffix == ".parquet":
             _write_parquet(scratch, records, fields)
-            return
-        if suffix == ".xlsx":
+        elif suffix == ".xlsx":
             _write_sheet(scratch, records, fields, separator)
-            return
-
-        with open(scratch, "w", encoding="utf-8", newline="") as stream:
-            if suffix == ".jsonl":
+        elif suffix == ".jsonl":
+            with open(scratch, "w", encoding="utf-8", newline="") as stream:
                 stream.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-            else:
-                writer = csv.writer(stream, delimiter="," if suffix == ".csv" else "\t")
-                writer.writerow(_cell(name, separator) for name in fields)
-                writer.writerows([_cell(value, separator) for value in record.values()] for record in records)
-
-
-def write_arrays(path: PathLike, chunks: Iterable[DenseRows], hierarchy: Hierarchy) -> None:
-    with replacing(path) as scratch:
-        _write_npz(scratch, chunks, hierarchy)
+        else:
+            rows = itertools.chain([fields], (record.values() for record in records))
+            _write_delimited(scratch, rows, separator, delimiter="," if suffix == ".csv" else "\t")
 
 
 def write_cafa(path: PathLike, chunks: Iterable[list[tuple[str, str, float]]]) -> None:
@@ -68,13 +60,17 @@ def write_cafa(path: PathLike, chunks: Iterable[list[tuple[str, str, float]]]) -
     if Path(path).suffix.lower() not in (".tsv", ".txt"):
         raise InputError(f"cannot write {path}: the name of a CAFA file must end in .tsv or .txt")
 
-    with replacing(path) as scratch, open(scratch, "w", encoding="utf-8", newline="") as stream:
-        writer = csv.writer(stream, delimiter="\t", lineterminator="\n")
-        for chunk in chunks:
-            writer.writerows((_cell(protein, ""), _cell(term, ""), f"{score:.3f}") for protein, term, score in chunk)
+    rows = ((protein, term, f"{score:.3f}") for chunk in chunks for protein, term, score in chunk)
+    with replacing(path) as scratch:
+        _write_delimited(scratch, rows, "", delimiter="\t", lineterminator="\n")
 
 
-def check_output(path: PathLike, suffixes: tuple[str, ...] = SUFFIXES) -> str:
+def _write_delimited(path: Path, rows: Iterable[Iterable[Any]], separator: str, **dialect: Any) -> None:
+    with open(path, "w", encoding="utf-8", newline="") as stream:
+        csv.writer(stream, **dialect).writerows([_cell(value, separator) for value in row] for row in rows)
+
+
+def check_output(path: PathLike, suffixes: tuple[str, ...] = (*TABLES, ".npz")) -> str:
     suffix = Path(path).suffix.lower()
     if suffix not in suffixes:
         raise InputError(f"cannot write {path}: the name must end in {', '.join(suffixes[:-1])} or {suffixes[-1]}")
@@ -147,9 +143,13 @@ def _write_parquet(path: Path, records: Iterable[dict[str, Any]], fields: dict[s
             writer.write_table(pa.Table.from_pylist(batch, schema))
 
 
-def _write_npz(path: Path, chunks: Iterable[DenseRows], hierarchy: Hierarchy) -> None:
-    # An array's header gives its number of rows, so the rows wait on disk until all are counted.
-    with tempfile.TemporaryFile(dir=path.parent) as marginals, tempfile.TemporaryFile(dir=path.parent) as labels:
+def write_arrays(path: PathLike, chunks: Iterable[DenseRows], hierarchy: Hierarchy) -> None:
+    """An array's header gives its number of rows, so the rows wait on disk until all are counted."""
+    with (
+        replacing(path) as scratch,
+        tempfile.TemporaryFile(dir=scratch.parent) as marginals,
+        tempfile.TemporaryFile(dir=scratch.parent) as labels,
+    ):
         ids = []
         familiarity = []
         for chunk in chunks:
@@ -158,13 +158,13 @@ def _write_npz(path: Path, chunks: Iterable[DenseRows], hierarchy: Hierarchy) ->
             ids.append(np.array(chunk.ids))
             familiarity += [] if chunk.familiarity is None else [chunk.familiarity]
 
-        small = {"names": np.array(hierarchy.names), "ids": np.concatenate(ids)}
+        small: dict[str, Any] = {"names": np.array(hierarchy.names), "ids": np.concatenate(ids)}
         small |= {"familiarity": np.concatenate(familiarity)} if familiarity else {}
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, array in small.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array)
-            shape = (sum(map(len, ids)), len(hierarchy))
+        with open(scratch, "wb") as stream:
+            np.savez(stream, **small)
+
+        shape = (sum(map(len, ids)), len(hierarchy))
+        with zipfile.ZipFile(scratch, "a") as archive:
             for name, spool, dtype in [("marginals", marginals, np.float32), ("labels", labels, np.bool_)]:
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}

@@ -42,6 +42,7 @@ def texts_of(hierarchy: Hierarchy, as_captions: bool = False) -> tuple[Texts, Te
     return names, descriptions
 
 
+@dataclass(eq=False, repr=False)
 class LabelText:
     """Each form is computed when it is first needed.
 
@@ -50,19 +51,11 @@ class LabelText:
         source: The name that an image encoder's pretrained weights come from, and so its text side.
     """
 
-    def __init__(
-        self,
-        texts: tuple[Texts, ...],
-        parts: CombinedPreprocessor,
-        encoder: Any,
-        device: torch.device,
-        source: str | None = None,
-    ) -> None:
-        self.source = source
-        self.texts = texts
-        self.parts = parts
-        self.encoder = encoder
-        self.device = device
+    texts: tuple[Texts, ...]
+    parts: CombinedPreprocessor
+    encoder: Any
+    device: torch.device
+    source: str | None = None
 
     @property
     def has_ngrams(self) -> bool:
@@ -134,7 +127,7 @@ def _spread(captions: np.ndarray) -> np.ndarray:
 
 
 def _mean_direction(texts: Texts, vectorise: Callable[[list[str]], Any]) -> scipy.sparse.csr_array:
-    """Of each label's texts, which on validation rows beat its main name alone."""
+    """Of each label's texts, since rows use its synonyms as well as its main name."""
     starts = np.cumsum([0, *map(len, texts)])
     owners = scipy.sparse.csr_array(
         (np.ones(starts[-1], np.float32), np.arange(starts[-1]), starts), (len(texts), starts[-1])

@@ -71,6 +71,10 @@ class Node:
         return self.number.bit_length() - 1
 
     @property
+    def is_pure(self) -> bool:
+        return (self.n0 if self.predicted else self.n1) == 0
+
+    @property
     def delta_height(self) -> float | None:
         return None if self.parent_height is None else self.parent_height - self.height
 
@@ -100,7 +104,7 @@ class Node:
         shown = ("n0", "n1", "predicted", "dev", "complexity", "height", "parent_height", "delta_height")
         result |= {name: getattr(self, name) for name in shown}
         if not self.children:
-            return result | {"pure": (self.n0 if self.predicted else self.n1) == 0}
+            return result | {"pure": self.is_pure}
         split, *surrogates = (rule.to_dict(predictors) for rule in self.rules)
         return {**result, "split": split, "surrogates": surrogates}
 
@@ -121,9 +125,7 @@ def set_heights(root: Node) -> None:
     drops = {node.number: node.dev - sum(child.dev for child in node.children) for node in splits}
     provisional = {1: root.dev}
     for node in splits:
-        provisional |= dict.fromkeys(
-            [2 * node.number, 2 * node.number + 1], provisional[node.number] - drops[node.number]
-        )
+        provisional |= {child.number: provisional[node.number] - drops[node.number] for child in node.children}
     depth = max(node.depth for node in root.walk())
     floor = 0.3 * (max(provisional.values()) - min(provisional.values())) / max(depth, 1)
     for node in splits:

@@ -18,6 +18,7 @@ from ..data.rows import Rows
 from ..data.targets import encode_targets, hierarchy_of
 from ..errors import InputError, InputWarning, some
 from ..hierarchy import Hierarchy
+from ..inputs.reading.files import refuse_unused
 from .nodes import Predictor
 
 PRESENCE_WORDS = ("1", "true", "t", "yes", "y", "present", "presence", "positive", "pos")
@@ -60,11 +61,8 @@ def encode(frame: pd.DataFrame, predictors: list[Predictor]) -> np.ndarray:
     frame = conform(frame, {name: "number" if levels is None else "category" for name, levels in predictors})
     x = np.empty((len(predictors), len(frame)))
     for line, (name, levels) in zip(x, predictors):
-        line[:] = (
-            frame[name]
-            if levels is None
-            else np.append(np.arange(len(levels)), np.nan)[level_numbers(frame[name], levels)]
-        )
+        numbers = frame[name] if levels is None else level_numbers(frame[name], levels)
+        line[:] = numbers if levels is None else np.where(numbers < 0, np.nan, numbers)
     return np.where(np.isfinite(x), x, np.nan)
 
 
@@ -72,6 +70,7 @@ def read_problem(
     path: PathLike, target: str, predictors: list[str] | None, options: ReadOptions
 ) -> tuple[pd.DataFrame, pd.Series]:
     """A table's predictors and its target, whose values count as one whatever their letter case."""
+    refuse_unused(options.given, path, options)
     frames, values, types = [], [], None
     for frame, locations, decimal, *_ in read_frames(path, options, [target, *(predictors or [])]):
         column = require_column(target, list(frame), path)

@@ -37,18 +37,7 @@ def recommendation(sweep: PenaltySweep) -> list[str]:
 
 
 def summary(sweep: PenaltySweep) -> pd.DataFrame:
-    shown = [
-        "penalty",
-        "n_leaves",
-        "LCP",
-        "iLCP",
-        "iLCPT",
-        "iPrCMT",
-        "cv_iLCPT",
-        "cv_iPrCMT",
-        "cv_stay_pure",
-        "cv_leak",
-    ]
+    shown = ["penalty", "n_leaves", *measures(sweep), "cv_iLCPT", "cv_iPrCMT", "cv_stay_pure", "cv_leak"]
     table = sweep.table.filter(shown).rename(columns=lambda name: name.removeprefix("n_").replace("_", " "))
     return table.assign(penalty=[f"{penalty:g}" for penalty in sweep.trees])
 

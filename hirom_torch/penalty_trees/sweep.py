@@ -97,8 +97,9 @@ def penalty_sweep(
 ) -> PenaltySweep:
     """Fit a `CostSensitiveTree` at each penalty, and recommend one. The measures are Vasco and Low-Choy's.
 
-    A penalty is eligible if its tree has a pure leaf of the protected class and an iPrCMT of at most
-    `max_error`. The smallest eligible one whose iLCPT reaches `coverage` of the best is recommended.
+    A penalty is eligible if its tree has a pure leaf of the protected class, and at most `max_error` of the rows that
+    it calls so are wrong (iPrCMT). Of those, it recommends the smallest whose share of that class in pure leaves
+    (iLCPT) reaches `coverage` of the best.
 
     Args:
         X: Predictors of shape (rows, columns): an array or a DataFrame.
@@ -146,16 +147,9 @@ Folds = list[tuple[CostSensitiveTree, np.ndarray]]
 
 
 def _held_out_measures(folds: Folds, problem: TreeRows, presence: bool) -> dict[str, float | None]:
-    found = [
-        (
-            (problem.y[rows] == presence).sum(),
-            (problem.y[rows] != presence).sum(),
-            (node.n0 if presence else node.n1) == 0,
-        )
-        for tree, held_out in folds
-        for node, rows in tree.root_.route(problem.x, held_out)
-        if node.predicted == presence and len(rows)
-    ]
+    ends = (end for tree, held_out in folds for end in tree.root_.route(problem.x, held_out))
+    called = [(node, problem.y[rows] == presence) for node, rows in ends if node.predicted == presence and len(rows)]
+    found = [(is_right.sum(), (~is_right).sum(), node.is_pure) for node, is_right in called]
     right, wrong, was_pure = np.array(found, dtype=int).reshape(-1, 3).T
     measures = purity(right, wrong, int((problem.y == presence).sum()))
     return {f"cv_{name}": measures[name] for name in MEASURES} | {

@@ -152,7 +152,7 @@ def test_retired_and_repeated_records_are_counted(tmp_path, caplog):
     text = "id,name,parent,status\n1,Home,,\n2,Knives,1,\n2,Knives,1,\n5,Old,1,Retired"
     with caplog.at_level("INFO", "hirom_torch"):
         hr.read_hierarchy(written(tmp_path, text))
-    assert "2 labels; 1 more records repeat one, and 1 are retired" in caplog.text
+    assert "1 more records repeat one" in caplog.text and "1 records are retired" in caplog.text
 
 
 @pytest.mark.parametrize(

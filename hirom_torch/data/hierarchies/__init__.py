@@ -4,32 +4,44 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import pandas as pd
 
 from ..._util.files import PathLike, extension, opening_text
 from ..._util.progress import log
 from ...errors import InputError, some
-from ...hierarchy import PATH_SEPARATOR, Hierarchy
+from ...hierarchy import PATH_SEPARATOR, Hierarchy, join_path
 from ..arff import read_arff_hierarchy
-from ..line_formats import LIBSVM_LINE
-from .checks import check_hierarchy
-from .document import FAMILIES, Document, HoldsData, Reading, Unsettled
-from .headers import DIRECTED_PAIRS, pick
+from ..frames import is_text
+from ..line_formats import FASTTEXT_PREFIX, format_shown
+from .checks import CONVERT, check_hierarchy
+from .document import FAMILIES, Document, HoldsData
 from .lines import read_lines
-from .nested import read_nested, records_in
+from .nested import read_nested
 from .obo import read_obo
-from .rows import Row, header_of, rows_of_frame, unsettled_rows, with_examples
+from .rows import rows_of_frame, showing
 from .skos import read_skos
 from .tables import from_rows
 
 __all__ = ["FORMATS", "HoldsData", "read_hierarchy"]
 
+Source: TypeAlias = PathLike | pd.DataFrame
+
 SYNTAXES = ("json", "yaml", "obo", "arff", "skos")
+TABLES = ("text", "xlsx", "DataFrame", "json", "yaml")
 FORMATS = ("table", "paths", "codes", "outline", "flat", *FAMILIES, *SYNTAXES)
+SYNTAXES_OF = {  # for each option that not all take
+    "namespace": ("obo", "json"),
+    "language": ("skos",),
+    "sheet": ("xlsx",),
+    "encoding": ("text", *SYNTAXES),
+    **dict.fromkeys(["id_column", "parent_column", "name_column", "level_columns", "parent_separator"], TABLES),
+}
 TABLE_FORMATS = ("table", "paths", "codes", "flat", "edges")
 BY_EXTENSION = {
     ".json": "json",
+    ".xlsx": "xlsx",
     **dict.fromkeys([".yaml", ".yml"], "yaml"),
     ".obo": "obo",
     **dict.fromkeys([".arff", ".harff"], "arff"),
@@ -42,13 +54,6 @@ SIGNATURES = {
     "obo": r"(?m)^(format-version:|\[Term\])",
     "arff": r"(?mi)^@(relation|attribute) ",
     "json": r'\A\s*[\[{][\s\[{]*"',
-}
-DATA_SIGNATURES = {
-    "FASTA sequences": r"\A\s*>.*\n[A-Za-z*-]+\s*\n",
-    "GAF annotations": r"(?m)\A!gaf-version|^([^\t\n]*\t){4}GO:\d{7}(\t[^\t\n]*){10}",
-    "LIBSVM rows": LIBSVM_LINE,
-    "fastText lines": r"__label__",
-    "Annif documents": r"(?m)^[^<\t\n][^\t\n]*\t<\w+:\S+>( <\w+:\S+>)+$",
 }
 OTHER_SIGNATURES = {
     "XML that is not SKOS": r"\A\s*<[?!]?[A-Za-z][\w-]*(:\w+)?(\s|>)",
@@ -107,81 +112,70 @@ def read_hierarchy(
     """
     if format not in (None, *FORMATS):
         raise InputError(f"the hierarchy's format must be one of {', '.join(FORMATS)}; found {format!r}")
-    path = path.to_pandas() if hasattr(type(path), "to_pandas") else path  # type: ignore[union-attr, operator]
-    frame, path = (path, "the DataFrame") if isinstance(path, pd.DataFrame) else (None, path)
+    source = path.to_pandas() if hasattr(type(path), "to_pandas") else path  # type: ignore[union-attr, operator]
+    path = "the DataFrame" if isinstance(source, pd.DataFrame) else source
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"a hierarchy is read from a file or a DataFrame; found {type(path).__name__}")
-    if frame is None and not Path(path).is_file():
-        raise InputError(f"{path} {'is not a file' if Path(path).exists() else 'does not exist'}")
-    if frame is not None and (sheet or language or path_names or format not in (None, *TABLE_FORMATS)):
-        raise InputError(f"a DataFrame takes no sheet, language or path_names, and the formats {some(TABLE_FORMATS)}")
 
     levels = [level_columns] if isinstance(level_columns, str | int) else level_columns or ()
     columns = (id_column, parent_column, name_column, levels, parent_separator)
-    document = Document(path, encoding, sheet, format, path_names, separator, *columns)
+    document = Document(path, format, encoding, sheet, path_names, separator, *columns)
+
     try:
-        is_named = format is not None or frame is not None
-        syntax = format if format in SYNTAXES else _syntax_of(path, encoding, is_named)
-        if namespace and syntax not in ("obo", "json"):
-            raise InputError("it is not an OBO file, and only those have namespaces")
-
-        own_rows = None if frame is None else rows_of_frame(frame)
-        try:
-            hierarchy, repeated = _read(document, syntax, namespace, language, own_rows)
-        except Unsettled as error:
-            rows = own_rows or (records_in(document, syntax) if syntax else unsettled_rows(document))
-            raise InputError(with_examples(str(error), rows)) from None
-
-        if repeated or hierarchy.obsolete:
-            counts = f"{len(hierarchy):,} labels; {repeated:,} more records repeat one, and {len(hierarchy.obsolete):,}"
-            log.info("%s has %s are retired.", Path(path).name, counts)
+        hierarchy = _read(source, document, namespace, language)
+        if path_names and not all(child.startswith(join_path([parent, ""])) for parent, child in hierarchy.edges):
+            raise InputError("path_names applies only to outlines and to nested JSON and YAML")
+        if hierarchy.obsolete:
+            log.info("In the hierarchy, %s records are retired.", f"{len(hierarchy.obsolete):,}")
         return hierarchy if subtree is None else _below(hierarchy, subtree)
     except InputError as error:
         error.args = (str(error) if str(path) in str(error) else f"{path}: {error}",)
         raise error from None
 
 
-def _read(
-    document: Document, syntax: str | None, namespace: str | None, language: str | None, rows: list[Row] | None
-) -> Reading:
-    if rows is not None:
-        reading = from_rows(rows, document)
-        check_hierarchy(reading.hierarchy, document, has_direction=True)
-        return reading
+def _read(source: Source, document: Document, namespace: str | None, language: str | None) -> Hierarchy:
+    syntax = _syntax_of(source, document.format, document.encoding)
+    given = vars(document) | {"namespace": namespace, "language": language}
+    for option, syntaxes in SYNTAXES_OF.items():
+        if given[option] not in (None, (), "utf-8-sig") and syntax not in syntaxes:
+            raise InputError(f"it is read as {syntax}, and {option} applies only to {', '.join(syntaxes)}")
+
+    if isinstance(source, pd.DataFrame):
+        rows = rows_of_frame(source)
+        with showing(lambda: rows):
+            return check_hierarchy(from_rows(rows, document), document.format)
     if syntax == "obo":
-        return Reading(read_obo(document.path, namespace, document.encoding))
+        return read_obo(source, namespace, document.encoding)
     if syntax == "skos":
-        return Reading(read_skos(document.path, language, document.encoding))
+        return read_skos(source, language, document.encoding)
     if syntax == "arff":
-        return Reading(read_arff_hierarchy(document.path, document.encoding))
-
-    reading = read_nested(document, syntax, namespace) if syntax else read_lines(document)
-    header = [] if syntax or not document.head else (header_of(document) or (0, []))[1]
-    has_only_sides = pick([first for first, _ in DIRECTED_PAIRS], header) if header else document.format in FAMILIES
-    check_hierarchy(reading.hierarchy, document, not has_only_sides)
-    return reading
+        return read_arff_hierarchy(source, document.encoding)
+    return read_nested(document, syntax, namespace) if syntax in SYNTAXES else read_lines(document)
 
 
-def _syntax_of(path: PathLike, encoding: str, is_named: bool) -> str | None:
-    """None for a file of lines or cells, which it is if the user has named such a format."""
-    if extension(path) in (*BY_EXTENSION, ".xlsx"):
-        return BY_EXTENSION.get(extension(path))
+def _syntax_of(source: Source, format: str | None, encoding: str) -> str:
+    """A file is plain text if the user has named a format of lines or cells, and its extension says nothing else."""
+    if isinstance(source, pd.DataFrame):
+        if format not in (None, *TABLE_FORMATS):
+            raise InputError(f"it takes only the formats {some(TABLE_FORMATS)}")
+        return "DataFrame"
+    if not Path(source).is_file():
+        raise InputError(f"{source} {'is not a file' if Path(source).exists() else 'does not exist'}")
 
-    if extension(path) == ".parquet":
-        raise InputError("read it with pandas, and give read_hierarchy the DataFrame")
+    if extension(source) not in (*BY_EXTENSION, ".csv", ".tsv", ".txt") and not is_text(source, encoding):
+        raise InputError("it is not text; read it with pandas, and give read_hierarchy the DataFrame")
+    if format or extension(source) in BY_EXTENSION:
+        return format if format in SYNTAXES else BY_EXTENSION.get(extension(source), "text")
 
-    opening = "" if is_named else opening_text(path, encoding)
-    for what, signature in DATA_SIGNATURES.items():
-        if re.search(signature, opening):
-            raise HoldsData(f"it holds {what}, and no hierarchy")
-
-    syntax = next((name for name, signature in SIGNATURES.items() if re.search(signature, opening)), None)
+    opening = opening_text(source, encoding)
+    if shown := ("fastText" if FASTTEXT_PREFIX in opening else format_shown(opening)):
+        raise HoldsData(f"it holds {shown} data, and no hierarchy")
+    if syntax := next((name for name, signature in SIGNATURES.items() if re.search(signature, opening)), None):
+        return syntax
     for what, signature in OTHER_SIGNATURES.items():
-        if syntax is None and re.search(signature, opening):
-            raise InputError(
-                f"it is {what}, which is not read; convert it to a table with the columns parent and child"
-            )
-    return syntax
+        if re.search(signature, opening):
+            raise InputError(f"it is {what}, which is not read; {CONVERT}")
+    return "text"
 
 
 def _below(hierarchy: Hierarchy, top: str) -> Hierarchy:

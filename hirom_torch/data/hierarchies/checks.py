@@ -9,7 +9,7 @@ from ...errors import InputError, some
 from ...hierarchy import Hierarchy, split_path
 from ..sanity import path_separator_in
 from .codes import are_codes
-from .document import FAMILIES, Document, Unsettled
+from .document import FAMILIES, Unsettled
 
 FIELD_NAMES = {
     *("id", "name", "parent", "parent_id", "children", "subcategories", "edges", "links", "nodes"),
@@ -20,18 +20,18 @@ CONVERT = "convert it to a table with the columns parent and child"
 _MARKUP = re.compile(r"""[\[{]\s*["'\[{]|</|<[a-z]+ \w+=|.*(\w:\w+ .* [;.]$|\t.*\t|\x00)|([-=_*~#])\2{3,}$""")
 
 
-def check_hierarchy(hierarchy: Hierarchy, document: Document, has_direction: bool) -> None:
+def check_hierarchy(hierarchy: Hierarchy, format: str | None, has_direction: bool = True) -> Hierarchy:
     """A format that the user names overrules most of these. `has_direction` says whether the file shows what is up."""
     child_counts = np.diff(hierarchy.structure.child_start)
     parent_counts = np.diff(hierarchy.structure.parent_start)
     if not has_direction:
         _check_direction(hierarchy, child_counts, parent_counts)
-    if not document.format:
-        _check_names(hierarchy, child_counts, parent_counts)
-    if not document.format or (document.format in FAMILIES and not has_direction):
+    if not format or (format in FAMILIES and not has_direction):
         _check_alike(hierarchy, child_counts, parent_counts)
-    if not document.format:
+    if not format:
+        _check_names(hierarchy, child_counts, parent_counts)
         _check_paths(hierarchy, parent_counts)
+    return hierarchy
 
 
 def _check_direction(hierarchy: Hierarchy, child_counts: np.ndarray, parent_counts: np.ndarray) -> None:

@@ -6,14 +6,13 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 from ..._util import limits
 from ..._util.files import PathLike, extension, text_lines
 from ...errors import InputError
-from ...hierarchy import PATH_SEPARATOR, Hierarchy, split_path
-from ..cells import bare_uri, cell_text
-from ..grids import HEAD, Expected, among, choose_delimiter, delimited_records, sheet_records
+from ...hierarchy import split_path
+from ..cells import bare_uri, cell_text, column_key
+from ..grids import HEAD, choose_delimiter, delimited_records, sheet_records
 from ..options import ReadOptions
 from .headers import is_known
 
@@ -24,13 +23,6 @@ Line = tuple[int, list[str]]
 """A line's number, with its cells."""
 
 
-class Reading(NamedTuple):
-    """`repeated` counts the records that name a label which another record has named."""
-
-    hierarchy: Hierarchy
-    repeated: int = 0
-
-
 class HoldsData(InputError):
     """The file that was given as a hierarchy holds rows of data."""
 
@@ -39,7 +31,11 @@ class HoldsData(InputError):
 
 
 class Unsettled(InputError):
-    """The user may mend it by saying what the columns hold, so `read_hierarchy` shows those."""
+    """The user may mend it by saying what the columns hold, so the refusal shows those."""
+
+
+def field_text(cell: object) -> str:
+    return bare_uri(unicodedata.normalize("NFC", cell_text(cell)))
 
 
 @dataclass(frozen=True)
@@ -47,16 +43,16 @@ class Document:
     """The fields are the arguments of `read_hierarchy`."""
 
     path: PathLike
-    encoding: str = "utf-8-sig"
-    sheet: str | None = None
-    format: str | None = None
-    path_names: bool = False
-    separator: str = PATH_SEPARATOR
-    id_column: str | int | None = None
-    parent_column: str | int | None = None
-    name_column: str | int | None = None
-    level_columns: Sequence[str | int] = ()
-    parent_separator: str | None = None
+    format: str | None
+    encoding: str
+    sheet: str | None
+    path_names: bool
+    separator: str
+    id_column: str | int | None
+    parent_column: str | int | None
+    name_column: str | int | None
+    level_columns: Sequence[str | int]
+    parent_separator: str | None
 
     @property
     def named_columns(self) -> list[str | int]:
@@ -65,7 +61,8 @@ class Document:
 
     @cached_property
     def delimiter(self) -> str:
-        return "\t" if self._is_sheet else choose_delimiter(self.path, self._options, self.is_expected)
+        options = ReadOptions(encoding=self.encoding)
+        return "\t" if self._is_sheet else choose_delimiter(self.path, options, self.is_expected)
 
     @cached_property
     def head(self) -> list[Line]:
@@ -90,7 +87,8 @@ class Document:
         return ((number, unicodedata.normalize("NFC", line.rstrip())) for number, line in lines if line.strip())
 
     def is_expected(self, header: str) -> bool:
-        return self._is_named(header) or (is_known(header) and self.separator not in header)
+        is_named = any(isinstance(name, str) and column_key(name) == column_key(header) for name in self.named_columns)
+        return is_named or (is_known(header) and self.separator not in header)
 
     def check_size(self) -> None:
         """Count the labels of a long file before anything is built. No column has more values than there are labels."""
@@ -100,26 +98,18 @@ class Document:
                     "".join(line.split(self.delimiter)[index : index + 1]) for _, line in self.lines()
                 )
 
-    @cached_property
-    def _is_named(self) -> Expected:
-        return among(name for name in self.named_columns if isinstance(name, str))
-
     @property
     def _is_sheet(self) -> bool:
         return extension(self.path) == ".xlsx"
-
-    @property
-    def _options(self) -> ReadOptions:
-        return ReadOptions(encoding=self.encoding)
 
     def _cells(self, delimiter: str, is_strict: bool = False) -> Iterator[Line]:
         if self._is_sheet:
             records = sheet_records(self.path, self.sheet, self.is_expected)
         else:
-            records = delimited_records(self.path, delimiter, self._options, is_strict)
+            records = delimited_records(self.path, delimiter, ReadOptions(encoding=self.encoding), is_strict)
 
         for number, raw in records:
-            cells = [bare_uri(unicodedata.normalize("NFC", cell_text(cell))) for cell in raw]
+            cells = list(map(field_text, raw))
             while cells and not cells[-1]:
                 cells.pop()
             if cells and not (COMMENT.match(cells[0]) and (cells[0] != "#" or len(cells) == 1)):  # `#` heads a column

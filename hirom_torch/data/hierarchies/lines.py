@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from ..._util import limits
 from ...errors import InputError
 from ...hierarchy import Hierarchy, join_path, split_path
+from .checks import check_hierarchy
 from .codes import are_codes, parents_by_prefix, prefix_parents
-from .document import COMMENT, FAMILIES, Document, Line, Reading, Unsettled
-from .records import Entry, Nested, from_entries, from_nesting, from_paths
-from .rows import header_of, numbered_rows, rows_below
+from .document import COMMENT, FAMILIES, Document, Line, Unsettled
+from .headers import DIRECTED_PAIRS, pick
+from .records import Entry, Nested, count_repeats, from_entries, from_nesting, from_paths
+from .rows import first_rows, header_of, numbered_rows, rows_below, showing
 from .tables import from_rows
 
 _CODE = r"\d+(?:\. ?(?:\d+|-))+|[^\s,;|]*\d[^\s,;|]*|[A-Z]{1,3}\.?|[a-z]+://[^\s,;|]+"
@@ -27,16 +29,21 @@ LINE_FORMATS = (
 Texts = Sequence[tuple[int, str]]
 
 
-def read_lines(document: Document) -> Reading:
+def read_lines(document: Document) -> Hierarchy:
     if not document.head and len(list(document.lines())) < 2:
         raise InputError("it is empty")
     document.check_size()
 
+    header = header_of(document) if document.head else None
+    has_only_sides = pick([first for first, _ in DIRECTED_PAIRS], header[1]) if header else document.format in FAMILIES
+    with showing(lambda: first_rows(document)):
+        return check_hierarchy(_read(document, header), document.format, has_direction=not has_only_sides)
+
+
+def _read(document: Document, header: Line | None) -> Hierarchy:
     columns = document.named_columns
     if columns and all(isinstance(column, int) for column in columns):
         return from_rows(numbered_rows(document), document)
-
-    header = header_of(document) if document.head else None
     if header and (columns or sum(map(bool, header[1])) > 1):
         return from_rows(rows_below(header, document), document)
     if columns or document.format == "table":
@@ -50,12 +57,12 @@ def read_lines(document: Document) -> Reading:
     if broken := next((number for number, text in texts if "\n" in text), None):
         raise InputError(f"line {broken}: a quotation mark joins it with the next lines; close it, or double it")
 
-    reading = _paths(texts, document) or _codes(texts, document) or _outline(document, start) or _flat(texts, document)
-    _refuse_title(texts, reading.hierarchy, document)
-    return reading
+    found = _paths(texts, document) or _codes(texts, document) or _outline(document, start) or _flat(texts, document)
+    _refuse_title(texts, found, document)
+    return found
 
 
-def _paths(texts: Texts, document: Document) -> Reading | None:
+def _paths(texts: Texts, document: Document) -> Hierarchy | None:
     separator = document.separator
     without_arrows = (text for _, text in texts if "->" not in text.replace(separator * 2, ""))
     nested = [text for text in without_arrows if len(split_path(text, separator)) > 1]
@@ -78,7 +85,7 @@ def _paths(texts: Texts, document: Document) -> Reading | None:
     return from_paths(split, {code: join_path(parts) for (code, _), parts in zip(pairs, split)} if has_ids else None)
 
 
-def _codes(texts: Texts, document: Document) -> Reading | None:
+def _codes(texts: Texts, document: Document) -> Hierarchy | None:
     """A code on each line, before or after its name. Codes that do not nest are the ids of a flat list."""
     if document.format not in (None, "codes", "flat") or not texts:
         return None
@@ -133,7 +140,7 @@ def _refuse_uncoded(line: tuple[int, str], codes: Sequence[str], document: Docum
         )
 
 
-def _outline(document: Document, start: int) -> Reading | None:
+def _outline(document: Document, start: int) -> Hierarchy | None:
     """Indented by spaces, tabs, dashes or Markdown's headings."""
     lines = [line for number, line in document.lines() if number > start]
     items = _indented(lines)
@@ -175,13 +182,14 @@ def _indented(lines: Sequence[str]) -> list[tuple[int, str]]:
     return items
 
 
-def _flat(texts: Texts, document: Document) -> Reading:
+def _flat(texts: Texts, document: Document) -> Hierarchy:
     names = [text for _, text in texts]
     has_cells = any(2 * sum(map(bool, map(mark.search, names))) > len(names) for mark in _BETWEEN_CELLS)
     if any("\t" in name for name in names) or (document.format != "flat" and (has_cells or _may_be_edges(names))):
         is_table = len(widths := {len(cells) for _, cells in document.head}) == 1 and min(widths) > 2
         raise Unsettled(f"no header says what its columns hold{'' if is_table else LINE_FORMATS}")
-    return Reading(Hierarchy(names), len(names) - len(set(names)))
+    count_repeats(len(names) - len(set(names)))
+    return Hierarchy(names)
 
 
 def _may_be_edges(names: Sequence[str]) -> bool:
@@ -206,7 +214,7 @@ def _refuse_title(texts: Texts, hierarchy: Hierarchy, document: Document) -> Non
         raise InputError(f"line {numbers[0]}: {texts[0][1]!r} could be a title or a label; start a title with '# '")
 
 
-def _families(lines: Sequence[Line], format: str) -> Reading:
+def _families(lines: Sequence[Line], format: str) -> Hierarchy:
     """Each line is a parent and then its children, of which an edge list has one."""
     if not lines:
         raise InputError("it is empty")
@@ -225,4 +233,5 @@ def _families(lines: Sequence[Line], format: str) -> Reading:
         own = [(parent if parent not in ("", child) else None, child) for child in children if child]
         edges += own or [(None, parent)]
 
-    return Reading(Hierarchy.from_edges(edges), len(edges) - len(set(edges)))
+    count_repeats(len(edges) - len(set(edges)))
+    return Hierarchy.from_edges(edges)

@@ -13,12 +13,13 @@ from ...hierarchy import Hierarchy, split_path
 from ..cells import find_column
 from ..line_formats import is_label_studio_task
 from . import headers
+from .checks import check_hierarchy
 from .codes import are_codes
-from .document import Document, HoldsData, Reading, Unsettled
+from .document import FAMILIES, Document, HoldsData, Unsettled
 from .headers import CHILD_KEYS, ID_KEYS, NAME_KEYS, parent_field, pick, words
-from .obo import from_terms, obograph_terms
-from .records import Nested, from_nesting, from_paths, is_retired, meaning_of, successors_of
-from .rows import Row, fields_of, text_in
+from .obo import read_obograph
+from .records import Nested, from_nesting, from_paths, is_retired, successors_of
+from .rows import Row, fields_of, showing, text_in
 from .tables import from_rows
 
 NOTHING = (None, "", "~", "null", "Null", "NULL")
@@ -37,23 +38,20 @@ class _TextLoader(yaml.BaseLoader):
         return _mapping(self.construct_pairs(node, deep=True))
 
 
-def read_nested(document: Document, syntax: str, namespace: str | None) -> Reading:
+def read_nested(document: Document, syntax: str, namespace: str | None) -> Hierarchy:
     try:
         content = _parsed(document, syntax)
         if isinstance(content, dict) and "graphs" in content:
-            return Reading(from_terms(obograph_terms(content), namespace))
+            return check_hierarchy(read_obograph(content, namespace), document.format)
         if namespace:
             raise InputError("it is not an OBO-graph file, and only those have namespaces")
-        return _interpret(_unwrapped(content, document), document)
+
+        content = _unwrapped(content, document)
+        topmost = content if isinstance(content, list) else [content]
+        with showing(lambda: _as_rows(topmost) if _are_records(topmost, document) else []):
+            return check_hierarchy(_interpret(content, document), document.format, document.format not in FAMILIES)
     except RecursionError:
         raise InputError("it is nested too deeply; give it as a table with the columns parent and child") from None
-
-
-def records_in(document: Document, syntax: str) -> list[Row]:
-    """Its topmost records, if it has any."""
-    content = _unwrapped(_parsed(document, syntax), document)
-    records = content if isinstance(content, list) else [content]
-    return _as_rows(records) if _are_records(records, document) else []
 
 
 def _parsed(document: Document, syntax: str) -> Any:
@@ -139,12 +137,9 @@ def _keyed_records(content: dict[str, Any]) -> list[dict[str, Any]]:
             return [{"id": code, "name": name} for code, name in pairs]
 
     def is_record(value: dict[str, Any]) -> bool:
-        fields = [
-            field for field, own in value.items() if own not in NOTHING and (field.islower() or isinstance(own, str))
-        ]
-        own_fields = [
-            field for field in fields if isinstance(value[field], str) or not pick(ID_KEYS + NAME_KEYS, [field])
-        ]
+        texts = [field for field, own in value.items() if isinstance(own, str) and own not in NOTHING]
+        parts = [field for field, own in value.items() if own not in NOTHING and field.islower()]
+        own_fields = texts + [field for field in parts if not pick(ID_KEYS + NAME_KEYS, [field])]
         return bool(pick(FIELD_KEYS, own_fields) or parent_field(tuple(value)))
 
     if not (any(values) and all(isinstance(value, dict) and (is_record(value) or not value) for value in values)):
@@ -156,7 +151,7 @@ def _role_of_key(record: dict[str, Any]) -> str:
     return "name" if not pick(NAME_KEYS, record) else "key" if pick(ID_KEYS, record) else "id"
 
 
-def _interpret(content: Any, document: Document) -> Reading:
+def _interpret(content: Any, document: Document) -> Hierarchy:
     if not isinstance(content, dict | list):
         raise InputError("expected an object or a list of labels")
 
@@ -173,7 +168,7 @@ def _interpret(content: Any, document: Document) -> Reading:
         if set(map(len, content)) != {2} or document.format == "paths":
             return from_paths(content)
         pairs = (edge[:: -1 if document.format == "child_first" else 1] for edge in content)
-        return Reading(Hierarchy.from_edges(pair if all(pair) else (None, "".join(pair)) for pair in pairs))
+        return Hierarchy.from_edges(pair if all(pair) else (None, "".join(pair)) for pair in pairs)
 
     if isinstance(content, list) and _is_table(content, document):
         return from_rows(_as_rows(content), document)
@@ -201,45 +196,41 @@ def _is_table(records: list[Any], document: Document) -> bool:
     return all(isinstance(child, str) and child in names for child in children)
 
 
-def _from_nested(content: Any, document: Document) -> Reading:
+def _from_nested(content: Any, document: Document) -> Hierarchy:
     walk = _Walk(document)
     walk.visit(content, (), False)
     limits.check_label_count(label.path if document.path_names else label.path[-1] for label in walk.labels)
 
     # A key's one value may be its child, its parent, its description or its number.
     leaves = len({label.path for label in walk.labels} - {label.path[:-1] for label in walk.labels})
-    numbers = [label for label in walk.values if re.fullmatch(r"-?[\d.]+", label.path[-1])]
-    are_counts = len(numbers) == leaves and all(
-        own.path[-1].isdecimal() and not are_codes(own.path[-2:-1]) for own in numbers
-    )
-    if are_counts:
-        dropped = set(numbers)
-        walk.labels = [label for label in walk.labels if label not in dropped]
+    numbers = [path for path in walk.values if re.fullmatch(r"-?[\d.]+", path[-1])]
+    if len(numbers) == leaves and all(path[-1].isdecimal() and not are_codes(path[-2:-1]) for path in numbers):
+        counts = set(numbers)
+        walk.labels = [label for label in walk.labels if label.path not in counts]
     elif (numbers or 2 * len(walk.values) > leaves) and document.format not in ("json", "yaml"):
-        *_, key, value = (numbers or walk.values)[0].path
+        *_, key, value = (numbers or walk.values)[0]
         raise InputError(
             f"{value[:60]!r} could be a label below {key[:60]!r}, or its parent, its id or a text about it. "
             "If it is a label below, set format to json or yaml; if it is the parent, to child_first"
         )
 
-    hierarchy, repeated = from_nesting(walk.labels, document.path_names)
+    hierarchy = from_nesting(walk.labels, document.path_names)
     hierarchy.obsolete = walk.retired
-    return Reading(hierarchy, repeated + walk.repeated)
+    return hierarchy
 
 
 class _Walk:
     """Gathers every label. What lies below a retired record, or one that repeats its parent's id, moves up.
 
     Attributes:
-        values: The labels that are a key's whole value.
+        values: The paths of the labels that are a key's whole value.
     """
 
     def __init__(self, document: Document) -> None:
         self.document = document
         self.labels: list[Nested] = []
-        self.values: list[Nested] = []
+        self.values: list[tuple[str, ...]] = []
         self.retired: dict[str, list[str]] = {}
-        self.repeated = 0
 
     def visit(self, node: Any, above: tuple[str, ...], uses_usual_name: bool, is_below_key: bool = False) -> None:
         if isinstance(node, str) and node not in NOTHING:
@@ -259,7 +250,7 @@ class _Walk:
             for key, below in node.items():
                 self.labels.append(Nested((*above, key.strip())))
                 self.visit(below, (*above, key.strip()), uses_usual_name, is_below_key=True)
-                self.values += self.labels[-1:] if isinstance(below, str) and below not in NOTHING else []
+                self.values += [self.labels[-1].path] if isinstance(below, str) and below not in NOTHING else []
 
     def _visit_record(
         self, record: dict[str, Any], above: tuple[str, ...], uses_usual_name: bool, is_below_key: bool
@@ -275,10 +266,10 @@ class _Walk:
         if is_retired(record):
             self.retired[name] = successors_of(record)
         elif title and above[-1:] == (name,):
-            self.repeated += 1
+            self.labels.append(Nested(above))  # so that it is counted
         else:
             path = (*above, name)
-            self.labels.append(Nested(path, title, meaning_of(record)))
+            self.labels.append(Nested(path, title, record))
 
         uses_usual_name = uses_usual_name or bool(pick(CHILD_KEYS, record))
         self.visit(_children(record, self.document, uses_usual_name), path, uses_usual_name)

@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..._util.progress import log
 from ...errors import InputError, some
 from ...hierarchy import Hierarchy, join_path
 from ...hierarchy.spellings import distinct_keys, value_key, whole_number
 from ..cells import MISSING
 from ..sanity import check_depth
 from . import headers
-from .document import Reading, Unsettled
+from .document import Unsettled
 from .headers import value_of
 
 OWL_ROOTS = {"owl:thing", "owl#thing", "http://www.w3.org/2002/07/owl#thing"}
@@ -20,18 +21,15 @@ MOST_NAMED = 10
 PATH_NAMES = "if they are several labels, set path_names to true"
 
 
-class Meaning(NamedTuple):
-    synonyms: Sequence[str] = ()
-    description: str = ""
-
-
 class Entry(NamedTuple):
+    """A label as one record gives it. Its `record` may also hold synonyms and a description."""
+
     location: str
     name: str
     title: str = ""
     parents: Sequence[str] = ()
     children: Sequence[str] = ()
-    meaning: Meaning = Meaning()
+    record: Mapping[str, Any] = {}
     other_ids: Sequence[str] = ()
 
 
@@ -40,7 +38,7 @@ class Nested(NamedTuple):
 
     path: tuple[str, ...]
     title: str = ""
-    meaning: Meaning = Meaning()
+    record: Mapping[str, Any] = {}
 
 
 def is_retired(record: Mapping[str, Any]) -> bool:
@@ -56,33 +54,34 @@ def successors_of(record: Mapping[str, Any]) -> list[str]:
     return found.split("|") if isinstance(found, str) else [name for name in found if isinstance(name, str)]
 
 
-def meaning_of(record: Mapping[str, Any]) -> Meaning:
-    """Synonyms stand in a list, or in one text with bars or line breaks between them."""
-    listed = value_of(headers.SYNONYM_KEYS, record)
-    items = re.split(r"[|\n]", listed) if isinstance(listed, str) else listed if isinstance(listed, list) else []
-    synonyms = [item.strip() for item in items if isinstance(item, str) and item.strip().casefold() not in MISSING]
-
-    text = value_of(headers.DESCRIPTION_KEYS, record)
-    is_described = isinstance(text, str) and text.strip().casefold() not in MISSING
-    return Meaning(synonyms, str(text).strip() if is_described else "")
+def count_repeats(count: int) -> None:
+    if count:
+        log.info("In the hierarchy, %s more records repeat one that is already a label.", f"{count:,}")
 
 
-def with_meanings(hierarchy: Hierarchy, meanings: Iterable[tuple[str, Meaning]]) -> Hierarchy:
-    """Labels are given as data would give them. One that stands in several records gets all their synonyms."""
-    synonyms: dict[str, dict[str, None]] = {}
+def with_meanings(hierarchy: Hierarchy, records: Iterable[tuple[str, Mapping[str, Any]]]) -> Hierarchy:
+    """Labels are given as data would give them. One that stands in several records gets all their synonyms, which
+    stand in a list, or in one text with bars or line breaks between them."""
+    synonyms: dict[str, list[str]] = {}
     descriptions: dict[str, str] = {}
-    for label, meaning in meanings:
-        column = hierarchy.find(label) if any(meaning) else None
-        if column is not None:
+    for label, record in records:
+        listed = value_of(headers.SYNONYM_KEYS, record)
+        others = _texts_among(re.split(r"[|\n]", listed) if isinstance(listed, str) else listed)
+        description = "".join(_texts_among([value_of(headers.DESCRIPTION_KEYS, record)]))
+        if (others or description) and (column := hierarchy.find(label)) is not None:
             name = hierarchy.names[column]
-            synonyms.setdefault(name, {}).update(dict.fromkeys(meaning.synonyms))
-            descriptions[name] = descriptions.get(name) or meaning.description
+            synonyms[name] = list(dict.fromkeys([*synonyms.get(name, ()), *others]))
+            descriptions[name] = descriptions.get(name) or description
 
-    listed = {name: list(found) for name, found in synonyms.items()}
-    return hierarchy.replace(synonyms=listed, descriptions=descriptions) if synonyms else hierarchy
+    return hierarchy.replace(synonyms=synonyms, descriptions=descriptions) if synonyms else hierarchy
 
 
-def from_entries(entries: Sequence[Entry], all_declared: bool, is_edge_list: bool = False) -> Reading:
+def _texts_among(items: Any) -> list[str]:
+    texts = (item.strip() for item in items if isinstance(item, str)) if isinstance(items, list) else ()
+    return [text for text in texts if text.casefold() not in MISSING]
+
+
+def from_entries(entries: Sequence[Entry], all_declared: bool, is_edge_list: bool = False) -> Hierarchy:
     """A reference names an entry by any of its ids, or by its name. With `all_declared`, any other is a slip."""
     titles = _titles(entries)
     names = {entry.name for entry in entries}
@@ -128,28 +127,28 @@ def from_entries(entries: Sequence[Entry], all_declared: bool, is_edge_list: boo
         more = f" and {len(lacking) - MOST_NAMED:,} more" * (len(lacking) > MOST_NAMED)
         raise Unsettled(f"a label that has no row of its own is named in {listed}{more}; correct it, or add its row")
 
-    return _reading(entries, edges, titles)
+    return _assembled(entries, edges, titles)
 
 
-def _reading(entries: Sequence[Entry], edges: list[tuple[str | None, str]], titles: dict[str, str]) -> Reading:
-    hierarchy = with_meanings(Hierarchy.from_edges(edges, titles), ((entry.name, entry.meaning) for entry in entries))
-    return Reading(hierarchy, len(entries) - len({entry.name for entry in entries}))
+def _assembled(entries: Sequence[Entry], edges: list[tuple[str | None, str]], titles: dict[str, str]) -> Hierarchy:
+    count_repeats(len(entries) - len({entry.name for entry in entries}))
+    return with_meanings(Hierarchy.from_edges(edges, titles), ((entry.name, entry.record) for entry in entries))
 
 
-def from_paths(paths: Sequence[Sequence[str]], aliases: Mapping[str, str] | None = None) -> Reading:
+def from_paths(paths: Sequence[Sequence[str]], aliases: Mapping[str, str] | None = None) -> Hierarchy:
     check_depth(paths)
-    return Reading(Hierarchy.from_paths(paths, aliases=aliases), len(paths) - len(set(map(tuple, paths))))
+    count_repeats(len(paths) - len(set(map(tuple, paths))))
+    return Hierarchy.from_paths(paths, aliases=aliases)
 
 
-def from_nesting(found: Sequence[Nested], path_names: bool) -> Reading:
+def from_nesting(found: Sequence[Nested], path_names: bool) -> Hierarchy:
     """A name that stands in several places is one label with several parents, if nothing contradicts that."""
     if path_names:
         shown = {path: title for path, title, _ in found if title}
         paths = [[shown.get(path[:end], path[end - 1]) for end in range(1, len(path) + 1)] for path, _, _ in found]
-        hierarchy, repeated = from_paths(
-            paths, {own.path[-1]: join_path(path) for own, path in zip(found, paths) if own.title}
-        )
-        return Reading(with_meanings(hierarchy, zip(map(join_path, paths), (own.meaning for own in found))), repeated)
+        names = list(map(join_path, paths))
+        aliases = {own.path[-1]: name for own, name in zip(found, names) if own.title}
+        return with_meanings(from_paths(paths, aliases), zip(names, (own.record for own in found)))
 
     children: dict[tuple[str, ...], set[str]] = {}
     for path, _, _ in found:
@@ -165,8 +164,8 @@ def from_nesting(found: Sequence[Nested], path_names: bool) -> Reading:
                 f"{join_path(other)!r} and {join_path(path)!r} would be one label, with other children; {PATH_NAMES}"
             )
 
-    entries = [Entry(join_path(path), path[-1], title, meaning=meaning) for path, title, meaning in found]
-    return _reading(entries, [(path[-2] if path[1:] else None, path[-1]) for path, _, _ in found], _titles(entries))
+    entries = [Entry(join_path(path), path[-1], title, record=record) for path, title, record in found]
+    return _assembled(entries, [(path[-2] if path[1:] else None, path[-1]) for path, _, _ in found], _titles(entries))
 
 
 def _titles(entries: Sequence[Entry]) -> dict[str, str]:

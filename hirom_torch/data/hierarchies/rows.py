@@ -2,9 +2,9 @@
 
 import itertools
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import pandas as pd
@@ -12,11 +12,11 @@ import pandas as pd
 from ..._util import limits
 from ...errors import InputError, some
 from ...hierarchy.spellings import whole_number
-from ..cells import bare_uri, cell_text, find_column
+from ..cells import bare_uri, cell_text, find_column, refuse_twins
 from ..grids import find_header, matches_of
 from . import headers
 from .codes import are_codes
-from .document import FAMILIES, Document, Line, Unsettled
+from .document import FAMILIES, Document, Line, Unsettled, field_text
 from .headers import level_fields, parent_field, pick
 
 MOST_TITLES = 3  # lines above a header that are as wide as it
@@ -66,7 +66,7 @@ def rows_below(header: Line, document: Document) -> list[Row]:
     """A column whose header is empty goes by its number, from 1. It is read if the user names it, or may hold names."""
     start, names = header
     body = [(number, cells) for number, cells in document.cells if number > start and cells != names]
-    _refuse_twins(names)
+    refuse_twins(filter(None, names), "it")
 
     # A stray comma moves every later cell. After tabs, a last column may simply lack its header.
     wide = [(number, cells) for number, cells in body if len(cells) > len(names)]
@@ -79,10 +79,8 @@ def rows_below(header: Line, document: Document) -> list[Row]:
         for number, name in itertools.zip_longest(range(1, width + 1), names)
     ]
 
-    def named(cells: list[str]) -> dict[str, str]:
-        return {name: cell for name, cell in itertools.zip_longest(fields, cells, fillvalue="") if name}
-
-    return [(f"line {number}", named(cells)) for number, cells in body]
+    pairs = ((number, itertools.zip_longest(fields, cells, fillvalue="")) for number, cells in body)
+    return [(f"line {number}", {name: cell for name, cell in own if name}) for number, own in pairs]
 
 
 def numbered_rows(document: Document) -> list[Row]:
@@ -109,21 +107,14 @@ def rows_of_frame(frame: pd.DataFrame) -> list[Row]:
     if named := [name for name in frame.index.names if name is not None and name not in frame]:
         frame = frame.reset_index(named)
     names = list(map(cell_text, frame.columns))
-    _refuse_twins(names)
+    refuse_twins(filter(None, names), "it")
     limits.check("the number of rows", len(frame), 10 * limits.LABELS)
 
     def field(cell: Any) -> Any:
-        if pd.api.types.is_list_like(cell):
-            return list(map(field, cell))
-        return bare_uri(unicodedata.normalize("NFC", cell_text(cell)))
+        return list(map(field, cell)) if pd.api.types.is_list_like(cell) else field_text(cell)
 
     rows = ((f"row {index}", dict(zip(names, map(field, cells)))) for index, *cells in frame.itertuples(name=None))
     return [(location, row) for location, row in rows if any(row.values())]
-
-
-def _refuse_twins(names: Sequence[str]) -> None:
-    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise InputError(f"it has two columns called {twice[0]!r}")
 
 
 def fields_of(rows: Sequence[Row]) -> tuple[str, ...]:
@@ -142,7 +133,7 @@ def column_of(rows: Sequence[Row], field: str | None) -> list[str]:
     return numbers if all(number.removeprefix("-").isdecimal() for number in numbers if number) else cells
 
 
-def unsettled_rows(document: Document) -> list[Row]:
+def first_rows(document: Document) -> list[Row]:
     """The first rows below a header that is known; or else, with numbered columns, those below any titles."""
     head = document.head
     if header := head and header_of(document):
@@ -153,9 +144,15 @@ def unsettled_rows(document: Document) -> list[Row]:
     return [("", {str(number): cell for number, cell in enumerate(cells, start=1)}) for _, cells in lines]
 
 
-def with_examples(problem: str, rows: Sequence[Row]) -> str:
-    """The user knows the file. Trying options on it would show only that a reading parses, not that it is right."""
-    fields = fields_of(rows)
-    values = ([str(row[field])[:30] for _, row in rows[:100] if row.get(field)][:3] for field in fields)
-    lines = [f"  {field[:40]}: {some(own)}" for field, own in zip(fields[:SHOWN_COLUMNS], values) if own]
-    return "\n".join([f"{problem}.", *["Its columns, with their first values:"] * bool(lines), *lines, EXAMPLES])
+@contextmanager
+def showing(rows: Callable[[], Sequence[Row]]) -> Iterator[None]:
+    """What is `Unsettled` is refused with these rows' columns. The user knows the file, and chooses."""
+    try:
+        yield
+    except Unsettled as problem:
+        shown = rows()
+        fields = fields_of(shown)[:SHOWN_COLUMNS]
+        values = ([str(row[field])[:30] for _, row in shown[:100] if row.get(field)][:3] for field in fields)
+        lines = [f"  {field[:40]}: {some(own)}" for field, own in zip(fields, values) if own]
+        heading = ["Its columns, with their first values:"] if lines else []
+        raise InputError("\n".join([f"{problem}.", *heading, *lines, EXAMPLES])) from None

@@ -24,11 +24,9 @@ def read_skos(path: PathLike, language: str | None, encoding: str) -> Hierarchy:
     _add_plain_labels(graph, rdflib)
     edges = _edges(graph)
     deprecated = {concept for concept, value in graph.subject_objects(rdflib.OWL.deprecated) if value.lower() == "true"}
-    described = {
-        *graph.subjects(rdflib.RDF.type, skos.Concept),
-        *(set(graph.subjects(skos.prefLabel)) & {end for edge in edges for end in edge}),
-    }
-    concepts = sorted((described or {end for edge in edges for end in edge}) - deprecated)
+    related = {end for edge in edges for end in edge}
+    described = {*graph.subjects(rdflib.RDF.type, skos.Concept), *related.intersection(graph.subjects(skos.prefLabel))}
+    concepts = sorted((described or related) - deprecated)
     if not concepts:
         raise InputError("it has no skos:Concept. Of RDF, only SKOS is read; an OWL ontology can be converted to OBO")
 
@@ -54,9 +52,7 @@ def read_skos(path: PathLike, language: str | None, encoding: str) -> Hierarchy:
         titles={name: title(concept) for concept, name in name_of.items()},
         aliases={short: name for short, name in short_names if uses[short] == 1},
         synonyms={name: texts(concept, skos.altLabel, skos.hiddenLabel) for concept, name in name_of.items()},
-        descriptions={
-            name: " ".join(texts(concept, skos.definition, skos.scopeNote)) for concept, name in name_of.items()
-        },
+        descriptions={name: " ".join(texts(own, skos.definition, skos.scopeNote)) for own, name in name_of.items()},
         obsolete={str(concept): sorted(map(str, graph.objects(concept, successors))) for concept in deprecated},
     )
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...errors import InputError, some
-from ...hierarchy import join_path, split_path
+from ...hierarchy import Hierarchy, join_path, split_path
 from ...hierarchy.spellings import whole_number
 from ..cells import bare_uri, find_column, is_gap, require_column
 from . import headers
 from .codes import are_codes, parents_by_prefix, prefix_parents
-from .document import Document, HoldsData, Reading, Unsettled
+from .document import Document, HoldsData, Unsettled
 from .headers import Level, is_id_field, level_fields, parent_field, pick, subject_of, words
-from .records import Entry, Meaning, from_entries, from_paths, is_retired, meaning_of, successors_of, with_meanings
+from .records import Entry, count_repeats, from_entries, from_paths, is_retired, successors_of, with_meanings
 from .rows import Row, column_of, fields_of, text_in
 
 FEWEST_FIELDS_OF_ITEMS = 8
@@ -21,7 +21,7 @@ NESTED_SHARE = 0.25  # a column of paths has the separator in so many cells; one
 PLAIN_LIST = "if the labels have no hierarchy, set format to flat"
 
 
-def from_rows(rows: Sequence[Row], document: Document) -> Reading:
+def from_rows(rows: Sequence[Row], document: Document) -> Hierarchy:
     """A row that names another as the accepted one, as in Darwin Core, is a synonym of that label."""
     fields = fields_of(rows)
     if not (accepted := pick(headers.ACCEPTED_KEYS, fields)):
@@ -34,32 +34,33 @@ def from_rows(rows: Sequence[Row], document: Document) -> Reading:
 
     labels, synonyms = [], []
     names_of: dict[str, tuple[str, ...]] = {}
-    for row, names, other in zip(rows, spellings, column_of(rows, accepted)):
+    for (location, row), names, other in zip(rows, spellings, column_of(rows, accepted)):
         if is_gap(other) or other in names:
-            labels.append(row)
+            labels.append((location, row))
             names_of |= dict.fromkeys(names, names)
         else:
-            synonyms.append((row[0], names, other))
+            synonyms.append((location, names, other))
 
     moved = {name: other for _, names, other in synonyms for name in names if name and name not in names_of}
-    for _, record in labels:
-        record |= {parent: moved[old]} if parent and (old := text_in(record, parent)) in moved else {}
-    hierarchy, repeated = _from_labels(labels, document)
+    for _, row in labels:
+        row |= {parent: moved[old]} if parent and (old := text_in(row, parent)) in moved else {}
+    hierarchy = _from_labels(labels, document)
+    count_repeats(len(synonyms))
 
-    meanings = list(zip(hierarchy.names, map(Meaning, hierarchy.synonyms, hierarchy.descriptions)))
-    aliases: dict[str, str] = {}
+    saved: dict[str, Any] = {"synonyms": {}} | hierarchy.to_dict()
     for location, names, other in synonyms:
         label = next((name for name in names_of.get(moved.get(other, other), ()) if name in hierarchy), None)
         if label is None:
             raise InputError(f"{location}: it is a synonym of {other[:80]!r}, which is no label")
-        meanings.append((label, Meaning(list(filter(None, names[-1:])))))
-        aliases |= {name: hierarchy.names[hierarchy.index(label)] for name in names if name in moved}
+        label = hierarchy.names[hierarchy.index(label)]
+        known = saved["synonyms"].setdefault(label, [])
+        known += [name for name in names[-1:] if name and name not in known]
+        for name in filter(moved.__contains__, names):
+            saved["aliases"].setdefault(name, label)
+    return Hierarchy(**saved)
 
-    hierarchy = hierarchy.replace(aliases=aliases | hierarchy.to_dict()["aliases"])
-    return Reading(with_meanings(hierarchy, meanings), repeated + len(synonyms))
 
-
-def _from_labels(all_rows: Sequence[Row], document: Document) -> Reading:
+def _from_labels(all_rows: Sequence[Row], document: Document) -> Hierarchy:
     """By a column of parents, of paths, of levels, of children or of codes; and failing those, flat."""
     fields = fields_of(all_rows)
     rows = [(location, row) for location, row in all_rows if not is_retired(row)]
@@ -93,14 +94,14 @@ def _from_labels(all_rows: Sequence[Row], document: Document) -> Reading:
     retired = {name: successors_of(row) for name, (_, row) in named_rows if name not in live}
 
     if parent or (pick(headers.CHILD_KEYS, others) and document.format != "flat"):
-        reading = _from_references(rows, key, title, parent, retired, document)
+        hierarchy = _from_references(rows, key, title, parent, retired, document)
     elif document.format != "flat" and _are_paths(column_of(rows, title or key), document.separator):
-        reading = _from_levels(rows, [Level(title or key)], key if title else None, None, document)
+        hierarchy = _from_levels(rows, [Level(title or key)], key if title else None, None, document)
     else:
-        reading = _from_codes(rows, key, title, [field for field in others if field != title], document)
+        hierarchy = _from_codes(rows, key, title, [field for field in others if field != title], document)
 
-    reading.hierarchy.obsolete = retired
-    return reading
+    hierarchy.obsolete = retired
+    return hierarchy
 
 
 def _are_paths(cells: Sequence[str], separator: str) -> bool:
@@ -139,7 +140,7 @@ def _with_its_ids(names: str, fields: Sequence[str]) -> Level:
 
 def _from_references(
     rows: Sequence[Row], key: str, title: str | None, parent: str | None, retired: dict[str, Any], document: Document
-) -> Reading:
+) -> Hierarchy:
     ids = column_of(rows, key)
 
     # A list of edges, or of names with their groups, need not give a parent a row of its own.
@@ -160,7 +161,7 @@ def _from_references(
         )
         label = parents.pop() if parents and not label and not all_declared else label
         spellings = [text_in(row, field) for field in other_ids]
-        entries.append(Entry(index, label, text_in(row, title), parents, children, meaning_of(row), spellings))
+        entries.append(Entry(index, label, text_in(row, title), parents, children, row, spellings))
 
     is_edge_list = document.format == "edges" or bool({"child", "target", "to", "dst"}.intersection(words(key)))
     return from_entries(entries, all_declared, is_edge_list)
@@ -183,7 +184,7 @@ def _references(location: str, cell: Any, key: str, known: set[str], document: D
     return [bare_uri(other.strip()) for other in listed]
 
 
-def _from_codes(rows: Sequence[Row], key: str, title: str | None, unused: list[str], document: Document) -> Reading:
+def _from_codes(rows: Sequence[Row], key: str, title: str | None, unused: list[str], document: Document) -> Hierarchy:
     codes = column_of(rows, key)
     is_flat = document.format == "flat" or not (are_codes(codes) or document.format == "codes")
     parents = {} if is_flat else parents_by_prefix(codes, document.format == "codes")
@@ -203,7 +204,7 @@ def _from_codes(rows: Sequence[Row], key: str, title: str | None, unused: list[s
         _refuse_lost(rows, codes, [key])
 
     entries = [
-        Entry(location, code, text_in(row, title), [parents.get(code, "")], meaning=meaning_of(row))
+        Entry(location, code, text_in(row, title), [parents.get(code, "")], record=row)
         for (location, row), code in zip(rows, codes)
     ]
     return from_entries(entries, all_declared=False)
@@ -227,7 +228,7 @@ def _beside(row: dict[str, Any], field: str | None) -> list[Any]:
 
 def _from_levels(
     rows: Sequence[Row], levels: Sequence[Level], key: str | None, title: str | None, document: Document
-) -> Reading:
+) -> Hierarchy:
     """Where each row brings one more code, labels go by their codes. Otherwise they go by their paths."""
     fields = fields_of(rows)
     used = [field for level in levels for field in level if field]
@@ -253,7 +254,7 @@ def _from_levels(
     is_named = title and (document.name_column or not title.isdecimal())  # by a header, or by the user
     if is_named and len(set(lasts)) == len(lasts) and {part for path in paths for part in path} == set(lasts):
         entries = [
-            Entry(location, path[-1], text_in(row, title), path[-2:-1], meaning=meaning_of(row))
+            Entry(location, path[-1], text_in(row, title), path[-2:-1], record=row)
             for (location, row), path in zip(rows, paths)
         ]
         return from_entries(entries, all_declared=True)
@@ -268,10 +269,9 @@ def _from_levels(
         if code
     }
 
-    hierarchy, repeated = from_paths(paths, aliases)
     names = list(map(join_path, paths))
-    hierarchy = with_meanings(hierarchy, zip(names, (meaning_of(row) for _, row in rows)))
-    return Reading(hierarchy.replace(titles=dict(zip(names, column_of(rows, title)))) if title else hierarchy, repeated)
+    hierarchy = with_meanings(from_paths(paths, aliases), zip(names, (row for _, row in rows)))
+    return hierarchy.replace(titles=dict(zip(names, column_of(rows, title)))) if title else hierarchy
 
 
 def _refuse_lost(rows: Sequence[Row], labels: Sequence[Any], used: Sequence[str], key: str | None = None) -> None:
@@ -282,7 +282,7 @@ def _refuse_lost(rows: Sequence[Row], labels: Sequence[Any], used: Sequence[str]
         if other is not row and _beside(other, key) != _beside(row, key):
             raise Unsettled(
                 f"{other_location} and {location} differ, but {some(used)} would make them one label; "
-                "if that is right, name those columns in level_columns",
+                "if that is right, name those columns in level_columns"
             )
 
 

@@ -1,6 +1,6 @@
 """One entrance to every data reader."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from ...data import images
 from ...data.arff import read_arff
 from ...data.frames import format_of
 from ...data.libsvm import read_libsvm
-from ...data.options import ReadOptions
+from ...data.options import WAYS_TO_LABEL, ReadOptions
 from ...data.reviews import with_reviews_applied
 from ...data.rows import Rows, Schema, concatenate
 from ...errors import InputError
@@ -22,9 +22,22 @@ from .joining import with_label_file, with_one_row_an_id
 from .tables import read_table
 
 Paths = PathLike | Sequence[PathLike]
-Reader = Callable[[PathLike, ReadOptions, Schema | None, bool], Iterator[Rows]]
 
-READERS: dict[str, Reader] = {"arff": read_arff, "libsvm": read_libsvm}
+READERS = {"arff": read_arff, "libsvm": read_libsvm, "images": images.read_image_folder}
+_TEXTS = {"csv", "json", "jsonl", "fasttext", "annif", "fasta", "gaf"}
+_TABLES = {*_TEXTS, "xlsx", "parquet"}
+OF_LABEL_FILE = (*WAYS_TO_LABEL, "id_column", "ignore_columns", "lists_are_paths", "encoding")
+
+# For each option that not all formats take.
+FORMATS_OF = {
+    "sheet": {"xlsx"},
+    "encoding": {*_TEXTS, "arff", "libsvm"},
+    **dict.fromkeys(["delimiter", "quotes"], {"csv"}),
+    **dict.fromkeys(["label_names", "first_feature"], {"libsvm"}),
+    **dict.fromkeys(["id_column", "ignore_columns", "categorical"], {*_TABLES, "arff"}),
+    **dict.fromkeys([*WAYS_TO_LABEL, "lists_are_paths", "decimal", "group_column", "weight_column"], _TABLES),
+    **dict.fromkeys(["text_columns", "image_column", "feature_columns", "score_columns"], _TABLES),
+}
 
 
 def read_data(
@@ -45,16 +58,14 @@ def read_data(
     >>> read_data("shop.csv").labels
     [['Home > Knives', 'Gifts']]
     """
-    chunks = list(progress("Reading", read_chunks(paths, options, schema, labelled), unit=" chunks"))
-    if not chunks:
-        raise InputError("the list of files is empty")
+    return all_rows(read_chunks(paths, options, schema, labelled), options, labelled)
 
-    rows = concatenate(chunks)
-    if not labelled:
-        return rows
-    return (
-        with_label_file(rows, options) if options and options.labels else with_one_row_an_id(with_reviews_applied(rows))
-    )
+
+def all_rows(chunks: Iterable[Rows], options: ReadOptions | None, labelled: bool = True) -> Rows:
+    rows = concatenate(list(progress("Reading", chunks, unit=" chunks")))
+    if labelled and options and options.labels:
+        return with_label_file(rows, options)
+    return with_one_row_an_id(with_reviews_applied(rows)) if labelled else rows
 
 
 def read_chunks(
@@ -65,12 +76,35 @@ def read_chunks(
     Rows without ids are numbered through all the files, and the images of several folders go by their whole paths.
     """
     options = options or (schema.options.for_other_files() if schema else ReadOptions())
+    inherited = schema.options.given if schema else {}
+    refuse_unused([name for name, own in options.given.items() if own != inherited.get(name)], paths, options)
+    return chunks_in(paths, options, schema, labelled)
+
+
+def refuse_unused(given: Collection[str], paths: Paths, options: ReadOptions) -> None:
+    """An option that only some formats take must apply to one of the files, or to the file of labels."""
     sources = as_paths(paths)
+    for name in filter(FORMATS_OF.__contains__, given if sources else ()):
+        is_for_labels = options.labels and name in OF_LABEL_FILE
+        if not (is_for_labels or any(_format_of(path, options) in FORMATS_OF[name] for path in sources)):
+            raise InputError(
+                f"{sources[0]} is read as {_format_of(sources[0], options)}, "
+                f"and {name} applies only to {', '.join(sorted(FORMATS_OF[name]))}"
+            )
+
+
+def chunks_in(
+    paths: Paths, options: ReadOptions, schema: Schema | None = None, labelled: bool = True
+) -> Iterator[Rows]:
+    """`read_chunks` for options that other files share, and that were checked against all of those."""
+    if not (sources := as_paths(paths)):
+        raise InputError("the list of files is empty")
+
     rows_read = 0
     numbered = set()
 
     for path in sources:
-        reader = _reader_for(path, options)
+        reader = READERS.get(_format_of(path, options), read_table)
         rows_kept = 0
         for rows in reader(path, options, schema, labelled):
             if schema is None:
@@ -108,6 +142,5 @@ def as_paths(paths: Paths) -> Sequence[PathLike]:
     return [paths] if isinstance(paths, str) or not isinstance(paths, Sequence) else paths
 
 
-def _reader_for(path: PathLike, options: ReadOptions) -> Reader:
-    form = None if extension(path) in images.EXTENSIONS else format_of(path, options)
-    return READERS.get(form, read_table) if form else images.read_image_folder
+def _format_of(path: PathLike, options: ReadOptions) -> str:
+    return "images" if extension(path) in images.EXTENSIONS else format_of(path, options) or "images"

@@ -12,8 +12,8 @@ import scipy.sparse
 from ..._util.progress import log
 from ...data.cells import NotLabelled, cell_text, column_key, find_column
 from ...data.frames import Chunk, read_frames
-from ...data.labels import label_column_names, refuse_verdicts, require_label_columns, table_labels
-from ...data.options import WAYS_TO_LABEL, ReadOptions, as_list
+from ...data.labels import label_columns_in, refuse_verdicts, require_label_columns, table_labels
+from ...data.options import ReadOptions, as_list
 from ...data.reviews import input_keys
 from ...data.rows import Rows
 from ...errors import InputError, InputWarning, some
@@ -74,26 +74,22 @@ def _read_label_file(options: ReadOptions, ids: set[str]) -> dict[str, list[str]
     id_names = [options.id_column] if options.id_column else ID_NAMES
 
     by_id: dict[str, dict[str, None]] = {}
-    for number, chunk in enumerate(
-        read_frames(path, options, [*id_names, *LABEL_NAMES, *as_list(options.label_column)])
-    ):
+    expected = [*id_names, *LABEL_NAMES, *as_list(options.label_column)]
+    for number, chunk in enumerate(read_frames(path, options, expected)):
         first, *others = chunk.frame.columns
         id_column = next(filter(None, (find_column(name, chunk.frame) for name in id_names)), None)
-        own_options = options
         if id_column is None and len(others) == 1:  # two columns need no header
-            own_options = replace(options, **dict.fromkeys(WAYS_TO_LABEL) | {"label_column": others[0]})  # type: ignore[arg-type]
-            id_column = first
+            id_column, options = first, options.changed(label_column=others[0])
             chunk = _with_header_as_row(chunk) if number == 0 and first in ids else chunk
         elif id_column is None:
             raise InputError(f"{path} has no column of ids; call it id, or set id_column")
-        elif not find_column(label_column_names(chunk.frame, options)[0], chunk.frame) and not options.label_column:
-            own_options = replace(
-                options, label_column=next((c for c in chunk.frame if column_key(c) in LABEL_NAMES), None)
-            )
+        elif not (options.label_column or label_columns_in(chunk.frame, options)):
+            usual = (name for name in chunk.frame if column_key(name) in LABEL_NAMES)
+            options = replace(options, label_column=next(usual, None))
 
-        columns = require_label_columns(chunk.frame, own_options, path)
-        refuse_verdicts(chunk.frame, own_options, path)
-        labels = table_labels(chunk, columns, own_options)
+        columns = require_label_columns(chunk.frame, options, path)
+        refuse_verdicts(chunk.frame, options, path)
+        labels = table_labels(chunk, columns, options)
         for row_id, own, cell in zip(chunk.frame[id_column].tolist(), labels, chunk.frame[columns[0]].tolist()):
             if own or not isinstance(cell, NotLabelled):
                 by_id.setdefault(cell_text(row_id), {}).update(dict.fromkeys(own))
@@ -108,11 +104,8 @@ def _with_header_as_row(chunk: Chunk) -> Chunk:
 
 def with_one_row_an_id(rows: Rows) -> Rows:
     """Rows that share their id and their inputs are one row, if the file gives such rows different labels."""
-    if (
-        scipy.sparse.issparse(rows.inputs)
-        or None in rows.labels
-        or (not rows.is_numbered and len(set(rows.ids)) == len(rows))
-    ):
+    has_own_ids = not rows.is_numbered and len(set(rows.ids)) == len(rows)
+    if has_own_ids or scipy.sparse.issparse(rows.inputs) or None in rows.labels:
         return rows
 
     is_table = isinstance(rows.inputs, pd.DataFrame)

@@ -12,11 +12,10 @@ import scipy.sparse
 import torch
 
 from ..._util import limits
-from ...data.cells import find_column
 from ...data.frames import Chunk
 from ...data.hugging_face import as_frame_if_table, class_names_in, with_label_names
 from ...data.labels import (
-    label_column_names,
+    label_columns_in,
     label_lists,
     parse_labels,
     refuse_verdicts,
@@ -29,10 +28,11 @@ from ...data.rows import Rows, Schema, object_array, row_numbers
 from ...data.targets import encode_targets
 from ...errors import InputError, some
 from ...hierarchy import Hierarchy
+from ...hierarchy.counts import labels_by_row
 from ...targets import check_known, check_weights
 from .. import KINDS, kind_of
 from ..base import require_input
-from .tables import decimal_of, group_keys, infer_schema, table_rows, warn_of_unlabelled, without_unlabelled
+from .tables import group_keys, infer_schema, table_rows, warn_of_unlabelled, without_unlabelled
 
 SOURCE = "the data"
 
@@ -55,8 +55,8 @@ def make_rows(
     >>> len(hr.make_rows(texts, paths))
     30
     """
-    if classes := class_names_in(features := {"labels": getattr(labels, "features", None)}):  # a Dataset's column
-        cells = with_label_names(pd.DataFrame({"labels": list(labels or ())}), features)
+    if classes := class_names_in({"labels": getattr(labels, "features", None)}):  # a Dataset's column
+        cells = with_label_names(pd.DataFrame({"labels": list(labels or ())}), classes)
         rows = replace(make_rows(inputs, cells["labels"].tolist(), schema, options), class_names=classes["labels"])
         return _labelled(rows, cells)
 
@@ -65,8 +65,6 @@ def make_rows(
     require_same_order(inputs, labels=labels)
     count = inputs.shape[0] if hasattr(inputs, "shape") else len(inputs)
     locations = [f"row {row}" for row in range(count)]
-    if isinstance(inputs, pd.DataFrame):
-        inputs = inputs.rename(columns=str)
 
     if labels is None and not isinstance(inputs, pd.DataFrame):
         raise InputError("give each row's labels too; only a DataFrame or a file can hold its own")
@@ -81,13 +79,12 @@ def make_rows(
         require_input(kind_of(detected).lacks_input(values, detected))
         return Rows(schema or detected, values, names, row_numbers(count), locations, is_numbered=True)
 
-    frame = inputs if isinstance(inputs, pd.DataFrame) else _as_frame(inputs, schema)
+    frame = (inputs if isinstance(inputs, pd.DataFrame) else _as_frame(inputs, schema)).rename(columns=str)
     label_columns = [] if names else require_label_columns(frame, options, SOURCE)
     if label_columns:
         refuse_verdicts(frame, options, SOURCE, schema.columns if schema else ())
     if schema is None:
         schema = _schema_of(frame, names or table_labels(Chunk(frame, locations), label_columns, options), options)
-        schema = replace(schema, decimal=options.decimal or decimal_of(frame, schema))
 
     rows = table_rows(Chunk(frame, locations, schema.decimal), label_columns, schema, options, SOURCE)
     require_input(kind_of(schema).lacks_input(rows.inputs, schema))
@@ -120,12 +117,12 @@ def require_same_order(inputs: Any, **per_row: Any) -> None:
 
 def _schema_of(frame: pd.DataFrame, labels: list[list[str]], options: ReadOptions) -> Schema:
     limits.check_columns(frame.shape[1])
-    label_columns = [find_column(name, frame) for name in label_column_names(frame, options)]
+    label_columns = label_columns_in(frame, options)
 
     # As in `make_rows(frame, frame["category"])`.
     copies = [name for name, column in frame.items() if _holds(column, labels, options)]
     if copies and len(copies) < frame.shape[1]:
-        if not any(label_columns):
+        if not label_columns:
             options = replace(options, label_column=str(copies[0]))
         label_columns += copies
 
@@ -143,7 +140,7 @@ def _as_frame(inputs: Any, schema: Schema | None) -> pd.DataFrame:
     frame = pd.DataFrame(inputs if isinstance(inputs, list) else np.asarray(inputs))
     if schema and len(schema.columns) == frame.shape[1] and isinstance(frame.columns, pd.RangeIndex):
         frame.columns = pd.Index(schema.columns)
-    return frame.rename(columns=str)
+    return frame
 
 
 def with_values_per_row(rows: Rows, hierarchy: Hierarchy | None, groups: Any, weights: Any, known: Any) -> Rows:
@@ -167,8 +164,7 @@ def _with_known(rows: Rows, hierarchy: Hierarchy | None, known: Any) -> Rows:
     is_known = check_known(known, torch.empty(()).expand(target.shape)).numpy()
 
     def names_in(sets: Any) -> list[Any]:
-        sets = scipy.sparse.csr_array(sets)
-        return [[hierarchy.names[label] for label in own] for own in np.split(sets.indices, sets.indptr[1:-1])]
+        return [[hierarchy.names[label] for label in own] for own in labels_by_row(scipy.sparse.csr_array(sets))]
 
     labels = names_in(target.toarray() & is_known)
     return replace(rows, labels=labels, unknown=object_array(names_in(~is_known)), stated=hierarchy.names)

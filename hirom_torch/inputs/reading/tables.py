@@ -22,12 +22,13 @@ from ...data.cells import (
     find_column,
     is_number,
     require_column,
+    require_columns,
     share_of_numbers,
     unescaped,
 )
 from ...data.frames import Chunk, read_frames
 from ...data.labels import (
-    label_column_names,
+    label_columns_in,
     parse_labels,
     refuse_further_labels,
     refuse_verdicts,
@@ -35,7 +36,7 @@ from ...data.labels import (
     table_labels,
     unknown_labels,
 )
-from ...data.options import WAYS_TO_LABEL, ReadOptions, as_list
+from ...data.options import ReadOptions, as_list
 from ...data.reviews import review_of
 from ...data.rows import Rows, Schema, object_array
 from ...errors import InputError, InputWarning, some
@@ -66,24 +67,18 @@ def read_table(path: PathLike, options: ReadOptions, schema: Schema | None, labe
         if not number and not any(find_column(name, frame) for name in [*USUAL_HEADERS, *features]):
             _require_header(frame, path)
         if _is_reviewed(frame, options):
-            options = replace(options, **dict.fromkeys(WAYS_TO_LABEL), lists_are_paths=False)  # type: ignore[arg-type]
+            options = options.changed(label_column=None, lists_are_paths=False)
 
-        label_columns = require_label_columns(frame, options, path) if has_labels else _present_labels(frame, options)
+        label_columns = require_label_columns(frame, options, path) if has_labels else label_columns_in(frame, options)
         if options.id_column and (schema is None or options.id_column != schema.options.id_column):
             require_column(options.id_column, list(frame), path)
 
         if has_labels:
             refuse_verdicts(frame, options, path, features)
 
-        is_first = schema is None
-        if schema is None:
-            for name in as_list(options.ignore_columns):
-                require_column(name, list(frame), path)
-            schema = infer_schema(frame, label_columns, options, path)
-
         # A number such as 1.200 is read as the file's other numbers show, or else as those of training did.
-        decimal = decimal_of(frame, schema) or decimal
-        schema = replace(schema, decimal=options.decimal or decimal) if is_first else schema
+        schema = schema or infer_schema(frame, label_columns, options, path)
+        decimal = _decimal_of(frame, schema) or decimal
         chunk = chunk._replace(likely_decimal=decimal or chunk.likely_decimal)
 
         rows = table_rows(chunk, label_columns if has_labels else [], schema, options, path)
@@ -125,17 +120,14 @@ def _require_header(frame: pd.DataFrame, source: object) -> None:
         )
 
 
-def _present_labels(frame: pd.DataFrame, options: ReadOptions) -> list[str]:
-    return list(filter(None, (find_column(name, frame) for name in label_column_names(frame, options))))
-
-
-def decimal_of(frame: pd.DataFrame, schema: Schema) -> str | None:
+def _decimal_of(frame: pd.DataFrame, schema: Schema) -> str | None:
     numbers = {column_key(name) for name, kind in schema.columns.items() if kind == "number"}
     return decimal_shown(column for name, column in frame.items() if column_key(name) in numbers)
 
 
 def infer_schema(frame: pd.DataFrame, label_columns: list[str], options: ReadOptions, source: object) -> Schema:
     limits.check_columns(frame.shape[1])
+    require_columns(as_list(options.ignore_columns), list(frame), source)
     others = frame.loc[:, ~frame.columns.isin([*label_columns, find_column(options.id_column or "id", frame)])]
     left_out = _no_features(others, label_columns, options, source)
     roles = {options.group_column: "it names the groups", options.weight_column: "it holds the weights"}
@@ -148,7 +140,8 @@ def infer_schema(frame: pd.DataFrame, label_columns: list[str], options: ReadOpt
     # Columns beside a text or an image are used only when named, since they often give the answer away.
     used = {column_key(re.sub(r"\[0\]$", "", name)) for name in schema.columns} | set(map(column_key, schema.columns))
     unused = {name: NOT_NAMED for name in features if column_key(name) not in used}
-    return replace(schema, left_out=left_out | unused | schema.left_out)
+    decimal = options.decimal or _decimal_of(frame, schema)
+    return replace(schema, decimal=decimal, left_out=left_out | unused | schema.left_out)
 
 
 def table_rows(chunk: Chunk, label_columns: list[str], schema: Schema, options: ReadOptions, source: object) -> Rows:
@@ -192,7 +185,7 @@ def group_keys(names: Any) -> np.ndarray:
 def _is_reviewed(frame: pd.DataFrame, options: ReadOptions) -> bool:
     """`predict` writes the column `labels`, whichever columns the training files had them in."""
     is_ours = find_column("probabilities", frame) and find_column("labels", frame)
-    return bool(is_ours) and not any(find_column(name, frame) for name in label_column_names(frame, options))
+    return bool(is_ours) and not label_columns_in(frame, options)
 
 
 def _no_features(frame: pd.DataFrame, label_columns: list[str], options: ReadOptions, source: object) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Reading all that a fit takes from its data, and saying in a few lines what was understood."""
 
 import inspect
+import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping
@@ -16,7 +17,7 @@ from ..._util.progress import log
 from ...data import datasets
 from ...data.cells import column_key
 from ...data.hierarchies import read_hierarchy
-from ...data.hugging_face import as_frame_if_table, is_iterable_dataset, with_label_names
+from ...data.hugging_face import as_frame_if_table, class_names_in, is_iterable_dataset, with_label_names
 from ...data.images import splits_of
 from ...data.label_tables import continued_hierarchy, read_label_map
 from ...data.labels import NoLabelColumn
@@ -29,7 +30,7 @@ from ...hierarchy import Hierarchy
 from ...hierarchy.counts import most_specific
 from ...hierarchy.label_text import example_paths, has_meaningful_names, labels_by_level
 from ..fit_rows import TrainingRows
-from .files import read_chunks, read_data
+from .files import all_rows, as_paths, chunks_in, read_data, refuse_unused
 from .memory import make_rows
 
 FEW_EMPTY_ROWS = 20
@@ -85,6 +86,9 @@ def read_training_rows(
         raise InputError("name the training data with --data.train FILE, or give --data.hierarchy FILE alone")
     if not 0 < val_fraction < 1 or (batch_size is not None and batch_size < 1):
         raise InputError("val_fraction must lie between 0 and 1, and batch_size must be 1 or more")
+    sources = [own for source in (train, val, test, predict) if source is not None for own in as_paths(source)]
+    if train and all(isinstance(source, str | os.PathLike) for source in sources):
+        refuse_unused(ReadOptions(**options).given, sources, reading)
 
     hierarchy_options = {"separator": reading.path_separator, **(hierarchy_options or {})}
     given = None if hierarchy is None else hierarchy_from(hierarchy, hierarchy_options)
@@ -105,21 +109,21 @@ def read_training_rows(
 
     train_rows, target = _without_unlabelled(train_rows, target, labels, empty_labels)
 
-    val_rows, val_target = (
-        read_labelled(val, train_rows.schema, labels, strict=bool(given)) if val is not None else (None, None)
-    )
+    val_rows = val_target = None
+    if val is not None:
+        val_rows, val_target = read_labelled(val, train_rows.schema, labels, strict=bool(given))
     if val_rows and empty_labels == "unlabelled":
         val_rows, val_target = _without_unlabelled(val_rows, val_target, labels, empty_labels)
-    has_only_scores = train_rows.schema.kind == "scores" and not len(train_rows)
-    train = None if has_only_scores else train
-    if train and (len(train_rows) < 2 - bool(_earlier) or not target.nnz):
-        raise InputError("training needs at least two rows, and at least one label among them")
-    if on_disk:
-        log.info("%s rows wait on disk. Of a sample of them:", f"{on_disk.count:,}")
-    if train:
+
+    are_scores = train_rows.schema.kind == "scores"
+    if train and (len(train_rows) or not are_scores):  # given scores need no rows
+        if len(train_rows) < 2 - bool(_earlier) or not target.nnz:
+            raise InputError("training needs at least two rows, and at least one label among them")
+        if on_disk:
+            log.info("%s rows wait on disk. Of a sample of them:", f"{on_disk.count:,}")
         log.info("\n".join(summary(train_rows, labels, target)))
-    if train and not _earlier and train_rows.schema.kind != "scores":
-        warn_of_unseen(target, labels)
+        if not (_earlier or are_scores):
+            warn_of_unseen(target, labels)
 
     return TrainingRows(
         train=train_rows,
@@ -156,7 +160,7 @@ def read_labelled(
 
 
 def reading_options(given: ReadOptions, earlier: Schema | None) -> ReadOptions:
-    return earlier.options.for_other_files().changed_by(given) if earlier else given
+    return earlier.options.for_other_files().changed(**given.given) if earlier else given
 
 
 def sources_of(train: Any, val: Any, test: Any, dataset: str | None) -> list[Any]:
@@ -187,12 +191,12 @@ def _read_training(source: Any, hierarchy: Hierarchy | None, reading: ReadOption
         return _no_rows(hierarchy, reading)
 
     try:
-        rows = source if isinstance(source, Rows) else read_data(source, reading)
+        rows = source if isinstance(source, Rows) else all_rows(chunks_in(source, reading), reading)
     except NoLabelColumn:
         if not (hierarchy and reading.score_columns):
             raise
         log.info("The rows have no column of labels, so the scores stay uncalibrated.")
-        return next(read_chunks(source, reading, labelled=False)).take([])
+        return next(chunks_in(source, reading, labelled=False)).take([])
 
     if earlier and earlier.kind == rows.schema.kind:
         _check_same_columns(earlier, rows.schema)
@@ -241,10 +245,8 @@ def _check_same_columns(earlier: Schema, now: Schema) -> None:
     """Texts and images go by their place, so only their number must agree."""
 
     def described(schema: Schema) -> list[str]:
-        kinds = schema.columns.items()
-        return sorted(
-            kind if kind == "text" else f"{column_key(name)} ({kind})" for name, kind in kinds if kind != "image"
-        )
+        kinds = ((name, kind) for name, kind in schema.columns.items() if kind != "image")
+        return sorted(kind if kind == "text" else f"{column_key(name)} ({kind})" for name, kind in kinds)
 
     if described(earlier) != described(now):
         raise InputError(f"the earlier model reads the columns {some(earlier.columns)}; found {some(now.columns)}")
@@ -271,12 +273,13 @@ def chunks_of(source: Any, options: ReadOptions, schema: Schema | None = None) -
         return iter([source])
     if is_iterable_dataset(source):
         return _chunks_of_records(source, options, schema)
-    return read_chunks(source, options)
+    return chunks_in(source, options)
 
 
 def _chunks_of_records(source: Any, options: ReadOptions, schema: Schema | None) -> Iterator[Rows]:
     """Images stay their files' bytes or paths."""
     features = getattr(source, "features", None)
+    classes = class_names_in(features)
     source = source.decode(False) if features and hasattr(source, "decode") else source
 
     for chunk, records in enumerate(batched(source, CHUNK_ROWS)):
@@ -285,7 +288,7 @@ def _chunks_of_records(source: Any, options: ReadOptions, schema: Schema | None)
                 "an IterableDataset must give dictionaries, like a table's rows; for tensors, give a DataLoader"
             )
 
-        rows = make_rows(with_label_names(pd.DataFrame(records), features), schema=schema, options=options)
+        rows = make_rows(with_label_names(pd.DataFrame(records), classes), schema=schema, options=options)
         schema = rows.schema
         yield replace(rows, locations=[f"row {chunk * CHUNK_ROWS + row}" for row in range(len(rows))])
 
@@ -296,9 +299,8 @@ def summary(rows: Rows, hierarchy: Hierarchy, target: scipy.sparse.csr_array) ->
     for use, columns in columns_by_use(schema).items():
         lines.append(f"{use[0].upper()}{use[1:]}: {some(columns, SHOWN)}")
 
-    kind = (
-        "flat" if hierarchy.depth == 1 else f"in a {'tree' if hierarchy.is_tree else 'DAG'} of depth {hierarchy.depth}"
-    )
+    shape = "tree" if hierarchy.is_tree else "DAG"
+    kind = "flat" if hierarchy.depth == 1 else f"in a {shape} of depth {hierarchy.depth}"
     names = "" if has_meaningful_names(hierarchy) else " They are codes, and have no names."
     sizes = labels_by_level(hierarchy)
     by_level = f" By level: {', '.join(f'{size:,}' for size in sizes[:SHOWN_LEVELS])}." if sizes[1:] else ""
