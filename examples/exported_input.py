@@ -136,12 +136,10 @@ def ngrams_of_row(part, cells):
     if len(vectors) == 1:
         return vectors[0]
 
-    weights = [1.4 if number == part["lead"] else 1 for number in range(len(cells))]
-    blocks, block_weights = [unit_sum(vectors, weights)], [1]
+    blocks = [unit_sum(vectors, [*part["weights"], *[1] * len(cells)][: len(cells)])]
     for block, number in enumerate(part["own_columns"], start=1):
         blocks.append({block * len(part["buckets"]) + feature: value for feature, value in vectors[number].items()})
-        block_weights.append(weights[number] * (0.5 / sum(weights[own] ** 2 for own in part["own_columns"])) ** 0.5)
-    return unit_sum(blocks, block_weights)
+    return unit_sum(blocks, [1, *part["own_weights"]])
 
 
 def tf_idf(part, text):

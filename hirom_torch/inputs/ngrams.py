@@ -24,8 +24,8 @@ FEWEST_NGRAMS = 40_000  # for a network, more are kept only where there are more
 MOST_NGRAMS = 1 << 19  # for sparse weights, which cost nothing where they are zero
 FEW_TEXTS = 200  # with more, a network drops the n-grams that only one text has
 SHORT_COLUMN = 200  # characters on average
-LEAD_WEIGHT = 1.4
-OWN_SHARE = 0.5  # the squared length of the columns' own features, where their sum has 1
+LENGTH_POWER = 0.3  # of a column's weight. At 0 a title's few words would equal a whole abstract; at 0.5 it is joined.
+OWN_SHARE = 0.5  # the squared length of the columns' own features if all had them, where their sum has 1
 CHARACTERS_FITTED = 20_000_000
 CHARACTERS_KEPT = 40_000_000  # more than this, and n-grams are counted per batch to save memory
 CHARACTERS_AT_ONCE = 500_000
@@ -40,11 +40,10 @@ class NgramPreprocessor(BagPreprocessor):
 
     Attributes:
         buckets: The hashes that are kept.
-        by_column: Whether each column of a row is scaled to the same length before they are added up, so that
-            a long description does not outweigh a name.
+        by_column: Whether the columns of a row are scaled to the length of their `weights` before they are added
+            up, so that a long description does not drown a name. A column past the last weight has 1.
         own_columns: The columns that also get features of their own, in a block each after those of the sum.
-        lead: The column that counts more than the others: the short one with the most distinct texts, as a
-            product's name is.
+        own_weights: The lengths of those blocks.
         long_columns: Those whose opening counts as much as their whole text, since it says what the thing is.
         runs: The lengths of the shortest and the longest run of characters.
         reads_all: Whether it reads a text to its end, and single characters of scripts that have no spaces.
@@ -55,8 +54,9 @@ class NgramPreprocessor(BagPreprocessor):
     buckets: np.ndarray
     idf: np.ndarray
     by_column: bool = False
+    weights: list[float] = field(default_factory=list)
     own_columns: list[int] = field(default_factory=list)
-    lead: int | None = None
+    own_weights: list[float] = field(default_factory=list)
     long_columns: list[int] = field(default_factory=list)
     runs: Sequence[int] = RUNS
     reads_all: bool = False
@@ -96,12 +96,14 @@ class NgramPreprocessor(BagPreprocessor):
         fitted.alphabet, fitted.of_sequences = alphabet, bool(alphabet)
 
         columns = _columns(sample)
-        short = [number for number, column in enumerate(columns) if _characters(column) < SHORT_COLUMN * len(column)]
-        if len(columns) > 1 and short:
-            fitted.lead = max(short, key=lambda number: len(set(columns[number])))
-            fitted.own_columns = short if vocabulary == "full" else []
+        lengths = np.array([(_characters(column) + 1) / (sum(map(bool, column)) + 1) for column in columns])
+        weights = (lengths / lengths.max()) ** LENGTH_POWER
+        fitted.weights = weights.tolist()
         if vocabulary == "full" and len(texts):
-            fitted.long_columns = [number for number in range(len(columns)) if number not in short]
+            is_long = np.array([_characters(column) >= SHORT_COLUMN * len(column) for column in columns])
+            fitted.long_columns = np.flatnonzero(is_long).tolist()
+            fitted.own_columns = np.flatnonzero(~is_long).tolist() if len(columns) > 1 else []
+            fitted.own_weights = (OWN_SHARE**0.5 * weights / np.linalg.norm(weights))[fitted.own_columns].tolist()
         return fitted
 
     @classmethod
@@ -160,16 +162,12 @@ class NgramPreprocessor(BagPreprocessor):
         if len(vectors) == 1 and not self.own_columns:
             return vectors[0]
 
-        weights = [LEAD_WEIGHT if number == self.lead else 1.0 for number in range(len(columns))]
-        together = unit_sum(vectors, weights)
+        # In the sum, a word that was learned in one column serves them all.
+        together = unit_sum(vectors, self.weights + [1.0] * len(vectors))
         if not self.own_columns:
             return together
-
-        # In the sum, a word that was learned in one column serves them all.
-        scale = (OWN_SHARE / sum(weights[number] ** 2 for number in self.own_columns)) ** 0.5
         blocks = [together, *(vectors[number] for number in self.own_columns)]
-        block_weights = [1.0, *(scale * weights[number] for number in self.own_columns)]
-        return unit_sum(blocks, block_weights, block_width=len(self.buckets))
+        return unit_sum(blocks, [1.0, *self.own_weights], block_width=len(self.buckets))
 
     def _of_column(self, texts: Sequence[str], number: int) -> Packed:
         whole = self._tf_idf(texts)

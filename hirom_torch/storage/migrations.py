@@ -79,7 +79,20 @@ def _from_version_4(saved: Description, tensors: dict[str, Tensor]) -> Descripti
         if decoding.get("rule") == "complete":  # which then counted the gains of ancestors too
             decoding["rule"] = "complete_by_risk"
     saved["settings"] = _with_what_it_was_told(saved)
+
+    preprocessor = saved["preprocessor"] or {}
+    for part in [preprocessor, *preprocessor.get("parts", {}).values()]:
+        if part.get("type") == "ngram":
+            _weigh_columns(part["config"])
     return saved
+
+
+def _weigh_columns(ngrams: Description) -> None:
+    """One leading column counted 1.4 times, and the columns' own features had half the squared length of their sum."""
+    lead = ngrams.pop("lead", None)
+    ngrams["weights"] = [] if lead is None else [1.0] * lead + [1.4]
+    own = [1.4 if column == lead else 1.0 for column in ngrams.get("own_columns", [])]
+    ngrams["own_weights"] = [weight * (0.5 / sum(other**2 for other in own)) ** 0.5 for weight in own]
 
 
 def _with_what_it_was_told(saved: Description) -> Description:

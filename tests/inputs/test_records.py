@@ -145,3 +145,18 @@ def test_one_rows_embedding_is_no_column():
     vectors = np.random.default_rng(0).normal(size=(40, 3))
     model = hr.fit({"vector": vectors, "labels": ["a", "b"] * 20}, scorers=["forest"])
     assert len(model.predict({"vector": vectors[0].tolist()})) == 1 and len(model.predict({"vector": vectors[:3]})) == 3
+
+
+def test_a_few_words_count_for_more_than_their_share_of_a_row_and_less_than_a_long_text():
+    random = np.random.default_rng(0)
+    texts = [" ".join(map("".join, random.choice(list("abcdefghijklmnop"), (words, 6)))) for words in [2, 26] * 40]
+    rows = pd.DataFrame({"title": texts[::2], "abstract": texts[1::2], "labels": ["a", "b"] * 20})
+    model = hr.fit(rows, text_columns=["title", "abstract"], scorers=["linear"])
+
+    def vector(row):
+        indices, _, values = model.prepare([row])
+        return np.bincount(indices, values, model.preprocessor.width)
+
+    whole = rows.iloc[0].to_dict()
+    shares = [(vector(whole) @ vector(whole | {other: ""})) ** 2 for other in ("abstract", "title")]
+    assert 1.5 * 2 / 28 < shares[0] < shares[1] / 2
