@@ -8,6 +8,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ import torch
 
 from ._util.files import PathLike
 from ._util.processes import is_first_process
+from ._util.ranks import done_once
 from ._util.workers import using_workers
 from .backbones import ImageEncoder
 from .data.label_tables import read_label_costs
@@ -34,14 +36,16 @@ from .fitting.calibration import (
 )
 from .fitting.end_to_end import train_end_to_end
 from .fitting.feeds import loader_inputs
+from .fitting.joining import TrainingJob, digest_of_call
 from .fitting.labels import Source, without_stray_paths
 from .fitting.needs import OF_ARGUMENTS, Need, applied, options_of, refuse_unmet
-from .fitting.plan import NetworkPlan, Plan, fit_inputs, is_one_network, plan_network, with_backbone
+from .fitting.plan import NetworkPlan, Plan, device_of, fit_inputs, is_one_network, plan_network, with_backbone
 from .fitting.settings import ARCHITECTURE, Settings, architecture_of, report_changes
 from .fitting.warm_start import WarmStart, has_network
 from .given_scores import from_scores
 from .inputs.combined import FittedParts
 from .inputs.fit_rows import TrainingRows
+from .inputs.kept_pixels import keeping_pixels
 from .model import HierarchicalClassifier
 from .recipe import Run
 from .storage.folder import locked_for_fit, remove_checkpoints
@@ -87,8 +91,23 @@ def fit(
     """
     run = trainer_run(trainer, out)
     with locked_for_fit(out):
-        per_row = {"groups": groups, "weights": weights, "known": known}
+        return fit_together(train, labels, options, run, seed, groups=groups, weights=weights, known=known)
+
+
+def fit_together(
+    train: Any, labels: Any, options: dict[str, Any], run: Run, seed: int, **per_row: Any
+) -> HierarchicalClassifier:
+    """Among several processes, the first reads, encodes, fits scorers and calibrates, and all return its model."""
+
+    def join(job: TrainingJob) -> None:
+        job.feed.arrive(train, options.get("val"), device_of(run))
+        with _reproducible(seed, run):
+            job.join(run)
+
+    def work() -> HierarchicalClassifier:
         return fit_rows(*read_arguments(train, labels, options, run, seed, **per_row), run)
+
+    return done_once(work, join, partial(digest_of_call, train, options | per_row | {"seed": seed}, labels))
 
 
 def fit_rows(rows: Source, settings: Settings, run: Run) -> HierarchicalClassifier:
@@ -102,7 +121,7 @@ def fit_rows(rows: Source, settings: Settings, run: Run) -> HierarchicalClassifi
 def learn(rows: Source, settings: Settings, run: Run) -> UncalibratedModel:
     """All but saving. The model is calibrated by then, on the held-out rows that come with it."""
     check_default_miss_cost(settings.recipe.miss_cost, rows.hierarchy)
-    with _reproducible(settings.seed, run), using_workers(getattr(rows, "workers", None)):
+    with _reproducible(settings.seed, run), using_workers(getattr(rows, "workers", None)), keeping_pixels():
         if isinstance(rows, TrainingRows) and rows.train.schema.kind == "scores":
             return _calibrate_given_scores(rows, settings, run)
 

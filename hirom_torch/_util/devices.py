@@ -83,7 +83,8 @@ def _in_training(module: nn.Module) -> list[nn.Module]:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    return map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), batch)
+    """Without waiting for the device, except where that is unsafe: towards the host, and on Apple's GPUs."""
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type not in ("cpu", "mps")), batch)
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:

@@ -14,7 +14,7 @@ from .. import storage
 from .._util.processes import is_first_process
 from .._util.progress import log
 from ..errors import InputError, three_digits
-from ..fit_sequence import fit_rows
+from ..fit_sequence import fit_together
 from ..fitting.arguments import read_arguments
 from ..fitting.settings import Settings
 from ..inputs.fit_rows import FEWEST_UNSEEN
@@ -46,7 +46,7 @@ def run(arguments: list[str]) -> None:
             checkpoint_seconds=options.checkpoint_seconds,
             on_trainer=partial(_save_config, parsed) if out else None,
         )
-        model = fit_rows(*read_rows(options, fit_run), fit_run)
+        model = fit_together(*arguments_of(options), fit_run, options.seed_everything)
 
     if out is None:
         log.info("That was a fast_dev_run, so nothing was written.")
@@ -54,11 +54,15 @@ def run(arguments: list[str]) -> None:
         _print_result(model, out, parsed.config.model.backbone)
 
 
-def read_rows(options: Namespace, run: Run) -> tuple[Any, Settings]:
-    """From files, or from the DataModule that the options have built."""
+def arguments_of(options: Namespace) -> tuple[Any, None, dict[str, Any]]:
+    """Those of `hr.fit`: files or the DataModule that the options have built, no labels beside them, and the rest."""
     given = options.model.as_dict() | {name: options.get(name) for name in ("init_from", *BESIDE_A_DATA_MODULE)}
     given |= options.data.as_dict() if isinstance(options.data, Namespace) else {"train": options.data}
-    return read_arguments(given.pop("train"), None, given, run, options.seed_everything)
+    return given.pop("train"), None, given
+
+
+def read_rows(options: Namespace, run: Run) -> tuple[Any, Settings]:
+    return read_arguments(*arguments_of(options), run, options.seed_everything)
 
 
 def checkpoint_of(options: Namespace) -> Path | None:

@@ -4,12 +4,12 @@ import hashlib
 import mmap
 import os
 import pickle
+import sys
 import tempfile
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from multiprocessing import reduction
 from typing import Any
 
 import numpy as np
@@ -74,12 +74,14 @@ class Stream:
                 self._first_with.setdefault(label, number)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A process that is spawned gets the open file."""
-        return vars(self) | {"_content": None, "_handle": reduction.DupFd(self._handle)}
+        """On Linux another process opens the same file. Elsewhere it gets a copy."""
+        path = f"/proc/{os.getpid()}/fd/{self._handle}"
+        return vars(self) | {"_content": path if sys.platform == "linux" else bytes(self._content)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._open(state["_handle"].detach())
+        if isinstance(state["_content"], str):
+            self._open(os.open(state["_content"], os.O_RDONLY))
 
     @property
     def count(self) -> int:

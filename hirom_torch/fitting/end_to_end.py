@@ -21,6 +21,7 @@ from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
 from .building import UncalibratedModel, new_model
 from .feeds import Feed, LoaderFeed, RowFeed
+from .joining import TrainingJob
 from .labels import Source
 from .networks import Network, build_network
 from .plan import Plan
@@ -87,7 +88,7 @@ def _train(feed: Feed, recipe: Recipe, plan: Plan, fitted: FittedParts, run: Run
     if is_fresh and recipe.freeze is False and recipe.pretrained and fitted.encoder is not None:
         _start_from_names(feed, plan.before_fork(run), fitted)
     with adapted(fitted.encoder, recipe.lora_rank):
-        feed.train(recipe, plan.recipe, run)
+        TrainingJob(feed, recipe, plan.recipe).lead(run)
 
 
 def _start_from_names(feed: Feed, plan: Plan, fitted: FittedParts) -> None:

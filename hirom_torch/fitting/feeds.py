@@ -1,12 +1,14 @@
 """Where a network's batches come from: rows that we prepare, or the user's loaders. Lightning is imported on use."""
 
+import copy
 import itertools
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from .._util.progress import log
 from ..batch import Batch, as_sparse_batch
@@ -43,6 +45,12 @@ class Feed(Protocol):
     def train(self, recipe: Recipe, asked_for: Recipe, run: Run) -> None:
         """`recipe` is filled in, and `asked_for` has only what the user gave."""
 
+    def for_others(self) -> Self:
+        """In the form in which it is sent to the other processes, which then need not prepare anything."""
+
+    def arrive(self, train: Any, val: Any, device: torch.device) -> None:
+        """In one of those, whose own arguments these are."""
+
     def training_batches(self, most_rows: int | None = None) -> list[Batch]:
         """`Precomputed` ones, of all rows or of a sample."""
 
@@ -69,6 +77,13 @@ class RowFeed:
         from ..training.running import train
 
         train(self.model, self.splits, recipe, asked_for, run)
+
+    def for_others(self) -> Self:
+        _ = self.splits.train, self.splits.val
+        return self
+
+    def arrive(self, train: Any, val: Any, device: torch.device) -> None:
+        self.splits.device = device
 
     def training_batches(self, most_rows: int | None = None) -> list[Batch]:
         learned = np.random.default_rng(self.rows.seed).permutation(self.splits.train.rows)
@@ -106,6 +121,18 @@ class LoaderFeed:
 
         with self.rows.mended():
             run_trainer(self.model, self.rows.data.module, recipe, asked_for, run, self.device)
+
+    def for_others(self) -> Self:
+        sent = copy.copy(self)
+        sent.rows = replace(self.rows, data=None, sample=[])  # type: ignore[arg-type]
+        return sent
+
+    def arrive(self, train: Any, val: Any, device: torch.device) -> None:
+        from ..training.data import Loaders, OwnData
+
+        self.rows.data = OwnData(Loaders(train, val) if isinstance(train, DataLoader) else train)
+        self.rows.data.can_be_read_now()  # which sets it up, as the first process did
+        self.device = device
 
     def training_batches(self, most_rows: int | None = None) -> list[Batch]:
         count = -(-(most_rows or self.rows.count) // (self.rows.batch_size or NAME_SCALE_ROWS))

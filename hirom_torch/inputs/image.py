@@ -29,9 +29,10 @@ from ..data.rows import Rows, Schema, first_row, object_array
 from ..errors import InputError
 from .augmenting import transformed
 from .base import BackboneChoice, Example, Fitted, InputKind, Preprocessor
+from .kept_pixels import kept_pixels
 
 THUMBNAIL = 12
-THUMBNAILS_A_JOB = 32
+ROWS_A_JOB = 32
 COPY_DISTANCE = 0.25  # between patterns of length 1
 CPU_SIZE = 192  # the default backbone is slow on a CPU at its usual size, and this takes half the time
 
@@ -90,15 +91,9 @@ class ImagePreprocessor(Preprocessor):
     def batch(self, prepared: np.ndarray, training: bool = False) -> Any:
         """The pixels; and where rows have other than one image, each image's share in each row."""
         counts = torch.tensor([len(images.images_in(item)) for item in prepared])
-        sources = [source for item in prepared for source in images.images_in(item)]
+        sources = _sources(prepared)
 
-        pixels = np.zeros((max(1, len(sources)), self.size, self.size, 3), np.uint8)
-        for index, source in enumerate(sources):
-            image = images.load_image(source, self.size, self.deep_range)
-            if training and self.augment:
-                image = transformed(image, self.transform) if self.transform else self._augmentation(image)
-            pixels[index] = np.asarray(image.resize((self.size, self.size), Image.Resampling.BICUBIC))
-
+        pixels = self._pixels(sources, training and self.augment)
         ordered = torch.from_numpy(pixels).flip(-1) if self.bgr else torch.from_numpy(pixels)
         as_bytes = ImageBytes(ordered, torch.tensor([self.mean, self.std], dtype=torch.float32))
         sent = as_bytes if self.sends_bytes else as_bytes.to(torch.device("cpu"))
@@ -115,24 +110,48 @@ class ImagePreprocessor(Preprocessor):
     def signatures(self, inputs: np.ndarray) -> np.ndarray:
         """From a small copy of the first, with its brightness and contrast evened out, and from its mean colour."""
         small = np.zeros((len(inputs), THUMBNAIL, THUMBNAIL, 3))
-        parts = [slice(start, start + THUMBNAILS_A_JOB) for start in range(0, len(inputs), THUMBNAILS_A_JOB)]
+        parts = [slice(start, start + ROWS_A_JOB) for start in range(0, len(inputs), ROWS_A_JOB)]
         workers = workers_for(len(inputs), is_cpu_busy=False)
-        found = in_workers(lambda rows: self._thumbnails(inputs[rows]), parts, workers)
-        for rows, thumbnails in zip(progress("Comparing images", parts), found, strict=True):
+        found = in_workers(lambda rows: self._first_look(inputs[rows]), parts, workers)
+        for rows, (thumbnails, pixels) in zip(progress("Reading images", parts), found, strict=True):
             small[rows] = thumbnails
+            for key, own in zip(map(self._key, _sources(inputs[rows])), pixels.numpy()):
+                if key and (kept := kept_pixels()):
+                    kept.add(key, own)
 
         colours = small.mean((1, 2), keepdims=True)
         patterns = (small - colours).reshape(len(small), -1)
         patterns /= np.linalg.norm(patterns, axis=1, keepdims=True) + 1
         return copies.of_points(np.hstack([patterns, colours[:, 0, 0] / 512]), COPY_DISTANCE)
 
-    def _thumbnails(self, inputs: np.ndarray) -> np.ndarray:
+    def _first_look(self, inputs: np.ndarray) -> tuple[np.ndarray, Tensor]:
+        """Each row's thumbnail, and all the images. As a tensor, those leave a worker without a copy."""
+        pixels = self._pixels(_sources(inputs))
+        counts = np.array([len(images.images_in(item)) for item in inputs])
+
         small = np.zeros((len(inputs), THUMBNAIL, THUMBNAIL, 3), np.uint8)
-        for row, item in enumerate(inputs):
-            for source in images.images_in(item)[:1]:
-                image = images.load_image(source, 8 * THUMBNAIL, self.deep_range)
-                small[row] = np.asarray(image.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX))
-        return small
+        for row in np.flatnonzero(counts):
+            first = Image.fromarray(pixels[counts[:row].sum()])
+            small[row] = np.asarray(first.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BOX))
+        return small, torch.from_numpy(pixels)
+
+    def _pixels(self, sources: list[Any], is_augmented: bool = False) -> np.ndarray:
+        pixels = np.zeros((max(1, len(sources)), self.size, self.size, 3), np.uint8)
+        kept = None if is_augmented else kept_pixels()
+        for source, own in zip(sources, pixels):
+            if kept and kept.read_into(self._key(source), own):
+                continue
+
+            image = images.load_image(source, self.size, self.deep_range)
+            if is_augmented:
+                image = transformed(image, self.transform) if self.transform else self._augmentation(image)
+            own[:] = np.asarray(image.resize((self.size, self.size), Image.Resampling.BICUBIC))
+        return pixels
+
+    def _key(self, source: Any) -> Any:
+        """Among the kept pixels. None for an image that needs no decoding."""
+        source = hashlib.sha256(source).hexdigest() if isinstance(source, bytes) else source
+        return (source, self.size, str(self.deep_range)) if isinstance(source, str) else None
 
     def example(self) -> Example:
         if not self.takes_any_number:
@@ -172,7 +191,7 @@ class ImageKind(InputKind):
         if has_other_counts and encoder is None:
             raise InputError("a backbone of your own takes one image a row, and some rows have none or several")
 
-        deep_range = images.deep_range_of(source for item in inputs for source in images.images_in(item))
+        deep_range = images.deep_range_of(_sources(inputs))
         preprocessor = ImagePreprocessor(choice.recipe.image_size or size, **normalization)
         preprocessor.augment_by(choice.recipe.augment)
         return Fitted(replace(preprocessor, deep_range=deep_range, takes_any_number=has_other_counts), encoder)
@@ -213,7 +232,7 @@ class ImageKind(InputKind):
     def digest(self, inputs: np.ndarray, schema: Schema) -> Digest:
         """Of the images, and not of their paths, which change with the working folder."""
         digest = Digest()
-        for image in (image for item in inputs for image in images.images_in(item)):
+        for image in _sources(inputs):
             if isinstance(image, str | os.PathLike):
                 digest.add(_content_of(image))
             else:
@@ -222,6 +241,10 @@ class ImageKind(InputKind):
 
     def row_contents(self, inputs: np.ndarray, schema: Schema) -> Iterable[bytes]:
         return (b"".join(map(_content_of, images.images_in(item))) for item in inputs)
+
+
+def _sources(inputs: Iterable[Any]) -> list[Any]:
+    return [source for item in inputs for source in images.images_in(item)]
 
 
 def _item_of(cells: Iterable[Any], folder: Path = Path()) -> Any:

@@ -93,8 +93,7 @@ class FitTask(Task):
 
 def train(model: HierarchicalClassifier, splits: Splits, recipe: Recipe, asked_for: Recipe, run: Run) -> None:
     """`recipe` is filled in, and `asked_for` has only what the user gave."""
-    placed = placement(_is_fine_tuning(recipe), run.trainer)
-    processes = placed["num_nodes"] * len(device_numbers(placed["devices"], splits.device))
+    processes = count_processes(recipe, run, splits.device)
     recipe, splits.batch_size = shared_among(
         processes, recipe, asked_for, splits.batch_size, bool(splits.rows.batch_size)
     )
@@ -234,6 +233,11 @@ def shared_among(
     if "epochs" in scaled:
         scaled["epochs"] = round(scaled["epochs"])
     return replace(recipe, **scaled), own_size
+
+
+def count_processes(recipe: Recipe, run: Run, device: torch.device) -> int:
+    placed = placement(_is_fine_tuning(recipe), run.trainer)
+    return placed["num_nodes"] * len(device_numbers(placed["devices"], device))
 
 
 def placement(is_fine_tuning: bool, given: dict[str, Any]) -> dict[str, Any]:

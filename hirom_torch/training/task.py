@@ -22,7 +22,7 @@ from ..heads.objective import Objective, warm_up_and_decay
 from ..model import HierarchicalClassifier
 from ..recipe import check_steps
 from ..targets import Truth, as_dense, one_per_row, read_truth
-from ..training_tools import BLIND_SHARE, LABEL_ORDER, current_name
+from ..training_tools import BLIND_SHARE, LABEL_ORDER, LABEL_WEIGHTS, current_name
 from . import checkpoints
 from .held_out import HeldOutScores, own_rows
 from .mixing import EvenTarget, mixed, mixed_losses, unless_held_out
@@ -307,7 +307,7 @@ class Task(pl.LightningModule):
             "layers": {
                 name: list(own.shape)
                 for name, own in self.model.state_dict().items()
-                if name not in (LABEL_ORDER, BLIND_SHARE)
+                if name not in (LABEL_ORDER, BLIND_SHARE, LABEL_WEIGHTS)
             },
             "rules for marginals": hierarchy.get("conditioning"),
         }

@@ -1,6 +1,8 @@
 """Images reach a device through workers and as bytes, and a device that runs out of memory gets smaller batches."""
 
 import os
+import shutil
+from collections import Counter
 from unittest.mock import Mock
 
 import lightning.pytorch as pl
@@ -15,6 +17,7 @@ from hirom_torch._util import workers
 from hirom_torch._util.workers import using_workers, workers_for
 from hirom_torch.backbones import ImageEncoder
 from hirom_torch.data import images
+from hirom_torch.inputs import kept_pixels
 from hirom_torch.inputs.encoding import encode_once
 from hirom_torch.training import DataModule
 
@@ -59,7 +62,38 @@ def test_workers_read_each_image_once_and_give_the_same(model, photos, monkeypat
             np.testing.assert_allclose(ours, expected, atol=1e-4 if device == CPU else 0.02)
 
     readers = (tmp_path / "readers").read_text().split()
-    assert len(readers) == 2 * len(files) + 1 and str(os.getpid()) not in readers
+    assert len(readers) == 2 * (len(files) + 1) and str(os.getpid()) not in readers
+
+
+@pytest.mark.parametrize("workers, has_room", [(0, True), (2, True), (0, False)])
+def test_a_fit_decodes_each_photo_once_besides_its_epochs(workers, has_room, photos, monkeypatch, tmp_path):
+    def noted(source, *arguments, load=images.load_image):
+        with open(tmp_path / "decoded", "a") as decoded:
+            print(source, file=decoded)
+        return load(source, *arguments)
+
+    monkeypatch.setenv("HIROM_FEATURES", "off")
+    monkeypatch.setattr(images, "load_image", noted)
+    monkeypatch.setattr(kept_pixels, "MOST_BYTES", 10**9 if has_room else 5_000)
+    save_for_hf(timm.create_model("test_resnet"), tmp_path / "source", safe_serialization=True)
+
+    options = {"image_size": 32, "epochs": 2, "workers": workers, "trainer": {"accelerator": "cpu"}}
+    hr.fit(photos, backbone=f"local-dir:{tmp_path / 'source'}", scorers=["fine_tuned", "regression"], **options)
+
+    times = Counter((tmp_path / "decoded").read_text().splitlines())
+    assert times.keys() == {str(file) for file in photos.rglob("*.png")}
+    assert set(times.values()) == {1, 1 + 2} if has_room else max(times.values()) > 1 + 2  # held out, or learned
+
+
+def test_kept_pixels_equal_the_files_and_end_with_the_fit(model, photos, tmp_path):
+    files = [shutil.copy(file, tmp_path / f"{number}.png") for number, file in enumerate(photos.rglob("*.png"))]
+    files[3], files[4] = files[3:5], files[4].read_bytes()
+    decoded = readings(model, files)
+    with kept_pixels.keeping_pixels():
+        np.testing.assert_array_equal(readings(model, files)[1], decoded[1])
+
+    shutil.copy(files[1], files[0])
+    np.testing.assert_allclose(readings(model, files)[1][0], decoded[1][1], atol=1e-4)
 
 
 def test_a_worker_names_a_damaged_file_in_one_line(model, photos, tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.strategies import SingleDeviceStrategy
+from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 
 import hirom_torch as hr
@@ -18,15 +19,16 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 @contextmanager
 def no_waiting(device):
-    pretend_device.waits.clear()
+    """Neither for a result, nor for a copy to the device."""
     if device.type == "cuda":
         torch.cuda.set_sync_debug_mode("error")
     try:
-        yield
+        with pretend_device.counting() as counts:
+            yield counts
     finally:
         if device.type == "cuda":
             torch.cuda.set_sync_debug_mode("default")
-    assert pretend_device.waits == []
+    assert counts.waits == counts.uploads == []
 
 
 def trainer_on(device, **options):
@@ -48,12 +50,11 @@ class WatchSteps(pl.Callback):
 
     def __init__(self):
         self.watching = ExitStack()
-        self.watched = 0
+        self.watched = []
 
     def on_train_batch_start(self, trainer, task, batch, number, *_):
         if number:
-            self.watching.enter_context(no_waiting(task.device))
-            self.watched += 1
+            self.watched.append(self.watching.enter_context(no_waiting(task.device)))
 
     def on_train_batch_end(self, *_):
         self.watching.close()
@@ -62,8 +63,8 @@ class WatchSteps(pl.Callback):
     on_validation_batch_end = on_train_batch_end
 
 
-@pytest.mark.parametrize("exclusive, dag", [(False, False), (False, True), (True, False)])
-def test_training_and_validation_steps_never_wait(exclusive, dag, device):
+@pytest.mark.parametrize("exclusive, dag, most", [(False, False, 140), (False, True, 185), (True, False, 150)])
+def test_training_and_validation_steps_keep_to_their_count_and_never_wait(exclusive, dag, most, device):
     model, x, target = problem(exclusive, dag)
     loader = DataLoader([hr.Batch(*row, torch.tensor(1.0), torch.tensor(0)) for row in zip(x, target)], batch_size=8)
     watch = WatchSteps()
@@ -71,10 +72,28 @@ def test_training_and_validation_steps_never_wait(exclusive, dag, device):
 
     trainer.fit(hr.Task(model, marginal_weight=0.5 * (not exclusive)), loader, loader)
 
-    assert watch.watched == 4
+    assert len(watch.watched) == 4 and max(len(step.operations) for step in watch.watched) <= most
     on_host = hr.evaluate(model.cpu(), loader)
     for score in ("hmc_loss", "micro_ap", "risk"):
         assert float(trainer.callback_metrics[f"val_{score}"]) == pytest.approx(on_host[score], abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["table", "texts"])
+def test_the_network_scorer_keeps_to_its_count_and_never_waits(kind, device, monkeypatch):
+    watching, steps = ExitStack(), []
+
+    def step(schedule, step=LambdaLR.step):
+        step(schedule)
+        watching.close()
+        if 1 <= schedule.last_epoch < 4:
+            steps.append(watching.enter_context(no_waiting(device)))
+
+    monkeypatch.setattr(LambdaLR, "step", step)
+    monkeypatch.setattr("hirom_torch.fitting.plan.device_of", lambda run: device)
+    with watching:
+        hr.fit(getattr(samples, kind)(60), scorers=["network"], epochs=3, batch_size=16, hidden=[8])
+
+    assert len(steps) >= 3 and len(steps[0].operations) in range(device.type == pretend_device.NAME, 140)
 
 
 def test_the_pretend_device_notices_waiting_and_mixing(device):

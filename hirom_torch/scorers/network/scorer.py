@@ -191,9 +191,11 @@ class Network(Scorer):
 
         for _ in progress("Training the network", range(recipe.epochs), unit=" epochs"):
             for rows in torch.randperm(len(training)).split(batch_size):
-                own_target = torch.from_numpy(target[rows.numpy()].toarray()).to(device)
-                known = to_device(training.known_labels(rows.numpy()), device)
-                hidden = self._hidden(to_device(training.features(rows.numpy()), device))
+                picks = rows.numpy()
+                labelled = torch.from_numpy(target[picks].toarray()), training.known_labels(picks)
+                batch = training.features(picks), *labelled, row_weights[rows], folds[rows]
+                features, own_target, known, own_weights, fold = to_device(batch, device)
+                hidden = self._hidden(features)
 
                 if by_label is None:
                     losses = objective(head, head.member_outputs(hidden), own_target, known)
@@ -201,7 +203,7 @@ class Network(Scorer):
                     losses = objective.sampled(head, hidden, by_label, own_target, known)
 
                 optimizer.zero_grad()
-                head.mean_loss(losses * row_weights[rows].to(device), fold=folds[rows].to(device)).backward()
+                head.mean_loss(losses * own_weights, fold=fold).backward()
                 optimizer.step()
                 schedule.step()
 

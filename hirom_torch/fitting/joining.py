@@ -1,0 +1,59 @@
+"""What the other processes of a fit need in order to train with the first."""
+
+import os
+import random
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import joblib
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from .._util.processes import launch
+from .._util.ranks import offer
+from ..data.hugging_face import is_iterable_dataset
+from ..recipe import Recipe, Run
+from .feeds import Feed
+from .plan import device_of
+
+
+class TrainingJob(NamedTuple):
+    """`recipe` is filled in, and `asked_for` has only what the user gave."""
+
+    feed: Feed
+    recipe: Recipe
+    asked_for: Recipe
+    random_states: Any = None
+
+    def lead(self, run: Run) -> None:
+        from ..training.running import count_processes  # Lightning is slow to import
+
+        if count_processes(self.recipe, run, device_of(run)) > 1 and not run.forks:
+            states = torch.get_rng_state(), np.random.get_state(), random.getstate()  # noqa: NPY002
+            offer(self._replace(feed=self.feed.for_others(), random_states=states))
+        self.feed.train(self.recipe, self.asked_for, run)
+
+    def join(self, run: Run) -> None:
+        """With this process's own callbacks and optimizer. A DataModule that splits by chance must split alike."""
+        for set_state, state in zip((torch.set_rng_state, np.random.set_state, random.setstate), self.random_states):  # noqa: NPY002
+            set_state(state)  # type: ignore[operator]
+        if on_trainer := run.on_trainer:
+            run = replace(run, on_trainer=lambda trainer, _: on_trainer(trainer, {}))
+        self.feed.train(self.recipe, self.asked_for, run)
+
+
+def digest_of_call(train: Any, options: dict[str, Any], labels: Any) -> str | None:
+    """None for a stream on several machines, whose rows wait in a file that only one of them has."""
+    started = launch()
+    if (options.get("stream") or is_iterable_dataset(train)) and started and started.nodes > 1:
+        return None
+
+    def content(value: Any) -> Any:
+        """Each process builds its own modules and loaders, which may differ by chance or by rank."""
+        is_own = callable(value) or isinstance(value, DataLoader) or hasattr(value, "train_dataloader")
+        if is_own or is_iterable_dataset(value):
+            return type(value).__name__
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    return joblib.hash([content(train), content(labels), {name: content(own) for name, own in options.items()}])
