@@ -17,15 +17,11 @@ from ..errors import InputError, three_digits
 from ..fit_sequence import fit_together
 from ..fitting.arguments import read_arguments
 from ..fitting.settings import Settings
-from ..inputs.fit_rows import FEWEST_UNSEEN
-from ..inputs.own import FunctionPreprocessor
 from ..model import HierarchicalClassifier
 from ..recipe import NETWORK_OPTIONS, Run
 from ..storage.folder import LAST, find_checkpoint, locked_for_fit
 from .fit_options import BESIDE_A_DATA_MODULE, Parsed, parse
 from .shared import as_option, importing_from_here, print_table
-
-NOTABLE_GAP = 0.03  # of accuracy
 
 
 @importing_from_here()
@@ -51,7 +47,7 @@ def run(arguments: list[str]) -> None:
     if out is None:
         log.info("That was a fast_dev_run, so nothing was written.")
     elif is_first_process():
-        _print_result(model, out, parsed.config.model.backbone)
+        _print_result(model, out, _next_command(parsed, arguments[1:]))
 
 
 def arguments_of(options: Namespace) -> tuple[Any, None, dict[str, Any]]:
@@ -97,33 +93,39 @@ def _save_config(parsed: Parsed, trainer: Any, used: dict[str, Any]) -> None:
         trainer.callbacks.append(SaveConfigCallback(parsed.parser, config, overwrite=True))
 
 
-def _print_result(model: HierarchicalClassifier, out: Path, backbone: Any) -> None:
-    scores = model.settings.get("validation")
-    if scores and "precision_at_1" in scores and (alone := model.settings.get("scorer_accuracy")):
+def _next_command(parsed: Parsed, arguments: list[str]) -> list[str]:
+    """A DataModule gives the rows to label too, so `predict` then takes the options of the fit."""
+    if parsed.has_own_data:
+        finished_model = ["--ckpt_path", "null"] if parsed.options.ckpt_path else []
+        return ["hirom", "predict", *arguments, *finished_model, "--predictions", "predictions.csv"]
+
+    backbone = parsed.config.model.backbone
+    own = ["--backbone", as_option(backbone.as_dict())] if isinstance(backbone, Namespace) else []
+    return ["hirom", "predict", parsed.options.out, "FILE", "--out", "predictions.csv", *own]
+
+
+def _print_result(model: HierarchicalClassifier, out: Path, next_command: list[str]) -> None:
+    scores = model.settings.get("validation") or {}
+    twin_rows, twin_accuracy = scores.get("twin_rows", 0), scores.get("twin_precision_at_1", 0)
+    if "precision_at_1" in scores and (alone := model.settings.get("scorer_accuracy")):
         kept = model.settings["scorers"]
         table = [[name, f"{accuracy:.3f}", "kept" if name in kept else "dropped"] for name, accuracy in alone.items()]
-        accuracies = [scores["precision_at_1"], scores.get("twin_precision_at_1", 0)]
-        together = np.average(accuracies, weights=[scores["rows"], scores.get("twin_rows", 0)])
-        print_table(["Scorer", "Held-out accuracy", ""], [*table, ["together", f"{together:.3f}", ""]])
+        together = np.average([scores["precision_at_1"], twin_accuracy], weights=[scores["rows"], twin_rows])
+        heading = f"Accuracy on all {scores['rows'] + twin_rows:,} held-out rows"
+        print_table(["Scorer", heading, ""], [*table, ["together", f"{together:.3f}", ""]])
         print()
+    if twin_rows:
+        print(
+            f"On the {twin_rows:,} held-out rows that have a near copy in training, the accuracy is "
+            f"{twin_accuracy:.3f}. The last line leaves them out, and is what to expect on new rows."
+        )
 
     costs = ", ".join(f"{name} {three_digits(value)}" for name, value in model.miss_costs.items())
     print(f"Saved the model in {out}. Its miss cost is {three_digits(model.miss_cost)} ({costs}).")
-    own = ["--backbone", as_option(backbone.as_dict())] if isinstance(backbone, Namespace) else []
-    if isinstance(model.preprocessor, FunctionPreprocessor) and model.preprocessor.function is None:
-        print("Next: the same command with test or predict in place of fit.")
-    else:
-        print("Next:", shlex.join(["hirom", "predict", str(out), "FILE", "--out", "predictions.csv", *own]))
-    if scores is None:
+    print("Next:", shlex.join(next_command))
+    if not scores:
         print("No rows were held out, so there is no validation score.")
         return
-
-    has_twins = scores.get("twin_rows", 0) >= FEWEST_UNSEEN and "precision_at_1" in scores
-    if has_twins and abs(scores["twin_precision_at_1"] - scores["precision_at_1"]) > NOTABLE_GAP:
-        print(
-            f"On {scores['twin_rows']:,} held-out rows that have a near copy in training, the accuracy is "
-            f"{scores['twin_precision_at_1']:.3f}. The next line is for rows that have none."
-        )
 
     ranking = f"Micro average precision: {scores['micro_ap']:.3f} ({scores['blind_micro_ap']:.3f})."
     if "precision_at_1" not in scores:

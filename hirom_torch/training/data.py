@@ -1,6 +1,7 @@
 """The DataModule that reads users' files and prepares their rows for a model, and what a fit needs of their own."""
 
 import os
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -259,7 +260,9 @@ class OwnData:
             self._set_up("fit")
             return all(self._loaders(stage) for stage in ("train", "val"))
         except (AttributeError, ValueError, RuntimeError) as error:
-            if "'NoneType' object has no attribute" in str(error) or "process group" in str(error):
+            lacks_trainer = isinstance(error, AttributeError) and error.name is not None and error.obj is None
+            modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+            if lacks_trainer or any(module.startswith("torch.distributed") for module in modules):
                 return False
             raise
 

@@ -267,6 +267,22 @@ def test_a_data_module_that_needs_its_trainer_still_fits():
     assert model.training_rows == 200 and hr.evaluate(model, [points(200, 5)])["precision_at_1"] > 0.8
 
 
+def test_only_a_lacking_trainer_or_process_group_makes_a_data_module_wait():
+    from hirom_torch.training.data import OwnData
+
+    class Grouped(Points):
+        def train_dataloader(self):
+            return DataLoader(self.parts[0], 25, sampler=DistributedSampler(self.parts[0]))
+
+    class Faulty(Points):
+        def train_dataloader(self):
+            raise ValueError("no file for this process group")
+
+    assert not OwnData(Grouped()).can_be_read_now()
+    with pytest.raises(ValueError, match="no file"):
+        OwnData(Faulty()).can_be_read_now()
+
+
 def test_deterministic_holds_for_the_whole_fit_and_no_longer(monkeypatch):
     seen = []
     step = torch.optim.AdamW.step

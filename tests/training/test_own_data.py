@@ -45,10 +45,14 @@ def test_a_data_module_goes_from_a_config_to_a_model_folder(tmp_path, device):
 
     x, target = points(150, seed=2)
     truth = ["|".join(names) for names in HIERARCHY.names_of(target, most_specific=True)]
-    pd.DataFrame(x.numpy(), columns=list("abcd")).to_csv(tmp_path / "new.csv", index=False)
     next_command = shlex.split(next(line for line in printed.splitlines() if line.startswith("Next:")))[2:]
-    files = {"FILE": tmp_path / "new.csv", "predictions.csv": tmp_path / "next.csv"}
-    hirom(*(files.get(word, word) for word in next_command))
+    assert next_command[:2] == ["predict", "--config"]
+    hirom(*next_command[:-1], tmp_path / "next.csv")
+    assert (pd.read_csv(tmp_path / "next.csv")["labels"] == truth).mean() > 0.9
+
+    pd.DataFrame(x.numpy(), columns=list("abcd")).to_csv(tmp_path / "new.csv", index=False)
+    own = ["--backbone", yaml.safe_dump(config["model"]["backbone"], default_flow_style=True)]
+    hirom("predict", tmp_path / "model", tmp_path / "new.csv", "--out", tmp_path / "next.csv", *own)
     assert (pd.read_csv(tmp_path / "next.csv")["labels"] == truth).mean() > 0.9
 
     from_checkpoint = [*given, "--ckpt_path", tmp_path / "best.ckpt"]
