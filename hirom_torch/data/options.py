@@ -84,6 +84,10 @@ class ReadOptions:
         """Without the choices that describe how one file was saved."""
         return replace(self, **{name: getattr(ReadOptions, name) for name in SAVED_AS})
 
+    def changed_by(self, other: "ReadOptions") -> "ReadOptions":
+        """With those of the other's choices that are not the defaults."""
+        return self.changed(**other.given)
+
     def changed(self, **changes: Any) -> "ReadOptions":
         """A way to find the labels takes the place of the other ways."""
         unset: dict[str, Any] = dict.fromkeys(WAYS_TO_LABEL) if changes.keys() & set(WAYS_TO_LABEL) else {}

@@ -97,9 +97,9 @@ class Hierarchy:
         self.obsolete = {name: list(successors) for name, successors in (obsolete or {}).items()}
         self.elsewhere = frozenset(elsewhere)
         self.own_costs = {name: float(cost) for name, cost in (costs or {}).items() if name in number}
-        if not isinstance(confusion_costs, Mapping):  # the triples that JSON can hold
-            confusion_costs = {(true, answered): cost for true, answered, cost in confusion_costs}
-        self.confusion_costs = {pair: float(cost) for pair, cost in confusion_costs.items() if number.keys() >= {*pair}}
+        confusions: Any = confusion_costs  # a mapping, or the triples that JSON can hold
+        confusions = confusions if isinstance(confusions, Mapping) else {(a, b): cost for a, b, cost in confusions}
+        self.confusion_costs = {pair: float(cost) for pair, cost in confusions.items() if number.keys() >= {*pair}}
         self.row_terminals = tuple(name for name in dict.fromkeys(row_terminals) if not name or name in number)
 
         # Exclusive parents are far from independent, so their product would be wrong. Any one of them will do.

@@ -160,7 +160,7 @@ def read_labelled(
 
 
 def reading_options(given: ReadOptions, earlier: Schema | None) -> ReadOptions:
-    return earlier.options.for_other_files().changed(**given.given) if earlier else given
+    return earlier.options.for_other_files().changed_by(given) if earlier else given
 
 
 def sources_of(train: Any, val: Any, test: Any, dataset: str | None) -> list[Any]:
