@@ -32,6 +32,7 @@ from .truth import TrueLabels
 
 KEPT_ENTRIES = 1 << 26
 
+Cells = tuple[Tensor, Tensor]  # a batch's scores, and their target
 Labelled = Rows | Iterable[Any]
 """What `read_data` or `make_rows` returns, or batches of `(inputs, target)`, such as a `DataLoader` gives."""
 
@@ -130,7 +131,7 @@ class PredictedBatch(NamedTuple):
         return where_known(self.predictions.decode(**decoding), self.known)
 
 
-def _own_cells(batch: PredictedBatch) -> tuple[Tensor, Tensor]:
+def _own_cells(batch: PredictedBatch) -> Cells:
     return batch.marginals, batch.target
 
 
@@ -174,7 +175,7 @@ class PredictedRows:
         return _batches((Predictions(hierarchy, **tensors) for tensors in self._kept or self._compute()), self.truth)
 
     @property
-    def marginals(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def marginals(self) -> Iterator[Cells]:
         """Each batch's, with its target."""
         return ((batch.marginals, batch.target) for batch in self)
 
@@ -184,8 +185,7 @@ class PredictedRows:
         parts = (batch.predictions.take(is_wanted[batch.rows]) for batch in self)
         return list(_batches(filter(len, parts), self.truth.take(rows)))
 
-    def precision_curve(self, cells_of: Callable[[PredictedBatch], tuple[Tensor, ...]] = _own_cells) -> PrecisionCurve:
-        """`cells_of` gives a batch's scores and their target."""
+    def precision_curve(self, cells_of: Callable[[PredictedBatch], Cells] = _own_cells) -> PrecisionCurve:
         true = [true_cells(*cells_of(batch), self.weights[batch.rows]) for batch in self]
         curve = PrecisionCurve(*map(np.concatenate, zip(*true)))
         for batch in self:

@@ -42,7 +42,7 @@ class _MeanCost(_Separate):
     rows: Tensor
 
     def __init__(self, hierarchy: Hierarchy, miss_cost: PerLabel = 1.0, **options: Any) -> None:
-        pricing = {name: options.pop(name) for name in ("alpha", "beta", "costs") if name in options}
+        pricing: dict[str, Any] = {name: options.pop(name) for name in ("alpha", "beta", "costs") if name in options}
         super().__init__(**options)
         self.hierarchy = hierarchy
         self.by_row: dict[str, Any] = {"hierarchy": hierarchy, "miss_cost": miss_cost, "reduction": "none", **pricing}
