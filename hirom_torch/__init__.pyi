@@ -1,4 +1,4 @@
-# What `__init__.py` imports on first use, spelled out for editors and type checkers.
+# The public names, one a line. `__init__.py` reads this file, and imports each on first use.
 from .auditing import audit as audit
 from .backbones import MLP as MLP
 from .backbones import Linear as Linear
@@ -38,14 +38,14 @@ from .inference.exporting import export as export
 from .inference.files import predict_file as predict_file
 from .inputs.reading.files import read_data as read_data
 from .inputs.reading.memory import make_rows as make_rows
-from .metrics import calibration_error as calibration_error
-from .metrics import fmax as fmax
-from .metrics import hierarchical_f1 as hierarchical_f1
-from .metrics import hierarchical_precision as hierarchical_precision
-from .metrics import hierarchical_recall as hierarchical_recall
-from .metrics import macro_f1 as macro_f1
-from .metrics import micro_average_precision as micro_average_precision
-from .metrics import smin as smin
+from .metrics.cafa import fmax as fmax
+from .metrics.cafa import smin as smin
+from .metrics.functions import calibration_error as calibration_error
+from .metrics.functions import hierarchical_f1 as hierarchical_f1
+from .metrics.functions import hierarchical_precision as hierarchical_precision
+from .metrics.functions import hierarchical_recall as hierarchical_recall
+from .metrics.functions import macro_f1 as macro_f1
+from .metrics.functions import micro_average_precision as micro_average_precision
 from .model import HierarchicalClassifier as HierarchicalClassifier
 from .penalty_trees import CostSensitiveTree as CostSensitiveTree
 from .penalty_trees import penalty_sweep as penalty_sweep

@@ -20,7 +20,8 @@ def row_captions(scored: PredictedRows, rows: list[int]) -> str:
     texts = excerpts(take(source.inputs, np.array(rows))) if isinstance(source, Rows) else [""] * len(rows)
     if isinstance(source, Rows) and source.schema.kind == "image":
         texts = [Path(text).name for text in texts]
-    return "\n".join(f"Row {scored.ids[row]}" + (f": {text}" if text else "") for row, text in zip(rows, texts))
+    ids = [scored.ids[row] for row in rows]
+    return "\n".join(f"Row {own}" + f": {text}" * (text not in ("", Path(own).name)) for own, text in zip(ids, texts))
 
 
 def pictures_of(scored: PredictedRows, caption: str, rows: Sequence[int] | np.ndarray) -> list[Picture]:

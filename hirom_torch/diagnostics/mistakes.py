@@ -139,7 +139,8 @@ class Mistakes:
         for (true, false), rows in list(self._confused_pairs().items())[:LISTED]:
             listed.append((self.titles[true], self.titles[false], len(rows), row_captions(self.scored, rows[:2])))
             caption = f"{self.short_titles[true]}, taken for {self.short_titles[false]}"
-            pictures += pictures_of(self.scored, caption, rows[:SHOWN_IMAGES])
+            mistaken = pictures_of(self.scored, caption, rows[:SHOWN_IMAGES])
+            pictures += [picture._replace(starts_line=True) for picture in mistaken]
             pictures += self._pictures("Really", false, self.truth.target)
         return pd.DataFrame(listed, columns=["true label", "taken for", "rows", "examples"]), pictures
 

@@ -22,6 +22,7 @@ class Picture(NamedTuple):
 
     caption: str
     thumbnails: list[bytes]
+    starts_line: bool = False
 
 
 class Page:
@@ -61,10 +62,12 @@ class Page:
 
     def gallery(self, pictures: Sequence[Picture]) -> None:
         figures = []
-        for caption, thumbnails in pictures:
+        for caption, thumbnails, starts_line in pictures:
             sources = (f"data:image/jpeg;base64,{base64.b64encode(thumbnail).decode()}" for thumbnail in thumbnails)
             images = "".join(f'<img alt="{escape(caption)}" src="{source}">' for source in sources)
-            figures.append(f"<figure>{images}<figcaption>{escape(caption)}</figcaption></figure>")
+            figures.append(
+                "<hr>" * starts_line + f"<figure>{images}<figcaption>{escape(caption)}</figcaption></figure>"
+            )
 
         if figures:
             self.parts.append(f'<div class="gallery">{"".join(figures)}</div>')
