@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .._util.checks import can_look_at
 
 SORTED_ROWS = 2_048  # that a caller should hand over at a time
-TOKENS_A_THREAD = 384  # in one pass on a CPU, whose cache then holds a layer's values
+TOKENS_A_THREAD = 1_024  # in one pass on a CPU: more would be no faster, and would need more padding
 DEVICE_TOKENS = 16_384
 
 

@@ -112,7 +112,9 @@ class MultiView(Ensemble):
         return Views(bags, embedding, table, words)
 
     def embedded(self, x: Any) -> Tensor:
-        return self.encoder(x)
+        from .quick import quick_form  # with numba, which a model of the user's own does not load
+
+        return (quick_form(self.encoder) or self.encoder)(x)
 
 
 class Composite(MultiView):

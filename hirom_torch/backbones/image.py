@@ -33,6 +33,7 @@ class ImageEncoder(nn.Module):
         projects: Whether CLIP's projection follows, into the space that it shares with texts.
         keeps_pooler: Whether a pooler that only averages and normalises stays, as BEiT's. Before format 5 it did not.
         torchvision_arguments: Changes to that torchvision model.
+        may_round: Whether it has a `quick_form` while it is frozen. Before format 5 it did not.
     """
 
     def __init__(
@@ -46,10 +47,11 @@ class ImageEncoder(nn.Module):
         projects: bool = False,
         keeps_pooler: bool = False,
         torchvision_arguments: Options | None = None,
+        may_round: bool = True,
     ) -> None:
         super().__init__()
         limits.check("image_size", size, limits.IMAGE_SIZE)
-        self.config: dict[str, Any] = {"name": name, "size": size}
+        self.config: dict[str, Any] = {"name": name, "size": size, "may_round": may_round}
         library, _, model = name.replace(":", "/").rpartition("/")
 
         with hub.setting_up(f"{name} at {size} pixels"):

@@ -36,6 +36,7 @@ class TextEncoder(nn.Module):
         pooling: One of `hub.POOLINGS`, or several with + between them, side by side.
         window: If given, a longer input is read in pieces of this many tokens, which are pooled together.
         layers: What follows the pooling, each as a name in `LAYERS` and its arguments.
+        may_round: Whether it has a `quick_form` while it is frozen. Before format 5 it did not.
     """
 
     def __init__(
@@ -45,12 +46,13 @@ class TextEncoder(nn.Module):
         pooling: str = "mean",
         window: int | None = None,
         layers: Sequence[Sequence[Any]] = (),
+        may_round: bool = True,
     ) -> None:
         super().__init__()
         if not set(pooling.split("+")) <= set(hub.POOLINGS):
             raise InputError(f"pooling must be one of {', '.join(hub.POOLINGS)}; found {pooling!r}")
         self.config: dict[str, Any] = {"architecture": hub.safe_architecture(architecture)}
-        self.config |= {"pooling": pooling, "window": window, "layers": list(layers)}
+        self.config |= {"pooling": pooling, "window": window, "layers": list(layers), "may_round": may_round}
         self.layers = nn.Sequential(*(LAYERS[name](*arguments) for name, *arguments in layers))
 
         network = hub.fresh_network(self.config["architecture"]) if network is None else network
@@ -64,13 +66,13 @@ class TextEncoder(nn.Module):
             self.out_features = self.eval()([torch.ones(1, 4, dtype=torch.int64)] * 2).shape[1]
         self.train()
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: Any, may_pad: bool = True) -> Tensor:
         if not isinstance(x, Mapping) and isinstance(x[0], str):
             raise InputError("a text encoder takes tokens: in your loader, pass the texts through its tokenizer")
 
         if isinstance(x, Mapping):
             x = [x[name] for name in ("input_ids", "attention_mask", "token_type_ids") if x.get(name) is not None]
-        return by_tokens(self._vectors, x) if can_regroup(self, x[1]) else self._vectors(*x)
+        return by_tokens(self._vectors, x, may_pad) if can_regroup(self, x[1]) else self._vectors(*x)
 
     def _vectors(self, ids: Tensor, mask: Tensor, types: Tensor | None = None) -> Tensor:
         if window := self.config["window"]:

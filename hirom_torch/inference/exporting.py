@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 
 from .._util.files import PathLike, replacing
-from ..backbones import TextEncoder, is_from_transformers
+from ..backbones import ImageEncoder, TextEncoder, is_from_transformers
 from ..backbones.hub import with_lora_merged
 from ..costs import PerLabel
 from ..decoding.threshold import RULES_ON_GRAPH, GraphDecoder, can_decode_on_graph
@@ -40,6 +40,9 @@ class _Graph(nn.Module):
     def __init__(self, model: HierarchicalClassifier, miss_cost: float | Tensor, keys: list[str] | None) -> None:
         super().__init__()
         self.model = copy.deepcopy(with_lora_merged(model))
+        for part in self.model.modules():
+            if isinstance(part, TextEncoder | ImageEncoder):
+                part.config["may_round"] = False  # so the examples have the graph's own answers
         self.decoder = GraphDecoder(model.hierarchy, miss_cost, model.rule, torch.device("cpu"))
         self.keys = keys
         graph_of(self.model.hierarchy, torch.device("cpu"))  # built before the tracing, it is held once

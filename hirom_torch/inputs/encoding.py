@@ -16,10 +16,10 @@ import numpy as np
 import torch
 
 from .._util.devices import evaluating, to_device
-from .._util.processes import Launch, launch
 from .._util.progress import log, progress
 from ..backbones import TextEncoder, Views
 from ..backbones.batching import SORTED_ROWS
+from ..backbones.quick import quick_form
 from ..data.datasets import cache_folder
 from .base import Preprocessor
 from .combined import CombinedPreprocessor, Parts
@@ -44,13 +44,14 @@ def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: t
     features = np.empty((len(inputs), encoder.out_features), np.float32)
     if not len(inputs):
         return features
-    home, is_text = next(encoder.parameters()).device, isinstance(encoder, TextEncoder)
+    home = next(encoder.parameters()).device
 
     with (
-        closing(FeatureCache(encoder, preprocessor, device.type)) as cache,
         evaluating(encoder.to(device)),
+        closing(FeatureCache(encoder, preprocessor, device.type)) as cache,
         progress("Computing features", total=len(inputs), unit=" rows") as bar,
     ):
+        encode = quick_form(encoder) or encoder
 
         def look_up(rows: np.ndarray) -> Lookup:
             keys = [hashlib.sha256(preprocessor.content_of(inputs[row])).digest() for row in rows]
@@ -62,7 +63,7 @@ def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: t
 
         def encoded(rows: list[int], batch: Any) -> np.ndarray:
             try:
-                return encoder(to_device(batch, device)).float().cpu().numpy()
+                return encode(to_device(batch, device)).float().cpu().numpy()
             except torch.OutOfMemoryError:
                 if len(rows) == 1:
                     raise
@@ -70,8 +71,10 @@ def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: t
             return np.concatenate([encoded(half, batch_of(preprocessor, half)) for half in halves])
 
         size = preprocessor.batch_size * (1 if device.type == "cpu" else GPU_BATCHES)
-        order = _batches(preprocessor.lengths(inputs), len(inputs), SORTED_ROWS if is_text else size)
-        lookups, ahead = tee(map(look_up, order))
+        size = SORTED_ROWS if isinstance(encoder, TextEncoder) else size
+        lengths = preprocessor.lengths(inputs)
+        order = np.arange(len(inputs)) if lengths is None else np.argsort(lengths, kind="stable")  # less padding
+        lookups, ahead = tee(map(look_up, np.split(order, range(size, len(order), size))))
         batches = loaded(preprocessor, batch_of, (list(own.new.values()) for own in ahead), len(inputs), device)
         for batch, (rows, keys, vectors, new) in zip(batches, lookups):
             if new:
@@ -84,17 +87,6 @@ def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: t
 
     encoder.to(home)
     return features
-
-
-def _batches(lengths: np.ndarray | None, rows: int, size: int) -> list[np.ndarray]:
-    """Each process starts with its own share, and then finds in the cache those of its machine's other processes."""
-    order = np.arange(rows) if lengths is None else np.argsort(lengths, kind="stable")  # less padding
-    batches = [order[start : start + size] for start in range(0, len(order), size)]
-
-    started = launch() or Launch(0, 1, 1)
-    own = batches[started.rank :: started.processes]
-    others = [batch for number, batch in enumerate(batches) if number % started.processes != started.rank]
-    return own + others
 
 
 def prepare_views(parts: CombinedPreprocessor, encoder: Any, inputs: Any, device: torch.device) -> Parts:
@@ -172,7 +164,8 @@ class FeatureCache:
 
 
 def _encoder_key(encoder: Any, preprocessor: Preprocessor, device: str) -> bytes:
-    settings = json.dumps([encoder.config, asdict(preprocessor), device], sort_keys=True, default=repr)
+    is_quick = quick_form(encoder) is not None
+    settings = json.dumps([encoder.config, asdict(preprocessor), device, is_quick], sort_keys=True, default=repr)
     digest = hashlib.sha256(settings.encode())
     for tensor in encoder.state_dict().values():
         digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)

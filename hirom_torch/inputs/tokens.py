@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._util.batches import batched
-from .._util.fetching import fetched, within_reach
+from .._util.fetching import SENTENCE_ENCODER, fetched, within_reach
 from ..backbones import TextEncoder, hub
 from ..backbones.text import Pretrained, is_sentence_model, load_sentence_model
 from ..data.cells import as_texts
@@ -22,6 +22,7 @@ from .hashing import text_signatures
 CHARACTERS_PER_TOKEN = 100  # at most; longer texts are cut before the tokenizer sees them
 USUAL_TOKENS = 256  # for a tokenizer that states no length
 MOST_USUAL_TOKENS = 512
+CPU_TOKENS = 128  # of the default encoder beside n-grams, which read the rest; it was trained on so many
 MOST_UNKNOWN = 0.3  # the share of the characters that a tokenizer may be unable to read
 PROBE = "MKTAYIAKQRQISFVKSHFSRQLEERLGLIEVQ"
 
@@ -123,6 +124,9 @@ def load_transformer(name: str, choice: BackboneChoice, windows: int = 1) -> Fit
             )
         else:
             encoder, tokenizer, own_length, prefix = _load_plain(source, choice)
+
+        if name == SENTENCE_ENCODER != choice.recipe.backbone and choice.device.type == "cpu":
+            own_length = CPU_TOKENS
 
         architecture = encoder.config["architecture"]
         positions = architecture.get("text_config", architecture).get("max_position_embeddings")

@@ -73,6 +73,8 @@ def _from_version_4(saved: Description, tensors: dict[str, Tensor]) -> Descripti
     if backbone["type"] == "scorers":
         encoder = backbone.pop("encoder")
         backbone["parts"] = {"encoder": encoder} if encoder else {}
+    if (encoder := backbone.get("parts", {}).get("encoder")) and encoder["type"] in ("transformer", "image"):
+        encoder["config"]["may_round"] = False
     if backbone.get("scores"):
         backbone["type"] = "composite_with_scores"
     for decoding in (saved, saved.get("acceptance") or {}):
