@@ -98,7 +98,7 @@ def _for_miss_rate(scored: PredictedRows, picks: np.ndarray, miss_rate: float) -
 
 def _for_size(scored: PredictedRows, mean_labels: float) -> float:
     if not 0 < mean_labels <= (count := len(scored.model.hierarchy)):
-        raise InputError(f"mean_labels must be above 0 and at most the {count:,} labels; found {mean_labels:g}")
+        raise InputError(f"mean_labels must be above 0 and at most {count:,} labels; found {mean_labels:g}")
     if _goes_by_threshold(scored.model) and not np.ptp(scored.weights) and scored.truth.is_whole.all():
         return by_threshold.miss_cost_for_size(scored.marginals, mean_labels, len(scored))
 
