@@ -93,7 +93,7 @@ class Scorers(MultiView, Fixed):
         return self
 
     def embedded(self, x: Any) -> Tensor:
-        return _on_host(self.encoder(to_device(x, next(self.encoder.parameters()).device)))
+        return _on_host(super().embedded(to_device(x, next(self.encoder.parameters()).device)))
 
     def features(self, views: Views) -> Features:
         dense = self.dense(views)

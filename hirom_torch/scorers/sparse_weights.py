@@ -1,21 +1,23 @@
 """A fixed sparse linear map over bags of features: by a kernel, and for an export in tensor operations."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._util.checks import is_capturing
 from .._util.fixed import Fixed
-from .._util.jit import helper, in_threads, kernel, vectorised
+from .._util.jit import helper, in_threads, kernel
 
 ENTRIES_AT_ONCE = 1 << 12  # of the bags, where tensor operations list every weight that they touch
 ENTRIES_PER_THREAD = 20_000
-LINE_ROWS = 64
-LINE_ENTRIES = 1 << 21
+LEAST_OF_LINE = 0.08  # of its columns, from which a whole line is added faster than its entries
+LINE_ENTRIES = 1 << 23
 
 
 class Solved(Fixed):
@@ -56,6 +58,7 @@ class SparseWeights(Solved):
         )
 
     def check(self) -> None:
+        vars(self).pop("_lines", None)  # of the weights before the loaded ones
         if self.can_use_kernel():
             self.matrix().check_format(full_check=True)
             if (self.starts.diff() < 0).any() or self.starts[-1] != len(self.entry_weights):
@@ -133,19 +136,33 @@ class SparseWeights(Solved):
 
     def _by_kernel(self, bags: Sequence[Tensor]) -> np.ndarray:
         """In NumPy, whose steps take a fraction of the time of torch's for one row."""
-        bounds, *entries = self.checked_arrays(*bags)
+        bounds, features, values = self.checked_arrays(*bags)
+        lines, line_of = self._lines
         scores = self.bias.numpy()[None].repeat(len(bounds) - 1, axis=0)
-        given = (*entries, *self.arrays())
+        given = (features, values, *self.arrays(), line_of)
 
         def work(rows: slice) -> None:
-            has_lines = rows.stop - rows.start >= LINE_ROWS
-            lines = np.zeros((has_lines * LINE_ENTRIES // scores.shape[1], scores.shape[1]), np.float32)
-            _multiply(
-                bounds[rows.start :], *given, scores[rows], lines, np.zeros(has_lines * self.starts.numel(), np.int32)
-            )
+            left = _add_sparse(bounds[rows.start : rows.stop + 1], *given, scores[rows])
+            numbers, starts, weights = map(torch.from_numpy, left)
+            if len(numbers):
+                scores[rows] += F.embedding_bag(numbers, lines, starts, mode="sum", per_sample_weights=weights).numpy()
 
         in_threads(work, len(scores), min(torch.get_num_threads(), bounds[-1] // ENTRIES_PER_THREAD))
         return scores
+
+    @cached_property
+    def _lines(self) -> tuple[Tensor, np.ndarray]:
+        """The features that have weights in the most columns, written out; and each feature's line, or -1."""
+        sizes, width = self.starts.diff().numpy(), len(self.bias)
+        full = np.flatnonzero(sizes > LEAST_OF_LINE * width)
+        full = full[np.argsort(-sizes[full], kind="stable")[: LINE_ENTRIES // max(1, width)]]
+
+        line_of = np.full(len(sizes), -1, np.int32)
+        line_of[full] = np.arange(len(full))
+        return torch.from_numpy(self.matrix()[full].toarray()), line_of
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_lines"}
 
 
 def _run_of_each(starts: Tensor, total: int) -> Tensor:
@@ -208,39 +225,34 @@ def _insert(value: float, column: int, best: np.ndarray, best_columns: np.ndarra
     return best[-1]
 
 
-@vectorised
-def _multiply(
+@kernel
+def _add_sparse(
     bounds: np.ndarray,
     indices: np.ndarray,
     values: np.ndarray,
     starts: np.ndarray,
     columns: np.ndarray,
     weights: np.ndarray,
-    scores: np.ndarray,
-    lines: np.ndarray,
     line_of: np.ndarray,
-) -> None:
-    """A feature with weights in many columns is written out once into `lines`, and then added a line at a time."""
-    width = scores.shape[1]
-    written = 0
+    scores: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Adds the features that have no line, and returns bags of the others' lines."""
+    lines, line_values = np.empty(bounds[-1] - bounds[0], np.int64), np.empty(bounds[-1] - bounds[0], np.float32)
+    line_starts, spans = np.empty(len(scores), np.int64), np.empty((len(lines), 3), np.uint32)
+    size = 0
     for row in range(len(scores)):
-        for index in range(bounds[row], bounds[row + 1]):
-            feature = indices[index]
-            value = values[index]
-            first = np.uint32(starts[feature])
-            last = np.uint32(starts[feature + 1])
+        line_starts[row] = size
+        others = 0
+        for index in range(bounds[row], bounds[row + 1]):  # without a branch, so that many reads are under way at once
+            feature = np.uint64(indices[index])
+            lines[size], line_values[size] = line_of[feature], values[index]
+            spans[others, 0], spans[others, 1], spans[others, 2] = starts[feature], starts[feature + 1], index
+            size += line_of[feature] >= 0
+            others += (line_of[feature] < 0) & (spans[others, 0] < spans[others, 1])
 
-            is_full = len(lines) > 0 and 5 * (last - first) > width
-            if is_full and line_of[feature] == 0 and written < len(lines):
-                for entry in range(first, last):
-                    lines[written, columns[entry]] += weights[entry]
-                written += 1
-                line_of[feature] = written
+        for other in range(others):
+            value = values[spans[other, 2]]
+            for entry in range(spans[other, 0], spans[other, 1]):
+                scores[row, np.uint32(columns[entry])] += value * weights[entry]
 
-            if is_full and line_of[feature]:
-                line = line_of[feature] - 1
-                for column in range(width):
-                    scores[row, column] += value * lines[line, column]
-            else:
-                for entry in range(first, last):
-                    scores[row, np.uint32(columns[entry])] += value * weights[entry]
+    return lines[:size], line_starts, line_values[:size]

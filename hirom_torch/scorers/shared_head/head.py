@@ -21,7 +21,7 @@ from ...heads.base import HeldOut, MarginalHead
 from ...hierarchy import Hierarchy
 from ..nodes import Nodes, Scores
 from . import compiled
-from .compiled import NEVER
+from .compiled import NEVER, NO_CANDIDATE
 from .confidence import match_confidence
 from .features import ANCESTORS, feature_count, features_of, fixed_node_features
 from .tail import HIGHEST, RowsTail, Tail
@@ -29,7 +29,8 @@ from .tail import HIGHEST, RowsTail, Tail
 HIDDEN = 16  # units for each member
 ENTRIES_PER_THREAD = 4_000
 CALIBRATED_TERMINALS = 128  # of each row
-NO_CANDIDATE = NEVER / 20  # calibration leaves its output below this
+NO_RATES = np.zeros(0, np.float32)
+NO_TAIL = (0.0, 0.0, NO_RATES, NO_RATES)
 
 
 class SharedHead(MarginalHead):
@@ -60,6 +61,8 @@ class SharedHead(MarginalHead):
         tail: dict[str, float] | None = None,
     ) -> None:
         super().__init__(hierarchy, width, members)
+        if members % 2 == 0:  # the kernel takes them and the inner labels' output in pairs
+            raise ValueError("a shared head has an odd number of members")
         self.config = {"sources": sources, "lifts": lifts}
         self.nodes = Nodes(self.hierarchy)
         self.use_tail(Tail(self.nodes, **tail) if tail else None)
@@ -118,10 +121,7 @@ class SharedHead(MarginalHead):
 
         nodes = self._nodes_of(scores)
         calibrated = outputs * _array(slope).take(nodes, mode="clip") + _array(shift).take(nodes, mode="clip")
-        found = self._predictions(calibrated, scores, float(self.inner_trust))
-        return (
-            self._with_tail(found, self.tail, calibrated, scores) if self.tail and found.columns is not None else found
-        )
+        return self._predictions(calibrated, scores, float(self.inner_trust))
 
     def any_below(self, scores: Scores, fold: Tensor) -> Tensor:
         """The probability that any terminal at or below each label is on, before the label's own scores correct it."""
@@ -189,12 +189,13 @@ class SharedHead(MarginalHead):
         nodes = self._nodes_of(scores)
 
         tables = (self.nodes.parent.numpy(), self.node_features.numpy(), self.nodes.is_terminal.numpy())
-        weights = (_array(self._weights()).T.copy(), _array(self.output_weight))
+        weights = (_array(self._weights()), _array(self.output_weight))
         shared = (*tables, min(ANCESTORS, self.hierarchy.depth), *weights)
         out = np.empty((len(values), self.members, values.shape[2]), np.float32)
 
         def work(rows: slice) -> None:
-            compiled.member_outputs(values[rows], nodes if len(nodes) == 1 else nodes[rows], *shared, out[rows])
+            room = torch.zeros(weights[0].shape[1] + self.members + 3, values.shape[2] // 32 * 32 + 48).numpy()
+            compiled.member_outputs(values[rows], nodes if len(nodes) == 1 else nodes[rows], *shared, room, out[rows])
 
         in_threads(work, len(out), min(torch.get_num_threads(), out[:, 0].size // ENTRIES_PER_THREAD))
         return out if is_candidate is None else np.where(is_candidate, out, np.float32(NEVER))
@@ -205,18 +206,24 @@ class SharedHead(MarginalHead):
         width = labels if scores.nodes is None else nodes.shape[1]
         marginals, specific = np.zeros((2, len(outputs), width), np.float32)
 
-        tables = (self.nodes.label.numpy(), self.nodes.is_terminal.numpy(), self.hierarchy.structure)
-        settings = (self.is_exclusive, float(self.empty_logit), inner_trust, bool(self.config["lifts"]))
-        compiled.probabilities(outputs, nodes, *tables, *settings, marginals, specific)
+        tail = None if scores.nodes is None else self.tail
+        given = (outputs, nodes, self.nodes.label.numpy(), self.nodes.is_terminal.numpy(), self.hierarchy.structure)
+        scale, highest = NO_RATES, HIGHEST
+        if self.is_exclusive:
+            rates = (tail.strength, tail.of_blind, tail.rates.numpy(), tail.tables.rates) if tail else NO_TAIL
+            share, scale = compiled.one_path(*given, float(self.empty_logit), rates, marginals, specific)
+            highest = np.minimum(share, scale * tail.highest_rate) if tail else 0
+        else:
+            settings = (float(self.empty_logit), inner_trust, bool(self.config["lifts"]))
+            compiled.several_paths(*given, *settings, marginals, specific)
 
-        found = {"marginals": marginals, "specific": specific}
+        arrays = {"marginals": marginals, "specific": specific}
         if scores.nodes is not None:
             specific[nodes >= labels] = UNRANKED
-            found["columns"] = np.where(nodes < labels, nodes, -1)
-        return Predictions(self.hierarchy, **{name: torch.from_numpy(array) for name, array in found.items()})
+            arrays["columns"] = np.where(nodes < labels, nodes, -1)
 
-    def _with_tail(self, found: Predictions, tail: Tail, outputs: np.ndarray, scores: Scores) -> Predictions:
-        found.outside = RowsTail(tail, found.take(slice(None)), np.zeros(0, np.float32), HIGHEST)
+        found = Predictions(self.hierarchy, **{name: torch.from_numpy(array) for name, array in arrays.items()})
+        found.outside = tail and RowsTail(tail, Predictions(self.hierarchy, **found.tensors), scale, highest)
         return found
 
     def _nodes_of(self, scores: Scores) -> np.ndarray:
@@ -233,29 +240,6 @@ class ExclusiveSharedHead(SharedHead):
         empty = self.empty_logit.to(logits).expand(*logits.shape[:-1], 1)
         terminals = torch.cat([logits, empty], dim=-1).softmax(-1)[..., :-1]
         return terminals, terminals, torch.ones_like(empty)
-
-    def _with_tail(self, found: Predictions, tail: Tail, outputs: np.ndarray, scores: Scores) -> Predictions:
-        """A candidate's marginal also gets the share of the terminals below it that are none."""
-        assert found.columns is not None
-        nodes, columns = self._nodes_of(scores), found.columns.numpy()
-        is_candidate = self.nodes.is_terminal.numpy()[nodes] & (outputs >= NO_CANDIDATE)
-        rates = tail.rates.numpy()[self.nodes.label.numpy()[nodes]] * is_candidate
-        inside = rates.sum(1, keepdims=True)
-
-        # The softmax of the rates' logarithms, at a scale where the empty outcome has no weight, adds them up.
-        logits = np.where(rates > 0, np.log(np.maximum(rates, 1e-30)) + 60, np.float32(NEVER))
-        below = tail.tables.rates[columns] - self._predictions(logits, scores, 1.0).marginals.numpy() * inside
-
-        specific, outside = found.specific.numpy(), np.maximum(1 - inside, 1e-12)
-        share = tail.share(torch.from_numpy(np.maximum(specific, 0)), torch.from_numpy(outside)).numpy()
-        marginals = (1 - share) * found.marginals.numpy() + share / outside * np.maximum(below, 0) * (columns >= 0)
-
-        specific *= np.where(specific > 0, 1 - share, 1)
-        found.marginals.numpy()[:] = marginals
-        scale = (share / outside)[:, 0]
-        highest = np.minimum(share[:, 0], scale * tail.tables.rates[: self.hierarchy.structure.level_start[1]].max())
-        found.outside = RowsTail(tail, found.take(slice(None)), scale, highest)
-        return found
 
 
 def log_odds(probabilities: Tensor) -> Tensor:

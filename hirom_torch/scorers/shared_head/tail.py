@@ -14,10 +14,10 @@ from ...decoding.predictions import UNRANKED, Predictions
 from ...hierarchy import Structure
 from ..nodes import Nodes
 from ..sparse_weights import Solved
+from .compiled import MOST_SHARE
 
 PRIOR_ROWS = 0.3  # added to each label's rows
 HIGHEST = 0.1  # that the tail gives a label among several, so that no usual miss cost has to look at it
-MOST_SHARE = 0.9
 
 
 class Tail(Solved):
@@ -95,6 +95,10 @@ class Tail(Solved):
         blind = self._least_marginals().numpy() * (not self.is_exclusive)
         chains = (child_start, np.lexsort((-rates, chain_parent)), chain_parent.astype(np.int64))
         return _Tables(rates, floors, blind, np.argsort(-blind), *chains)
+
+    @cached_property
+    def highest_rate(self) -> float:
+        return float(self.tables.rates.max())
 
     def _least_marginals(self) -> Tensor:
         return (self.of_blind * self.nodes.graph.marginals(self.rates)).clamp(max=HIGHEST)
