@@ -68,6 +68,7 @@ class HierarchicalClassifier(TrainableModule, Priced):
         excess: Under the product over all ancestors of a DAG, how much more often each label was true on
             held-out rows than its marginal said. Otherwise zero.
         label_counts: Per label, the training rows that have it and those that its head learned from.
+        label_weights: If those rows had weights, the mean weight of each label's rows over that of all rows.
         rule: What `decode` uses unless told otherwise: `hirom`, or `one_path` for an exclusive model. `fit` takes
             `non_empty` where rows always have a label.
         acceptance: The thresholds behind `accepted` and `safe_label`, from `diagnose` with a precision.

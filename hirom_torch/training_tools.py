@@ -59,6 +59,7 @@ class TrainableModule(KnowsItsLabels):
 
     backbone: nn.Module
     blind_share = 0.0  # no buffer, since reading one would make the host wait for the device
+    label_weights: Tensor | None = None
     width: int
     _has_channels_last = False
 
@@ -151,10 +152,13 @@ class TrainableModule(KnowsItsLabels):
         super()._save_to_state_dict(destination, prefix, *rest)
         if self.blind_share:
             destination[prefix + BLIND_SHARE] = torch.tensor(self.blind_share, dtype=torch.float64)
+        if self.label_weights is not None:
+            destination[prefix + LABEL_WEIGHTS] = self.label_weights
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if f"{prefix}slope" in state:  # the two are one calibration
+        if f"{prefix}slope" in state:  # and so the whole calibration
             self.blind_share = float(state.pop(prefix + BLIND_SHARE, 0))
+            self.label_weights = state.pop(prefix + LABEL_WEIGHTS, None)
         for name in [name for name in state if name.startswith(prefix)]:
             state[prefix + current_name(name.removeprefix(prefix))] = state.pop(name)
         super()._load_from_state_dict(state, prefix, *rest)

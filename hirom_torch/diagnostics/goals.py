@@ -74,6 +74,9 @@ def _goes_by_threshold(model: HierarchicalClassifier) -> bool:
 def _for_miss_rate(scored: PredictedRows, picks: np.ndarray, miss_rate: float) -> float:
     """The guarantee holds whether rows count once or by their weights."""
     by_threshold.check_miss_rate(miss_rate, len(picks), which_rows(scored))
+    if not scored.target[picks].nnz:
+        raise InputError(f"no row{which_rows(scored)} has a label that the model knows, so no miss cost can be chosen")
+
     is_picked = np.bincount(picks, minlength=len(scored))
     weightings = [is_picked, *([is_picked * scored.weights] if np.ptp(scored.weights) else [])]
     allowances = [by_threshold.allowed_loss(miss_rate, weights) for weights in weightings]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..decoding import decode_marginals
@@ -10,15 +10,20 @@ from ..decoding.single_path import never_empty
 from ..functional import marginals as marginals_of
 from ..hierarchy.passes import graph_of
 from ..model import HierarchicalClassifier
+from .truth import CPU
 
 
 def blind_prediction(model: HierarchicalClassifier, rule: str = "hirom", **options: Any) -> tuple[Tensor, Tensor]:
     """The label frequencies of the training rows, and the one label set that they decode to."""
     positives, eligible = model.label_counts.cpu().double()
-    rates = positives / eligible.clamp(min=1)
+    if model.label_weights is not None:
+        weights = F.pad(model.label_weights.cpu(), (0, 1), value=1)  # last, the root's
+        positives, eligible = positives * weights[:-1], eligible * weights[graph_of(model.hierarchy, CPU).chain_parent]
+    rates = (positives / eligible.clamp(min=1e-12)).clamp(max=1)
 
     # A share of all rows would count the rows in which a label is unknown against it.
-    frequencies = marginals_of(rates, model.hierarchy) if model.unknown_below else positives / model.training_rows
+    shares = (positives / model.training_rows).clamp(max=1)
+    frequencies = marginals_of(rates, model.hierarchy) if model.unknown_below else shares
 
     if rule in ("hirom", "non_empty"):
         pred = decode_marginals(frequencies, model.hierarchy, **options)
@@ -34,5 +39,6 @@ def blind_ranking_of(model: HierarchicalClassifier) -> Tensor:
         return blind_prediction(model)[0] * model.hierarchy.leaves
 
     positives = model.label_counts[0].cpu().double()
-    graph = graph_of(model.hierarchy, torch.device("cpu"))
-    return positives.index_add(0, graph.edge_parent, -positives[graph.edge_child]).clamp(min=0)
+    graph = graph_of(model.hierarchy, CPU)
+    endings = positives.index_add(0, graph.edge_parent, -positives[graph.edge_child]).clamp(min=0)
+    return endings if model.label_weights is None else endings * model.label_weights.cpu()

@@ -59,7 +59,7 @@ def new_model(
     elif preprocessor:
         model.schema = rows.schema
     if counts is not None:
-        take_counts(model, counts)
+        take_counts(model, counts, rows.target, rows.train.weights if isinstance(rows, TrainingRows) else rows.weights)
 
     if not isinstance(recipe.miss_cost, str):  # so that training scores the answers that the model will give
         model.miss_cost = recipe.miss_cost

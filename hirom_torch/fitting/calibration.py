@@ -18,6 +18,7 @@ from ..data.rows import Rows, take
 from ..errors import InputError
 from ..evaluation.scores import scores_of
 from ..evaluation.scoring import Labelled, LabelledBatches, PredictedRows, check_row_counts, without_seen
+from ..evaluation.truth import Sets
 from ..familiarity import FEWEST_GROUPS, WORDS_WEIGHT, Familiarity, as_table, shared_words
 from ..functional import balance
 from ..hierarchy import Hierarchy
@@ -91,14 +92,18 @@ def calibrate_from(model: HierarchicalClassifier, batches: Labelled, corrects: b
     return scored
 
 
-def take_counts(model: HierarchicalClassifier, counts: LabelCounts) -> None:
+def take_counts(model: HierarchicalClassifier, counts: LabelCounts, target: Sets, weights: np.ndarray | None) -> None:
+    """`target` and `weights` are those of the counted rows, or of rows like them."""
     model.label_counts.copy_(torch.stack([counts.positives, counts.eligible]))
     model.miss_costs["balanced"] = balance(int(counts.positives.sum()), int(counts.known.sum()))
+    if weights is not None and len(set(weights)) > 1:
+        rows = target.sum(0)
+        model.label_weights = torch.tensor(np.where(rows, weights @ target / weights.mean() / rows.clip(min=1), 1))
 
 
 def count_from(model: HierarchicalClassifier, rows: LabelledBatches) -> None:
     """These rows stand in for the training rows of a model that was not told of them."""
-    take_counts(model, count_labels(rows.target, model.hierarchy, model.unknown_below))
+    take_counts(model, count_labels(rows.target, model.hierarchy, model.unknown_below), rows.target, rows.truth.weights)
     model.change_hierarchy(
         row_terminals=terminals_of(rows.target, model.hierarchy, model.unknown_below, rows.truth.unknown)
     )

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from .._util.devices import map_tensors
 from .._util.progress import log, progress
-from ..batch import Batch, as_sparse_batch, named_batch, unknown_cells
+from ..batch import Batch, as_sparse_batch, named_batch, unknown_cells, weights_of
 from ..data.label_tables import read_label_map
 from ..data.rows import Schema
 from ..errors import InputError
@@ -56,6 +57,7 @@ class LoaderRows:
     seed: int
     sample: list[Any] = field(default_factory=list)
     batch_size: int | None = None
+    weights: np.ndarray | None = None
     has_unknown: bool = False
     row_terminals: list[str] = field(default_factory=list)
     rarity: Tensor | None = None
@@ -154,12 +156,13 @@ def read_loaders(train: Any, settings: Settings, run: Run) -> LoaderRows:
 def _targets(rows: LoaderRows, stage: str, most: int, is_training: bool) -> scipy.sparse.csr_array:
     """It also notes in `rows` what else the batches show."""
     most = most if rows.data.has_length(stage) else min(most, FIRST_ROWS)
-    targets, unknown = [rows.target[:0]], [rows.target[:0]]
+    targets, unknown, weights = [rows.target[:0]], [rows.target[:0]], [np.zeros(0)]
     count = entries = 0
 
     for given in progress("Reading labels", rows.batches(stage)):
         batch = as_sparse_batch(given, rows.hierarchy)
-        counted = slice(None) if batch.weights is None else (batch.weights > 0).numpy()
+        counted = (weights_of(batch) > 0).numpy()
+        weights.append(weights_of(batch).numpy()[counted])
         unknown.append(unknown_cells(batch)[counted])
         targets.append(batch.target[counted] > unknown[-1])
 
@@ -174,6 +177,6 @@ def _targets(rows: LoaderRows, stage: str, most: int, is_training: bool) -> scip
 
     target, not_known = (scipy.sparse.vstack(parts, format="csr") for parts in (targets, unknown))
     if is_training:
-        rows.has_unknown = bool(not_known.nnz)
+        rows.weights, rows.has_unknown = np.concatenate(weights), bool(not_known.nnz)
         rows.row_terminals = terminals_of(target, rows.hierarchy, rows.unknown_below, not_known)
     return target

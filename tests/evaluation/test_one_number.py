@@ -156,3 +156,25 @@ def test_the_balanced_loss_leaves_out_the_models_own_costs():
     priced = model_of(confusion_costs={("a1", "B"): 5}, costs={"c1": 3}, miss_cost={"b1": 9})
     ours, plain = (hr.evaluate(model, rows)["balanced_hmc_loss"] for model in (priced, model_of()))
     assert ours == pytest.approx(plain)
+
+
+@pytest.mark.parametrize("source", ["arrays", "network", "loaders", "calibrate"])
+def test_the_blind_baseline_counts_training_rows_by_their_weights(source, tmp_path):
+    h = hr.Hierarchy.from_edges(EDGES)
+    labels, weights = ["a1", "a1", "a1", "b1"] * 50, torch.tensor([1.0, 1, 1, 12] * 50)
+    x = torch.randn(200, 3, generator=torch.Generator().manual_seed(0))
+    batches = torch.utils.data.DataLoader(list(zip(x, h.encode(labels), weights)), batch_size=50)
+    rows, network = hr.make_rows(x.numpy() + 1, ["b1"] * 200), {"backbone": "linear", "epochs": 1}
+
+    if source == "calibrate":
+        model = hr.calibrate(hr.HierarchicalClassifier(hr.Linear(3), h), batches)
+    elif source == "loaders":
+        model = hr.fit(batches, val=batches, hierarchy=h, **network)
+    else:
+        options = network if source == "network" else {"scorers": ["forest"]}
+        model = hr.fit(x.numpy(), labels, weights=weights.numpy(), hierarchy=h, **options)
+
+    model.save(tmp_path)
+    blind = hr.evaluate(hr.load(tmp_path), rows, miss_cost=1)["baseline"]
+    assert blind["accuracy"] == blind["exact_match"] == 1
+    assert blind["calibration_error"] == pytest.approx(0.4, abs=0.1)  # b1 has 0.8 of the weight, and a1 the rest
