@@ -79,6 +79,11 @@ class FitTask(Task):
         progress = scores["micro_ap"] - LOSS_WEIGHT * math.log(scores["loss"] + 1e-12)
         super().log_scores(stage, scores | {"progress": progress}, suffix)
 
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """Our own rows were checked when they were read."""
+        is_ours = isinstance(self.trainer.datamodule, DataModule)  # type: ignore[attr-defined]
+        return batch if is_ours else super().on_before_batch_transfer(batch, dataloader_idx)
+
     def on_fit_end(self) -> None:
         if self.make_optimizer:  # by name, since a model folder holds no code
             self.model.settings["optimizer"] = type(self.trainer.optimizers[0]).__name__
