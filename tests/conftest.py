@@ -23,7 +23,7 @@ settings.load_profile("seeded")
 
 def pytest_ignore_collect(collection_path, config):
     """With a device, only the files whose tests take one. The others may import what that machine lacks."""
-    if config.getoption("--device") and collection_path.match("test_*.py"):
+    if config.getoption("--device") and collection_path.suffix == ".py":
         return not re.search(r"def test\w*\([^)]*\b(device|backend)\b", collection_path.read_text("utf-8")) or None
     return None
 
