@@ -16,7 +16,7 @@ import cloudpickle
 import torch.distributed as dist
 
 from ..errors import InputError
-from .processes import is_first_process, launch
+from .processes import Launch, complete_for_lightning, is_first_process, launch
 
 FIRST = "HIROM_FIRST_PROCESS"  # for those that Lightning starts: its port, and the number of the fit that it is at
 PIECE_BYTES = 1 << 22  # a store takes no longer value
@@ -36,8 +36,9 @@ def done_once(work: Callable[[], Result], join: Callable[[Any], None], describe:
     """
     channel = _Channel(next(_fits), describe)
     started = launch()
-    if not _stores and started and started.processes > 1:
-        _stores.append(_store_of_launch(started.rank))
+    have_started = "LOCAL_WORLD_SIZE" in os.environ or "SLURM_STEP_ID" in os.environ  # sbatch alone starts one
+    if not _stores and started and started.processes > 1 and have_started:
+        _stores.append(_store_of_launch(started))
     if is_first_process():
         return _lead(channel, work, (started.processes if started else int(os.environ.get("WORLD_SIZE", 1))) - 1)
 
@@ -98,12 +99,13 @@ def _follow(channel: "_Channel", work: Callable[[], Result], join: Callable[[Any
     return message[1]
 
 
-def _store_of_launch(rank: int) -> dist.Store:
+def _store_of_launch(started: Launch) -> dist.Store:
     """The one at which the process group will meet too."""
     from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 
+    complete_for_lightning(started)
     cluster = TorchElasticEnvironment() if "LOCAL_WORLD_SIZE" in os.environ else SLURMEnvironment()
-    store, *_ = next(dist.rendezvous(f"tcp://{cluster.main_address}:{cluster.main_port}", rank, world_size=1))
+    store, *_ = next(dist.rendezvous(f"tcp://{cluster.main_address}:{cluster.main_port}", started.rank, world_size=1))
     return dist.PrefixStore(f"hirom {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
 
 

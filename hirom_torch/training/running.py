@@ -4,7 +4,6 @@ import gc
 import inspect
 import logging
 import math
-import os
 import signal
 import sys
 import threading
@@ -16,14 +15,14 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from .. import storage
 from .._util.devices import device_numbers
-from .._util.processes import launch
+from .._util.processes import complete_for_lightning, launch
 from .._util.progress import log
 from ..backbones import MLP, SparseMLP
 from ..errors import InputError, Terminated
@@ -248,8 +247,7 @@ def count_processes(recipe: Recipe, run: Run, device: torch.device) -> int:
 def placement(is_fine_tuning: bool, given: dict[str, Any]) -> dict[str, Any]:
     """The Trainer's `devices` and `num_nodes`."""
     if started := launch():
-        if "SLURM_STEP_ID" in os.environ:  # under srun. Lightning refuses a job that was asked for by --ntasks alone
-            os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(started.per_node))
+        complete_for_lightning(started)
         return {"devices": given.get("devices", started.per_node), "num_nodes": started.nodes}
 
     # Lightning would take every GPU, and a small network only gets slower for it.
@@ -294,7 +292,7 @@ def trainer_options(
         "num_sanity_val_steps": 0,
         "log_every_n_steps": 20,
         "enable_model_summary": False,
-        "enable_checkpointing": out is not None,
+        "enable_checkpointing": out is not None or any(isinstance(own, Checkpoint) for own in own_callbacks(run)),
         "default_root_dir": out,
         "logger": out is not None and CSVLogger(out, name="logs"),
         "enable_progress_bar": sys.stdout.isatty() or any(isinstance(own, ProgressBar) for own in own_callbacks(run)),

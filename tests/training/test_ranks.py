@@ -25,8 +25,6 @@ from hirom_torch.data import images
 from .. import samples
 from .test_processes import python, torchrun
 
-pytestmark = pytest.mark.slow
-
 TIMEOUT = 20  # seconds, of the process group
 
 
@@ -88,6 +86,7 @@ def script(folder):
     (folder / f"rank{rank}.json").write_text(json.dumps(report))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [torchrun, python], ids=["torchrun", "started_by_lightning"])
 def test_only_training_is_shared_and_nobody_times_out(start, tmp_path, monkeypatch):
     monkeypatch.setenv("HIROM_FEATURES", "off")
@@ -108,6 +107,12 @@ def test_only_training_is_shared_and_nobody_times_out(start, tmp_path, monkeypat
     assert first["frozen"]["load_image"] == first["tuned"]["load_image"] == photos <= first["frozen"]["forward"]
     assert first["frozen"]["forward"] < 1.2 * photos and second["frozen"].keys() == {"weights"}
     assert second["tuned"]["load_image"] == second["tuned"]["training_step"] + second["tuned"]["forward"] <= photos + 2
+
+
+def test_a_batch_script_without_srun_waits_for_nobody(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    monkeypatch.setattr(time, "sleep", pytest.fail)
+    assert hr.fit(samples.texts(60), scorers=["linear"], encoder="none").predict(["oolong"]) == [["Tea"]]
 
 
 if __name__ == "__main__":

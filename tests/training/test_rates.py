@@ -274,3 +274,9 @@ def test_in_a_notebook_several_devices_mean_a_fork(trainer, forks, monkeypatch):
     assert not Run(trainer=trainer).forks
     monkeypatch.setattr("sys.ps1", ">>> ", raising=False)
     assert Run(trainer=trainer).forks == forks
+
+
+def test_ones_own_checkpoints_need_no_model_folder(tmp_path):
+    saver = pl.callbacks.ModelCheckpoint(tmp_path)
+    hr.fit(samples.table(60), backbone="linear", epochs=2, trainer={"accelerator": "cpu", "callbacks": [saver]})
+    assert [file.suffix for file in tmp_path.iterdir()] == [".ckpt"]
