@@ -1,4 +1,4 @@
-"""Ours beside Omikuji, napkinXC, fastText and scikit-learn, on the same rows and threads, each in its own process.
+"""Ours beside Omikuji, napkinXC, fastText, scikit-learn and sentence-transformers, each in its own process.
 
 `--earlier FOLDER` adds another checkout. Finished rows are kept under runs/, so this can be stopped and started again.
 """
@@ -10,18 +10,20 @@ import time
 import warnings
 from collections import Counter
 from functools import partial
-from itertools import cycle
 
 import numpy as np
 import pandas as pd
 
-from .common import ROOT, THREADS, data_folder, kept, median_seconds, print_table, python
-from .peers import PEERS
+from .common import ROOT, THREADS, data_folder, kept, print_table, python
+from .peers import ENCODER, PEERS
 
 TEST_ROWS = 5_000  # the peers would take minutes for all of them
 K = 20
+clock = time.process_time if THREADS == 1 else time.perf_counter  # other work on the machine then counts less
 FOR_MANY = ["Omikuji", "napkinXC", "fastText", "scikit-learn, neighbours"]
 FOR_FEW = ["fastText", "scikit-learn, SVM"]
+WITH_ENCODER = [*FOR_FEW, "SentenceTransformer", "Ours, with the encoder"]
+TRAINING_ROWS = {"gnd_10k": 10_000, "mwpd_2k": 2_000, "mwpd_described_2k": 2_000}
 
 # The folder, the text columns, the label column, the hierarchy and the peers.
 SETS = {
@@ -29,6 +31,8 @@ SETS = {
     "gnd_10k": ("tib_sid", ["title", "abstract"], "gnd", "gnd_subjects.tsv.gz", ["Omikuji", "fastText"]),
     "bk": ("tib_sid", ["title", "abstract"], "bk", "bk_hierarchy.tsv.gz", FOR_MANY),
     "mwpd_names": ("mwpd", ["name"], "labels", "hierarchy.tsv", FOR_FEW),
+    "mwpd_2k": ("mwpd", ["name"], "labels", "hierarchy.tsv", WITH_ENCODER),
+    "mwpd_described_2k": ("mwpd", ["name", "description"], "labels", "hierarchy.tsv", WITH_ENCODER),
     "clinc150": ("clinc150", ["text"], "labels", None, FOR_FEW),
 }
 
@@ -46,9 +50,9 @@ class Blind:
 
 
 class Ours:
-    """On n-grams alone, as the peers are."""
+    """By default on n-grams alone, as most peers are."""
 
-    def __init__(self, name, earlier=None):
+    def __init__(self, name, earlier=None, encoder="none"):
         sys.path[:0] = [earlier] if earlier else []
         import torch
 
@@ -57,7 +61,7 @@ class Ours:
         torch.set_num_threads(THREADS)
         folder, self.columns, _, file, _ = SETS[name]
         self.fit_on = partial(hr.fit, hierarchy=file and data_folder() / folder / file, text_columns=self.columns)
-        self.options = {} if earlier else {"encoder": "none"}
+        self.options = {"encoder": encoder}
 
     def fit(self, texts, labels):
         self.model = self.fit_on(
@@ -78,10 +82,10 @@ def read(name, part):
     folder, columns, label_column, _, _ = SETS[name]
     table = pd.read_csv(data_folder() / folder / f"{part}.csv.gz", dtype=str, keep_default_na=False)
     table = table[table[label_column] != ""]
-    if part == "train" and name.endswith("10k"):
-        table = table.sample(10_000, random_state=0)
+    if part == "train" and name in TRAINING_ROWS:
+        table = table.sample(TRAINING_ROWS[name], random_state=0)
     if part == "test":
-        table = table.sample(min(TEST_ROWS, len(table)), random_state=0)
+        table = table.sample(min(TEST_ROWS, TRAINING_ROWS.get(name, TEST_ROWS), len(table)), random_state=0)
 
     texts = [Record(" ".join(cells)) for cells in table[columns].to_numpy()]
     for text, cells in zip(texts, table[columns].to_numpy()):
@@ -95,30 +99,32 @@ def ndcg(ranked, truth):
     return gain / discounts[: len(set(truth))].sum()
 
 
+def seconds(work, *arguments):
+    started = clock()
+    work(*arguments)
+    return clock() - started
+
+
 def measure(name, tool_name, earlier):
-    ours = {"Ours": partial(Ours, name), "Earlier": partial(Ours, name, earlier)}
+    encoder = ENCODER if SETS[name][-1] is WITH_ENCODER else "none"
+    ours = {"Ours": partial(Ours, name), "Earlier": partial(Ours, name, earlier, encoder)}
+    ours["Ours, with the encoder"] = partial(Ours, name, encoder=encoder)
     tool = {**PEERS, **ours, "Blind": Blind}[tool_name]()
     answer = getattr(tool, "answer", partial(tool.rank, k=1))
     train = read(name, "train")
     texts, labels = read(name, "test")
 
-    started = time.perf_counter()
-    tool.fit(*train)
-    fit_seconds = time.perf_counter() - started
-
+    fit_seconds = seconds(tool.fit, *train)
     ranked = tool.rank(texts, K)
     answer(texts[:2])
-    started = time.perf_counter()
-    answer(texts)
-    rate = len(texts) / (time.perf_counter() - started)
+    rate = len(texts) / seconds(answer, texts)
 
-    single_rows = cycle(texts)
     return {
         "precision_at_1": float(np.mean([bool(row) and row[0] in truth for row, truth in zip(ranked, labels)])),
         "ndcg": float(np.mean([ndcg(row, truth) for row, truth in zip(ranked, labels)])),
         "fit_seconds": fit_seconds,
         "rate": rate,
-        "latency": median_seconds(lambda: answer([next(single_rows)]), seconds=1),
+        "latency": float(np.median([seconds(answer, [text]) for text in texts[:200]])),
     }
 
 
@@ -145,7 +151,7 @@ def main():
             if options.tools and tool not in options.tools:
                 continue
 
-            code = None if tool == "Ours" else [ROOT / "benchmarks/peers.py"]
+            code = None if tool.startswith("Ours") else [ROOT / "benchmarks/peers.py"]
             run = kept(f"many_labels/{name}-{tool}", partial(in_own_process, name, tool, options.earlier), code)
             costs = [f"{run['fit_seconds']:.0f}", f"{run['rate']:,.0f}", f"{1000 * run['latency']:.2f}"]
             costs.append(f"{run['gigabytes']:.1f}")

@@ -8,11 +8,14 @@ from pathlib import Path
 import numpy as np
 from sklearn.datasets import dump_svmlight_file
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from . import simple
 from .common import THREADS
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class OnWords:
@@ -92,6 +95,23 @@ class Pipeline:
         return self.model.classes_[np.argsort(-scores, axis=1)[:, :k]].tolist()
 
 
+class Embeddings:
+    """`SentenceTransformer.encode` with our default encoder, under a logistic regression."""
+
+    def fit(self, texts, labels):
+        from sentence_transformers import SentenceTransformer
+
+        self.encoder = SentenceTransformer(ENCODER, device="cpu")
+        self.model = LogisticRegression(C=100).fit(self.encoded(texts), [label for (label,) in labels])
+
+    def rank(self, texts, k):
+        scores = self.model.decision_function(self.encoded(texts))
+        return self.model.classes_[np.argsort(-scores, axis=1)[:, :k]].tolist()
+
+    def encoded(self, texts):
+        return self.encoder.encode(list(map(str, texts)))
+
+
 class FastText:
     """As its tutorial advises: word pairs, 25 epochs, and the hierarchical softmax for many labels."""
 
@@ -124,4 +144,5 @@ PEERS = {
     "fastText": FastText,
     "scikit-learn, neighbours": Neighbours,
     "scikit-learn, SVM": Pipeline,
+    "SentenceTransformer": Embeddings,
 }

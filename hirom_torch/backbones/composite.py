@@ -114,7 +114,8 @@ class MultiView(Ensemble):
     def embedded(self, x: Any) -> Tensor:
         from .quick import quick_form  # with numba, which a model of the user's own does not load
 
-        return (quick_form(self.encoder) or self.encoder)(x)
+        form = quick_form(self.encoder) if self.config["is_frozen"] else None
+        return (form or self.encoder)(x)
 
 
 class Composite(MultiView):

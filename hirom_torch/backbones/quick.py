@@ -21,10 +21,12 @@ from torch import Tensor, nn
 from .._util.checks import is_capturing
 from .._util.devices import full_precision
 from .._util.jit import kernel
+from .image import ImageEncoder
 from .text import TextEncoder
 
 Encode = Callable[[Any], Tensor]
 
+ENCODERS = (TextEncoder, ImageEncoder)
 CPU = torch.device("cpu")
 TINY = 1e-30
 MOST_ERROR = 0.1  # of the distance from a row's vector to the mean of the rows
@@ -39,7 +41,7 @@ _building = threading.Lock()
 
 def quick_form(encoder: Any) -> Encode | None:
     """What to call in its place. None if it may learn, is on a device, or would answer otherwise or no faster."""
-    if is_capturing() or encoder.training or not getattr(encoder, "config", {}).get("may_round"):
+    if is_capturing() or encoder.training or not (isinstance(encoder, ENCODERS) and encoder.config["may_round"]):
         return None
 
     weights = list(encoder.parameters())

@@ -4,12 +4,11 @@ import hashlib
 import json
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
-from itertools import tee
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import diskcache
 import numpy as np
@@ -21,6 +20,7 @@ from ..backbones import TextEncoder, Views
 from ..backbones.batching import SORTED_ROWS
 from ..backbones.quick import quick_form
 from ..data.datasets import cache_folder
+from ..data.rows import object_array
 from .base import Preprocessor
 from .combined import CombinedPreprocessor, Parts
 from .loading import GPU_BATCHES, loaded
@@ -29,64 +29,50 @@ MOST_BYTES = 2 << 30  # past which the oldest features go
 KEPT_SECONDS = 30 * 24 * 3_600
 
 
-class Lookup(NamedTuple):
-    """A batch's rows and their keys, the cache's vectors for those, and a row for each key that it lacks."""
-
-    rows: np.ndarray
-    keys: list[bytes]
-    vectors: dict[bytes, np.ndarray]
-    new: dict[bytes, int]
-
-
 def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: torch.device) -> np.ndarray:
     """Its features for each row, of which only those that are not in the cache are computed."""
-    prepared = preprocessor.prepare(inputs)
-    features = np.empty((len(inputs), encoder.out_features), np.float32)
-    if not len(inputs):
-        return features
+    contents = object_array([hashlib.sha256(preprocessor.content_of(row)).digest() for row in inputs])
+    keys, first_rows, copies = np.unique(contents, return_index=True, return_inverse=True)
+    features = np.empty((len(keys), encoder.out_features), np.float32)
     home = next(encoder.parameters()).device
 
-    with (
-        evaluating(encoder.to(device)),
-        closing(FeatureCache(encoder, preprocessor, device.type)) as cache,
-        progress("Computing features", total=len(inputs), unit=" rows") as bar,
-    ):
-        encode = quick_form(encoder) or encoder
-
-        def look_up(rows: np.ndarray) -> Lookup:
-            keys = [hashlib.sha256(preprocessor.content_of(inputs[row])).digest() for row in rows]
-            vectors = cache.read(keys)
-            return Lookup(rows, keys, vectors, {key: row for key, row in zip(keys, rows) if key not in vectors})
-
-        def batch_of(own: Preprocessor, rows: list[int]) -> Any:
-            return own.batch(prepared[rows]) if rows else None
-
-        def encoded(rows: list[int], batch: Any) -> np.ndarray:
-            try:
-                return encode(to_device(batch, device)).float().cpu().numpy()
-            except torch.OutOfMemoryError:
-                if len(rows) == 1:
-                    raise
-            halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
-            return np.concatenate([encoded(half, batch_of(preprocessor, half)) for half in halves])
-
-        size = preprocessor.batch_size * (1 if device.type == "cpu" else GPU_BATCHES)
-        size = SORTED_ROWS if isinstance(encoder, TextEncoder) else size
-        lengths = preprocessor.lengths(inputs)
-        order = np.arange(len(inputs)) if lengths is None else np.argsort(lengths, kind="stable")  # less padding
-        lookups, ahead = tee(map(look_up, np.split(order, range(size, len(order), size))))
-        batches = loaded(preprocessor, batch_of, (list(own.new.values()) for own in ahead), len(inputs), device)
-        for batch, (rows, keys, vectors, new) in zip(batches, lookups):
-            if new:
-                computed = dict(zip(new, encoded(list(new.values()), batch)))
-                cache.write(computed)
-                vectors |= computed
-
-            features[rows] = [vectors[key] for key in keys]
-            bar.update(len(rows))
+    with evaluating(encoder.to(device)), closing(FeatureCache(encoder, preprocessor, device.type)) as cache:
+        new = copies[np.sort(first_rows[~cache.read(keys, features)])]  # in the order of the rows
+        for rows, vectors in _computed(encoder, preprocessor, inputs[first_rows[new]], device):
+            features[new[rows]] = vectors
+            cache.write(keys[new[rows]], vectors)
 
     encoder.to(home)
-    return features
+    return features[copies]
+
+
+def _computed(
+    encoder: Any, preprocessor: Preprocessor, inputs: np.ndarray, device: torch.device
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Some rows at a time, and their features."""
+    prepared, encode = preprocessor.prepare(inputs), quick_form(encoder) or encoder
+
+    def batch_of(own: Preprocessor, rows: np.ndarray) -> Any:
+        return own.batch(prepared[rows])
+
+    def encoded(rows: np.ndarray, batch: Any) -> np.ndarray:
+        try:
+            return encode(to_device(batch, device)).float().cpu().numpy()
+        except torch.OutOfMemoryError:
+            if len(rows) == 1:
+                raise
+        return np.concatenate([encoded(half, batch_of(preprocessor, half)) for half in np.array_split(rows, 2)])
+
+    size = preprocessor.batch_size * (1 if device.type == "cpu" else GPU_BATCHES)
+    size = SORTED_ROWS if isinstance(encoder, TextEncoder) else size
+    lengths = preprocessor.lengths(inputs)
+    order = np.arange(len(inputs)) if lengths is None else np.argsort(lengths, kind="stable")  # less padding
+    jobs = [order[start : start + size] for start in range(0, len(order), size)]
+
+    with progress("Computing features", total=len(inputs), unit=" rows") as bar:
+        for batch, rows in zip(loaded(preprocessor, batch_of, jobs, len(inputs), device), jobs):
+            yield rows, encoded(rows, batch)
+            bar.update(len(rows))
 
 
 def prepare_views(parts: CombinedPreprocessor, encoder: Any, inputs: Any, device: torch.device) -> Parts:
@@ -136,17 +122,19 @@ class FeatureCache:
                 self.store.set("kept_seconds", KEPT_SECONDS)
             self.store.expire()
 
-    def read(self, keys: Sequence[bytes]) -> dict[bytes, np.ndarray]:
-        found = {}
-        if self.store is not None:
-            with self._giving_up():
-                found = {key: self.store.get(self.encoder_key + key) for key in keys}
-        return {key: np.frombuffer(vector, np.float32) for key, vector in found.items() if vector}
+    def read(self, keys: np.ndarray, features: np.ndarray) -> np.ndarray:
+        """Into the rows of `features`, and whether it has each."""
+        is_found = np.zeros(len(keys), bool)
+        with self._giving_up():
+            for row, key in enumerate(() if self.store is None else keys):
+                if vector := self.store.get(self.encoder_key + key):
+                    features[row], is_found[row] = np.frombuffer(vector, np.float32), True
+        return is_found
 
-    def write(self, vectors: dict[bytes, np.ndarray]) -> None:
+    def write(self, keys: np.ndarray, vectors: np.ndarray) -> None:
         if self.store is not None:
             with self._giving_up(), self.store.transact():
-                for key, vector in vectors.items():
+                for key, vector in zip(keys, vectors):
                     self.store.set(self.encoder_key + key, vector.tobytes(), expire=KEPT_SECONDS)
 
     def close(self) -> None:
