@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from .._util.checks import can_look_at
 
 SORTED_ROWS = 2_048  # that a caller should hand over at a time
-TOKENS_A_THREAD = 1_024  # in one pass on a CPU: more would be no faster, and would need more padding
+TOKENS_A_THREAD = 1_024  # in one pass on a CPU, where more would be no faster
 DEVICE_TOKENS = 16_384
+LEAST_FILLED = 0.75  # of a pass's length, by each of its rows
 
 
 def can_regroup(network: nn.Module, mask: Tensor) -> bool:
@@ -28,17 +29,17 @@ def by_tokens(encode: Callable[..., Tensor], tensors: Sequence[Tensor], may_pad:
         return encode(*tensors)
 
     lengths, order = (mask.shape[1] - (mask.flip(1) != 0).byte().argmax(1)).sort(descending=True, stable=True)
-    passes = _passes(lengths.tolist(), most, may_pad)
+    passes = _passes(lengths.tolist(), most, LEAST_FILLED if may_pad else 1)
     found = [encode(*(tensor[order[rows], :length] for tensor in tensors)) for rows, length in passes]
     return torch.cat(found)[order.argsort()]
 
 
-def _passes(lengths: list[int], most_tokens: int, may_pad: bool) -> Iterator[tuple[slice, int]]:
+def _passes(lengths: list[int], most_tokens: int, least_filled: float) -> Iterator[tuple[slice, int]]:
     """The rows of each and their longest, for lengths that fall."""
     start = 0
     while start < len(lengths):
         longest = lengths[start]
         fitting = lengths[start : start + max(1, most_tokens // longest)]
-        stop = start + (len(fitting) if may_pad else fitting.count(longest))
+        stop = start + sum(length >= least_filled * longest for length in fitting)
         yield slice(start, stop), longest
         start = stop

@@ -40,7 +40,7 @@ def encode_once(encoder: Any, preprocessor: Preprocessor, inputs: Any, device: t
         new = copies[np.sort(first_rows[~cache.read(keys, features)])]  # in the order of the rows
         for rows, vectors in _computed(encoder, preprocessor, inputs[first_rows[new]], device):
             features[new[rows]] = vectors
-            cache.write(keys[new[rows]], vectors)
+            cache.write(dict(zip(keys[new[rows]], vectors)))
 
     encoder.to(home)
     return features[copies]
@@ -131,10 +131,10 @@ class FeatureCache:
                     features[row], is_found[row] = np.frombuffer(vector, np.float32), True
         return is_found
 
-    def write(self, keys: np.ndarray, vectors: np.ndarray) -> None:
+    def write(self, vectors: dict[bytes, np.ndarray]) -> None:
         if self.store is not None:
             with self._giving_up(), self.store.transact():
-                for key, vector in zip(keys, vectors):
+                for key, vector in vectors.items():
                     self.store.set(self.encoder_key + key, vector.tobytes(), expire=KEPT_SECONDS)
 
     def close(self) -> None:

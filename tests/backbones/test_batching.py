@@ -55,4 +55,4 @@ def test_rows_come_back_in_their_order_as_one_pass_gives_them(side, model, devic
     with torch.no_grad():
         found = model.backbone({name: part.to(device) for name, part in x.items()})
     torch.testing.assert_close(found.cpu(), expected, atol=1e-4, rtol=0)
-    assert device.type == "cpu" or len(masks) == 2
+    assert device.type == "cpu" or 1 < len(masks) < 5

@@ -50,7 +50,13 @@ def folder(tmp_path_factory):
     network.encoder.layer[0].attention.output.LayerNorm.weight.data[:2] = 0.1
     network.save_pretrained(source)
 
-    hr.fit(samples.texts(), backbone=str(source), scorers=["regression"], out=source / "model")
+    hr.fit(
+        samples.texts(),
+        backbone=str(source),
+        scorers=["regression"],
+        trainer={"accelerator": "cpu"},
+        out=source / "model",
+    )
     return source / "model"
 
 
