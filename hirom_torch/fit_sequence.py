@@ -16,7 +16,6 @@ import torch
 
 from ._util.files import PathLike
 from ._util.processes import is_first_process
-from ._util.ranks import done_once
 from ._util.workers import using_workers
 from .backbones import ImageEncoder
 from .data.label_tables import read_label_costs
@@ -40,6 +39,7 @@ from .fitting.joining import TrainingJob, digest_of_call
 from .fitting.labels import Source, without_stray_paths
 from .fitting.needs import OF_ARGUMENTS, Need, applied, options_of, refuse_unmet
 from .fitting.plan import NetworkPlan, Plan, device_of, fit_inputs, is_one_network, plan_network, with_backbone
+from .fitting.ranks import done_once
 from .fitting.settings import ARCHITECTURE, Settings, architecture_of, report_changes
 from .fitting.warm_start import WarmStart, has_network
 from .given_scores import from_scores

@@ -28,12 +28,6 @@ def launch() -> Launch | None:
     return None
 
 
-def complete_for_lightning(started: Launch) -> None:
-    """Under srun, it refuses a job that was asked for by --ntasks alone."""
-    if "SLURM_STEP_ID" in os.environ:
-        os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(started.per_node))
-
-
 def local_rank() -> int:
     return _number("LOCAL_RANK") or _number("SLURM_LOCALID")
 

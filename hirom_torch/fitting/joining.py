@@ -11,11 +11,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from .._util.processes import launch
-from .._util.ranks import offer
 from ..data.hugging_face import is_iterable_dataset
 from ..recipe import Recipe, Run
 from .feeds import Feed
 from .plan import device_of
+from .ranks import offer
 
 
 class TrainingJob(NamedTuple):

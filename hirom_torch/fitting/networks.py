@@ -144,9 +144,9 @@ def _on_fixed_views(
 ) -> Network:
     """Bags, a frozen encoder's features and a table, whichever there are."""
     parts = fitted.parts
-    prepared = prepare_views(parts, fitted.encoder, rows.train.inputs, device)
-
     backbone = backbones.Composite(fitted.encoder, has_bags=parts.bags is not None, table_width=parts.table_width)
+
+    prepared = prepare_views(parts, fitted.encoder, rows.train.inputs, device)
     dense = dense_views(prepared)
     backbone.fit_scales(dense.embedding, dense.table)
 

@@ -8,10 +8,12 @@ import importlib.util
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from .._util.fetching import SENTENCE_ENCODER
 from .._util.progress import log
 from ..backbones import TextEncoder
+from ..backbones.quick import is_faster_in
 from ..errors import InputError
 from ..fitting.building import UncalibratedModel
 from ..fitting.end_to_end import fine_tune
@@ -27,8 +29,9 @@ from .trials import Trial, finished, first_trial, further_trial
 from .update import update_scorers
 from .warm_start import ScorerWarmStart
 
-ITS_CHARACTERS = 1_200  # that the sentence encoder reads of a text
-CHARACTERS_A_MINUTE = 1_500_000  # on two cores,
+ITS_CHARACTERS = 600  # that the sentence encoder reads of a text
+QUICK_SPEEDUP = 4
+CHARACTERS_A_MINUTE = 1_500_000  # on two cores without its quick form,
 CHARACTERS_A_TEXT = 12  # where a text's own first and last token count as so many
 
 CLEAR_GAIN = 0.04  # of the loss, for which an encoder may make prediction far slower
@@ -117,7 +120,8 @@ def _why_not_to_try(on_ngrams: Trial, texts: np.ndarray, plan: ScorerPlan) -> st
     of_labels = [text for kind in plan.label_texts for own in kind for text in own]
     of_val = on_ngrams.folds[0].held.row_numbers if len(on_ngrams.folds[0].learn) == len(texts) else ()
     size = sum(min(len(text), ITS_CHARACTERS) + CHARACTERS_A_TEXT for text in (*texts, *of_labels))
-    if plan.device.type == "cpu" and size * (1 + len(of_val) / len(texts)) > CHARACTERS_A_MINUTE:
+    minutes = size * (1 + len(of_val) / len(texts)) / CHARACTERS_A_MINUTE
+    if plan.device.type == "cpu" and minutes > (QUICK_SPEEDUP if is_faster_in(torch.int8) else 1):
         return "a CPU would take over a minute to encode these texts and the labels' names"
     if importlib.util.find_spec("sentence_transformers") is None:
         return 'that needs pip install ".[text]"'

@@ -17,12 +17,13 @@ import lightning.pytorch as pl
 import torch
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 
 from .. import storage
 from .._util.devices import device_numbers
-from .._util.processes import complete_for_lightning, launch
+from .._util.processes import Launch, launch
 from .._util.progress import log
 from ..backbones import MLP, SparseMLP
 from ..errors import InputError, Terminated
@@ -247,12 +248,23 @@ def count_processes(recipe: Recipe, run: Run, device: torch.device) -> int:
 def placement(is_fine_tuning: bool, given: dict[str, Any]) -> dict[str, Any]:
     """The Trainer's `devices` and `num_nodes`."""
     if started := launch():
-        complete_for_lightning(started)
+        _complete_for_slurm(started)
         return {"devices": given.get("devices", started.per_node), "num_nodes": started.nodes}
 
     # Lightning would take every GPU, and a small network only gets slower for it.
     usual = "auto" if is_fine_tuning else 1
     return {"devices": given.get("devices", usual), "num_nodes": given.get("num_nodes", 1)}
+
+
+def meeting_point(started: Launch) -> str:
+    _complete_for_slurm(started)
+    cluster = TorchElasticEnvironment() if "LOCAL_WORLD_SIZE" in os.environ else SLURMEnvironment()
+    return f"tcp://{cluster.main_address}:{cluster.main_port}"
+
+
+def _complete_for_slurm(started: Launch) -> None:
+    if "SLURM_STEP_ID" in os.environ:  # under srun. Lightning refuses a job that was asked for by --ntasks alone
+        os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(started.per_node))
 
 
 def duration(run: Run, epochs: int, is_asked_for: bool, steps_per_epoch: int, has_monitor: bool) -> dict[str, Any]:

@@ -90,7 +90,7 @@ def test_one_line_says_why_no_encoder_is_tried(at_hand, caplog, monkeypatch):
     thai["text"] = thai["text"].str.translate({code: code - ord("a") + 0xE01 for code in range(ord("a"), ord("z"))})
     assert "cannot read these texts" in reason(thai)
 
-    monkeypatch.setattr(encoders, "CHARACTERS_A_MINUTE", 1_000)
+    monkeypatch.setattr(encoders, "CHARACTERS_A_MINUTE", 200)
     assert "over a minute" in reason(by_meaning(150, 0))
 
 

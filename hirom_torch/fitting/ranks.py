@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 import cloudpickle
 import torch.distributed as dist
 
+from .._util.processes import Launch, is_first_process, launch
 from ..errors import InputError
-from .processes import Launch, complete_for_lightning, is_first_process, launch
 
 FIRST = "HIROM_FIRST_PROCESS"  # for those that Lightning starts: its port, and the number of the fit that it is at
 PIECE_BYTES = 1 << 22  # a store takes no longer value
@@ -101,11 +101,9 @@ def _follow(channel: "_Channel", work: Callable[[], Result], join: Callable[[Any
 
 def _store_of_launch(started: Launch) -> dist.Store:
     """The one at which the process group will meet too."""
-    from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+    from ..training.running import meeting_point  # Lightning is slow to import
 
-    complete_for_lightning(started)
-    cluster = TorchElasticEnvironment() if "LOCAL_WORLD_SIZE" in os.environ else SLURMEnvironment()
-    store, *_ = next(dist.rendezvous(f"tcp://{cluster.main_address}:{cluster.main_port}", started.rank, world_size=1))
+    store, *_ = next(dist.rendezvous(meeting_point(started), started.rank, world_size=1))
     return dist.PrefixStore(f"hirom {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
 
 
