@@ -4,6 +4,7 @@ import gc
 import inspect
 import logging
 import math
+import os
 import signal
 import sys
 import threading
