@@ -203,7 +203,8 @@ class Drift(NamedTuple):
             return f"{some(columns, most=3)} has values far outside those of training. Is it in other units?"
         if len(familiarity.words):
             return "their words are unlike those of the training texts. Are they off topic, or in another language?"
-        return "they lie far from all training rows. Are they from another source, or are columns swapped or rescaled?"
+        of_table = ", or are columns swapped or rescaled" if familiarity.ranges else ""
+        return f"they lie far from all training rows. Are they from another source{of_table}?"
 
 
 _EMPTY = ""  # no column has this name

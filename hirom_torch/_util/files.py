@@ -1,5 +1,6 @@
 """Opening users' files, and writing ours so that a failure leaves nothing half written."""
 
+import glob
 import gzip
 import os
 import secrets
@@ -83,26 +84,35 @@ def refuse_overwriting(out: PathLike, sources: Iterable[PathLike | None]) -> Non
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only if the block succeeds.
 
-    A symbolic link is followed, and a file that was there keeps its permissions.
+    A symbolic link is followed, and a file that was there keeps its permissions. The scratch files of earlier
+    writers that were killed are removed.
     """
     name = Path(path).name
     path = Path(os.path.realpath(path) if os.path.islink(path) else path)
     if path.is_dir():
         raise InputError(f"{path} is a folder; expected the name of a file to write")
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".partial-{secrets.token_hex(4)}-{name}")
-    try:
-        if path.exists():
-            scratch.touch(mode=0o600)
 
-        yield scratch
-        with open(scratch, "rb+") as stream:
-            os.fsync(stream.fileno())
-        if path.exists():
-            shutil.copymode(path, scratch)
-        os.replace(scratch, path)
+    # A scratch file's token ends in 0, and that of the lock which its writer holds in 1.
+    for lock in list(path.parent.glob(f".partial-{'[0-9a-f]' * 8}1-{glob.escape(name)}")):
+        with suppress(InputError, OSError), locked(lock, "it is still being written"):
+            lock.with_name(lock.name.replace("1-", "0-", 1)).unlink()
+
+    token = secrets.token_hex(4)
+    scratch, lock = (path.with_name(f".partial-{token}{end}-{name}") for end in "01")
+    try:
+        with locked(lock):
+            if path.exists():
+                scratch.touch(mode=0o600)
+
+            yield scratch
+            with open(scratch, "rb+") as stream:
+                os.fsync(stream.fileno())
+            if path.exists():
+                shutil.copymode(path, scratch)
+            os.replace(scratch, path)
     except OSError as error:
-        if error.errno is None or error.filename not in (None, str(scratch), scratch):  # it is about another file
+        if error.errno is None or str(error.filename or scratch) not in (str(scratch), str(lock)):  # it is another's
             raise
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:

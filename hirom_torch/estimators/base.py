@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from ..data.cells import cell_text
 from ..data.hierarchies import read_hierarchy
 from ..data.labels import label_lists
 from ..data.rows import Rows, Schema, object_array
@@ -21,6 +23,7 @@ from ..errors import InputError
 from ..fit_sequence import fit
 from ..functional import hmc_loss, marginals
 from ..hierarchy import Hierarchy
+from ..hierarchy.passes import graph_of
 from ..metrics.functions import hierarchical_f1
 
 
@@ -28,7 +31,8 @@ class HierarchicalEstimator(BaseEstimator, ABC):
     """Not marked as a classifier: scikit-learn would try to stratify folds by lists of labels.
 
     Attributes:
-        hierarchy_: The labels; `classes_` has their names in column order.
+        hierarchy_: The labels.
+        classes_: Their names, in column order. Where `y` was one number a row, those numbers, in rising order.
         miss_cost_: The miss cost as a number.
     """
 
@@ -37,15 +41,12 @@ class HierarchicalEstimator(BaseEstimator, ABC):
     max_labels: int | None
     rule: str | None
     hierarchy_: Hierarchy
+    classes_: np.ndarray
     miss_costs_: dict[str, float]
 
     @abstractmethod
     def predict_probs(self, X: Any) -> Tensor:
         """P(label | its parents are all on)."""
-
-    @property
-    def classes_(self) -> np.ndarray:
-        return np.array(self.hierarchy_.names, dtype=object)
 
     @property
     def miss_cost_(self) -> float:
@@ -58,18 +59,23 @@ class HierarchicalEstimator(BaseEstimator, ABC):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The marginal probability of each of `classes_`."""
-        return marginals(self.predict_probs(X), self.hierarchy_).numpy()
+        return marginals(self.predict_probs(X), self.hierarchy_).numpy()[:, self._columns]
 
     def predict_sets(self, X: Any) -> Tensor:
         """Closed label sets, as bool rows."""
-        check_is_fitted(self, "hierarchy_")
-        rule = self.rule or self._default_rule()
-        return decode(self.predict_probs(X), self.hierarchy_, self.miss_cost_, self.max_labels, rule)
+        return self._decoded(self.predict_probs(X))
 
     def predict(self, X: Any) -> np.ndarray:
-        """For each row, the list of its most specific labels."""
-        pred = self.predict_sets(X)
-        return object_array(self.hierarchy_.names_of(pred, most_specific=True))
+        """For each row, the list of its most specific labels. Where `y` was one number a row, so is the answer."""
+        probs = self.predict_probs(X)
+        pred = self._decoded(probs)
+        if self.classes_.dtype == object:
+            return object_array(self.hierarchy_.names_of(pred, most_specific=True))
+
+        # The rule's answer; and the likeliest, if that is not one of the classes.
+        graph = graph_of(self.hierarchy_, probs.device)
+        scores = graph.most_specific(pred) + graph.specific(graph.marginals(probs))
+        return self.classes_[scores.numpy()[:, self._columns].argmax(1)]
 
     def score(self, X: Any, y: Any) -> float:
         """Hierarchical F1."""
@@ -78,6 +84,16 @@ class HierarchicalEstimator(BaseEstimator, ABC):
     def encode(self, y: Any) -> Tensor:
         """Closed targets. A label that fitting never saw counts by its known ancestors."""
         return torch.from_numpy(encode_targets(labels_only(y), self.hierarchy_, strict=False).closed.toarray())
+
+    def _note_labels(self, hierarchy: Hierarchy, y: Any) -> None:
+        self.hierarchy_ = hierarchy
+        self.classes_, self._columns = np.array(hierarchy.names, dtype=object), np.arange(len(hierarchy))
+        if y is not None and all(isinstance(cell, Real | np.bool_) and cell == cell for cell in y):
+            self.classes_ = np.unique(list(y))
+            self._columns = np.array([hierarchy.index(cell_text(value)) for value in self.classes_])
+
+    def _decoded(self, probs: Tensor) -> Tensor:
+        return decode(probs, self.hierarchy_, self.miss_cost_, self.max_labels, self.rule or self._default_rule())
 
     def _default_rule(self) -> str:
         return default_rule(self.hierarchy_)
@@ -181,7 +197,7 @@ class HiromClassifier(HierarchicalEstimator):
         }
         options = {"trainer": {"enable_progress_bar": False}, **settings, **(self.options or {})}
         self.model_ = fit(X, y, hierarchy=self._given_hierarchy(), seed=self.random_state or 0, **options)
-        self.hierarchy_ = self.model_.hierarchy
+        self._note_labels(self.model_.hierarchy, y)
         self.miss_costs_ = self.model_.miss_costs
         return self
 

@@ -94,7 +94,7 @@ class PerLabelClassifier(HierarchicalEstimator):
             delayed(_fit_label)(base, X, *_eligible(columns, given[label].tolist(), label), folds)
             for label in range(len(hierarchy))
         )
-        self.hierarchy_ = hierarchy
+        self._note_labels(hierarchy, y)
         return self
 
     def predict_probs(self, X: Any) -> Tensor:

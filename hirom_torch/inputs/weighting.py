@@ -7,6 +7,8 @@ import numpy as np
 
 from .._util.jit import kernel, vectorised
 
+BUCKETS_AT_ONCE = 1 << 16
+
 
 class Packed(NamedTuple):
     """The arrays of a CSR matrix. For one row, making the matrix would take longer than the work."""
@@ -39,9 +41,10 @@ def tf_idf(
     buckets: np.ndarray, starts: np.ndarray, feature_of_bucket: np.ndarray, idf: np.ndarray, word_features: int
 ) -> Packed:
     """Words and characters get the same length, or the far more numerous characters would outweigh them."""
-    features = feature_of_bucket.take(buckets)
-    features -= 1
-    counts = _sums(Packed(np.ones(len(features), np.float32), features, starts.astype(np.int32)), 1)
+    for start in range(0, len(buckets), BUCKETS_AT_ONCE):  # in place, since a long text has very many
+        part = buckets[start : start + BUCKETS_AT_ONCE]
+        np.subtract(feature_of_bucket.take(part), 1, out=part)
+    counts = _sums(Packed(np.zeros(0, np.float32), buckets, starts.astype(np.int32)), 1, len(idf))
 
     _weigh(*counts, idf, word_features)
     return counts
@@ -53,19 +56,22 @@ def unit_sum(blocks: list[Packed], weights: list[float], block_width: int = 0) -
         Packed(np.float32(weight) * block.values, block.features + np.int32(number * block_width), block.starts)
         for number, (block, weight) in enumerate(zip(blocks, weights))
     ]
-    sums = _sums(concatenate(moved), len(blocks))
+    sums = _sums(concatenate(moved), len(blocks), sum(len(block.values) for block in blocks))
     _normalize(sums.values, sums.starts)
     return sums
 
 
-def _sums(entries: Packed, blocks: int) -> Packed:
-    """Of the entries with the same feature, in the same row of each block. The feature -1 is passed over."""
-    sums = np.zeros(len(entries.values), np.float32)
-    features = np.empty(len(sums), np.int32)
+def _sums(entries: Packed, blocks: int, most: int) -> Packed:
+    """Of the entries with the same feature, in the same row of each block. A row has at `most` so many features.
+
+    The feature -1 is passed over. Without values, each entry counts 1.
+    """
     starts = np.zeros((len(entries.starts) - 1) // blocks + 1, np.int32)
+    sums = np.zeros(min(len(entries.features), most * len(starts)), np.float32)
+    features = np.empty(len(sums), np.int32)
 
     longest = int((entries.starts[1:] - entries.starts[:-1]).max(initial=0))
-    table = np.zeros(8 * blocks * longest + 16, np.int32)
+    table = np.zeros(8 * min(blocks * longest, most) + 16, np.int32)
     _add_up(*entries, blocks, table, sums, features, starts)
     return Packed(sums[: starts[-1]], features[: starts[-1]], starts)
 
@@ -94,7 +100,7 @@ def _add_up(
             entries += starts[own + 1] - starts[own]
 
         mask = 15
-        while mask < 4 * entries:
+        while mask < 4 * entries and 2 * mask + 1 < len(table):
             mask = 2 * mask + 1
 
         for own in range(row, blocks * rows, rows):
@@ -110,7 +116,7 @@ def _add_up(
                     sum_features[np.uint32(size)] = feature
                     size += 1
                     table[slot] = size
-                sums[np.uint32(table[slot] - 1)] += values[entry]
+                sums[np.uint32(table[slot] - 1)] += values[entry] if len(values) else np.float32(1)
 
         sum_starts[row + 1] = size
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
-from ..errors import InputError
+from ..errors import InputError, some
 from ..pages.figures import purity
 from .growing import Grower
 from .nodes import Node
@@ -67,6 +67,13 @@ class CostSensitiveTree(ClassifierMixin, BaseEstimator):
         self.maxsurrogate, self.categorical, self.positive = maxsurrogate, categorical, positive
 
     def fit(self, X: Any, y: Any) -> Self:
+        values = pd.Series(np.asarray(y).ravel()).dropna().unique()
+        if len(values) > 2:  # in the words that scikit-learn's tools look for
+            kind = "continuous values" if values.dtype.kind == "f" and (values % 1).any() else "classes"
+            raise InputError(
+                "Only binary classification is supported. The target must have exactly two values; "
+                f"found {len(values)} {kind}: {some(values.tolist())}"
+            )
         return self.fit_problem(self.problem(X, y))
 
     def problem(self, X: Any, y: Any) -> TreeRows:

@@ -87,8 +87,8 @@ def make_app(model: HierarchicalClassifier, max_bytes: int = REQUEST_BYTES) -> F
     It has `POST /predict`, `GET /health`, `GET /labels` and `GET /openapi.json`.
     """
     hierarchy = model.hierarchy
-    reader = Reader(model)
-    batcher = Batcher(reader)
+    reader = Reader(model.eval())
+    batcher, explainer = Batcher(reader), Batcher(reader)  # one row's explanation can take longer than many turns
     _warm_up(reader, batcher)
     room = WaitingRoom(max_bytes)
     app = FastAPI(docs_url=None, redoc_url=None)  # those pages would load scripts from elsewhere
@@ -98,7 +98,7 @@ def make_app(model: HierarchicalClassifier, max_bytes: int = REQUEST_BYTES) -> F
             await room.receive(request, body)
             is_small = len(body) <= SMALL_BYTES
             rows = reader.read(bytes(body)) if is_small else await asyncio.to_thread(reader.read, bytes(body))
-            return await _while_connected(batcher.submit(rows), request)
+            return await _while_connected((explainer if rows.explains else batcher).submit(rows), request)
 
     async def predict(request: Request) -> Response:
         try:

@@ -1,4 +1,4 @@
-"""One thread answers all requests, in short turns: small ones share a batch, and large ones are cut up."""
+"""One thread answers requests, in short turns: small ones share a batch, and large ones are cut up."""
 
 import json
 import threading

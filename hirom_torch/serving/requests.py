@@ -179,6 +179,7 @@ class Request(NamedTuple):
     rows: list[dict[str, Any]]
     work: list[int]
     options: str
+    explains: bool
 
 
 class Reader:
@@ -209,7 +210,7 @@ class Reader:
                 raise BadField(("rows", number), f"explain takes at most {MOST_EXPLAINED:,} characters a row")
 
         options = {name: value for name in Options.model_fields if (value := getattr(request, name)) is not None}
-        return Request(ids, rows, list(map(self._work_of, rows)), json.dumps(options))
+        return Request(ids, rows, list(map(self._work_of, rows)), json.dumps(options), bool(request.explain))
 
     def inputs(self, rows: list[dict[str, Any]]) -> Any:
         """What `Answerer` takes, for the rows of one request or of several."""

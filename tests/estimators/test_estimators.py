@@ -5,9 +5,11 @@ import pytest
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import accuracy_score
 from sklearn.model_selection import GridSearchCV, StratifiedKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
+from sklearn.utils.estimator_checks import check_estimator
 
 import hirom_torch as hr
 
@@ -67,3 +69,21 @@ def test_each_label_learns_from_its_eligible_rows():
             probs[:, 3], oracle.fit(X[eligible], target[eligible, 3]).predict_proba(X)[:, 1], atol=1e-3
         )
         assert 0 < probs[:, 4].min() == probs[:, 4].max() < 0.01
+
+
+@pytest.mark.parametrize("estimator", [hr.HiromClassifier(options={"scorers": ["forest"]}), hr.PerLabelClassifier()])
+@pytest.mark.parametrize("classes", [[10, 2, 33], [True, False], [1.0, 0.0]])
+def test_classes_that_are_numbers_stay_numbers(estimator, classes):
+    y = np.array(classes * 40)
+    X = np.tile(np.eye(len(classes)), (40, 1)) * 9 + np.random.default_rng(0).random((len(y), len(classes)))
+    pred = estimator.fit(X, y).predict(X)
+
+    assert pred.dtype == y.dtype and accuracy_score(y, pred) == 1
+    assert estimator.classes_.tolist() == sorted(classes)
+    assert (estimator.classes_[estimator.predict_proba(X).argmax(1)] == y).all()
+    assert estimator.score(X, y) > 0.9
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_tree_passes_scikit_learns_checks():
+    check_estimator(hr.CostSensitiveTree())

@@ -221,3 +221,19 @@ def test_no_request_can_fail_another(bad_text, monkeypatch):
 
     assert [json.loads(job.reply.result(0))["rows"][0]["labels"] for job in jobs[:9]] == [["Tea"]] * 9
     assert (jobs[9].reply.exception(0) is None) == (bad_text == "\ud83d")
+
+
+def test_a_slow_explanation_holds_up_no_other_answer(fitted, monkeypatch):
+    model, rows = hr.load(fitted("table")[0]), records(fitted("table")[1])[:1]
+    began, answered = threading.Event(), threading.Event()
+
+    def explanation(*_):
+        began.set()
+        return ["it waited"] if answered.wait(30) else []
+
+    monkeypatch.setattr("hirom_torch.inference.answers.explanation", explanation)
+    with TestClient(make_app(model)) as client, ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(client.post, "/predict", json={"rows": rows, "explain": True})
+        assert began.wait(30) and client.post("/predict", json={"rows": rows}).json()["rows"][0]["labels"]
+        answered.set()
+        assert slow.result().json()["rows"][0]["explanation"] == ["it waited"]

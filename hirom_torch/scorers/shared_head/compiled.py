@@ -180,8 +180,8 @@ def one_path(
     strength, of_blind, rates, rates_below = tail
     index_of = np.empty(len(label_of), np.int64)
     terminal = np.empty(outputs.shape[1], np.int64)
-    ending, listed = np.zeros(outputs.shape[1] + 1), np.zeros(outputs.shape[1] + 1)
-    shares = np.zeros((2, len(outputs)), np.float32)
+    ending, listed = np.empty(outputs.shape[1] + 1), np.empty(outputs.shape[1] + 1)
+    shares = np.empty((2, len(outputs)), np.float32)
 
     for row in range(len(outputs)):
         own, logits = nodes[row % len(nodes)], outputs[row]
@@ -232,7 +232,7 @@ def several_paths(
     parent_start, parents = graph.parent_start, graph.parents
     index_of = np.empty(len(label_of), np.int64)
     terminal = np.empty(outputs.shape[1], np.int64)
-    rates = np.zeros(outputs.shape[1] + 1)
+    rates = np.empty(outputs.shape[1] + 1)
     largest = np.empty(outputs.shape[1])  # the probability of the likeliest terminal below a label
 
     for row in range(len(outputs)):
