@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._util import limits
 from .._util.checks import is_capturing
 from ..errors import InputError
 
@@ -176,6 +177,9 @@ class MemberLinear(nn.Module):
 def _config(width: int, hidden: Sequence[int], dropout: float, input_dropout: float, members: int) -> dict[str, Any]:
     if not hidden or min(width, members, *hidden) < 1:
         raise InputError(f"widths and members must be 1 or more; found hidden={hidden}, members={members}")
+    limits.check("the widest hidden layer", max(hidden), limits.HIDDEN_WIDTH)
+    weights = members * sum(inputs * outputs for inputs, outputs in zip([width, *hidden], hidden))
+    limits.check("the number of weights in the hidden layers", weights, limits.HEAD_WEIGHTS)
     if not (0 <= dropout < 1 and 0 <= input_dropout < 1):
         raise InputError(f"dropout must be at least 0 and below 1; found {dropout} and {input_dropout}")
     rates = {"dropout": dropout, "input_dropout": input_dropout}

@@ -255,3 +255,9 @@ def test_planted_in_a_folder_or_a_checkpoint_they_run_nothing(name, traps, bert,
             except hr.InputError:
                 continue
     assert opened or "torchvision" in name
+
+
+@pytest.mark.parametrize("hidden", [[100_000_000], [60_000, 60_000]])
+def test_layers_that_no_memory_holds_are_refused(hidden):
+    with pytest.raises(hr.InputError, match="above the limit"):
+        hr.MLP(8, hidden=hidden)
