@@ -55,6 +55,12 @@ class DeviceTensor(torch.Tensor):
     def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
         return dispatch(operation, args, kwargs or {})
 
+    def __deepcopy__(self, memo):
+        """It has no storage of its own to copy."""
+        twin = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(twin).update(vars(self) | {"held": twin.held})
+        return twin
+
     def tolist(self):
         return self.cpu().tolist()
 
