@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from lightning.pytorch.accelerators import CPUAccelerator
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -74,6 +75,12 @@ class DeviceTensor(torch.Tensor):
 class Accelerator(CPUAccelerator):
     def setup_device(self, device):
         pass
+
+
+def trainer_options(device):
+    if device.type == NAME:
+        return {"accelerator": Accelerator(), "strategy": SingleDeviceStrategy(device)}
+    return {"accelerator": device.type, "devices": 1}
 
 
 class _Dispatching(TorchDispatchMode):

@@ -6,7 +6,6 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 
@@ -32,9 +31,7 @@ def no_waiting(device):
 
 
 def trainer_on(device, **options):
-    place = {"accelerator": device.type, "devices": 1}
-    if device.type == pretend_device.NAME:
-        place = {"accelerator": pretend_device.Accelerator(), "strategy": SingleDeviceStrategy(device)}
+    place = pretend_device.trainer_options(device)
     return pl.Trainer(**place, logger=False, enable_checkpointing=False, enable_progress_bar=False, **options)
 
 
@@ -162,9 +159,7 @@ def test_a_fitted_model_predicts_calibrates_and_scores_there_as_on_the_host(excl
 
 def test_an_encoder_is_fine_tuned_there_among_scorers_that_stay_on_the_host(device, tmp_path, monkeypatch):
     options = {"encoder": str(samples.write_transformer(tmp_path)), "scorers": ["fine_tuned", "linear"], "epochs": 2}
-    trainer = {"accelerator": device.type}
-    if device.type == pretend_device.NAME:
-        trainer = {"accelerator": pretend_device.Accelerator(), "strategy": SingleDeviceStrategy(device)}
+    trainer = pretend_device.trainer_options(device)
     monkeypatch.setattr("hirom_torch.fitting.plan.device_of", lambda run: device)
     monkeypatch.setattr("hirom_torch.scorers.fit._is_better", lambda *_: True)
 

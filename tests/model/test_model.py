@@ -19,7 +19,7 @@ from hirom_torch.hierarchy.counts import count_labels
 from hirom_torch.recipe import Recipe
 from hirom_torch.scorers.network.sampled import SampledObjective
 
-from .. import oracles
+from .. import oracles, pretend_device
 
 H = hr.Hierarchy.from_edges(oracles.PETS)
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -131,7 +131,7 @@ def test_task_trains_and_logs_every_metric(device, tmp_path):
         DataLoader(TensorDataset(x, target), 16),
         hr.Task(hr.HierarchicalClassifier(hr.MLP(6, [8]), H, miss_cost=3)),
     )
-    trainer = pl.Trainer(max_epochs=4, accelerator=device.type, devices=1, **QUIET)
+    trainer = pl.Trainer(max_epochs=4, **pretend_device.trainer_options(device), **QUIET)
     trainer.fit(task, loader, loader)
     probs = task.eval()(x).detach()
     pred, marginals = task.decode(probs), hr.marginals(probs, H)
@@ -195,6 +195,9 @@ def test_calibration_undoes_a_distortion_and_shares_it_with_rare_labels():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.slow
 def test_torch_compile(device):
+    if device.type == pretend_device.NAME:
+        pytest.skip("the compiler does not know this device")
+
     model, (x, target) = (
         hr.HierarchicalClassifier(hr.MLP(6, [8]), H).to(device).eval(),
         (t.to(device) for t in pets()),
