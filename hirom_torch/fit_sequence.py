@@ -38,7 +38,7 @@ from .fitting.feeds import loader_inputs
 from .fitting.joining import TrainingJob, digest_of_call
 from .fitting.labels import Source, without_stray_paths
 from .fitting.needs import OF_ARGUMENTS, Need, applied, options_of, refuse_unmet
-from .fitting.plan import NetworkPlan, Plan, device_of, fit_inputs, is_one_network, plan_network, with_backbone
+from .fitting.plan import NetworkPlan, Plan, fit_inputs, is_one_network, plan_network, with_backbone
 from .fitting.ranks import done_once
 from .fitting.settings import ARCHITECTURE, Settings, architecture_of, report_changes
 from .fitting.warm_start import WarmStart, has_network
@@ -100,9 +100,8 @@ def fit_together(
     """Among several processes, the first reads, encodes, fits scorers and calibrates, and all return its model."""
 
     def join(job: TrainingJob) -> None:
-        job.feed.arrive(train, options.get("val"), device_of(run))
         with _reproducible(seed, run):
-            job.join(run)
+            job.join(train, options.get("val"), run)
 
     def work() -> HierarchicalClassifier:
         return fit_rows(*read_arguments(train, labels, options, run, seed, **per_row), run)

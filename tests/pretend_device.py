@@ -97,7 +97,8 @@ def dispatch(operation, args, kwargs):
     if not is_on_device and destination != NAME:
         return operation(*args, **kwargs)
     if operation.overloadpacket is aten.to:
-        return operation.decompose(*args, **kwargs)
+        with _Dispatching():
+            return operation.decompose(*args, **kwargs)
 
     if is_on_device:
         _refuse_mixing(operation, args, tensors)

@@ -79,7 +79,8 @@ def _model(parsed: Parsed) -> HierarchicalClassifier:
 def _own_batches(model: HierarchicalClassifier, parsed: Parsed, stage: str) -> Any:
     from ..training.data import OwnData
 
-    return OwnData(parsed.options.data, model.hierarchy).batches(stage)
+    seed = parsed.options.seed_everything if model.provenance.seed is None else model.provenance.seed
+    return OwnData(parsed.options.data, seed, model.hierarchy).batches(stage)
 
 
 def _test_rows(model: HierarchicalClassifier, parsed: Parsed) -> Any:

@@ -119,7 +119,7 @@ class LoaderFeed:
     def train(self, recipe: Recipe, asked_for: Recipe, run: Run) -> None:
         from ..training.running import run_trainer
 
-        with self.rows.mended():
+        with self.rows.mended(), self.rows.data.splitting_alike():
             run_trainer(self.model, self.rows.data.module, recipe, asked_for, run, self.device)
 
     def for_others(self) -> Self:
@@ -130,8 +130,7 @@ class LoaderFeed:
     def arrive(self, train: Any, val: Any, device: torch.device) -> None:
         from ..training.data import Loaders, OwnData
 
-        self.rows.data = OwnData(Loaders(train, val) if isinstance(train, DataLoader) else train)
-        self.rows.data.can_be_read_now()  # which sets it up, as the first process did
+        self.rows.data = OwnData(Loaders(train, val) if isinstance(train, DataLoader) else train, self.rows.seed)
         self.device = device
 
     def training_batches(self, most_rows: int | None = None) -> list[Batch]:

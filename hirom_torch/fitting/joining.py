@@ -1,13 +1,10 @@
 """What the other processes of a fit need in order to train with the first."""
 
 import os
-import random
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import joblib
-import numpy as np
-import torch
 from torch.utils.data import DataLoader
 
 from .._util.processes import launch
@@ -24,20 +21,17 @@ class TrainingJob(NamedTuple):
     feed: Feed
     recipe: Recipe
     asked_for: Recipe
-    random_states: Any = None
 
     def lead(self, run: Run) -> None:
         from ..training.running import count_processes  # Lightning is slow to import
 
         if count_processes(self.recipe, run, device_of(run)) > 1 and not run.forks:
-            states = torch.get_rng_state(), np.random.get_state(), random.getstate()  # noqa: NPY002
-            offer(self._replace(feed=self.feed.for_others(), random_states=states))
+            offer(self._replace(feed=self.feed.for_others()))
         self.feed.train(self.recipe, self.asked_for, run)
 
-    def join(self, run: Run) -> None:
-        """With this process's own callbacks and optimizer. A DataModule that splits by chance must split alike."""
-        for set_state, state in zip((torch.set_rng_state, np.random.set_state, random.setstate), self.random_states):  # noqa: NPY002
-            set_state(state)  # type: ignore[operator]
+    def join(self, train: Any, val: Any, run: Run) -> None:
+        """With this process's own loaders, device, callbacks and optimizer."""
+        self.feed.arrive(train, val, device_of(run))
         if on_trainer := run.on_trainer:
             run = replace(run, on_trainer=lambda trainer, _: on_trainer(trainer, {}))
         self.feed.train(self.recipe, self.asked_for, run)

@@ -116,7 +116,7 @@ def read_loaders(train: Any, settings: Settings, run: Run) -> LoaderRows:
     if val is not None and not isinstance(train, DataLoader):
         raise InputError("a DataModule has its own val_dataloader; leave val out")
 
-    data = OwnData(Loaders(train, val) if isinstance(train, DataLoader) else train)
+    data = OwnData(Loaders(train, val) if isinstance(train, DataLoader) else train, settings.seed)
     data.require("val_dataloader", "to calibrate the model")
     is_readable = data.can_be_read_now()
 

@@ -1,10 +1,11 @@
 """The DataModule that reads users' files and prepares their rows for a model, and what a fit needs of their own."""
 
 import os
+import random
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -17,6 +18,7 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.trainer.states import TrainerStatus
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader
 
 from .._util.workers import make_loader, workers_for
@@ -225,11 +227,16 @@ class Loaders(pl.LightningDataModule):
 
 
 class OwnData:
-    """The user's DataModule, outside a Trainer. It is not set up again after training, which may split anew."""
+    """The user's DataModule, outside a Trainer.
 
-    def __init__(self, module: pl.LightningDataModule, labels: Hierarchy | None = None) -> None:
-        """`labels` are those of the model, which the module's targets must be for."""
+    Args:
+        seed: Every `setup` starts from it, so that a split by chance is the same in each process, stage and command.
+        labels: Those of the model, which the module's targets must be for.
+    """
+
+    def __init__(self, module: pl.LightningDataModule, seed: int = 0, labels: Hierarchy | None = None) -> None:
         self.module = module
+        self.seed = seed
         self.labels = labels
 
     def hierarchy(self, or_else: Any = None) -> Any:
@@ -293,15 +300,22 @@ class OwnData:
             for batch in loader:
                 yield self.module.on_after_batch_transfer(self.module.on_before_batch_transfer(batch, 0), 0)
 
-    @contextmanager
-    def changing_batches(self, change: Callable[[Any], Any]) -> Iterator[None]:
+    def changing_batches(self, change: Callable[[Any], Any]) -> AbstractContextManager[None]:
         """Each batch goes through `change`, after the module's own hook for batches on the host."""
         own_hook = self.module.on_before_batch_transfer
-        vars(self.module)["on_before_batch_transfer"] = lambda batch, index: change(own_hook(batch, index))
+        return self._with_hook("on_before_batch_transfer", lambda batch, index: change(own_hook(batch, index)))
+
+    def splitting_alike(self) -> AbstractContextManager[None]:
+        """For a Trainer, which sets the module up again."""
+        return self._with_hook("setup", partial(_seeded_setup, self.module, self.seed))
+
+    @contextmanager
+    def _with_hook(self, name: str, hook: Callable[..., Any]) -> Iterator[None]:
+        vars(self.module)[name] = hook
         try:
             yield
         finally:
-            vars(self.module).pop("on_before_batch_transfer", None)
+            vars(self.module).pop(name, None)
 
     def _loaders(self, stage: str) -> list[Any]:
         loaders = getattr(self.module, f"{stage}_dataloader")()
@@ -310,4 +324,11 @@ class OwnData:
 
     def _set_up(self, stage: str) -> None:
         self.module.prepare_data()
-        self.module.setup(stage)
+        _seeded_setup(self.module, self.seed, stage)
+
+
+def _seeded_setup(module: pl.LightningDataModule, seed: int, stage: str) -> None:
+    with isolate_rng(include_cuda=False):
+        for set_seed in (torch.default_generator.manual_seed, np.random.seed, random.seed):  # noqa: NPY002
+            set_seed(seed % 2**32)  # type: ignore[operator]
+        type(module).setup(module, stage)

@@ -169,7 +169,7 @@ def test_an_update_on_loaders_drops_the_scaling_of_files_and_a_class_goes_by_its
     hr.fit(x, HIERARCHY.names_of(target, most_specific=True), backbone=Network(), epochs=1, out=tmp_path / "old")
     given = ["--data", "tests.own_code.Points", "--model.backbone", "tests.own_code.Network", "--model.epochs", 1]
     assert (
-        "--backbone tests.own_code.Network"
+        "--model.backbone tests.own_code.Network"
         in hirom("fit", *given, "--init_from", tmp_path / "old", "--out", tmp_path / "new").out
     )
 

@@ -1,8 +1,11 @@
 """The Lightning CLI and `hr.fit` on a user's DataModule, backbone and callbacks."""
 
+import random
 import shlex
 
 import lightning
+import lightning.pytorch as pl
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -150,3 +153,34 @@ def test_slurm_tasks_that_srun_did_not_start_are_refused(tmp_path, monkeypatch):
 
     with pytest.raises(hr.InputError, match="ntasks-per-node"):
         hr.fit(samples.table(60), backbone="linear", epochs=1)
+
+
+class SplitByChance(pl.LightningDataModule):
+    hierarchy = hr.Hierarchy(["a", "b"])
+    orders = []
+
+    def setup(self, stage):
+        order = torch.randperm(90)[np.random.permutation(90)][random.sample(range(90), 90)]  # noqa: NPY002
+        self.orders.append(order.tolist())
+        x = torch.linspace(-1, 1, 90)[order, None]
+        self.parts = [DataLoader(TensorDataset(own, torch.cat([own > 0, own < 0], 1)), 10) for own in x.split(30)]
+
+    def train_dataloader(self):
+        return self.parts[0]
+
+    def val_dataloader(self):
+        return self.parts[1]
+
+    def test_dataloader(self):
+        return self.parts[2]
+
+
+def test_a_split_by_chance_is_the_same_in_training_and_in_a_later_test(tmp_path):
+    options = ["--data", f"{__name__}.SplitByChance", "--out", tmp_path, "--trainer.accelerator", "cpu"]
+    hirom("fit", *options, "--model.epochs", 1, "--seed_everything", 3)
+    hirom("test", *options)
+    first, *later = SplitByChance.orders
+    assert later == [first, first]
+
+    hirom("fit", *options, "--model.epochs", 1, "--seed_everything", 4)
+    assert SplitByChance.orders[-1] != first

@@ -73,7 +73,6 @@ def script(folder):
     fit("frozen", folder / "photos", scorers=["regression"], **photos)
     fit("stream", folder / "table.csv", stream=True, backbone="linear", epochs=1)
 
-    torch.manual_seed(0)
     counting(fit_sequence, "plan_fit", counts, lambda *_: time.sleep(TIMEOUT + 2) or 1)
     fit("loaders", data := Halves(), backbone="linear", epochs=1)
     report["split"] = data.parts[0].indices
