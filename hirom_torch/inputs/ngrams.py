@@ -15,10 +15,10 @@ from .._util.progress import progress
 from ..data.cells import as_texts
 from ..data.rows import JoinedTexts
 from ..errors import InputError
-from .bags import MOST_FEATURES, BagPreprocessor, Bags, as_bags, bags_of, commonest, stack_rows
+from .bags import MOST_FEATURES, BagPreprocessor, Bags, as_bags, commonest, stack_rows
 from .base import Vocabulary
 from .hashing import BUCKETS, RUNS, UNSPACED, hash_ngrams, hash_sequences, text_signatures
-from .weighting import Packed, concatenate, count_documents, tf_idf, unit_sum
+from .weighting import Packed, concatenate, count_documents, normalize, tf_idf, unit_sum
 
 FEWEST_NGRAMS = 40_000  # for a network, more are kept only where there are more rows than this
 MOST_NGRAMS = 1 << 19  # for sparse weights, which cost nothing where they are zero
@@ -97,7 +97,8 @@ class NgramPreprocessor(BagPreprocessor):
 
         columns = _columns(sample)
         lengths = np.array([(_characters(column) + 1) / (sum(map(bool, column)) + 1) for column in columns])
-        weights = (lengths / lengths.max()) ** LENGTH_POWER
+        # Large data learns even a title's rare words, and its columns have no features of their own: all count alike.
+        weights = (lengths / lengths.max()) ** (0 if vocabulary == "light" else LENGTH_POWER)
         fitted.weights = weights.tolist()
         if vocabulary == "full" and len(texts):
             is_long = np.array([_characters(column) >= SHORT_COLUMN * len(column) for column in columns])
@@ -125,7 +126,7 @@ class NgramPreprocessor(BagPreprocessor):
     def batch(self, prepared: Any, training: bool = False) -> Bags:
         if scipy.sparse.issparse(prepared):
             return as_bags(prepared)
-        return bags_of(*concatenate([self._in_threads(chunk) for chunk in _chunks(prepared)] or [self._tf_idf([])]))
+        return as_bags(concatenate([self._in_threads(chunk) for chunk in _chunks(prepared)] or [self._tf_idf([])]))
 
     def of_inputs(self, inputs: np.ndarray) -> Bags:
         return self.batch(inputs)
@@ -196,10 +197,8 @@ class NgramPreprocessor(BagPreprocessor):
 
 def unit_rows(matrix: Any) -> scipy.sparse.csr_array:
     matrix = scipy.sparse.csr_array(matrix, dtype=np.float32)
-    squares = scipy.sparse.csr_array((matrix.data**2, matrix.indices, matrix.indptr), matrix.shape)
-    lengths = np.sqrt(squares @ np.ones(matrix.shape[1], np.float32)).clip(min=1e-12)
-
-    matrix.data = matrix.data / np.repeat(lengths, np.diff(matrix.indptr))
+    matrix.data = matrix.data.copy()
+    normalize(matrix.data, matrix.indptr.astype(np.int32))
     return matrix
 
 
