@@ -41,11 +41,8 @@ class BagPreprocessor(Preprocessor):
         }
 
 
-def as_bags(matrix: scipy.sparse.csr_array) -> Bags:
-    return bags_of(matrix.data, matrix.indices, matrix.indptr)
-
-
-def bags_of(values: np.ndarray, features: np.ndarray, starts: np.ndarray) -> Bags:
+def as_bags(rows: scipy.sparse.csr_array | Packed) -> Bags:
+    values, features, starts = rows if isinstance(rows, Packed) else Packed.of(rows)
     indices = torch.from_numpy(features.astype(np.int64))
     return indices, torch.from_numpy(starts[:-1].astype(np.int64)), torch.from_numpy(values)
 
@@ -79,16 +76,16 @@ def stack_rows(blocks: Iterable[Packed], width: int) -> scipy.sparse.csr_array:
     return scipy.sparse.csr_array(arrays, (len(start) - 1, width))
 
 
-def heaviest(
-    values: np.ndarray, features: np.ndarray, starts: np.ndarray, is_wanted: np.ndarray, most: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Of each row's wanted features, at most so many, as CSR arrays."""
-    wanted = np.flatnonzero(is_wanted[features])
-    rows = np.split(wanted, wanted.searchsorted(starts[1:-1]))
-    rows = [own if len(own) <= most else own[np.argpartition(-np.abs(values[own]), most)[:most]] for own in rows]
+def heaviest(matrix: scipy.sparse.csr_array, most: int, longest_column: float = np.inf) -> scipy.sparse.csr_array:
+    """At most so many features of each row, among those that no more than `longest_column` rows have."""
+    is_rare = np.bincount(matrix.indices, minlength=matrix.shape[1]) <= longest_column
+    wanted = np.flatnonzero(is_rare[matrix.indices])
+    rows = np.split(wanted, wanted.searchsorted(matrix.indptr[1:-1]))
+    rows = [own if len(own) <= most else own[np.argpartition(-np.abs(matrix.data[own]), most)[:most]] for own in rows]
 
     kept = np.concatenate(rows)
-    return values[kept], features[kept], np.cumsum([0, *map(len, rows)])
+    starts = np.cumsum([0, *map(len, rows)], dtype=matrix.indices.dtype)
+    return scipy.sparse.csr_array((matrix.data[kept], matrix.indices[kept], starts), matrix.shape)
 
 
 @dataclass(eq=False, repr=False)
@@ -160,10 +157,9 @@ class SparseKind(InputKind):
 
 
 @kernel
-def compacted(
-    rows: np.ndarray, starts: np.ndarray, features: np.ndarray, values: np.ndarray, number: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Some rows of a CSR matrix, with only the features that they use, and those. `number` is -1 throughout."""
+def compacted(matrix: Packed, rows: np.ndarray, number: np.ndarray) -> tuple[Packed, np.ndarray]:
+    """Some rows, with only the features that they use, and those. `number` is -1 throughout."""
+    values, features, starts = matrix
     own_starts = np.zeros(len(rows) + 1, np.int64)
     own_starts[1:] = np.cumsum(starts[rows + 1] - starts[rows])
     own_features = np.empty(own_starts[-1], np.uint32)
@@ -183,4 +179,4 @@ def compacted(
             size += 1
 
     number[used[:count]] = -1
-    return own_starts, own_features, own_values, used[:count]
+    return Packed(own_values, own_features, own_starts), used[:count]

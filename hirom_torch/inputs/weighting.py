@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse
 
 from .._util.jit import kernel, vectorised
 
@@ -11,11 +12,18 @@ BUCKETS_AT_ONCE = 1 << 16
 
 
 class Packed(NamedTuple):
-    """The arrays of a CSR matrix. For one row, making the matrix would take longer than the work."""
+    """The arrays of a CSR matrix, as kernels take them. For one row, making the matrix would outlast the work."""
 
     values: np.ndarray
     features: np.ndarray
     starts: np.ndarray
+
+    @classmethod
+    def of(cls, matrix: scipy.sparse.csr_array) -> "Packed":
+        return cls(matrix.data, matrix.indices, matrix.indptr)
+
+    def take(self, rows: slice) -> "Packed":
+        return Packed(self.values, self.features, self.starts[rows.start : rows.stop + 1])
 
 
 def concatenate(parts: list[Packed]) -> Packed:
@@ -57,7 +65,7 @@ def unit_sum(blocks: list[Packed], weights: list[float], block_width: int = 0) -
         for number, (block, weight) in enumerate(zip(blocks, weights))
     ]
     sums = _sums(concatenate(moved), len(blocks), sum(len(block.values) for block in blocks))
-    _normalize(sums.values, sums.starts)
+    normalize(sums.values, sums.starts)
     return sums
 
 
@@ -72,35 +80,27 @@ def _sums(entries: Packed, blocks: int, most: int) -> Packed:
 
     longest = int((entries.starts[1:] - entries.starts[:-1]).max(initial=0))
     table = np.zeros(8 * min(blocks * longest, most) + 16, np.int32)
-    _add_up(*entries, blocks, table, sums, features, starts)
+    _add_up(entries, blocks, table, Packed(sums, features, starts))
     return Packed(sums[: starts[-1]], features[: starts[-1]], starts)
 
 
 @kernel
-def _add_up(
-    values: np.ndarray,
-    features: np.ndarray,
-    starts: np.ndarray,
-    blocks: int,
-    table: np.ndarray,
-    sums: np.ndarray,
-    sum_features: np.ndarray,
-    sum_starts: np.ndarray,
-) -> None:
+def _add_up(entries: Packed, blocks: int, table: np.ndarray, out: Packed) -> None:
     """`table` is a hash table of places among the sums, counted from 1. Those of earlier rows are free slots.
 
     A row uses only as much of it as it needs, which keeps that in the processor's cache.
     """
+    (values, features, starts), (sums, sum_features, sum_starts) = entries, out
     rows = len(sum_starts) - 1
     size = 0
     for row in range(rows):
         first = size
-        entries = 0
+        count = 0
         for own in range(row, blocks * rows, rows):
-            entries += starts[own + 1] - starts[own]
+            count += starts[own + 1] - starts[own]
 
         mask = 15
-        while mask < 4 * entries and 2 * mask + 1 < len(table):
+        while mask < 4 * count and 2 * mask + 1 < len(table):
             mask = 2 * mask + 1
 
         for own in range(row, blocks * rows, rows):
@@ -139,7 +139,7 @@ def _weigh(values: np.ndarray, features: np.ndarray, starts: np.ndarray, idf: np
 
 
 @vectorised
-def _normalize(values: np.ndarray, starts: np.ndarray) -> None:
+def normalize(values: np.ndarray, starts: np.ndarray) -> None:
     for row in range(len(starts) - 1):
         squares = 1e-24
         for index in range(np.uint32(starts[row]), np.uint32(starts[row + 1])):

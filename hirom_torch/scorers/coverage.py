@@ -10,10 +10,10 @@ from torch import Tensor
 
 from .._util.jit import in_threads, kernel
 from ..inputs import WordPreprocessor
+from ..inputs.weighting import Packed
 from .base import Changes, Features, Prior, Scorer, TrainingSet
 from .names import can_compare_all_labels
-from .nodes import Nodes
-from .sparse_weights import SparseWeights, check_numbers
+from .sparse_weights import SparseWeights, Weights, check_numbers
 
 TYPICAL_RARITY = 15.0  # of all the words of a name together
 PRIOR_ROWS = 2.0
@@ -37,10 +37,7 @@ class Coverage(Scorer):
     needs_rows = False
     reads_words = True
     reads_embedding = False
-
-    def __init__(self, nodes: Nodes, **config: object) -> None:
-        super().__init__(nodes, **config)
-        self.shares = SparseWeights()
+    sparse_parts = ["shares"]
 
     @classmethod
     def suits(cls, training: TrainingSet) -> bool:
@@ -87,13 +84,12 @@ class Coverage(Scorer):
         return by_label.scatter_reduce(2, self.label.expand_as(by_name), by_name, "amax")
 
     def _by_kernel(self, bags: tuple[Tensor, ...], indices: np.ndarray, rows: int) -> Tensor:
-        bounds, numbers, _ = self.shares.checked_arrays(*bags)
-        scores = np.zeros((rows, 3, len(self.nodes.hierarchy)), np.float32)
-        given = (*self.shares.arrays(), self.label.numpy(), self.rarity.numpy(), scores)
+        words, scores = self.shares.checked(bags), np.zeros((rows, 3, len(self.nodes.hierarchy)), np.float32)
+        names = (self.shares.arrays(), self.label.numpy(), self.rarity.numpy())
 
         def of_rows(own: slice) -> None:
-            first, last = (indices // 2).searchsorted([own.start, own.stop])
-            _best_shares(bounds[first : last + 1], numbers, indices[first:last], *given)
+            passages = slice(*(indices // 2).searchsorted([own.start, own.stop]))
+            _best_shares(words.take(passages), indices[passages], *names, scores)
 
         in_threads(of_rows, rows, min(torch.get_num_threads(), rows // 8))
         return torch.from_numpy(scores)
@@ -148,16 +144,9 @@ def _word_counts(
 
 @kernel
 def _best_shares(
-    bounds: np.ndarray,
-    words: np.ndarray,
-    indices: np.ndarray,
-    starts: np.ndarray,
-    names: np.ndarray,
-    shares: np.ndarray,
-    label: np.ndarray,
-    rarity: np.ndarray,
-    scores: np.ndarray,
+    bags: Packed, indices: np.ndarray, weights: Weights, label: np.ndarray, rarity: np.ndarray, scores: np.ndarray
 ) -> None:
+    (_, words, bounds), (starts, names, shares, _) = bags, weights
     sums = np.zeros(len(label), np.float32)
     for bag, index in enumerate(indices):
         row, is_sentence = divmod(index, 2)

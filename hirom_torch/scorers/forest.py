@@ -17,7 +17,6 @@ from .._util.centres import FEWEST_ROWS
 from .._util.jit import kernel
 from ..data.provenance import GUESSABLE_BITS
 from .base import LOG_ODDS_RANGE, Changes, Features, Prior, Scorer, TrainingSet, as_score
-from .nodes import Nodes
 from .sparse_weights import SparseWeights, check_numbers
 
 TREES = 160
@@ -43,10 +42,7 @@ class Forest(Scorer):
     priors = [Prior(LOG_ODDS_RANGE), Prior()]
     settings = [FEWEST_ROWS, [8]]
     reads_embedding = False
-
-    def __init__(self, nodes: Nodes, **config: object) -> None:
-        super().__init__(nodes, **config)
-        self.votes = SparseWeights()
+    sparse_parts = ["votes"]
 
     @classmethod
     def suits(cls, training: TrainingSet) -> bool:
@@ -209,10 +205,9 @@ class _Steps(NamedTuple):
 
 
 def _precautions(table: np.ndarray) -> dict[str, Any]:
-    from scipy.stats import entropy
-
     counts = [np.unique(column, return_counts=True)[1] for column in table[:: len(table) // SAMPLED_ROWS + 1].T]
-    is_narrow = sum(min(entropy(own, base=2), np.log2(QUANTILES)) for own in counts) <= GUESSABLE_BITS
+    bits = [own @ np.log2(own.sum() / own) / own.sum() for own in counts]
+    is_narrow = np.minimum(bits, np.log2(QUANTILES)).sum() <= GUESSABLE_BITS
     has_few_values = np.median([len(own) for own in counts]) <= 2 * QUANTILES
     return {"sees_means": bool(is_narrow), "fewest_voters": FEWEST_ROWS if has_few_values and not is_narrow else 1}
 

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ..inputs.bags import as_bags
 from .base import Changes, Features, Fold, Prior, Scorer, TrainingSet
-from .nodes import Nodes
 from .sparse_weights import SparseWeights
 from .svm_solver import BIAS_FEATURE, BLOCK, Block, Settings, Svms, duals_by_gram, fit_svms
 
@@ -39,11 +38,7 @@ class Linear(Scorer):
     familiar_source = 0
     reads_embedding = False
     settings = [1.0, [4.0, 16.0], [1 / 4, 1 / 16, 1 / 64]]
-
-    def __init__(self, nodes: Nodes, **config: object) -> None:
-        super().__init__(nodes, **config)
-        self.weights = SparseWeights()
-        self.usual_row = SparseWeights()
+    sparse_parts = ["weights", "usual_row"]
 
     @classmethod
     def suits(cls, training: TrainingSet) -> bool:
@@ -51,7 +46,7 @@ class Linear(Scorer):
 
     @classmethod
     def cross_fit(cls, training: TrainingSet, folds: Sequence[Fold]) -> list[Any]:
-        if cls is not Linear or not training.has_few_long_rows:
+        if not training.has_few_long_rows:
             return super().cross_fit(training, folds)
 
         bags: Any = training.bags
@@ -139,8 +134,10 @@ class Linear(Scorer):
         self.keep(table_weights=weights[sparse_width:].toarray(), column_of_node=column_of_node)
 
 
-class _ByGram(Linear):
+class _ByGram(Scorer):
     """For the folds of few, long rows, whose fit it halves. It holds those rows, so it never stands in a model."""
+
+    priors, settings, reads_embedding = Linear.priors, Linear.settings, False
 
     def fit(self, training: TrainingSet) -> None:
         bags: Any = training.bags

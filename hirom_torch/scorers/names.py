@@ -52,10 +52,7 @@ class Names(_FromNamesAlone):
 
     priors = [Prior(1, 3, 0.5), Prior(4, 0.3)]
     reads_embedding = False
-
-    def __init__(self, nodes: Nodes, **config: object) -> None:
-        super().__init__(nodes, **config)
-        self.weights = SparseWeights()
+    sparse_parts = ["weights"]
 
     @classmethod
     def suits(cls, training: TrainingSet) -> bool:
@@ -95,10 +92,7 @@ class Centroids(Scorer):
     priors = [Prior(1, 0.5)]
     gives_entries = True
     reads_embedding = False
-
-    def __init__(self, nodes: Nodes, **config: object) -> None:
-        super().__init__(nodes, **config)
-        self.weights = SparseWeights()
+    sparse_parts = ["weights"]
 
     @classmethod
     def suits(cls, training: TrainingSet) -> bool:
@@ -134,11 +128,7 @@ class Centroids(Scorer):
         return (cosines - cosines[:, -1:]).clamp(min=0), nodes
 
     def _keep(self, profiles: scipy.sparse.csr_array, row_counts: np.ndarray) -> None:
-        terminals_with = np.bincount(profiles.indices, minlength=profiles.shape[1])
-        is_rare = terminals_with <= max(LONGEST_LIST, profiles.shape[0] // 100)
-
-        kept = heaviest(profiles.data, profiles.indices, profiles.indptr, is_rare, KEPT_FEATURES)
-        self.weights = SparseWeights(scipy.sparse.csr_array(kept, profiles.shape).T)
+        self.weights = SparseWeights(heaviest(profiles, KEPT_FEATURES, max(LONGEST_LIST, profiles.shape[0] // 100)).T)
         self.keep(row_counts=row_counts.astype(np.float32))
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ..inputs.bags import as_bags, heaviest
 from .base import Changes, Entries, Features, Prior, Scorer, TrainingSet
-from .nodes import Nodes
 from .sparse_weights import SparseWeights
 
 VOTERS = 10
@@ -34,35 +33,25 @@ class _Neighbours(Scorer):
     keeps_rows = True
     gives_entries = True
     familiar_source = 1
-
-    def __init__(self, nodes: Nodes, **config: object) -> None:
-        super().__init__(nodes, **config)
-        self.targets = SparseWeights()
+    sparse_parts = ["targets"]
 
     @abstractmethod
     def nearest(self, features: Features, k: int) -> tuple[Tensor, Tensor]:
         """The similarities of the nearest remembered rows, in falling order, and their numbers."""
 
     def forward(self, features: Features) -> Tensor:
-        rows, nodes, votes, similarities = self._votes(features)
-        indices = rows * len(self.nodes) + nodes
-        no_scores = votes.new_zeros(features.dense.shape[0] * len(self.nodes))
-
-        scores = [no_scores.scatter_add(0, indices, votes), no_scores.scatter_reduce(0, indices, similarities, "amax")]
-        return torch.stack([own.reshape(-1, len(self.nodes)) for own in scores], dim=1)
+        scores = _tally(*self._votes(features), features.dense.shape[0] * len(self.nodes))
+        return scores.reshape(-1, len(self.nodes), 2).mT
 
     def entries(self, features: Features) -> Entries:
-        rows, nodes, votes, similarities = self._votes(features)
-        keys, indices = (rows * len(self.nodes) + nodes).unique(return_inverse=True)
-        no_scores = votes.new_zeros(len(keys))
+        cells, votes, similarities = self._votes(features)
+        cells, indices = cells.unique(return_inverse=True)
+        scores = _tally(indices, votes, similarities, len(cells))
+        cells, scores = cells[scores[:, 0] > 0], scores[scores[:, 0] > 0]
+        return Entries(cells // len(self.nodes), cells % len(self.nodes), scores)
 
-        scores = [no_scores.scatter_add(0, indices, votes), no_scores.scatter_reduce(0, indices, similarities, "amax")]
-        has_vote = scores[0] > 0
-        keys = keys[has_vote]
-        return Entries(keys // len(self.nodes), keys % len(self.nodes), torch.stack(scores, dim=1)[has_vote])
-
-    def _votes(self, features: Features) -> list[Tensor]:
-        """For each node of each voter: the row, the node, the voter's weight and its similarity."""
+    def _votes(self, features: Features) -> tuple[Tensor, Tensor, Tensor]:
+        """For each node of each voter: its cell among all rows and nodes, the voter's weight and its similarity."""
         remembered = self.targets.starts.shape[0] - 1
         similarities, voters = self.nearest(features, min(VOTERS + 1, remembered))
         similarities = F.pad(similarities.clamp(min=0), (0, int(remembered <= VOTERS)))
@@ -80,7 +69,7 @@ class _Neighbours(Scorer):
         each_alone = torch.arange(voters.shape[0], device=voters.device)
         found = self.targets.entries((voters, each_alone, weights.flatten()))
         voter, nodes, votes = (torch.cat(parts) for parts in zip(*found))
-        return [voter // count, nodes, votes, similarities.flatten().index_select(0, voter)]
+        return voter // count * len(self.nodes) + nodes, votes, similarities.flatten().index_select(0, voter)
 
     def _keep_targets(self, training: TrainingSet) -> None:
         target = training.target
@@ -116,10 +105,7 @@ class Neighbours(_Neighbours):
     """By the cosine of their bags. Much of a text can be read back from the n-grams that it keeps."""
 
     reads_embedding = False
-
-    def __init__(self, nodes: Nodes, **config: object) -> None:
-        super().__init__(nodes, **config)
-        self.memory = SparseWeights()
+    sparse_parts = ["targets", "memory"]
 
     @classmethod
     def suits(cls, training: TrainingSet) -> bool:
@@ -179,10 +165,13 @@ class EmbeddedNeighbours(_Neighbours):
         return scorer
 
 
+def _tally(cells: Tensor, votes: Tensor, similarities: Tensor, count: int) -> Tensor:
+    zeros = votes.new_zeros(count)
+    return torch.stack([zeros.scatter_add(0, cells, votes), zeros.scatter_reduce(0, cells, similarities, "amax")], 1)
+
+
 def _remembered(training: TrainingSet) -> scipy.sparse.csr_array:
     bags = training.bags
     assert bags is not None
     most = min(MOST_ENTRIES // len(training), bags.shape[1] if training.keeps_whole_rows else KEPT_FEATURES)
-
-    is_rare = np.bincount(bags.indices, minlength=bags.shape[1]) <= max(LONGEST_LIST, len(training) // 200)
-    return scipy.sparse.csr_array(heaviest(bags.data, bags.indices, bags.indptr, is_rare, most), bags.shape)
+    return heaviest(bags, most, max(LONGEST_LIST, len(training) // 200))

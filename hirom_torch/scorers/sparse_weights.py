@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -13,21 +13,34 @@ from torch import Tensor
 from .._util.checks import is_capturing
 from .._util.fixed import Fixed
 from .._util.jit import helper, in_threads, kernel
+from ..inputs.weighting import Packed
 
 ENTRIES_AT_ONCE = 1 << 12  # of the bags, where tensor operations list every weight that they touch
-ENTRIES_PER_THREAD = 20_000
+ENTRIES_PER_THREAD = 10_000
 LEAST_OF_LINE = 0.08  # of its columns, from which a whole line is added faster than its entries
 LINE_ENTRIES = 1 << 23
+
+
+class Weights(NamedTuple):
+    """For each feature, its columns in rising order and their weights."""
+
+    starts: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
+    bias: np.ndarray
 
 
 class Solved(Fixed):
     """A module whose tensors were solved for and not trained. Loading a state gives them their sizes."""
 
     is_solved = True
+    sparse_parts: Sequence[str] = ()  # the attributes that are `SparseWeights`
 
     def __init__(self) -> None:
         super().__init__()
         self.register_load_state_dict_post_hook(_check_loaded)
+        for name in self.sparse_parts:
+            setattr(self, name, SparseWeights())
 
     def check(self) -> None:
         """Kernels check no bounds, so the tensors of an altered folder must not reach them."""
@@ -86,15 +99,10 @@ class SparseWeights(Solved):
         if not self.can_use_kernel():
             return self.product(bags).topk(k)
 
-        bounds, *entries = self.checked_arrays(*bags)
-        values = np.zeros((len(bounds) - 1, k), np.float32)
+        rows, weights = self.checked(bags), self.arrays()
+        values = np.zeros((len(bags[1]), k), np.float32)
         columns = np.zeros(values.shape, np.int64)
-        given = (*entries, *self.arrays(), len(self.bias))
-
-        threads = min(torch.get_num_threads(), len(values) // 16)
-        in_threads(
-            lambda rows: _largest(bounds[rows.start :], *given, values[rows], columns[rows]), len(values), threads
-        )
+        in_threads(lambda own: _largest(rows.take(own), weights, values[own], columns[own]), len(values), threads(rows))
         return torch.from_numpy(values), torch.from_numpy(columns)
 
     def entries(self, bags: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -117,8 +125,9 @@ class SparseWeights(Solved):
     def can_use_kernel(self) -> bool:
         return self.bias.is_cpu and self.bias.dtype == torch.float32 and not is_capturing()
 
-    def checked_arrays(self, indices: Tensor, starts: Tensor, values: Tensor) -> tuple[np.ndarray, ...]:
-        """Where each row starts and the last ends, the features, and their values. Kernels check no bounds."""
+    def checked(self, bags: Sequence[Tensor]) -> Packed:
+        """Kernels check no bounds."""
+        indices, starts, values = bags
         features = indices.numpy()
         if features.astype(np.uint64).max(initial=0) >= max(1, self.starts.numel() - 1):
             raise IndexError("a feature's number is out of range")
@@ -126,28 +135,25 @@ class SparseWeights(Solved):
             raise IndexError("there must be one value for each feature")
 
         bounds = np.concatenate([starts.numpy(), [len(features)]])
-        return bounds, features, values.numpy(force=True).astype(np.float32, copy=False)
+        return Packed(values.numpy(force=True).astype(np.float32, copy=False), features, bounds)
 
     def extra_repr(self) -> str:
         return f"{len(self.entry_weights):,} weights"
 
-    def arrays(self) -> tuple[np.ndarray, ...]:
-        return self.starts.numpy(), self.entry_columns.numpy(), self.entry_weights.numpy()
+    def arrays(self) -> Weights:
+        return Weights(self.starts.numpy(), self.entry_columns.numpy(), self.entry_weights.numpy(), self.bias.numpy())
 
     def _by_kernel(self, bags: Sequence[Tensor]) -> np.ndarray:
         """In NumPy, whose steps take a fraction of the time of torch's for one row."""
-        bounds, features, values = self.checked_arrays(*bags)
-        lines, line_of = self._lines
-        scores = self.bias.numpy()[None].repeat(len(bounds) - 1, axis=0)
-        given = (features, values, *self.arrays(), line_of)
+        rows, weights, (lines, line_of) = self.checked(bags), self.arrays(), self._lines
+        scores = weights.bias[None].repeat(len(bags[1]), axis=0)
 
-        def work(rows: slice) -> None:
-            left = _add_sparse(bounds[rows.start : rows.stop + 1], *given, scores[rows])
-            numbers, starts, weights = map(torch.from_numpy, left)
+        def work(own: slice) -> None:
+            values, numbers, starts = map(torch.from_numpy, _add_sparse(rows.take(own), weights, line_of, scores[own]))
             if len(numbers):
-                scores[rows] += F.embedding_bag(numbers, lines, starts, mode="sum", per_sample_weights=weights).numpy()
+                scores[own] += F.embedding_bag(numbers, lines, starts, mode="sum", per_sample_weights=values).numpy()
 
-        in_threads(work, len(scores), min(torch.get_num_threads(), bounds[-1] // ENTRIES_PER_THREAD))
+        in_threads(work, len(scores), threads(rows))
         return scores
 
     @cached_property
@@ -163,6 +169,10 @@ class SparseWeights(Solved):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_lines"}
+
+
+def threads(rows: Packed) -> int:
+    return min(torch.get_num_threads(), len(rows.features) // ENTRIES_PER_THREAD)
 
 
 def _run_of_each(starts: Tensor, total: int) -> Tensor:
@@ -181,19 +191,10 @@ def _check_loaded(module: Solved, _: Any) -> None:
 
 
 @kernel
-def _largest(
-    bounds: np.ndarray,
-    indices: np.ndarray,
-    values: np.ndarray,
-    starts: np.ndarray,
-    columns: np.ndarray,
-    weights: np.ndarray,
-    width: int,
-    best: np.ndarray,
-    best_columns: np.ndarray,
-) -> None:
+def _largest(bags: Packed, matrix: Weights, best: np.ndarray, best_columns: np.ndarray) -> None:
     """Visits only the columns that a row touches."""
-    sums = np.zeros(width, np.float32)
+    (values, indices, bounds), (starts, columns, weights, bias) = bags, matrix
+    sums = np.zeros(len(bias), np.float32)
     for row in range(len(best)):
         features = indices[bounds[row] : bounds[row + 1]]
         firsts = starts[features]
@@ -226,17 +227,9 @@ def _insert(value: float, column: int, best: np.ndarray, best_columns: np.ndarra
 
 
 @kernel
-def _add_sparse(
-    bounds: np.ndarray,
-    indices: np.ndarray,
-    values: np.ndarray,
-    starts: np.ndarray,
-    columns: np.ndarray,
-    weights: np.ndarray,
-    line_of: np.ndarray,
-    scores: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _add_sparse(bags: Packed, matrix: Weights, line_of: np.ndarray, scores: np.ndarray) -> Packed:
     """Adds the features that have no line, and returns bags of the others' lines."""
+    (values, indices, bounds), (starts, columns, weights, _) = bags, matrix
     lines, line_values = np.empty(bounds[-1] - bounds[0], np.int64), np.empty(bounds[-1] - bounds[0], np.float32)
     line_starts, spans = np.empty(len(scores), np.int64), np.empty((len(lines), 3), np.uint32)
     size = 0
@@ -255,4 +248,4 @@ def _add_sparse(
             for entry in range(spans[other, 0], spans[other, 1]):
                 scores[row, np.uint32(columns[entry])] += value * weights[entry]
 
-    return lines[:size], line_starts, line_values[:size]
+    return Packed(line_values[:size], lines[:size], line_starts)

@@ -1,24 +1,26 @@
 """Linear SVMs for many labels at once: squared hinge loss, by dual coordinate descent (Hsieh et al., 2008)."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 import torch
 
-from .._util.jit import kernel, vectorised
+from .._util.jit import vectorised
 from .._util.progress import progress
-from ..decoding.kernels.threshold import position_among
 from ..inputs.bags import compacted
+from ..inputs.weighting import Packed
 
 BLOCK = 64  # labels that are fitted together, so that one pass over a row's features serves them all
 SMALLEST_STEP = 0.05
 LAST_PACE = 0.2  # of heavy rows in the last pass: where two contradict each other, the later must not just win
 GRAM_STEPS = 60
 BIAS_FEATURE = 0.1  # squared
+NO_ENTRIES = (np.zeros(0, np.float32), np.zeros(0, np.int32), np.zeros(0, np.int32))
 
 
 class Svms(NamedTuple):
@@ -63,23 +65,22 @@ def fit_svms(
 
     is_used = np.bincount(x.indices, minlength=x.shape[1]) > 0
     all_used = np.flatnonzero(is_used).astype(np.int32)
-    all_features = (is_used.cumsum() - 1).astype(np.uint32)[x.indices]
+    all_rows = Packed(x.data, (is_used.cumsum() - 1).astype(np.uint32)[x.indices], x.indptr.astype(np.int64))
 
     def fit_block(block: Block) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         rows = np.arange(x.shape[0]) if block.rows is None else block.rows.astype(np.int64)
         columns = slice(block.first, block.last)
-        signs = _signs(rows, target.indptr[block.first : block.last + 1], target.indices)
+        signs = np.full((len(rows), block.last - block.first), -1, np.int8)
+        true = target[:, columns].tocoo()
+        signs[rows.searchsorted(true.row), true.col] = 1
         if unknown.nnz:
             signs[unknown[:, columns][rows].toarray()] = 0
 
-        if 2 * len(rows) > x.shape[0]:  # not worth a copy
-            begins, ends = (x.indptr[rows + shift].astype(np.int64) for shift in (0, 1))
-            features, values, used = all_features, x.data, all_used
-        else:
+        own, used, places = all_rows, all_used, rows
+        if 2 * len(rows) <= x.shape[0]:  # worth a copy
             if not hasattr(of_thread, "number"):
                 of_thread.number = np.full(x.shape[1], -1, np.int32)
-            starts, features, values, used = compacted(rows, x.indptr, x.indices, x.data, of_thread.number)
-            begins, ends = starts[:-1], starts[1:]
+            (own, used), places = compacted(Packed.of(x), rows, of_thread.number), np.arange(len(rows))
 
         weights = np.zeros((len(used), signs.shape[1]), np.float32)
         earlier = None if start_weights is None else start_weights[:, columns].tocsr()[used].tocoo()
@@ -88,14 +89,16 @@ def fit_svms(
 
         visits = np.maximum(costs[rows] / costs.mean() + 0.5, 1).astype(np.int64)  # heavy rows settle slowly
         order = np.repeat(np.arange(len(rows)), visits)
-        of_rows = (costs[rows], visits, order)
-        _solve_duals(begins, ends, features, values, signs, weights, bias[columns], *of_rows, settings.passes)
+        _solve_duals(own, (places, signs, costs[rows], visits), order, Svms(weights, bias[columns]), settings.passes)
 
         if earlier is not None:
             weights[earlier.coords] -= earlier.data
-        return _large_entries(weights, used, block.first, settings.smallest, settings.share_of_largest)
+        return _large_entries(weights, used, block.first, settings)
 
-    learned = _by_feature(_each_in_threads(fit_block, blocks), x.shape[1], len(bias))
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool, closing(pool.map(fit_block, blocks)) as found:
+        values, *places = map(np.concatenate, zip(NO_ENTRIES, *progress("Fitting SVMs", found, total=len(blocks))))
+
+    learned = scipy.sparse.csr_array((values, places), (x.shape[1], len(bias)))
     return Svms(learned if start is None else (learned + start.weights.tocsr()).sorted_indices(), bias)
 
 
@@ -119,32 +122,14 @@ def duals_by_gram(
     return duals
 
 
-def _each_in_threads(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    pool = ThreadPoolExecutor(torch.get_num_threads())
-    try:
-        return list(progress("Fitting SVMs", pool.map(work, items), total=len(items)))
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
 @vectorised
-def _solve_duals(
-    begins: np.ndarray,
-    ends: np.ndarray,
-    features: np.ndarray,
-    values: np.ndarray,
-    signs: np.ndarray,
-    weights: np.ndarray,
-    bias: np.ndarray,
-    costs: np.ndarray,
-    visits: np.ndarray,
-    active: np.ndarray,
-    passes: int,
-) -> None:
-    """A row's sign in a column is 1, -1, or 0 where it teaches nothing.
+def _solve_duals(x: Packed, of_rows: tuple[np.ndarray, ...], active: np.ndarray, svms: Svms, passes: int) -> None:
+    """`of_rows` has each row's place in `x`, its signs, its C and its visits in a pass.
 
-    Weights of zero put every negative row on its margin, so most of those never need a step.
+    A sign is 1, -1, or 0 where the row teaches a column nothing. Weights of zero put every negative row on its
+    margin, so most of those never need a step.
     """
+    (values, features, starts), (places, signs, costs, visits), (weights, bias) = x, of_rows, svms
     count, width = signs.shape
     duals = np.zeros((count, width), np.float32)
     scores = np.zeros(width, np.float32)
@@ -159,11 +144,12 @@ def _solve_duals(
             active[last], active[other] = active[other], active[last]
 
         for row in active[:size]:
+            entries = range(starts[places[row]], starts[places[row] + 1])
             ridge = 0.5 / costs[row]
             curvature = ridge + BIAS_FEATURE
             for column in range(width):
                 scores[column] = bias[column]
-            for entry in range(begins[row], ends[row]):
+            for entry in entries:
                 feature, value = features[entry], values[entry]
                 curvature += value * value
                 for column in range(width):
@@ -183,100 +169,42 @@ def _solve_duals(
             for column in range(width):
                 duals[row, column] += signs[row, column] * steps[column]
                 bias[column] += BIAS_FEATURE * steps[column]
-            for entry in range(begins[row], ends[row]):
+            for entry in entries:
                 feature, value = features[entry], values[entry]
                 for column in range(width):
                     weights[feature, column] += value * steps[column]
 
         if done:  # a row that has supported no label for two passes is unlikely to
-            size = _keep_supporting(active[:size], duals)
+            rows, size = active[:size], 0
+            for row in rows:
+                active[size] = row
+                size += duals[row].sum() > 0
 
 
 @vectorised
-def _keep_supporting(rows: np.ndarray, duals: np.ndarray) -> int:
-    """Moves them to the front, and counts them."""
-    size = 0
-    for row in rows:
-        support = 0.0
-        for column in range(duals.shape[1]):
-            support += duals[row, column]
-        rows[size] = row
-        size += support > 0
-    return size
-
-
-@kernel
-def _signs(rows: np.ndarray, column_starts: np.ndarray, column_rows: np.ndarray) -> np.ndarray:
-    signs = np.full((len(rows), len(column_starts) - 1), -1, np.int8)
-    for column in range(len(column_starts) - 1):
-        for row in column_rows[column_starts[column] : column_starts[column + 1]]:
-            signs[position_among(rows, 0, len(rows), row), column] = 1
-    return signs
-
-
-@vectorised
-def _large_entries(
-    weights: np.ndarray, used: np.ndarray, first: int, smallest: float, share_of_largest: float
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Their features, columns and values."""
+def _large_entries(weights: np.ndarray, used: np.ndarray, first: int, settings: Settings) -> tuple[np.ndarray, ...]:
+    """Their values, features and columns."""
     height, width = weights.shape
     least = np.full(width, 1e-6, np.float32)
     for feature in range(height):
         for column in range(width):
             least[column] = max(least[column], weights[feature, column])
     for column in range(width):
-        least[column] = min(smallest, share_of_largest * least[column])
+        least[column] = min(settings.smallest, settings.share_of_largest * least[column])
 
     sizes = np.zeros(height, np.int32)
-    total = 0
     for feature in range(height):
         large = 0
         for column in range(width):
             large += abs(weights[feature, column]) >= least[column]
         sizes[feature] = large
-        total += large
 
-    features = np.empty(total + 1, np.int32)
-    columns = np.empty(total + 1, np.int32)
-    values = np.empty(total + 1, np.float32)
+    values = np.empty(sizes.sum() + 1, np.float32)
+    features, columns = np.empty(len(values), np.int32), np.empty(len(values), np.int32)
     size = 0
     for feature in range(height):
         for column in range(width if sizes[feature] else 0):
-            features[size] = used[feature]
-            columns[size] = first + column
-            values[size] = weights[feature, column]
+            values[size], features[size], columns[size] = weights[feature, column], used[feature], first + column
             size += abs(weights[feature, column]) >= least[column]
 
-    return features[:total], columns[:total], values[:total]
-
-
-def _by_feature(entries: list[tuple[np.ndarray, ...]], features: int, columns: int) -> scipy.sparse.csr_array:
-    """The blocks are freed as they are copied."""
-    sizes = np.zeros(features + 1, np.int64)
-    for own_features, _, _ in entries:
-        np.add.at(sizes, own_features + 1, 1)
-
-    starts = sizes.cumsum()
-    all_columns = np.empty(starts[-1], np.int32)
-    all_values = np.empty(starts[-1], np.float32)
-    filled = starts[:-1].copy()
-    entries.reverse()
-    while entries:
-        _place(*entries.pop(), filled, all_columns, all_values)
-
-    return scipy.sparse.csr_array((all_values, all_columns, starts.astype(np.int32)), (features, columns))
-
-
-@kernel
-def _place(
-    features: np.ndarray,
-    columns: np.ndarray,
-    values: np.ndarray,
-    filled: np.ndarray,
-    all_columns: np.ndarray,
-    all_values: np.ndarray,
-) -> None:
-    for feature, column, value in zip(features, columns, values):
-        all_columns[filled[feature]] = column
-        all_values[filled[feature]] = value
-        filled[feature] += 1
+    return values[:size], features[:size], columns[:size]

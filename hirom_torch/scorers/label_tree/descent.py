@@ -12,18 +12,11 @@ import numpy as np
 
 from ..._util.jit import helper, kernel
 from ...hierarchy import Structure
+from ...inputs.weighting import Packed
 from ..nodes import SATURATION
+from ..sparse_weights import Weights
 
 SHORT_LIST = 1_024  # a feature with fewer weights adds them all at once, which is quicker than searching them
-
-
-class Weights(NamedTuple):
-    """The nodes' linear scores: for each feature, its nodes in rising order and their weights."""
-
-    starts: np.ndarray
-    nodes: np.ndarray
-    values: np.ndarray
-    bias: np.ndarray
 
 
 class Tree(NamedTuple):
@@ -56,15 +49,7 @@ class _Row(NamedTuple):
 
 
 @kernel
-def descend_rows(
-    bounds: np.ndarray,
-    features: np.ndarray,
-    values: np.ndarray,
-    weights: Weights,
-    tree: Tree,
-    graph: Structure,
-    k: int,
-) -> tuple[np.ndarray, np.ndarray]:
+def descend_rows(bags: Packed, weights: Weights, tree: Tree, graph: Structure, k: int) -> tuple[np.ndarray, np.ndarray]:
     """Lists at least the `k` likeliest most specific labels.
 
     Returns how many each row has, and a line (label, marginal, specific) for each.
@@ -76,20 +61,22 @@ def descend_rows(
     chain[-1] = 1
     opened_in = np.zeros(nodes + 1, np.int32)
     stack = np.empty(tree.level[-1] + 2, np.int64)
-    long_features = np.empty(len(features), np.int64)
-    long_values = np.empty(len(features), np.float32)
 
-    sizes = np.zeros(len(bounds) - 1, np.int64)
+    sizes = np.zeros(len(bags.starts) - 1, np.int64)
     lines = [(0.0, 0.0, 0.0)][:0]
     for number in range(len(sizes)):
-        own = slice(bounds[number], bounds[number + 1])
-        long = _add_short_lists(features[own], values[own], weights, scores, long_features, long_values)
-        row = _Row(number + 1, long_features[:long], long_values[:long], scores, resting, chain, opened_in, stack)
+        own = slice(bags.starts[number], bags.starts[number + 1])
+        row = _Row(number + 1, bags.features[own], bags.values[own], scores, resting, chain, opened_in, stack)
+        touched = _add_short_lists(row, weights, np.float32(1))
 
         before = len(lines)
         _descend(row, weights, tree, graph, k, lines)
         sizes[number] = len(lines) - before
-        _clear(features[own], weights, scores)
+
+        if 16 * touched > nodes:
+            scores.fill(0)
+        else:
+            _add_short_lists(row, weights, np.float32(0))
 
     table = np.empty((len(lines), 3), np.float32)  # exact for every label's number, which is below 2 ** 24
     for index in range(len(lines)):
@@ -99,20 +86,15 @@ def descend_rows(
 
 @kernel
 def score_families(
-    bounds: np.ndarray,
-    features: np.ndarray,
-    values: np.ndarray,
-    weights: Weights,
-    family_rows: np.ndarray,
-    first_children: np.ndarray,
-    family_starts: np.ndarray,
+    bags: Packed, weights: Weights, rows: np.ndarray, firsts: np.ndarray, sizes: np.ndarray
 ) -> np.ndarray:
     """The scores of some families of siblings, each in one row, one after another."""
-    scores = np.zeros(family_starts[-1], np.float32)
-    for family, row in enumerate(family_rows):
-        own = slice(bounds[row], bounds[row + 1])
-        siblings = scores[family_starts[family] : family_starts[family + 1]]
-        _add_scores(features[own], values[own], weights, first_children[family], siblings)
+    scores = np.zeros(sizes.sum(), np.float32)
+    done = 0
+    for row, first, size in zip(rows, firsts, sizes):
+        own = slice(bags.starts[row], bags.starts[row + 1])
+        _add_scores(bags.features[own], bags.values[own], weights, 0, first, scores[done : done + size])
+        done += size
     return scores
 
 
@@ -199,7 +181,7 @@ def _open(node: int, row: _Row, weights: Weights, tree: Tree) -> None:
     scores = np.empty(last - first, np.float32)
     for index in range(last - first):
         scores[index] = row.scores[first + index]
-    _add_scores(row.features, row.values, weights, first, scores)
+    _add_scores(row.features, row.values, weights, SHORT_LIST, first, scores)
 
     weight = tree.weight[tree.level[first]]
     for index, score in enumerate(scores):
@@ -219,8 +201,10 @@ def _open(node: int, row: _Row, weights: Weights, tree: Tree) -> None:
 
 
 @helper
-def _add_scores(features: np.ndarray, values: np.ndarray, weights: Weights, first: int, scores: np.ndarray) -> None:
-    """To the nodes from `first` on."""
+def _add_scores(
+    features: np.ndarray, values: np.ndarray, weights: Weights, short: int, first: int, scores: np.ndarray
+) -> None:
+    """To the nodes from `first` on, from the features whose lists of weights are longer than `short`."""
     for index in range(len(scores)):
         scores[index] += weights.bias[first + index]
 
@@ -228,56 +212,27 @@ def _add_scores(features: np.ndarray, values: np.ndarray, weights: Weights, firs
         end = np.uint32(weights.starts[feature + 1])
         entry = np.uint32(weights.starts[feature])
         left = np.uint32(end - entry)
+        if left <= short:
+            continue
+
         while left > 0:  # a binary search, without a branch that the processor could not foresee
             half = np.uint32(left >> 1)
-            is_before = np.uint32(weights.nodes[np.uint32(entry + half)] < first)
+            is_before = np.uint32(weights.columns[np.uint32(entry + half)] < first)
             entry = np.uint32(entry + is_before * (left - half))
             left = half
 
-        while entry < end and 0 <= weights.nodes[entry] - first < len(scores):
-            scores[np.uint32(weights.nodes[entry] - first)] += value * weights.values[entry]
+        while entry < end and 0 <= weights.columns[entry] - first < len(scores):
+            scores[np.uint32(weights.columns[entry] - first)] += value * weights.values[entry]
             entry = np.uint32(entry + 1)
 
 
 @helper
-def _add_short_lists(
-    features: np.ndarray,
-    values: np.ndarray,
-    weights: Weights,
-    scores: np.ndarray,
-    long_features: np.ndarray,
-    long_values: np.ndarray,
-) -> int:
-    """The other features and their values are noted, and counted."""
-    long = 0
-    for feature, value in zip(features, values):
-        first = np.uint32(weights.starts[feature])
-        last = np.uint32(weights.starts[feature + 1])
-        if last - first > SHORT_LIST:
-            long_features[long] = feature
-            long_values[long] = value
-            long += 1
-            continue
-
-        for entry in range(first, last):
-            scores[np.uint32(weights.nodes[entry])] += value * weights.values[entry]
-
-    return long
-
-
-@helper
-def _clear(features: np.ndarray, weights: Weights, scores: np.ndarray) -> None:
-    touched = 0
-    for feature in features:
-        size = weights.starts[feature + 1] - weights.starts[feature]
-        touched += size * (size <= SHORT_LIST)
-
-    if 16 * touched > len(scores):
-        for node in range(len(scores)):
-            scores[node] = 0
-        return
-
-    for feature in features:
-        if weights.starts[feature + 1] - weights.starts[feature] <= SHORT_LIST:
-            for entry in range(np.uint32(weights.starts[feature]), np.uint32(weights.starts[feature + 1])):
-                scores[np.uint32(weights.nodes[entry])] = 0
+def _add_short_lists(row: _Row, weights: Weights, factor: float) -> int:
+    """To the row's scores, which a `factor` of 0 clears instead. Returns the number of those weights."""
+    (starts, nodes, values, _), scores, touched = weights, row.scores, 0
+    for feature, value in zip(row.features, row.values):
+        first, last = np.uint32(starts[feature]), np.uint32(starts[feature + 1])
+        for entry in range(first, last if last - first <= SHORT_LIST else first):
+            scores[np.uint32(nodes[entry])] = factor * (scores[np.uint32(nodes[entry])] + value * values[entry])
+            touched += 1
+    return touched

@@ -1,7 +1,6 @@
 """A probabilistic label tree: the head for very many labels."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -15,15 +14,14 @@ from ..._util.jit import in_threads
 from ...decoding.predictions import UNRANKED
 from ...heads.base import Head
 from ...hierarchy import Hierarchy
+from ..logistic import fit_logistic
 from ..nodes import saturated
 from ..sparse_weights import SparseWeights
-from .descent import Tree, Weights, descend_rows
+from .descent import Tree, descend_rows
 
 LEVELS = 6  # deeper ones share the last level's weights
 TRAITS = 4
 START = (-4.0, 1.0, 1.5)  # the bias, and the weights of an SVM's score and of its saturating transform
-PRIOR_STD = 1.0
-ITERATIONS = 40
 ROWS_PER_THREAD = 8
 
 
@@ -38,26 +36,6 @@ class TreeScores(SparseWeights):
         if not is_capturing():
             limits.check_dense(len(bags[1]), len(self.bias))
         return self.product(bags)
-
-    def as_arrays(self) -> Weights:
-        return Weights(self.starts.numpy(), self.entry_columns.numpy(), self.entry_weights.numpy(), self.bias.numpy())
-
-
-class Families(NamedTuple):
-    """The children of each node that is true in a row: all that the loss looks at.
-
-    Attributes:
-        row: For each family.
-        parent: For each family.
-        starts: Where each family starts among the `nodes`, and where the last ends.
-        on: Whether each of the `nodes` is true.
-    """
-
-    row: np.ndarray
-    parent: np.ndarray
-    starts: np.ndarray
-    nodes: np.ndarray
-    on: np.ndarray
 
 
 class TreeHead(Head):
@@ -109,11 +87,7 @@ class TreeHead(Head):
         """From the training rows' `node_target`."""
         rows_with = np.append(node_target.sum(0), node_target.shape[0])
         parent = self.parent.numpy()
-        edges = scipy.sparse.csr_array(
-            (np.ones(self.width, bool), parent % (self.width + 1), np.arange(self.width + 1))
-        )
-        edges.resize((self.width, self.width + 1))
-        stopping = rows_with - (node_target @ edges).sum(0)
+        stopping = rows_with - np.roll((node_target @ self.children_of.T).sum(0), -1)
 
         logarithms = np.log1p([rows_with[:-1], rows_with[parent], stopping[parent]]).T
         self.traits.copy_(F.pad(torch.from_numpy(logarithms / 5), (1, 0), value=1.0))
@@ -129,22 +103,10 @@ class TreeHead(Head):
         )
         return (target @ nodes_of).sorted_indices()
 
-    def families(self, target: scipy.sparse.csr_array) -> Families:
-        true_rows, true_nodes = self.node_target(target).nonzero()
-        row = np.concatenate([np.arange(target.shape[0]), true_rows])
-        parent = np.concatenate([np.full(target.shape[0], -1), true_nodes])
-
-        has_children = self.child_start[parent + 1] < self.child_start[parent + 2]
-        row = row[has_children]
-        parent = parent[has_children]
-
-        first = self.child_start[parent + 1]
-        sizes = self.child_start[parent + 2] - first
-        starts = np.append(0, sizes.cumsum())
-        nodes = np.arange(starts[-1]) + np.repeat(first - starts[:-1], sizes)
-
-        on = np.isin(np.repeat(row, sizes) * self.width + nodes, true_rows.astype(np.int64) * self.width + true_nodes)
-        return Families(row, parent, starts, nodes, on)
+    @property
+    def children_of(self) -> scipy.sparse.csr_array:
+        """Of the root, and then of each node."""
+        return scipy.sparse.csr_array((np.ones(self.width, bool), np.arange(self.width), self.child_start))
 
     def as_arrays(self, can_end: Tensor) -> Tree:
         level = self.level.numpy()
@@ -160,12 +122,11 @@ class TreeHead(Head):
         Returns the labels, their marginals, and the probability that each is a most specific one.
         """
         can_end = torch.ones(len(self.hierarchy), dtype=torch.bool) if can_end is None else can_end
-        bounds, *entries = scores.checked_arrays(*bags)
-        given = (*entries, scores.as_arrays(), self.as_arrays(can_end), self.hierarchy.structure, max(k, 1))
+        checked, rows = scores.checked(bags), len(bags[1])
+        given = (scores.arrays(), self.as_arrays(can_end), self.hierarchy.structure, max(k, 1))
 
-        rows = len(bounds) - 1
         threads = min(torch.get_num_threads(), rows // ROWS_PER_THREAD)
-        parts = in_threads(lambda own: descend_rows(bounds[own.start : own.stop + 1], *given), rows, threads)
+        parts = in_threads(lambda own: descend_rows(checked.take(own), *given), rows, threads)
         sizes, lines = map(np.concatenate, zip(*parts))
 
         table = np.empty((3, rows, max(1, sizes.max(initial=0))), np.float32)
@@ -190,35 +151,14 @@ class TreeHead(Head):
     def logits(self, outputs: Tensor) -> Tensor:
         return self.probs(outputs).logit(eps=1e-7)
 
-    @torch.enable_grad()
-    def fit_weights(self, parts: Sequence[tuple[Families, np.ndarray, Tensor]]) -> None:
-        """The most probable weights for held-out families, with each node's score and weight, under a normal prior."""
-        self.weight.data.zero_()[..., 0] = torch.tensor(START)
-        prior = self.weight.detach().clone()
-        optimizer = torch.optim.LBFGS([self.weight], max_iter=ITERATIONS, line_search_fn="strong_wolfe")
-
-        # The logits are linear in the weights, so each weight's effect is computed once.
-        effects = [self._effects(torch.from_numpy(scores), torch.from_numpy(part.nodes)) for part, scores, _ in parts]
-        rows = sum(int((part.parent < 0).sum()) for part, *_ in parts)
-
-        def loss() -> Tensor:
-            optimizer.zero_grad()
-            total = (self.weight - prior).square().sum() / (2 * PRIOR_STD**2)
-            for (families, _, counts), (effect, level) in zip(parts, effects):
-                logits = (effect @ self.weight.flatten(1).T).gather(1, level[:, None])[:, 0]
-                total = total + F.binary_cross_entropy_with_logits(
-                    logits, torch.from_numpy(families.on).float(), counts, reduction="sum"
-                )
-
-            (total / rows).backward()
-            return total.detach() / rows
-
-        optimizer.step(loss)
-        self.weight.grad = None
-
-    def _effects(self, scores: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
-        terms = torch.stack([torch.ones_like(scores), scores, saturated(scores)], dim=1)
-        return (terms[:, :, None] * self.traits[nodes, None]).flatten(1), self.level[nodes].clamp(max=LEVELS - 1)
+    def fit_weights(self, nodes: Tensor, scores: Tensor, truth: Tensor, weights: Tensor) -> None:
+        """To some nodes of held-out rows that have those nodes' parents."""
+        levels = self.level[nodes].clamp(max=LEVELS - 1)
+        for level, weight in enumerate(self.weight.data):
+            own = levels == level
+            terms = torch.stack([torch.ones_like(scores[own]), scores[own], saturated(scores[own])], dim=1)
+            inputs = (terms[:, :, None] * self.traits[nodes[own], None]).flatten(1)
+            weight[:] = fit_logistic(inputs, truth[own], weights[own], weight.flatten()).view_as(weight)
 
     def node_probs(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()

@@ -5,20 +5,25 @@ Groups of similar labels come from balanced spherical 2-means, applied again to 
 
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
 import torch
 
-from ..._util.jit import in_threads, kernel, vectorised
+from ..._util.jit import in_threads
 from ...hierarchy import Hierarchy
-from ...inputs.bags import compacted
+from ...inputs.bags import compacted, heaviest
+from ...inputs.ngrams import unit_rows
+from ...inputs.weighting import Packed
 
 MOST_CHILDREN = 128
 HALVINGS_PER_LEVEL = 6
 ROUNDS = 8
 PROFILE_FEATURES = 200  # a label's largest, which say nearly all about it
+PROFILES_AT_ONCE = 500
 
 
 class TreeNodes(NamedTuple):
@@ -103,12 +108,11 @@ def _breadth_first(parent: np.ndarray) -> np.ndarray:
 def profiles(rows_of: scipy.sparse.csr_array, x: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
     """For each label, the direction of the sum of its rows."""
 
-    def of_labels(labels: slice) -> scipy.sparse.csr_array:
-        starts = rows_of.indptr[labels.start : labels.stop + 1]
-        arrays = _largest_of_sums(starts, rows_of.indices, x.indptr, x.indices, x.data, x.shape[1])
-        return scipy.sparse.csr_array(arrays, (len(starts) - 1, x.shape[1]))
+    def of_labels(first: int) -> scipy.sparse.csr_array:
+        return unit_rows(heaviest(rows_of[first : first + PROFILES_AT_ONCE] @ x, PROFILE_FEATURES))
 
-    return scipy.sparse.vstack(in_threads(of_labels, rows_of.shape[0], torch.get_num_threads()), format="csr")
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return scipy.sparse.vstack(list(pool.map(of_labels, range(0, rows_of.shape[0], PROFILES_AT_ONCE))), "csr")
 
 
 def similar_order(profile: scipy.sparse.csr_array, labels: np.ndarray, halvings: int) -> np.ndarray:
@@ -116,13 +120,14 @@ def similar_order(profile: scipy.sparse.csr_array, labels: np.ndarray, halvings:
     order = labels.astype(np.int64)
 
     def halve(bounds: np.ndarray, parts: slice) -> None:
-        own_bounds = bounds[parts.start : parts.stop + 1]
-        _halve(order, own_bounds, profile.indptr, profile.indices, profile.data, profile.shape[1])
+        number = np.full(profile.shape[1], -1, np.int32)
+        for first, last in zip(bounds[parts], bounds[1:][parts]):
+            own = order[first:last]
+            arrays, used = compacted(Packed.of(profile), own, number)
+            own[:] = own[np.argsort(_leanings(scipy.sparse.csr_array(arrays, (len(own), len(used))), first))]
 
     for done in range(halvings):
-        bounds = even_bounds(len(order), 2**done)
-        in_threads(lambda parts, bounds=bounds: halve(bounds, parts), 2**done, torch.get_num_threads())  # type: ignore[misc]
-
+        in_threads(partial(halve, even_bounds(len(order), 2**done)), 2**done, torch.get_num_threads())
     return order
 
 
@@ -130,79 +135,16 @@ def even_bounds(count: int, parts: int) -> np.ndarray:
     return count * np.arange(parts + 1) // parts
 
 
-@kernel
-def _largest_of_sums(
-    label_starts: np.ndarray, rows: np.ndarray, starts: np.ndarray, features: np.ndarray, values: np.ndarray, width: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    labels = len(label_starts) - 1
-    kept_values = np.empty(labels * PROFILE_FEATURES, np.float32)
-    kept_features = np.empty(labels * PROFILE_FEATURES, np.int32)
-    kept_starts = np.zeros(labels + 1, np.int64)
-    sums = np.zeros(width, np.float32)
-    used = np.empty(width, np.int32)
-    is_used = np.zeros(width, np.bool_)
+def _leanings(vectors: scipy.sparse.csr_array, seed: int) -> np.ndarray:
+    """How much nearer each is to the centre of one half than to that of the other."""
+    lean, by_feature = np.random.default_rng(seed).random(vectors.shape[0]), vectors.T
+    total = by_feature @ np.ones(len(lean), np.float32)
+    for _ in range(ROUNDS):
+        is_right = lean > np.median(lean)
+        right = by_feature @ is_right.astype(np.float32)
+        left = total - right
+        to_left, to_right = (1 / max(float(np.square(centre).sum()) ** 0.5, 1e-6) for centre in (left, right))
 
-    size = 0
-    for label in range(labels):
-        count = 0
-        for row in rows[label_starts[label] : label_starts[label + 1]]:
-            for entry in range(starts[row], starts[row + 1]):
-                feature = np.uint32(features[entry])
-                if not is_used[feature]:
-                    is_used[feature] = True
-                    used[count] = feature
-                    count += 1
-                sums[feature] += values[entry]
-
-        first = size
-        least = (
-            0.0
-            if count <= PROFILE_FEATURES
-            else -np.partition(-np.abs(sums[used[:count]]), PROFILE_FEATURES - 1)[PROFILE_FEATURES - 1]
-        )
-        for feature in used[:count]:
-            if abs(sums[feature]) >= least and size - first < PROFILE_FEATURES:
-                kept_values[size] = sums[feature]
-                kept_features[size] = feature
-                size += 1
-            sums[feature] = 0
-            is_used[feature] = False
-
-        own = kept_values[first:size]
-        own /= max(np.sqrt((own * own).sum()), 1e-12)
-        kept_starts[label + 1] = size
-
-    return kept_values[:size], kept_features[:size], kept_starts
-
-
-@vectorised
-def _halve(
-    order: np.ndarray, bounds: np.ndarray, starts: np.ndarray, features: np.ndarray, values: np.ndarray, width: int
-) -> None:
-    """Sort each part of `order` by which of two centres its labels lean to."""
-    number = np.full(width, -1, np.int32)
-    for part in range(len(bounds) - 1):
-        labels = order[bounds[part] : bounds[part + 1]]
-        own_starts, own_features, own_values, used = compacted(labels, starts, features, values, number)
-
-        np.random.seed(bounds[part])  # noqa: NPY002
-        lean = np.random.random(len(labels))  # noqa: NPY002
-        for _ in range(ROUNDS):
-            is_right = lean > np.median(lean)
-            centres = np.zeros((2, len(used)), np.float32)
-            for row in range(len(labels)):
-                centre = centres[int(is_right[row])]
-                for entry in range(own_starts[row], own_starts[row + 1]):
-                    centre[own_features[np.uint64(entry)]] += own_values[np.uint64(entry)]
-
-            scales = (1 / np.maximum(np.sqrt((centres * centres).sum(1)), 1e-12)).astype(np.float32)
-            direction = centres[1] * scales[1] - centres[0] * scales[0]
-            for row in range(len(labels)):
-                total = np.float32(0)
-                for entry in range(own_starts[row], own_starts[row + 1]):
-                    total += direction[own_features[np.uint64(entry)]] * own_values[np.uint64(entry)]
-
-                # A label that counted towards its own centre would never leave it.
-                lean[row] = total - (scales[1] if is_right[row] else -scales[0])
-
-        labels[:] = labels[np.argsort(lean)]
+        # A label that counted towards its own centre would never leave it.
+        lean = vectors @ (right * to_right - left * to_left) - np.where(is_right, to_right, -to_left)
+    return lean

@@ -22,7 +22,6 @@ from .nodes import TreeNodes, build_nodes, moved_nodes, profiles
 
 CANDIDATES = (6, 30)  # the fewest and the most labels a row, and two more for each that a training row has
 CANDIDATES_TIMES_LABELS = 100_000  # more candidates rank better, but each costs more time in a larger tree
-WEIGHED_ROWS = 500  # at a time
 MOST_WEIGHED_ENTRIES = 2_000_000
 COST = 0.5
 PASSES = 3
@@ -159,26 +158,20 @@ class LabelTree(Scorer):
         return self.head.node_target(training.marked_unknown) > true
 
     def _weigh(self, held: TrainingSet) -> None:
-        evidence = as_evidence(torch.from_numpy(held.weights).float())
-        parts: list[Any] = []
-        for start in range(0, len(held), WEIGHED_ROWS):
-            if sum(len(families.nodes) for families, *_ in parts) > MOST_WEIGHED_ENTRIES:
-                break
+        """On the children of each row's true nodes, which is all that the masked loss looks at."""
+        children, starts = self.head.children_of, self.head.child_start
+        true = self.head.node_target(held.target[:, : len(self.nodes.hierarchy)])
+        opened = (true @ children.T)[:, 1:] if held.unknown_below else true  # as in `_blocks`
+        opened = scipy.sparse.hstack([np.ones((len(held), 1), bool), opened], format="csr").sorted_indices()
+        opened = opened[: (opened @ np.diff(starts)).cumsum().searchsorted(MOST_WEIGHED_ENTRIES) + 1]
 
-            rows = held.take(slice(start, start + WEIGHED_ROWS))
-            families = self.head.families(rows.target[:, : len(self.nodes.hierarchy)])
-            where = (families.row, families.nodes[families.starts[:-1]], families.starts)
-            bags = self.scores.checked_arrays(*as_bags(rows.bags))
-            scores = score_families(*bags, self.scores.as_arrays(), *where)
+        rows, parents = opened.nonzero()
+        bags = self.scores.checked(as_bags(held.bags))
+        scores = score_families(bags, self.scores.arrays(), rows, starts[parents], np.diff(starts)[parents])
 
-            row = np.repeat(families.row, np.diff(families.starts))
-            is_known = ~self._unknown_nodes(rows)[row, families.nodes]
-            if held.unknown_below:  # as in `_blocks`
-                goes_on = np.logical_or.reduceat(families.on, families.starts[:-1]) | (families.parent < 0)
-                is_known &= np.repeat(goes_on, np.diff(families.starts))
-            parts.append((families, scores, evidence[start + row] * torch.from_numpy(is_known)))
-
-        self.head.fit_weights(parts)
+        rows, nodes = (opened @ children).sorted_indices().nonzero()
+        weights = as_evidence(torch.from_numpy(held.weights)).numpy()[rows] * ~self._unknown_nodes(held)[rows, nodes]
+        self.head.fit_weights(*map(torch.from_numpy, (nodes, scores, true[rows, nodes], weights)))
 
 
 def _blocks(rows_of: scipy.sparse.csc_array, child_start: np.ndarray, unknown_below: bool) -> Iterator[Block]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...batch import Batch, evidence_of
 from ...model import HierarchicalClassifier
 from .. import Scorer, TrainingSet
+from ..logistic import fit_logistic
 from ..nodes import Scores
 from .features import feature_count, feature_index, features_of
 from .head import HIDDEN, NEVER, SharedHead, log_odds
@@ -318,28 +319,8 @@ def _sample(head: SharedHead, piece: _Piece, slots: int, generator: torch.Genera
 def _fit_inner_labels(head: SharedHead, batches: Sequence[Batch], unknown_below: bool) -> None:
     """A logistic regression that starts at trusting the terminals' sum. Unlikely labels are sampled, and weigh more."""
     features, odds, truth, weights = _inner_entries(head, batches, unknown_below)
-    if not len(truth):
-        return
-
-    inputs = torch.cat([features, odds[:, None]], dim=1).double()
-    prior = F.pad(torch.zeros(features.shape[1], dtype=torch.float64), (0, 1), value=1.0)
-    precision = torch.diag(F.pad(torch.ones_like(prior[1:]), (0, 1), value=10.0))
-
-    def loss(at: Tensor) -> float:
-        logits = inputs @ at
-        return float(
-            weights.double() @ (F.softplus(logits) - truth * logits) + (at - prior) @ precision @ (at - prior) / 2
-        )
-
-    found = prior
-    for _ in range(12):
-        fitted = (inputs @ found).sigmoid()
-        gradient = inputs.T @ (weights * (fitted - truth.double())) + precision @ (found - prior)
-        step = torch.linalg.solve((inputs.T * (weights * fitted * (1 - fitted))) @ inputs + precision, gradient)
-        found = min((found - share * step for share in (1, 0.3, 0.05, 0)), key=loss)
-        if gradient @ step < 0.1:
-            break
-
+    is_trust = F.pad(torch.zeros(features.shape[1]), (0, 1), value=1.0)
+    found = fit_logistic(torch.cat([features, odds[:, None]], dim=1), truth, weights, is_trust, 1 + 9 * is_trust)
     head.inner_weight.data.copy_(found[:-1])
     head.inner_trust.data.copy_(found[-1])
 
