@@ -25,7 +25,7 @@ def by_tokens(encode: Callable[..., Tensor], tensors: Sequence[Tensor], may_pad:
     """`encode(*tensors)` in several passes. They have the shape (rows, tokens), and the second is the mask."""
     mask = tensors[1]
     most = TOKENS_A_THREAD * torch.get_num_threads() if mask.is_cpu else DEVICE_TOKENS
-    if not len(mask) or (may_pad and mask.numel() <= most):  # and a device is not waited for
+    if mask.numel() <= most and (may_pad or mask.all()):  # so a device is not waited for
         return encode(*tensors)
 
     lengths, order = (mask.shape[1] - (mask.flip(1) != 0).byte().argmax(1)).sort(descending=True, stable=True)
