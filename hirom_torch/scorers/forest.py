@@ -244,19 +244,22 @@ def _distinct_rows(table: np.ndarray, training: TrainingSet) -> tuple[np.ndarray
 def _descend(
     table: np.ndarray, roots: np.ndarray, branches: np.ndarray, column: np.ndarray, threshold: np.ndarray, depth: int
 ) -> np.ndarray:
-    leaves = np.empty((len(table), len(roots)), np.int64)
+    """A tree's rows go down side by side, so that they wait for memory together."""
+    leaves = np.empty((len(roots), len(table)), np.int64)
     for tree, root in enumerate(roots):
-        for row in range(len(table)):
-            index = root
-            for _ in range(depth):
-                if branches[2 * index] == index:
-                    break
+        own = leaves[tree]
+        own.fill(root)
+        for _ in range(depth):
+            moved = False
+            for row, index in enumerate(own):
                 if column[index] >= table.shape[1]:
                     raise IndexError("the table lacks a column that the forest reads")
-                index = branches[2 * index + (table[row, column[index]] > threshold[index])]
-            leaves[row, tree] = index
+                own[row] = branches[2 * index + (table[row, column[index]] > threshold[index])]
+                moved |= own[row] != index
+            if not moved:
+                break
 
-    return leaves
+    return leaves.T
 
 
 def _directions(target: scipy.sparse.csr_array | np.ndarray, seed: int) -> np.ndarray:

@@ -187,6 +187,7 @@ class Reader:
         self.model = model
         self.schema = model.schema
         self.kinds = fields_of(self.schema)
+        self.sized_kinds = {name: kind for name, kind in self.kinds.items() if kind != "number"}
         self.request_model: Any = request_model(self.schema)
 
     def read(self, body: bytes) -> Request:
@@ -202,8 +203,9 @@ class Reader:
 
         ids = [row.row_id or str(number) for number, row in enumerate(request.rows, 1)]
         rows = [dict(zip(self.kinds, list(vars(row).values())[1:])) for row in request.rows]
-        for name in (name for name, kind in self.kinds.items() if kind == "number"):
-            self._read_written_numbers(rows, name)
+        for name, kind in self.kinds.items() if any(str in map(type, row.values()) for row in rows) else ():
+            if kind == "number":
+                self._read_written_numbers(rows, name)
 
         for number, row in enumerate(rows if request.explain else ()):
             if sum(len(value) for value in row.values() if isinstance(value, str)) > MOST_EXPLAINED:
@@ -250,10 +252,11 @@ class Reader:
 
     def _work_of(self, row: dict[str, Any]) -> int:
         work = WORK_OF_FIELD * len(row)
-        for name, value in row.items():
-            if self.kinds[name] == "image" and value:
+        for name, kind in self.sized_kinds.items():
+            value = row[name]
+            if kind == "image" and value:
                 work += WORK_OF_IMAGE * len(value) + pixels_in(value) // PIXELS_PER_WORK
-            elif self.kinds[name] == "sparse":
+            elif kind == "sparse":
                 work += value.nnz
             elif isinstance(value, str | list):
                 work += len(value)
