@@ -21,6 +21,8 @@ from .sparse_weights import SparseWeights, check_numbers
 
 TREES = 160
 FEWEST_TREES = 30
+TREES_TRIED = 40  # to see if it is worth its time,
+MOST_CELLS_TRIED = 2_000_000  # on a table of more cells, such as many embeddings
 MOST_ENTRIES = 6_000_000  # of all leaves together
 MOST_ROWS = 200_000
 SAMPLED_ROWS = 5_000
@@ -60,6 +62,8 @@ class Forest(Scorer):
         leaf_rows = max(self.config["setting"], trees * training.target.nnz // MOST_ENTRIES)
         leaf_rows = leaf_rows if training.marked_unknown is None else max(leaf_rows, LEAF_ROWS_IF_UNKNOWN)
         leaf_rows = max(1, leaf_rows // FEWEST_ROWS) if self.config["sees_means"] else leaf_rows
+        self.is_trial = training.is_trial and training.all_rows * table.shape[1] > MOST_CELLS_TRIED
+        trees = min(trees, TREES_TRIED) if self.is_trial else trees
 
         # Twice the usual columns are tried on a wide table, since a split that leaves too few rows is lost.
         tried = max(int(table.shape[1] ** 0.5), min(table.shape[1] // 8, int(2 * table.shape[1] ** 0.5)))
