@@ -130,7 +130,7 @@ def texts(folder, rows, device):
     rows = torch.utils.data.TensorDataset(tokens, torch.arange(len(tokens)) % len(LEAVES))
     network = Logits(transformers.BertForSequenceClassification(config))
     bare = network, DataLoader(rows, BATCH, shuffle=True, pin_memory=device.type == "cuda")
-    return f"BERT with {layers} layers of 384, on 64 tokens", [*options, folder / "encoder"], bare
+    return f"BERT of depth {layers} and width 384, on 64 tokens", [*options, folder / "encoder"], bare
 
 
 class Logits(nn.Module):

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from warnings import catch_warnings
 
@@ -16,8 +17,8 @@ from .data.rows import Rows, excerpts
 from .errors import InputError, InputWarning
 from .evaluation.scoring import PredictedRows
 from .evaluation.suspects import Judged, find_suspects
-from .fit_sequence import fit_rows, learn, plan_fit
-from .fitting.arguments import read_arguments, trainer_run
+from .fit_sequence import fit_rows, learn, once_among_processes, plan_fit
+from .fitting.arguments import trainer_run
 from .fitting.labels import Source
 from .fitting.plan import NetworkPlan, Plan, fit_inputs
 from .fitting.settings import Settings
@@ -64,14 +65,14 @@ def audit(
     >>> hr.audit(texts, wrong, folds=3).loc[0, ["id", "suggested"]].tolist()
     ['1', ['Drinks > Tea']]
     """
-    run = trainer_run(trainer, None)
-    rows, settings = read_arguments(train, labels, options, run, seed, groups=groups)
-    if settings.earlier:
-        raise InputError("an audit takes no init_from: the earlier model may have memorised the wrong labels")
-    return audit_rows(rows, settings, run, folds).reset_index(drop=True)
+    work = partial(audit_rows, folds=folds)
+    table = once_among_processes(work, train, labels, options, trainer_run(trainer, None), seed, groups=groups)
+    return table.reset_index(drop=True)
 
 
 def audit_rows(rows: Source, settings: Settings, run: Run, folds: int) -> pd.DataFrame:
+    if settings.earlier:
+        raise InputError("an audit takes no init_from: the earlier model may have memorised the wrong labels")
     if not isinstance(rows, TrainingRows) or rows.stream or rows.train.schema.kind == "scores":
         raise InputError("an audit fits models to rows in memory, so it takes no loader, stream or score_columns")
 

@@ -5,7 +5,7 @@ It is the same for files, arrays, loaders and DataModules. The automatic learner
 
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -39,7 +39,7 @@ from .fitting.joining import TrainingJob, digest_of_call
 from .fitting.labels import Source, without_stray_paths
 from .fitting.needs import OF_ARGUMENTS, Need, applied, options_of, refuse_unmet
 from .fitting.plan import NetworkPlan, Plan, fit_inputs, is_one_network, plan_network, with_backbone
-from .fitting.ranks import done_once
+from .fitting.ranks import Result, done_once
 from .fitting.settings import ARCHITECTURE, Settings, architecture_of, report_changes
 from .fitting.warm_start import WarmStart, has_network
 from .given_scores import from_scores
@@ -91,22 +91,29 @@ def fit(
     """
     run = trainer_run(trainer, out)
     with locked_for_fit(out):
-        return fit_together(train, labels, options, run, seed, groups=groups, weights=weights, known=known)
+        per_row = {"groups": groups, "weights": weights, "known": known}
+        return once_among_processes(fit_rows, train, labels, options, run, seed, **per_row)
 
 
-def fit_together(
-    train: Any, labels: Any, options: dict[str, Any], run: Run, seed: int, **per_row: Any
-) -> HierarchicalClassifier:
-    """Among several processes, the first reads, encodes, fits scorers and calibrates, and all return its model."""
+def once_among_processes(
+    work: Callable[[Source, Settings, Run], Result],
+    train: Any,
+    labels: Any,
+    options: dict[str, Any],
+    run: Run,
+    seed: int,
+    **per_row: Any,
+) -> Result:
+    """The first process reads the rows and does the `work`. Any others help to train, and return its result."""
+
+    def lead() -> Result:
+        return work(*read_arguments(train, labels, options, run, seed, **per_row), run)
 
     def join(job: TrainingJob) -> None:
         with _reproducible(seed, run):
             job.join(train, options.get("val"), run)
 
-    def work() -> HierarchicalClassifier:
-        return fit_rows(*read_arguments(train, labels, options, run, seed, **per_row), run)
-
-    return done_once(work, join, partial(digest_of_call, train, options | per_row | {"seed": seed}, labels))
+    return done_once(lead, join, partial(digest_of_call, train, options | per_row | {"seed": seed}, labels))
 
 
 def fit_rows(rows: Source, settings: Settings, run: Run) -> HierarchicalClassifier:

@@ -17,6 +17,7 @@ from ..data.options import ReadOptions
 from ..data.writers import check_output, write_records
 from ..errors import InputError
 from ..evaluation.scoring import without_seen
+from ..fitting.arguments import read_arguments
 from ..fitting.plan import device_of
 from ..inference.files import predict_file
 from ..inference.predictor import Predictor
@@ -27,7 +28,7 @@ from ..model import HierarchicalClassifier
 from ..recipe import Run
 from ..storage import load
 from .evaluate import scores_by_options
-from .fit import checkpoint_of, read_rows
+from .fit import arguments_of, checkpoint_of
 from .fit_options import PREDICTIONS, REPORT, Parsed, parse
 from .shared import importing_from_here, print_table
 
@@ -102,7 +103,7 @@ def _validation_scores(model: HierarchicalClassifier, parsed: Parsed) -> dict[st
     if parsed.has_own_data:
         return scores_by_options(model, _own_batches(model, parsed, "val"), options)
 
-    rows, _ = read_rows(options, Run())
+    rows, _ = read_arguments(*arguments_of(options), Run(), options.seed_everything)
     if not model.hierarchy.has_same_labels(rows.hierarchy):
         raise InputError(f"the model in {options.ckpt_path or options.out} has other labels than this data")
     if rows.val:

@@ -1,5 +1,7 @@
 """`hirom audit`, which takes the options of `hirom fit`."""
 
+from functools import partial
+
 import pandas as pd
 from jsonargparse import Namespace
 
@@ -9,13 +11,16 @@ from ..data.images import thumbnails
 from ..data.options import as_list
 from ..data.writers import TABLES, check_output, write_records
 from ..evaluation.suspects import SUSPECT
+from ..fit_sequence import once_among_processes
 from ..fitting.arguments import trainer_run
+from ..fitting.labels import Source
+from ..fitting.settings import Settings
 from ..hierarchy.label_text import short_titles
 from ..inputs import kind_of
 from ..inputs.fit_rows import TrainingRows
 from ..pages.page import Page, Picture
-from ..recipe import Recipe
-from .fit import read_rows
+from ..recipe import Recipe, Run
+from .fit import arguments_of
 from .fit_options import plain_parser
 
 FEWEST_SHOWN = 10
@@ -27,9 +32,12 @@ def run(arguments: list[str]) -> None:
     check_output(options.out, (*TABLES, ".html"))
     refuse_overwriting(options.out, [*as_list(options.data.train), options.data.hierarchy, options.data.labels])
 
-    audit_run = trainer_run({}, None)
-    rows, settings = read_rows(options, audit_run)
-    table = audit_rows(rows, settings, audit_run, options.folds)
+    work = partial(_write_audit, options)
+    once_among_processes(work, *arguments_of(options), trainer_run({}, None), options.seed_everything)
+
+
+def _write_audit(options: Namespace, rows: Source, settings: Settings, run: Run) -> None:
+    table = audit_rows(rows, settings, run, options.folds)
 
     suspects = int((table["score"] > SUSPECT).sum())
     finding = f"{suspects:,} of {len(table):,} rows are suspects, with a score above {SUSPECT}."

@@ -14,9 +14,7 @@ from .. import storage
 from .._util.processes import is_first_process
 from .._util.progress import log
 from ..errors import InputError, three_digits
-from ..fit_sequence import fit_together
-from ..fitting.arguments import read_arguments
-from ..fitting.settings import Settings
+from ..fit_sequence import fit_rows, once_among_processes
 from ..model import HierarchicalClassifier
 from ..recipe import NETWORK_OPTIONS, Run
 from ..storage.folder import LAST, find_checkpoint, locked_for_fit
@@ -42,7 +40,7 @@ def run(arguments: list[str]) -> None:
             checkpoint_seconds=options.checkpoint_seconds,
             on_trainer=partial(_save_config, parsed) if out else None,
         )
-        model = fit_together(*arguments_of(options), fit_run, options.seed_everything)
+        model = once_among_processes(fit_rows, *arguments_of(options), fit_run, options.seed_everything)
 
     if out is None:
         log.info("That was a fast_dev_run, so nothing was written.")
@@ -55,10 +53,6 @@ def arguments_of(options: Namespace) -> tuple[Any, None, dict[str, Any]]:
     given = options.model.as_dict() | {name: options.get(name) for name in ("init_from", *BESIDE_A_DATA_MODULE)}
     given |= options.data.as_dict() if isinstance(options.data, Namespace) else {"train": options.data}
     return given.pop("train"), None, given
-
-
-def read_rows(options: Namespace, run: Run) -> tuple[Any, Settings]:
-    return read_arguments(*arguments_of(options), run, options.seed_everything)
 
 
 def checkpoint_of(options: Namespace) -> Path | None:

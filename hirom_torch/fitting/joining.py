@@ -12,7 +12,7 @@ from ..data.hugging_face import is_iterable_dataset
 from ..recipe import Recipe, Run
 from .feeds import Feed
 from .plan import device_of
-from .ranks import offer
+from .ranks import offer, wait_for_others
 
 
 class TrainingJob(NamedTuple):
@@ -25,16 +25,24 @@ class TrainingJob(NamedTuple):
     def lead(self, run: Run) -> None:
         from ..training.running import count_processes  # Lightning is slow to import
 
+        on_trainer = run.on_trainer or (lambda *_: None)
         if count_processes(self.recipe, run, device_of(run)) > 1 and not run.forks:
             offer(self._replace(feed=self.feed.for_others()))
+            run = replace(run, on_trainer=lambda trainer, used: (on_trainer(trainer, used), _start_others(trainer)))
         self.feed.train(self.recipe, self.asked_for, run)
 
     def join(self, train: Any, val: Any, run: Run) -> None:
         """With this process's own loaders, device, callbacks and optimizer."""
+        on_trainer = run.on_trainer or (lambda *_: None)
         self.feed.arrive(train, val, device_of(run))
-        if on_trainer := run.on_trainer:
-            run = replace(run, on_trainer=lambda trainer, _: on_trainer(trainer, {}))
-        self.feed.train(self.recipe, self.asked_for, run)
+        self.feed.train(self.recipe, self.asked_for, replace(run, on_trainer=lambda own, _: on_trainer(own, {})))
+
+
+def _start_others(trainer: Any) -> None:
+    """They run the user's script from the top, which may take longer than a process group waits."""
+    launcher = trainer.strategy.launcher
+    if hasattr(launcher, "cluster_environment"):  # and so it does not spawn
+        launcher.launch(lambda: wait_for_others(launcher.procs), trainer=trainer)
 
 
 def digest_of_call(train: Any, options: dict[str, Any], labels: Any) -> str | None:

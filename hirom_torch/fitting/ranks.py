@@ -10,6 +10,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
+from subprocess import Popen
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -58,6 +59,14 @@ def offer(job: Any) -> None:
             os.environ[FIRST] = f"{port} {channel.fit}"
             channel.send(channel.describe())
         channel.send(("job", job))
+
+
+def wait_for_others(started: list[Popen]) -> None:
+    """Until those have come to this fit, however long it takes, or one of them has ended."""
+    while (channel := _leading.get()) and channel.count("came") < len(started):
+        if any(process.poll() is not None for process in started):
+            raise InputError("another process has ended before it came to this fit; all must make the same calls")
+        time.sleep(0.05)
 
 
 def _lead(channel: "_Channel", work: Callable[[], Result], others: int) -> Result:

@@ -21,12 +21,15 @@ class KeptPixels:
 
     def __init__(self) -> None:
         self.file: Any = None
-        self.room = min(MOST_BYTES, SHARE_OF_FREE_SPACE * shutil.disk_usage(tempfile.gettempdir()).free)
+        self.room = 0.0
         self.starts: dict[Any, int] = {}
 
     def add(self, key: Any, pixels: np.ndarray) -> None:
         with suppress(OSError):
-            self.file = self.file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            if self.file is None:
+                self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                self.room = min(MOST_BYTES, SHARE_OF_FREE_SPACE * shutil.disk_usage(tempfile.gettempdir()).free)
+
             start = self.file.tell()
             if start + pixels.nbytes <= self.room and self.file.write(pixels.data) == pixels.nbytes:
                 self.starts[key] = start

@@ -30,7 +30,7 @@ from .update import update_scorers
 from .warm_start import ScorerWarmStart
 
 ITS_CHARACTERS = 600  # that the sentence encoder reads of a text
-QUICK_SPEEDUP = 4
+QUICK_SPEEDUP = 5
 CHARACTERS_A_MINUTE = 1_500_000  # on two cores without its quick form,
 CHARACTERS_A_TEXT = 12  # where a text's own first and last token count as so many
 

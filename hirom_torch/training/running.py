@@ -56,6 +56,7 @@ ADVICE = (
     "treespec",
     "DistributedSampler",
     "AccumulateGrad",
+    "Grad strides",
     "overridden `on_before_batch_transfer`",
 )
 

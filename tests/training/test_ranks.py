@@ -25,7 +25,7 @@ from hirom_torch.data import images
 from .. import samples
 from .test_processes import python, torchrun
 
-TIMEOUT = 20  # seconds, of the process group
+TIMEOUT = 30  # seconds, of the process group
 
 
 class Halves(pl.LightningDataModule):
@@ -54,9 +54,15 @@ def counting(owner, name, counts, amount=lambda *_: 1):
     setattr(owner, name, counted)
 
 
+def two_processes():
+    return {"accelerator": "cpu", "devices": 2, "strategy": DDPStrategy(timeout=timedelta(seconds=TIMEOUT))}
+
+
 def script(folder):
     """Each process writes what it did in each fit, and the sum of the weights that it got."""
     counts, report = Counter(), {}
+    if os.environ.get("LOCAL_RANK") == "1" and "RANK" not in os.environ:  # as if the script began with long work
+        time.sleep(TIMEOUT + 2)
     counting(fit_sequence, "read_arguments", counts)
     counting(images, "load_image", counts)
     counting(ImageEncoder, "forward", counts, lambda encoder, x: len(x) * (not encoder.training))
@@ -64,8 +70,7 @@ def script(folder):
 
     def fit(name, *arguments, **options):
         counts.clear()
-        trainer = {"accelerator": "cpu", "devices": 2, "strategy": DDPStrategy(timeout=timedelta(seconds=TIMEOUT))}
-        model = hr.fit(*arguments, trainer=trainer if "epochs" in options else {}, **options)
+        model = hr.fit(*arguments, trainer=two_processes() if "epochs" in options else {}, **options)
         report[name] = {"weights": sum(float(own.double().sum()) for own in model.parameters()), **counts}
 
     photos = {"backbone": f"local-dir:{folder / 'encoder'}", "image_size": 32}
@@ -73,7 +78,13 @@ def script(folder):
     fit("frozen", folder / "photos", scorers=["regression"], **photos)
     fit("stream", folder / "table.csv", stream=True, backbone="linear", epochs=1)
 
-    counting(fit_sequence, "plan_fit", counts, lambda *_: time.sleep(TIMEOUT + 2) or 1)
+    counts.clear()
+    audit = hr.audit(
+        folder / "table.csv", folds=2, backbone="linear", epochs=1, trainer=two_processes() | {"strategy": "ddp"}
+    )
+    report["audit"] = {"weights": float(audit["score"].sum()), **counts}
+
+    counting(fit_sequence, "plan_fit", counts, lambda *_: time.sleep((TIMEOUT + 2) * ("RANK" in os.environ)) or 1)
     fit("loaders", data := Halves(), backbone="linear", epochs=1)
     report["split"] = data.parts[0].indices
 
