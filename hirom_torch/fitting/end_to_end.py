@@ -5,7 +5,6 @@ from functools import reduce
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import backbones
@@ -13,13 +12,10 @@ from .._util.progress import log
 from ..backbones import SparseMLP
 from ..backbones.hub import adapted
 from ..batch import Batch
-from ..data.copies import join_bursts
 from ..heads import Head, LinearHead
 from ..heads.name_start import start_from_names
 from ..hierarchy.counts import LabelCounts, count_labels
-from ..inputs import kind_of
 from ..inputs.combined import FittedParts
-from ..inputs.encoding import encode_once
 from ..inputs.fit_rows import TrainingRows, divide
 from ..model import HierarchicalClassifier
 from ..recipe import Recipe, Run
@@ -38,12 +34,12 @@ SAMPLED_ROWS = 3_000
 def train_end_to_end(
     rows: Source, plan: Plan, fitted: FittedParts, run: Run, warm_start: WarmStart | None
 ) -> UncalibratedModel:
-    if isinstance(rows, TrainingRows) and fitted.encoder is not None and plan.recipe.freeze:
-        log.info("The encoder is frozen, and its features are computed once.")
+    if isinstance(rows, TrainingRows):
+        rows.report_groups()
+        if fitted.encoder is not None and plan.recipe.freeze:
+            log.info("The encoder is frozen, and its features are computed once.")
 
     feed, recipe = _untrained(rows, plan, fitted, run, warm_start)
-    if isinstance(feed.rows, TrainingRows):
-        feed.rows.report_groups()
     model = feed.model
     if warm_start and plan.only_head_learns:
         log.info("The earlier model's rows are not among these, so only its head learns, and it keeps what it knew.")
@@ -76,8 +72,6 @@ def _untrained(
     """The model with its batches, and the recipe that was filled in for it."""
     plan = plan.before_fork(run) if plan.recipe.freeze else plan
     network = build_network(rows, plan, fitted, warm_start)
-    if isinstance(rows, TrainingRows) and not (rows.val or warm_start):
-        rows = _with_bursts(rows, plan, fitted, network, run)
     counts = warm_start.label_counts(plan.hierarchy) if warm_start else _count_labels(rows, network, plan)
 
     filled = replace(plan, recipe=network.recipe)
@@ -88,21 +82,6 @@ def _untrained(
     if isinstance(rows, TrainingRows):
         return RowFeed(rows, model, plan.device, network), network.recipe
     return LoaderFeed(rows, model, plan.device, plan.recipe, is_update=plan.is_update), network.recipe
-
-
-def _with_bursts(rows: TrainingRows, plan: Plan, fitted: FittedParts, network: Network, run: Run) -> TrainingRows:
-    """Photos of one scene are held out together. To find them, the encoder sees every photo before it learns."""
-    schema, images, is_frozen = rows.train.schema, fitted.parts.encoded, plan.recipe.freeze
-    can_tell = kind_of(schema).main_kind(schema).comes_in_bursts and plan.recipe.pretrained
-    is_slow = run.forks and not is_frozen  # before a fork only the CPU could encode
-    if is_slow or not (can_tell and images and fitted.encoder is not None):
-        return rows
-
-    photos = fitted.parts.split(rows.train.inputs).embedding
-    features = network.prepared.embedding if is_frozen else encode_once(fitted.encoder, images, photos, plan.device)
-    has_photo = features.any(1, keepdims=True)
-    points = F.normalize(torch.from_numpy((features - features.sum(0) / has_photo.sum()) * has_photo).float())
-    return replace(rows, groups=join_bursts(rows.groups, points.numpy(), rows.target))
 
 
 def _train(feed: Feed, recipe: Recipe, plan: Plan, fitted: FittedParts, run: Run, is_fresh: bool) -> None:

@@ -6,14 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-import timm
-import torch
-from timm.models._hub import save_for_hf
 
 import hirom_torch as hr
-from hirom_torch.backbones import ImageEncoder
 from hirom_torch.data.copies import join_bursts
-from hirom_torch.training import running
 
 from .. import samples, shop
 from ..samples import hirom
@@ -155,31 +150,3 @@ def test_distinct_photos_of_like_scenes_are_no_burst():
 
     groups = join_bursts(np.arange(200), photos / np.linalg.norm(photos, axis=1, keepdims=True), terminals)
     assert groups.tolist() == list(range(200))
-
-
-@pytest.mark.parametrize("freeze", [False, True])
-def test_one_network_holds_out_whole_bursts(freeze, tmp_path, monkeypatch):
-    """The photos of a scene share only their first value, from which this encoder takes its features."""
-    rng = np.random.default_rng(0)
-    scenes = torch.tensor(rng.normal(size=(40, 96)), dtype=torch.float32)
-    photos = [rng.integers(256, size=(32, 32, 3), dtype=np.uint8) for _ in range(200)]
-    for number, photo in enumerate(photos):
-        photo[0, 0, 0] = number // 5
-
-    def forward(encoder, x, forward=ImageEncoder.forward):
-        scene = ((x[:, 0, 0, 0] * 0.5 + 0.5) * 255).round().long().clamp(0, 39)
-        return scenes[scene] + 0 * forward(encoder, x)
-
-    held_out = []
-    monkeypatch.setattr(ImageEncoder, "forward", forward)
-    monkeypatch.setattr(running, "train", lambda model, splits, *_: held_out.extend(splits.division[1]))
-    save_for_hf(timm.create_model("test_resnet"), tmp_path, safe_serialization=True)
-
-    options = {
-        "backbone": f"local-dir:{tmp_path}",
-        "image_size": 32,
-        "head": "softmax",
-        "members": 1 if freeze else None,
-    }
-    hr.fit(photos, ["a"] * 100 + ["b"] * 100, freeze=freeze, **options)
-    assert set(np.bincount(np.array(held_out) // 5)) == {0, 5}
