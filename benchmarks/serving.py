@@ -32,7 +32,7 @@ def server_of(checkout, name):
     files = (data_folder() / "mwpd").resolve()
 
     options = ["--data.hierarchy", files / "hierarchy.tsv", "--data.text_columns", json.dumps(COLUMNS)]
-    fit = [*command, "fit", "--data.train", files / "train.csv.gz", *options, "--out", model]
+    fit = [*command, "fit", "--data.train", files / "train.csv.gz", *options, "--model.encoder", "none", "--out", model]
     if not model.exists():
         subprocess.run(fit, check=True, stdout=subprocess.DEVNULL, **place)
 
