@@ -54,9 +54,9 @@ def write_project():
     Path("shop.yaml").write_text(shop)
 
 
-def as_installed(*arguments):
+def in_two_processes(*arguments):
     """Lightning starts the second process by running the same script again."""
-    command = [Path(sys.executable).with_name("hirom"), *arguments]
+    command = [Path(sys.executable).with_name("hirom"), *arguments, "--trainer.devices", "2"]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
 
@@ -76,9 +76,9 @@ def test_from_folders_of_photos_to_an_exported_model(tmp_path, monkeypatch):
 
     assert "Fruit > " in hirom(*inspect).out
 
-    stopped = as_installed(*fit, "--trainer.callbacks", f"{__name__}.Stop")
+    stopped = in_two_processes(*fit, "--trainer.callbacks", f"{__name__}.Stop")
     assert stopped.returncode and not Path("runs/shop/model.json").exists()
-    resumed = as_installed(*resume)
+    resumed = in_two_processes(*resume)
     assert resumed.returncode == 0 and "Resuming from" in resumed.stderr, resumed.stderr[-3_000:]
     assert resumed.stdout.count("Saved the model") == 1
 
