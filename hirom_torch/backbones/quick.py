@@ -30,12 +30,26 @@ ENCODERS = (TextEncoder, ImageEncoder)
 CPU = torch.device("cpu")
 TINY = 1e-30
 MOST_ERROR = 0.1  # of the distance from a row's vector to the mean of the rows
+WATCHED_VALUES = 64  # of each tensor
 LEAST_SPEEDUP = 1.5
 LEAST_WEIGHTS = 1_000_000  # of an encoder,
 LEAST_WIDTH = 128  # and of a layer's narrower side: with less, converting takes longer than it saves
 
+
+class _Made:
+    """A form, and the weights that it was made from. Fused optimizers and `.data` change them without a new version."""
+
+    def __init__(self, form: Encode | None, weights: list[Tensor]) -> None:
+        self.form, self.versions = form, _versions(weights)
+        self.starts = [weight.numpy().ravel("K")[:WATCHED_VALUES] for weight in weights]
+        self.values = np.concatenate(self.starts).tobytes()
+
+    def is_of(self, weights: list[Tensor]) -> bool:
+        return self.versions == _versions(weights) and self.values == np.concatenate(self.starts).tobytes()
+
+
 # Beside the encoders and not in them, so that copies and pickles go without.
-_forms: WeakKeyDictionary[nn.Module, tuple[list[Any], Encode | None]] = WeakKeyDictionary()
+_forms: WeakKeyDictionary[nn.Module, _Made] = WeakKeyDictionary()
 _building = threading.Lock()
 
 
@@ -46,14 +60,18 @@ def quick_form(encoder: Any) -> Encode | None:
 
     weights = list(encoder.parameters())
     if not all(weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad for weight in weights):
+        _forms.pop(encoder, None)
         return None
 
-    state = [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
     with _building:
-        if encoder not in _forms or _forms[encoder][0] != state:
+        if encoder not in _forms or not _forms[encoder].is_of(weights):
             is_large = sum(weight.numel() for weight in weights) >= LEAST_WEIGHTS
-            _forms[encoder] = state, _checked_form(encoder) if is_large else None
-        return _forms[encoder][1]
+            _forms[encoder] = _Made(_checked_form(encoder) if is_large else None, weights)
+        return _forms[encoder].form
+
+
+def _versions(weights: list[Tensor]) -> list[tuple[int, int]]:
+    return [(weight.data_ptr(), weight.is_inference() or weight._version) for weight in weights]
 
 
 def _checked_form(encoder: Any) -> Encode | None:

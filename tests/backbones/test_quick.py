@@ -174,12 +174,18 @@ def test_copies_pickles_and_folders_hold_nothing_of_it(folder, model, tmp_path):
         assert torch.equal(vectors(other), expected)
 
 
-def test_it_follows_the_weights_and_leaves_the_seed_alone(model):
+def fused_step(weight):
+    weight.grad = weight.sign()
+    torch.optim.AdamW([weight], 0.1, fused=True).step()
+
+
+@pytest.mark.parametrize("change", [lambda own: own[1:].neg_(), lambda own: own.data.neg_(), fused_step])
+def test_it_follows_the_weights_and_leaves_the_seed_alone(change, model):
     state = torch.get_rng_state()
     before = vectors(model)
     assert torch.equal(torch.get_rng_state(), state)
 
-    model.backbone.encoder.network.encoder.layer[1].output.dense.weight.neg_()
+    change(model.backbone.encoder.network.encoder.layer[1].output.dense.weight)
     assert error(vectors(model), original(model)) < 0.04 < error(before, original(model))
 
     model.backbone.encoder.requires_grad_(True)
