@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,8 +94,12 @@ def fit_svms(
             weights[earlier.coords] -= earlier.data
         return _large_entries(weights, used, block.first, settings)
 
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool, closing(pool.map(fit_block, blocks)) as found:
-        values, *places = map(np.concatenate, zip(NO_ENTRIES, *progress("Fitting SVMs", found, total=len(blocks))))
+    pool = ThreadPoolExecutor(torch.get_num_threads())
+    try:
+        found = progress("Fitting SVMs", pool.map(fit_block, blocks), total=len(blocks))
+        values, *places = map(np.concatenate, zip(NO_ENTRIES, *found))
+    finally:  # or Ctrl-C would wait for all blocks
+        pool.shutdown(cancel_futures=True)
 
     learned = scipy.sparse.csr_array((values, places), (x.shape[1], len(bias)))
     return Svms(learned if start is None else (learned + start.weights.tocsr()).sorted_indices(), bias)

@@ -133,8 +133,8 @@ def test_a_saved_and_an_updated_model_keep_them(model, new, shape, tmp_path):
 
     more = pd.concat([texts(30, 2, shape[1]), pd.DataFrame({"text": ["quite another thing"] * 3, "labels": "novel"})])
     grown = hr.Hierarchy.from_edges([*shape[0].edges, ("m0", "novel")])
-    true, expected = true_and_expected_outside(hr.fit(more, hierarchy=grown, init_from=tmp_path), new)
-    assert expected == pytest.approx(true, rel=0.3)
+    updated = hr.fit(more, hierarchy=grown, init_from=tmp_path)
+    assert true_and_expected_outside(updated, new) == pytest.approx(true_and_expected_outside(model, new), rel=0.15)
 
 
 @pytest.mark.slow
