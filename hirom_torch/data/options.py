@@ -15,7 +15,7 @@ class ReadOptions:
     Args:
         label_column: The column of labels, or several whose labels all count. Default: labels.
         level_columns: One label column per level, from the top down, in place of label_column.
-        text_columns: The columns to read as text, each of which counts the same however long it is. Default: text.
+        text_columns: The columns to read as text. Default: text.
         image_column: The column of image paths, relative to the file, or several. Default: image.
         id_column: The column that is carried to the output. Default: id.
         group_column: Rows that share it are never split between learning and checking. It is never a feature.

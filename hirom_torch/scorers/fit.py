@@ -30,9 +30,11 @@ from .update import update_scorers
 from .warm_start import ScorerWarmStart
 
 ITS_CHARACTERS = 600  # that the sentence encoder reads of a text
-QUICK_SPEEDUP = 5
 CHARACTERS_A_MINUTE = 1_500_000  # on two cores without its quick form,
 CHARACTERS_A_TEXT = 12  # where a text's own first and last token count as so many
+QUICK_SPEEDUP = 5
+PAIRS_A_MINUTE = 20_000_000  # of a row and a label, in the regression on the encoder's features,
+ROWS_OF_WEIGHTS = 1_000  # where a label's own weights count as so many rows
 
 CLEAR_GAIN = 0.04  # of the loss, for which an encoder may make prediction far slower
 STANDARD_ERRORS = 2.0
@@ -121,8 +123,10 @@ def _why_not_to_try(on_ngrams: Trial, texts: np.ndarray, plan: ScorerPlan) -> st
     of_val = on_ngrams.folds[0].held.row_numbers if len(on_ngrams.folds[0].learn) == len(texts) else ()
     size = sum(min(len(text), ITS_CHARACTERS) + CHARACTERS_A_TEXT for text in (*texts, *of_labels))
     minutes = size * (1 + len(of_val) / len(texts)) / CHARACTERS_A_MINUTE
-    if plan.device.type == "cpu" and minutes > (QUICK_SPEEDUP if is_faster_in(torch.int8) else 1):
-        return "a CPU would take over a minute to encode these texts and the labels' names"
+    if plan.device.type == "cpu" and minutes > 1:
+        learning = len(plan.hierarchy) * (len(texts) + ROWS_OF_WEIGHTS) / PAIRS_A_MINUTE  # which is no quicker
+        if minutes / QUICK_SPEEDUP + learning > 1 or not is_faster_in(torch.int8):
+            return "a CPU would take over a minute for so much text and so many labels"
     if importlib.util.find_spec("sentence_transformers") is None:
         return 'that needs pip install ".[text]"'
     return None

@@ -94,6 +94,16 @@ def test_one_line_says_why_no_encoder_is_tried(at_hand, caplog, monkeypatch):
     assert "over a minute" in reason(by_meaning(150, 0))
 
 
+@pytest.mark.parametrize(
+    "is_quick, pairs, is_tried", [(True, 10**6, True), (False, 10**6, False), (True, 10**3, False)]
+)
+def test_a_quick_cpu_tries_more_text_unless_the_labels_take_the_time(is_quick, pairs, is_tried, at_hand, monkeypatch):
+    monkeypatch.setattr(encoders, "CHARACTERS_A_MINUTE", 1_000)
+    monkeypatch.setattr(encoders, "PAIRS_A_MINUTE", pairs)
+    monkeypatch.setattr(encoders, "is_faster_in", lambda dtype: is_quick)
+    assert (hr.fit(by_meaning(150, 0)).backbone.encoder is not None) == is_tried
+
+
 def test_a_fit_goes_on_where_the_encoder_cannot_be_fetched(tmp_path):
     by_meaning(150, 0).to_csv(tmp_path / "rows.csv", index=False)
     options = ["fit", "--data.train", tmp_path / "rows.csv", "--out", tmp_path / "model"]
