@@ -210,7 +210,7 @@ def _columns(texts: Any, least: int = 1) -> list[list[str]]:
 
 
 def _few_runs(texts: Any) -> tuple[int, int]:
-    """For large data, where time follows a row's features. On validation rows, 5 alone did as well as 4 and 5."""
+    """For large data, where time follows a row's features. The longest runs say the most."""
     text = "".join(text[:SHORT_COLUMN] for text in texts[:: len(texts) // 1_000 + 1])
     is_unspaced = sum(low <= ord(character) <= high for character in text for low, high in UNSPACED) > len(text) / 5
     return (2, 3) if is_unspaced else (5, 5)

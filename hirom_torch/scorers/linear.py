@@ -16,9 +16,9 @@ from .sparse_weights import SparseWeights
 from .svm_solver import BIAS_FEATURE, BLOCK, Block, Settings, Svms, duals_by_gram, fit_svms
 
 NAME_WEIGHT = 2.0  # a row that is just a label's name starts on the margin of that label's rows
-PASSES = 5  # more changed no validation score
+PASSES = 5  # the labels' order has settled by then
 PASSES_OF_UPDATE = 1
-SMALLEST_WEIGHT = 0.01  # dropping those below leaves a sixth of the weights, and the same validation scores
+SMALLEST_WEIGHT = 0.01  # five weights in six are smaller, and decide nothing
 SHARE_OF_LARGEST = 0.15
 USUAL_FEATURES = 2_000
 USUAL_COPIES = 100

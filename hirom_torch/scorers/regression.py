@@ -22,7 +22,7 @@ MOST_ENTRIES = 100_000_000  # rows times labels, all of which each step touches
 
 class Regression(Scorer):
     """A label's weights are its names' embedding, plus weights summed along its path, plus one linear map of that
-    embedding which all labels share. On validation rows this beat SVMs on the embedding by five points.
+    embedding which all labels share. So a rare label borrows from its ancestors and from labels with like names.
 
     A row with several terminals counts for each. Its setting is the inverse of the penalty.
     """

@@ -27,8 +27,7 @@ COST = 0.5
 PASSES = 3
 SHARE_OF_LARGEST = 0.4
 
-# The least weight that is kept, in units of a typical feature's value. On validation texts, keeping three times as
-# many gained .002. A sequence's evidence is spread over many k-mers, and a text's limit lost it .03 of Fmax.
+# The least weight kept, in units of a typical feature's value. A sequence's evidence is spread over many k-mers.
 SMALLEST_WEIGHT = 1.6
 SMALLEST_WEIGHT_OF_KMERS = 0.7
 
