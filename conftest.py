@@ -40,7 +40,7 @@ def features_are_cached_elsewhere(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def names_for_docstring_examples(request):
-    """Examples start from the names that the reference's first page defines, and write to a scratch folder."""
+    """Examples start from the names that the reference defines, and write to a scratch folder."""
     if isinstance(request.node, pytest.DoctestItem):
         request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
         names = _reference_names()

@@ -18,14 +18,14 @@ model:
           init_args: {num_ops: 2, magnitude: 5}
         - class_path: torchvision.transforms.v2.RandomErasing
           init_args: {p: 0.25}
-  mixup: 0.2  # every other batch gets CutMix
+  mixup: 0.2  # its alpha; every other batch gets CutMix
   label_smoothing: 0.1
   lr: 5.0e-3
   backbone_lr: 2.0e-3
   layer_decay: 0.8  # a layer's rate, as a share of the next one's
   weight_decay: 0.05
   lr_interval: step
-  monitor: val_hmc_loss  # picks the saved weights
+  monitor: val_hmc_loss  # picks the saved weights, and stops a run that no longer gains
 optimizer:
   class_path: torch.optim.AdamW
 lr_scheduler:

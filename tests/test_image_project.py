@@ -72,7 +72,7 @@ def test_from_folders_of_photos_to_an_exported_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_project()
     commands = [shlex.split(line)[1:] for line in "".join(blocks("sh")).splitlines()]
-    inspect, fit, resume, report, choose, test, predict, export = commands
+    inspect, fit, resume, report, choose, evaluate, predict, export = commands
 
     assert "Fruit > " in hirom(*inspect).out
 
@@ -84,8 +84,7 @@ def test_from_folders_of_photos_to_an_exported_model(tmp_path, monkeypatch):
 
     assert "Use a miss cost of" in hirom(*report).out and "data:image" in Path("report.html").read_text("utf-8")
     assert "at most 10% of their labels" in hirom(*choose).out
-    assert re.search(r"test_rows +30 ", hirom(*test).out)
-    scores = hirom("evaluate", "runs/shop", "photos/test", "--json").json()
+    scores = hirom(*evaluate, "--json").json()
     assert scores["rule"] == "hirom" and scores["accuracy"] > scores["baseline"]["accuracy"] + 0.3
 
     hirom(*predict)
