@@ -30,6 +30,8 @@ def run(arguments: list[str]) -> None:
         out = None if parsed.trainer.get("fast_dev_run") else storage.check_writable(options.out)
         if checkpoint := checkpoint_of(options):
             log.info("Resuming from %s", checkpoint)
+        elif options.resume or options.ckpt_path:
+            log.info("There is no checkpoint, so the fit starts from the beginning.")
 
         fit_run = Run(
             out=out,

@@ -40,7 +40,7 @@ def decision(diagnosis: "Diagnosis") -> list[str]:
             f"{precision} of such rows from the same source get exactly the right labels. {overall}",
         ]
     else:
-        remedy = "Even its surest answers are not right that often: ask for less, or improve the model."
+        remedy = "These rows do not show that even its surest answers are. Ask for less, or improve the model."
         if acceptance.rows_needed:
             remedy = f"These rows are too few to prove it; about {acceptance.rows_needed:,} would be needed."
         lines = [
@@ -219,7 +219,7 @@ def _add_miss_costs(page: Page, diagnosis: "Diagnosis") -> None:
         page.text(f"The figures on this page come from a random {diagnosis.rows:,} of the rows.")
 
     page.heading("What each miss cost gives you")
-    page.text("Follow the thick line. The others are different ways to turn the same probabilities into labels.")
+    page.text("Follow the thick line. The other coloured lines turn the same probabilities into labels in other ways.")
     page.figure(diagnosis.plot_sets(), "Recall, precision and labels per row against the miss cost")
     table = summary(diagnosis)
     page.table(table, (diagnosis.purity["miss_cost"] == diagnosis.miss_cost).tolist())

@@ -97,6 +97,10 @@ class SeedEachEpoch(Callback):
     def on_train_epoch_start(self, trainer: pl.Trainer, task: pl.LightningModule) -> None:
         torch.manual_seed(mix(self.seed, trainer.current_epoch, trainer.global_rank))
 
+        # Resumed under max_steps, Lightning counts the last epoch twice, and tells samplers the next one.
+        if set_epoch := getattr(getattr(trainer.train_dataloader, "sampler", None), "set_epoch", None):
+            set_epoch(trainer.current_epoch)
+
 
 class LastCheckpoint(Checkpoint):
     """Replaces one checkpoint at the end of an epoch, if the last is at least `seconds` old.

@@ -143,14 +143,17 @@ class Kill(pl.Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-@pytest.mark.parametrize("kind", ["table", pytest.param("image", marks=pytest.mark.slow)])
-def test_a_killed_fit_resumes_to_the_same_model(tmp_path, kind):
+@pytest.mark.parametrize(
+    "kind, length",
+    [("table", "--model.epochs=6"), pytest.param("image", "--trainer.max_steps=18", marks=pytest.mark.slow)],
+)
+def test_a_killed_fit_resumes_to_the_same_model(tmp_path, kind, length):
     if kind == "table":
         samples.table(90).to_csv(tmp_path / "train.csv", index=False)
         options = ["--data.train", tmp_path / "train.csv", "--model.backbone", "mlp"]
     else:
         options = ["--data.train", samples.write_images(tmp_path / "images"), "--data.batch_size", 9, *samples.TINY_CNN]
-    command = ["fit", *options, "--model.epochs", 6, "--checkpoint_seconds", 0, "--trainer.accelerator", "cpu"]
+    command = ["fit", *options, length, "--checkpoint_seconds", 0, "--trainer.accelerator", "cpu"]
     killer = ["--trainer.callbacks", "tests.training.test_processes.Kill"]
     python("train.py", *command, "--out", tmp_path / "killed", *killer, status=-signal.SIGKILL)
     assert not (tmp_path / "killed/model.json").exists()
