@@ -62,18 +62,20 @@ def conform(
 
     if any(name.endswith("[0]") and name not in frame for name in types):
         frame = with_vectors_spread(frame, keep=types, location=location)
-    found = {name: frame[column] for name, column in zip(types, require_columns(types, list(frame), source))}
-    likely = decimal_shown(found[name] for name, kind in types.items() if kind == "number") or likely_decimal
+    found = dict(zip(types, require_columns(types, list(frame), source)))
+    numbers = [name for name, kind in types.items() if kind == "number"]
+    block = frame[[found.pop(name) for name in numbers]]
 
-    columns = {}
-    for name, column in found.items():
-        if types[name] == "number":
-            columns[name] = pd.Series(as_numbers(column, location, decimal, likely))
-        else:
-            texts = [cell_text(value) for value in column.tolist()]
-            columns[name] = pd.Series([None if text.lower() in MISSING else text for text in texts], dtype=object)
+    # Numbers as a program gives them go in one piece: for one row, each column by itself would outlast the model.
+    values = block.to_numpy() if all(isinstance(dtype, np.dtype) for dtype in set(block.dtypes)) else None
+    if values is None or not (values.dtype.kind in "fiub" or {float, type(None)}.issuperset(map(type, values.flat))):
+        likely = decimal_shown(column for _, column in block.items()) or likely_decimal
+        values = np.array([as_numbers(column, location, decimal, likely) for _, column in block.items()]).T
 
-    return pd.DataFrame(columns)
+    conformed = pd.DataFrame(values, columns=numbers, dtype=float, copy=True)
+    texts = {name: map(cell_text, frame[column].tolist()) for name, column in found.items()}
+    levels = {name: [None if text.lower() in MISSING else text for text in own] for name, own in texts.items()}
+    return pd.concat([conformed, pd.DataFrame(levels, dtype=object)], axis=1)[list(types)] if levels else conformed
 
 
 def with_vectors_spread(
