@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-OPTIONAL = "transformers|sentence_transformers|peft|tokenizers|datasets|accelerate|fastapi|rdflib|mlflow|nbclient|xdist"
+OPTIONAL = r"\w*transformers|peft|tokenizers|datasets|accelerate|fastapi|rdflib|mlflow|nbclient|onnx\w*|xdist"
 
 
 def python_without_optional_packages(folder):

@@ -73,7 +73,10 @@ def _of_model(folder: Path, rare: int | None) -> tuple[Hierarchy, Schema | None,
     saved, tensors = storage.read(folder)
     hierarchy = Hierarchy(**saved["hierarchy"])
     schema = Schema.from_dict(saved["schema"])
-    facts = {"input": schema and schema.kind, **{key: saved[key] for key in ("rule", "miss_cost", "miss_costs", "settings")}}
+    facts = {
+        "input": schema and schema.kind,
+        **{key: saved[key] for key in ("rule", "miss_cost", "miss_costs", "settings")},
+    }
     if schema and schema.columns:
         facts["columns"] = columns_by_use(schema)
 

@@ -8,10 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
-import transformers
 
 import hirom_torch as hr
 from hirom_torch._util import workers
@@ -22,6 +20,7 @@ from hirom_torch.inputs.encoding import encode_once
 from .. import samples
 from .test_batching import mixed_texts
 
+transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 TEXTS = mixed_texts(60)
@@ -151,7 +150,7 @@ def test_the_export_has_the_original_and_the_same_labels(model, tmp_path):
     texts = samples.texts(seed=1)["text"].tolist()
     model.predict(texts[:1])
     examples = json.loads(hr.export(model, tmp_path / "model.onnx").read_text())["examples"]
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    session = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "model.onnx")
 
     def exported(raw):
         return session.run(None, {own.name: x.numpy() for own, x in zip(session.get_inputs(), model.prepare(raw))})

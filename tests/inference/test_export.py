@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -22,7 +21,7 @@ from ..samples import hirom
 def run_exported(path, inputs):
     if path.suffix == ".pt2":
         return [output.detach().numpy() for output in torch.export.load(path).module()(*inputs)]
-    session = onnxruntime.InferenceSession(path)
+    session = pytest.importorskip("onnxruntime").InferenceSession(path)
     names = json.loads(path.with_name(f"{path.name}.json").read_text())["inputs"]
     return session.run(
         ["probs", "marginals", "labels"], {name: x.contiguous().numpy() for name, x in zip(names, inputs)}
@@ -91,7 +90,7 @@ def plain_rows(test, raw):
 def probs_without_us(path, rows):
     description = json.loads(Path(f"{path}.json").read_text())
     inputs = exported_input.build(description, rows, f"{path}.tokenizer.json")
-    return onnxruntime.InferenceSession(path).run(["probs"], inputs)[0]
+    return pytest.importorskip("onnxruntime").InferenceSession(path).run(["probs"], inputs)[0]
 
 
 def test_the_specification_covers_records_with_several_columns(tmp_path):
