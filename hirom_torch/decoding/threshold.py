@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._util.checks import assert_probabilities, is_capturing
+from .._util.checks import assert_probabilities
 from .._util.devices import widest_float
 from ..costs import confusions_of, prices
 from ..functional import gains_at
@@ -34,10 +34,6 @@ def above_threshold(probs: Tensor, hierarchy: Hierarchy, miss_cost: float) -> Te
         return pred.reshape(probs.shape)
 
     graph = graph_of(hierarchy, probs.device)
-    if probs.is_cuda and probs.numel() and not is_capturing() and (on_gpu := kernels.threshold_for_gpus()):
-        with torch.cuda.device(probs.device):
-            return in_chunks(lambda chunk, _: on_gpu(chunk.contiguous(), graph, 1 / (1 + miss_cost)), probs)
-
     assert_probabilities(probs)
     return in_chunks(lambda chunk, _: threshold_on_graph(chunk, graph, miss_cost), probs)
 

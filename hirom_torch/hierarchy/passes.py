@@ -26,9 +26,6 @@ class LabelGraph(nn.Module):
     given_parent: Tensor
     given_child: Tensor
     chain_parent: Tensor  # the last column stands for the root
-    level_start: Tensor
-    needed_start: Tensor  # with `needed`: the labels besides its chain parent that must be on, if a label is to be
-    needed: Tensor
     leaves: Tensor
     is_terminal: Tensor  # a leaf, or an inner label at which training rows end
 
@@ -54,9 +51,6 @@ class LabelGraph(nn.Module):
             given_parent=given_parents,
             given_child=_owners(given_start),
             chain_parent=structure.chain_parent % (len(hierarchy) + 1),
-            level_start=structure.level_start,
-            needed_start=structure.extra_start if not structure.is_conditioned else structure.parent_start,
-            needed=structure.extras if not structure.is_conditioned else structure.parents,
         )
 
         inner_terminals = set(hierarchy.row_terminals) - {""}

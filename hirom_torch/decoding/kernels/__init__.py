@@ -1,12 +1,6 @@
 """The boundary between tensors and compiled CPU code. Only this package's modules see NumPy rows."""
 
-import os
-import shutil
-import sysconfig
 from collections.abc import Callable
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,7 +28,6 @@ __all__ = [
     "one_path_rows",
     "preferred_for",
     "run",
-    "threshold_for_gpus",
     "threshold_rows",
 ]
 
@@ -44,17 +37,6 @@ ENTRIES_PER_THREAD = 20_000  # below this, waking a thread takes longer than the
 def preferred_for(values: Tensor) -> bool:
     """Whether to use a kernel where tensor operations could do the same."""
     return values.is_cpu and not is_capturing()
-
-
-@cache
-def threshold_for_gpus() -> Callable[..., Tensor] | None:
-    """Triton comes with PyTorch's Linux builds for CUDA. It needs a C compiler and Python's headers."""
-    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    if not (find_spec("triton") and has_compiler and Path(sysconfig.get_path("include"), "Python.h").exists()):
-        return None
-    from .threshold_cuda import threshold_on_gpu
-
-    return threshold_on_gpu
 
 
 def run(
