@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pandas as pd
 import pytest
 import torch
@@ -55,6 +54,7 @@ def test_exported_graphs_match_the_model(kind, suffix, fitted, tmp_path):
     check_own_examples(path)
     assert str(Path(hr.__file__).parent).encode() not in path.read_bytes()
     if suffix == "onnx":
+        onnx = pytest.importorskip("onnx")
         graph = onnx.load(path)
         types = {value.type.tensor_type.elem_type for value in graph.graph.value_info}
         assert onnx.TensorProto.DOUBLE not in types and graph.opset_import[0].version == 20
