@@ -83,6 +83,8 @@ def _lead(channel: "_Channel", work: Callable[[], Result], others: int) -> Resul
         raise
     finally:
         _leading.reset(token)
+        if os.environ.get(FIRST, "").endswith(f" {channel.fit}") and not channel.count("came"):
+            del os.environ[FIRST], _stores[:]  # the Trainer has started nobody
 
     if _stores:
         if (came := channel.count("came")) > channel.count("left"):

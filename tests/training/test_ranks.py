@@ -120,6 +120,11 @@ def test_only_training_is_shared_and_nobody_times_out(start, tmp_path, monkeypat
 
 
 def test_a_batch_script_without_srun_waits_for_nobody(monkeypatch):
+    with pytest.raises(hr.InputError, match="nonsense"):  # which must leave nothing behind
+        hr.fit(
+            samples.table(60), backbone="linear", trainer={"accelerator": "cpu", "devices": 2, "strategy": "nonsense"}
+        )
+
     monkeypatch.setenv("SLURM_NTASKS", "4")
     monkeypatch.setattr(time, "sleep", pytest.fail)
     assert hr.fit(samples.texts(60), scorers=["linear"], encoder="none").predict(["oolong"]) == [["Tea"]]
