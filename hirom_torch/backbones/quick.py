@@ -58,7 +58,7 @@ def quick_form(encoder: Any) -> Encode | None:
     if is_capturing() or encoder.training or not (isinstance(encoder, ENCODERS) and encoder.config["may_round"]):
         return None
 
-    weights = list(encoder.parameters())
+    weights: list[Tensor] = list(encoder.parameters())
     if not all(weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad for weight in weights):
         _forms.pop(encoder, None)
         return None

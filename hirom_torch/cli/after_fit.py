@@ -104,12 +104,14 @@ def _validation_scores(model: HierarchicalClassifier, parsed: Parsed) -> dict[st
         return scores_by_options(model, _own_batches(model, parsed, "val"), options)
 
     rows, _ = read_arguments(*arguments_of(options), Run(), options.seed_everything)
+    assert isinstance(rows, TrainingRows)
     if not model.hierarchy.has_same_labels(rows.hierarchy):
         raise InputError(f"the model in {options.ckpt_path or options.out} has other labels than this data")
     if rows.val:
         return scores_by_options(model, without_seen(model, rows.val, counts_calibration=False)[0], options)
 
     if not model.relearns_held_out_rows:
+        assert model.preprocessor is not None
         seed = rows.seed if model.provenance.seed is None else model.provenance.seed
         _, held, folds = divide(replace(rows, seed=seed).grouped(model.preprocessor), model.head.members)
         size = Predictor(model, needs_all=True).batch_size

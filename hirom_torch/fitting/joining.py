@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import joblib
@@ -25,10 +26,9 @@ class TrainingJob(NamedTuple):
     def lead(self, run: Run) -> None:
         from ..training.running import count_processes  # Lightning is slow to import
 
-        on_trainer = run.on_trainer or (lambda *_: None)
         if count_processes(self.recipe, run, device_of(run)) > 1 and not run.forks:
             offer(self._replace(feed=self.feed.for_others()))
-            run = replace(run, on_trainer=lambda trainer, used: (on_trainer(trainer, used), _start_others(trainer)))
+            run = replace(run, on_trainer=partial(_start_others, run.on_trainer))
         self.feed.train(self.recipe, self.asked_for, run)
 
     def join(self, train: Any, val: Any, run: Run) -> None:
@@ -38,8 +38,11 @@ class TrainingJob(NamedTuple):
         self.feed.train(self.recipe, self.asked_for, replace(run, on_trainer=lambda own, _: on_trainer(own, {})))
 
 
-def _start_others(trainer: Any) -> None:
+def _start_others(on_trainer: Any, trainer: Any, used: Recipe) -> None:
     """They run the user's script from the top, which may take longer than a process group waits."""
+    if on_trainer:
+        on_trainer(trainer, used)
+
     launcher = trainer.strategy.launcher
     if hasattr(launcher, "cluster_environment"):  # and so it does not spawn
         launcher.launch(lambda: wait_for_others(launcher.procs), trainer=trainer)
