@@ -120,6 +120,10 @@ def images_in(item: Any) -> tuple[Any, ...]:
     return item if isinstance(item, tuple) else (item,)
 
 
+def all_images(items: Iterable[Any]) -> list[Any]:
+    return [source for item in items for source in images_in(item)]
+
+
 def readable_rows(items: Any, locations: list[str], skip: bool) -> list[int]:
     """Open each header, so that a bad file is named before the long work. With `skip`, decode and drop."""
     good = []
@@ -184,7 +188,7 @@ def thumbnails(inputs: Any) -> list[bytes]:
     """Of some rows' images, as JPEG files' bytes."""
     items = inputs[IMAGES] if hasattr(inputs, "columns") else inputs
     found = []
-    for source in (source for item in items for source in images_in(item)):
+    for source in all_images(items):
         image = load_image(source, THUMBNAIL_SIZE, deep_range_of([source]))
         image.thumbnail((2 * THUMBNAIL_SIZE, THUMBNAIL_SIZE))
         image.save(file := io.BytesIO(), "JPEG")

@@ -11,7 +11,7 @@ from .. import backbones
 from .._util.progress import log
 from ..backbones import SparseMLP
 from ..backbones.hub import adapted
-from ..batch import Batch
+from ..batch import Batch, weights_of
 from ..heads import Head, LinearHead
 from ..heads.name_start import start_from_names
 from ..hierarchy.counts import LabelCounts, count_labels
@@ -115,7 +115,7 @@ def _fit_head_alone(model: HierarchicalClassifier, batches: list[Batch], warm_st
 
     features, _ = _features(batches)
     targets = [torch.from_numpy(batch.target.toarray()) for batch in batches]
-    weights = torch.cat([_or_ones(batch.weights, own[:, 0].float()) for batch, own in zip(batches, targets)])
+    weights = torch.cat(list(map(weights_of, batches)))
     mask = torch.cat([_or_ones(batch.known, own) for batch, own in zip(batches, targets)])
     target = torch.cat(targets)
 

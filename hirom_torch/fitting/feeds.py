@@ -8,7 +8,6 @@ from typing import Any, Protocol, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
 from .._util.progress import log
 from ..batch import Batch, as_sparse_batch
@@ -128,9 +127,9 @@ class LoaderFeed:
         return sent
 
     def arrive(self, train: Any, val: Any, device: torch.device) -> None:
-        from ..training.data import Loaders, OwnData
+        from ..training.data import OwnData
 
-        self.rows.data = OwnData(Loaders(train, val) if isinstance(train, DataLoader) else train, self.rows.seed)
+        self.rows.data = OwnData.of(train, val, self.rows.seed)
         self.device = device
 
     def training_batches(self, most_rows: int | None = None) -> list[Batch]:

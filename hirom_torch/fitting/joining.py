@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import joblib
 from torch.utils.data import DataLoader
 
 from .._util.processes import launch
@@ -50,6 +49,8 @@ def _start_others(on_trainer: Any, trainer: Any, used: Recipe) -> None:
 
 def digest_of_call(train: Any, options: dict[str, Any], labels: Any) -> str | None:
     """None for a stream on several machines, whose rows wait in a file that only one of them has."""
+    import joblib  # which a fit in one process does not need
+
     started = launch()
     if (options.get("stream") or is_iterable_dataset(train)) and started and started.nodes > 1:
         return None

@@ -110,13 +110,13 @@ class LoaderRows:
 
 
 def read_loaders(train: Any, settings: Settings, run: Run) -> LoaderRows:
-    from ..training.data import Loaders, OwnData  # Lightning is slow to import
+    from ..training.data import OwnData  # Lightning is slow to import
 
     val = settings.data.get("val")
     if val is not None and not isinstance(train, DataLoader):
         raise InputError("a DataModule has its own val_dataloader; leave val out")
 
-    data = OwnData(Loaders(train, val) if isinstance(train, DataLoader) else train, settings.seed)
+    data = OwnData.of(train, val, settings.seed)
     data.require("val_dataloader", "to calibrate the model")
     is_readable = data.can_be_read_now()
 

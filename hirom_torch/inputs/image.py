@@ -91,7 +91,7 @@ class ImagePreprocessor(Preprocessor):
     def batch(self, prepared: np.ndarray, training: bool = False) -> Any:
         """The pixels; and where rows have other than one image, each image's share in each row."""
         counts = torch.tensor([len(images.images_in(item)) for item in prepared])
-        sources = _sources(prepared)
+        sources = images.all_images(prepared)
 
         pixels = self._pixels(sources, training and self.augment)
         ordered = torch.from_numpy(pixels).flip(-1) if self.bgr else torch.from_numpy(pixels)
@@ -115,7 +115,7 @@ class ImagePreprocessor(Preprocessor):
         found = in_workers(lambda rows: self._first_look(inputs[rows]), parts, workers)
         for rows, (thumbnails, pixels) in zip(progress("Reading images", parts), found, strict=True):
             small[rows] = thumbnails
-            for key, own in zip(map(self._key, _sources(inputs[rows])), pixels.numpy()):
+            for key, own in zip(map(self._key, images.all_images(inputs[rows])), pixels.numpy()):
                 if key and (kept := kept_pixels()):
                     kept.add(key, own)
 
@@ -126,7 +126,7 @@ class ImagePreprocessor(Preprocessor):
 
     def _first_look(self, inputs: np.ndarray) -> tuple[np.ndarray, Tensor]:
         """Each row's thumbnail, and all the images. As a tensor, those leave a worker without a copy."""
-        pixels = self._pixels(_sources(inputs))
+        pixels = self._pixels(images.all_images(inputs))
         counts = np.array([len(images.images_in(item)) for item in inputs])
 
         small = np.zeros((len(inputs), THUMBNAIL, THUMBNAIL, 3), np.uint8)
@@ -191,7 +191,7 @@ class ImageKind(InputKind):
         if has_other_counts and encoder is None:
             raise InputError("a backbone of your own takes one image a row, and some rows have none or several")
 
-        deep_range = images.deep_range_of(_sources(inputs))
+        deep_range = images.deep_range_of(images.all_images(inputs))
         preprocessor = ImagePreprocessor(choice.recipe.image_size or size, **normalization)
         preprocessor.augment_by(choice.recipe.augment)
         return Fitted(replace(preprocessor, deep_range=deep_range, takes_any_number=has_other_counts), encoder)
@@ -232,7 +232,7 @@ class ImageKind(InputKind):
     def digest(self, inputs: np.ndarray, schema: Schema) -> Digest:
         """Of the images, and not of their paths, which change with the working folder."""
         digest = Digest()
-        for image in _sources(inputs):
+        for image in images.all_images(inputs):
             if isinstance(image, str | os.PathLike):
                 digest.add(_content_of(image))
             else:
@@ -241,10 +241,6 @@ class ImageKind(InputKind):
 
     def row_contents(self, inputs: np.ndarray, schema: Schema) -> Iterable[bytes]:
         return (b"".join(map(_content_of, images.images_in(item))) for item in inputs)
-
-
-def _sources(inputs: Iterable[Any]) -> list[Any]:
-    return [source for item in inputs for source in images.images_in(item)]
 
 
 def _item_of(cells: Iterable[Any], folder: Path = Path()) -> Any:

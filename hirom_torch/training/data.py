@@ -239,6 +239,11 @@ class OwnData:
         self.seed = seed
         self.labels = labels
 
+    @classmethod
+    def of(cls, train: Any, val: Any, seed: int) -> "OwnData":
+        """From the arguments of `fit`: two loaders, or a DataModule."""
+        return cls(Loaders(train, val) if isinstance(train, DataLoader) else train, seed)
+
     def hierarchy(self, or_else: Any = None) -> Any:
         own = getattr(self.module, "hierarchy", None)
         if (found := or_else if own is None else own) is None:
